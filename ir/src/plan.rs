@@ -1,0 +1,126 @@
+//! What the runtime executes: data, made once per target.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{DType, Expr, TensorSpec};
+
+/// Every buffer, and every offset into the arena, is aligned to this many bytes.
+pub const ALIGNMENT: i64 = 256;
+
+/// A model's routines for one target, each a list of that target's steps `S`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Plan<S> {
+    /// State that is a function of other state, numbered after the schema's. It is never saved.
+    pub derived: Vec<TensorSpec>,
+    /// For each state group, the routine that fills it. It reads the seed alone.
+    pub inits: Vec<Routine<S>>,
+    /// Recomputes the derived state. It must run after anything but an entry point has written a
+    /// state that it reads; entry points keep the derived state current themselves.
+    pub refresh: Routine<S>,
+    pub entries: Vec<Routine<S>>,
+}
+
+/// Steps that run one after another.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Routine<S> {
+    pub steps: Vec<S>,
+    pub arena_bytes: Expr,
+    /// The states it reads and those it writes, derived ones included.
+    pub reads: Vec<usize>,
+    pub writes: Vec<usize>,
+}
+
+/// Where a buffer starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Location {
+    Input(usize),
+    Output(usize),
+    State(usize),
+    /// This many bytes into the arena.
+    Arena(Expr),
+}
+
+/// One use of a kernel.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    pub kernel: usize,
+    /// One for each of the kernel's bindings.
+    pub buffers: Vec<Location>,
+    pub immediates: Vec<i64>,
+    pub cost: Cost,
+}
+
+/// Calls that do not depend on each other, and so may share a launch.
+pub type Wave = Vec<Call>;
+
+/// What a piece of work amounts to, for profiles and budgets.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cost {
+    pub bytes: Expr,
+    pub flops: Expr,
+    pub sites: Vec<u32>,
+}
+
+/// A CUDA kernel launch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    /// The translation unit that holds the function.
+    pub unit: usize,
+    pub function: String,
+    /// The grid has one axis. A launch of no blocks is skipped.
+    pub blocks: Expr,
+    pub threads: u32,
+    /// Bytes of dynamic shared memory.
+    pub shared_bytes: u32,
+    /// Blocks per cluster; 1 for no clusters.
+    pub cluster: u32,
+    /// The kernel waits for its predecessor itself, so it may be launched early.
+    pub dependent: bool,
+    /// The fields of the kernel's one parameter, a struct with C's layout.
+    pub arguments: Vec<Argument>,
+    pub cost: Cost,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Argument {
+    Pointer(Location),
+    /// A pointer to the model's fault word.
+    Fault,
+    /// An i64.
+    Integer(Expr),
+    /// 128 bytes, aligned to 64, from `cuTensorMapEncodeTiled`.
+    TensorMap(TensorMap),
+}
+
+/// A tiled view for the tensor memory accelerator. Reads outside it give zeros.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TensorMap {
+    pub location: Location,
+    pub offset_bytes: Expr,
+    pub dtype: DType,
+    /// Innermost axis first.
+    pub sizes: Vec<Expr>,
+    /// For every axis but the innermost.
+    pub stride_bytes: Vec<Expr>,
+    pub tile: Vec<u32>,
+    /// 0, 32, 64 or 128.
+    pub swizzle_bytes: u32,
+}
+
+impl<S> Plan<S> {
+    /// The same plan with each routine's steps translated.
+    pub fn map_steps<T>(self, mut translate: impl FnMut(Vec<S>) -> Vec<T>) -> Plan<T> {
+        let mut routine = |Routine { steps, arena_bytes, reads, writes }| Routine {
+            steps: translate(steps),
+            arena_bytes,
+            reads,
+            writes,
+        };
+        Plan {
+            derived: self.derived,
+            inits: self.inits.into_iter().map(&mut routine).collect(),
+            refresh: routine(self.refresh),
+            entries: self.entries.into_iter().map(&mut routine).collect(),
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! What the scheduler asks a backend.
+
+use crate::Expr;
+use crate::kernel::{AttentionShape, Product, Skeleton};
+
+/// A backend's fusion rules and costs.
+pub trait Target {
+    /// The bytes to which matmul and attention operands must be aligned, with one unit stride.
+    /// `None` takes any strides.
+    fn operand_alignment(&self) -> Option<i64>;
+
+    /// Whether there are kernels for this attention; otherwise it is decomposed.
+    fn fuses_attention(&self, shape: &AttentionShape) -> bool;
+
+    /// Into how many partial products to divide the inner axis.
+    fn matmul_splits(&self, product: &Product) -> i64;
+
+    /// Into how many pieces to divide each of `outputs` reductions of `length` elements.
+    /// `across` is as in [`Skeleton::Row`].
+    fn reduction_splits(&self, outputs: i64, length: i64, across: bool) -> i64;
+
+    /// Into how many pieces to divide the `count` rows scattered into `outputs` elements.
+    fn scatter_splits(&self, outputs: i64, count: i64) -> i64;
+
+    /// How many strips a row or matmul kernel's column sums have, if it can make them. A map
+    /// kernel is asked about as the row kernel that it would become.
+    fn strips(&self, skeleton: &Skeleton, rows: Expr, cols: Expr) -> Option<Expr>;
+
+    /// How many simple operations take as long as moving one byte.
+    fn operations_per_byte(&self) -> i64;
+
+    /// How many bytes could be moved in the time that a launch takes.
+    fn launch_bytes(&self) -> i64;
+}
