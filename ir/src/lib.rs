@@ -1,15 +1,31 @@
 //! Tensorweld's intermediate forms and the passes between them.
+//!
+//! [`Tensor`] operations [`record`] a [`Module`] of graphs, with gradients as ordinary nodes. The
+//! passes behind the `compiler` feature simplify it and schedule it, for one target, into
+//! [`kernel`] descriptions and a [`plan`].
 
+mod autodiff;
+mod dim;
 mod dtype;
 mod expr;
+pub mod graph;
 pub mod kernel;
 pub mod plan;
+pub mod record;
 pub mod scalar;
 #[cfg(feature = "compiler")]
 pub mod schedule;
 mod schema;
+mod state;
+mod tensor;
 
+pub use autodiff::{Grads, grad};
+pub use dim::{Axes, Dim, Shape};
 pub use dtype::{DType, Precision};
 pub use expr::{Atom, Expr, Name, Term, Var};
+pub use graph::{Module, Site};
+pub use record::{Diagnostic, Recording, is_training};
 pub use scalar::{BinaryOp, Literal, ReduceOp, UnaryOp};
 pub use schema::*;
+pub use state::{Buffer, Param, Slot};
+pub use tensor::{Operand, Tensor};

@@ -1,0 +1,110 @@
+//! Reverse-mode differentiation. Gradients are ordinary nodes, so they can be differentiated too.
+
+mod grads;
+mod rules;
+
+pub use grads::Grads;
+
+use crate::graph::{Node, NodeId, Op};
+use crate::record::{Outcome, attempt, mistake, set_site, with};
+use crate::{DType, Expr, Tensor};
+
+/// The gradient of the scalar `of` with respect to `wrt`; zeros if it does not depend on it.
+pub fn grad(of: Tensor, wrt: Tensor) -> Tensor {
+    attempt("grad", || {
+        let dtype = wrt.layout()?.0;
+        if !dtype.is_float() {
+            return Err(mistake(format!("there is no gradient with respect to {dtype}")));
+        }
+        Ok(differentiate(of, &[wrt])?[0].unwrap_or_else(|| wrt.zeros_like()))
+    })
+}
+
+/// What has flowed back to a node so far. Nothing means zero.
+#[derive(Clone, Default)]
+struct Inflow {
+    whole: Vec<Tensor>,
+    /// The axis, start and gradient of each slice that was taken of the node.
+    slices: Vec<(usize, Expr, Tensor)>,
+}
+
+impl Inflow {
+    fn total(mut self, node: &Node) -> Option<Tensor> {
+        self.slices.sort_by_key(|&(axis, start, _)| (axis, start.typical()));
+        for slices in self.slices.chunk_by(|a, b| a.0 == b.0) {
+            let (axis, size) = (slices[0].0 as i64, node.shape[slices[0].0]);
+            let end = |&(_, start, part): &(usize, Expr, Tensor)| start + part.size(axis).expr();
+            // Slices that tile the axis, as a chunk's do, are joined rather than padded and added.
+            for run in slices.chunk_by(|a, b| end(a) == b.1) {
+                let joined = Tensor::cat(run.iter().map(|slice| slice.2), axis);
+                self.whole.push(joined.pad(axis, run[0].1, size - end(&run[run.len() - 1]), 0));
+            }
+        }
+        match self.whole[..] {
+            [only] => Some(only),
+            _ => self
+                .whole
+                .iter()
+                .map(|g| g.to_dtype(DType::F32))
+                .reduce(|a, b| a + b)
+                .map(|g| g.to_dtype(node.dtype)),
+        }
+    }
+}
+
+/// The gradient of `of` for each of `wrt`, where there is one.
+fn differentiate(of: Tensor, wrt: &[Tensor]) -> Outcome<Vec<Option<Tensor>>> {
+    let (root, (dtype, shape)) = (of.id()?, of.layout()?);
+    if !dtype.is_float() || Expr::product(&shape) != Expr::ONE {
+        return Err(mistake(format!("needs one floating-point number, not {dtype} {shape:?}"))
+            .help("reduce it first, with `mean_all` or `sum_all`"));
+    }
+    let targets = wrt.iter().map(|tensor| tensor.id()).collect::<Outcome<Vec<_>>>()?;
+    let active = with(|recorder| dependents(&recorder.graph.nodes, &targets));
+    let mut inflows = vec![Inflow::default(); root + 1];
+    let mut gradients = vec![None; active.len()];
+    inflows[root].whole.push(of.ones_like());
+
+    let caller = with(|recorder| recorder.site);
+    for id in (0..=root).rev().filter(|&id| active[id]) {
+        let (node, result) =
+            with(|recorder| (recorder.graph.nodes[id].clone(), recorder.tensor(id)));
+        set_site(node.site);
+        gradients[id] = std::mem::take(&mut inflows[id]).total(&node);
+        let (Some(gradient), true) =
+            (gradients[id], sources(&node).iter().any(|&input| active[input]))
+        else {
+            continue;
+        };
+        if let Op::Slice { axis, start } = node.op {
+            inflows[node.inputs[0]].slices.push((axis, start, gradient));
+            continue;
+        }
+        let flows = rules::pull_back(&node, result, gradient).inspect_err(|_| set_site(caller))?;
+        for (&input, flow) in sources(&node).iter().zip(flows).filter(|&(&input, _)| active[input])
+        {
+            inflows[input].whole.extend(flow);
+        }
+    }
+    set_site(caller);
+    Ok(targets.into_iter().map(|target| gradients[target]).collect())
+}
+
+/// The inputs that a node's gradient flows to.
+fn sources(node: &Node) -> &[NodeId] {
+    match node.op {
+        Op::Detach => &[],
+        Op::Rule(_) => &node.inputs[1..],
+        _ => &node.inputs,
+    }
+}
+
+/// Which nodes vary smoothly with one of `targets`.
+fn dependents(nodes: &[Node], targets: &[NodeId]) -> Vec<bool> {
+    let mut active = vec![false; nodes.len()];
+    targets.iter().for_each(|&target| active[target] = true);
+    for (id, node) in nodes.iter().enumerate() {
+        active[id] |= node.dtype.is_float() && sources(node).iter().any(|&input| active[input]);
+    }
+    active
+}

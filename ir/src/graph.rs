@@ -1,0 +1,213 @@
+//! The tensor graph: primitives in topological order, with state as explicit reads and writes.
+
+use std::fmt;
+
+use crate::{BinaryOp, DType, Expr, Literal, ReduceOp, Schema, UnaryOp};
+
+/// A place in the model's source: an index into [`Schema::sites`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Site(pub u32);
+
+/// A place in [`Graph::nodes`].
+pub type NodeId = usize;
+
+/// A recorded model.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Module {
+    pub schema: Schema,
+    /// For each state group, the graph that fills it.
+    pub inits: Vec<Graph>,
+    /// One for each of the schema's entries.
+    pub entries: Vec<Graph>,
+}
+
+/// A pure function from inputs and state to outputs and new state.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Graph {
+    /// Inputs come before their users.
+    pub nodes: Vec<Node>,
+    pub outputs: Vec<NodeId>,
+    /// Each changed state and its final value.
+    pub writes: Vec<(usize, NodeId)>,
+    /// The [`Op::Check`] nodes.
+    pub checks: Vec<NodeId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Node {
+    pub op: Op,
+    pub inputs: Vec<NodeId>,
+    pub dtype: DType,
+    pub shape: Vec<Expr>,
+    pub site: Site,
+}
+
+/// Elementwise operands have the result's shape: broadcasting is explicit.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Op {
+    Input(usize),
+    /// A state's value when the call begins.
+    Read(usize),
+    Const(Literal),
+    /// An i64 that the host knows.
+    Size(Expr),
+    /// Each element's row-major position, as an i64.
+    Iota,
+    /// Uniform f32 in `[0, 1)` from a scalar key.
+    Random {
+        stream: i64,
+    },
+    Unary(UnaryOp),
+    Binary(BinaryOp),
+    Cast,
+    /// Condition, value if true, value if false.
+    Select,
+    Reshape,
+    /// The input axis that each result axis is.
+    Permute(Vec<usize>),
+    /// Stretches axes of size one.
+    Broadcast,
+    Slice {
+        axis: usize,
+        start: Expr,
+    },
+    Flip {
+        axis: usize,
+    },
+    Concat {
+        axis: usize,
+    },
+    /// Reduces the axes `first..end` to size one.
+    Reduce {
+        op: ReduceOp,
+        first: usize,
+        end: usize,
+    },
+    /// `table [g, v, c]` and `index [g, n]` give `[g, n, c]`. Indices are clamped.
+    Gather,
+    /// `source [g, n, c]` and `index [g, n]` give f32 `[g, v, c]`: the transpose of `Gather`.
+    ScatterAdd,
+    /// `[b, m, k]` and `[b, k, n]` give f32 `[splits * b, m, n]`, whose splits add up to the product.
+    Matmul {
+        tf32: bool,
+        splits: i64,
+    },
+    /// Queries, keys and values, each `[batch, head, position, width]`. Its `Extra(0)` is the
+    /// scores' log-sum-exp.
+    Attention {
+        causal: bool,
+        scale: Literal,
+    },
+    /// The queries' gradient from queries, keys, values, result, log-sum-exp and the result's
+    /// gradient. Its extras are the gradients of the keys and values.
+    AttentionGrad {
+        causal: bool,
+        scale: Literal,
+    },
+    /// A further result of its input.
+    Extra(usize),
+    /// Raises this check's fault if an index is outside `0..bound`. Has no value.
+    Check {
+        check: u32,
+        bound: Expr,
+    },
+    /// Its input, in a buffer of its own. Only the scheduler makes these.
+    Copy,
+    /// Its input, with no gradient. Gone once recording ends, like `Rule`.
+    Detach,
+    /// Its first input, whose gradient goes to the other inputs by this rule of the recorder's.
+    Rule(usize),
+}
+
+impl Op {
+    /// Only rearranges its inputs' elements.
+    pub fn is_view(&self) -> bool {
+        matches!(
+            self,
+            Op::Reshape
+                | Op::Permute(_)
+                | Op::Broadcast
+                | Op::Slice { .. }
+                | Op::Flip { .. }
+                | Op::Concat { .. }
+        )
+    }
+}
+
+impl Node {
+    pub fn count(&self) -> Expr {
+        Expr::product(&self.shape)
+    }
+}
+
+impl Graph {
+    /// The nodes whose values or effects leave the graph.
+    pub fn roots(&self) -> impl Iterator<Item = NodeId> {
+        self.outputs
+            .iter()
+            .chain(self.writes.iter().map(|(_, node)| node))
+            .chain(&self.checks)
+            .copied()
+    }
+
+    /// `nodes` with this graph's roots, found there through `moved`.
+    pub fn with_nodes(&self, nodes: Vec<Node>, moved: impl Fn(NodeId) -> NodeId) -> Graph {
+        Graph {
+            nodes,
+            outputs: self.outputs.iter().map(|&node| moved(node)).collect(),
+            writes: self.writes.iter().map(|&(state, node)| (state, moved(node))).collect(),
+            checks: self.checks.iter().map(|&node| moved(node)).collect(),
+        }
+    }
+
+    /// The graph without dead nodes and without the marks that only autodiff reads.
+    pub fn pruned(&self) -> Graph {
+        let is_mark = |node: &Node| matches!(node.op, Op::Detach | Op::Rule(_));
+        let mut live = vec![false; self.nodes.len()];
+        self.roots().for_each(|root| live[root] = true);
+        for (id, node) in self.nodes.iter().enumerate().rev() {
+            if live[id] {
+                let used = if is_mark(node) { &node.inputs[..1] } else { &node.inputs };
+                used.iter().for_each(|&input| live[input] = true);
+            }
+        }
+        let (mut nodes, mut moved) = (Vec::new(), vec![0; self.nodes.len()]);
+        for (id, node) in self.nodes.iter().enumerate().filter(|&(id, _)| live[id]) {
+            if is_mark(node) {
+                moved[id] = moved[node.inputs[0]];
+            } else {
+                let inputs = node.inputs.iter().map(|&input| moved[input]).collect();
+                moved[id] = nodes.len();
+                nodes.push(Node { inputs, ..node.clone() });
+            }
+        }
+        self.with_nodes(nodes, |id| moved[id])
+    }
+}
+
+/// The text form leaves sites out, so that graphs compare by what they compute.
+impl fmt::Display for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for (id, Node { op, inputs, dtype, shape, .. }) in self.nodes.iter().enumerate() {
+            write!(f, "%{id}: {dtype}{shape:?} = {op:?}")?;
+            inputs.iter().try_for_each(|input| write!(f, " %{input}"))?;
+            writeln!(f)?;
+        }
+        self.writes.iter().try_for_each(|(state, node)| writeln!(f, "state {state} = %{node}"))?;
+        self.outputs.iter().try_for_each(|node| writeln!(f, "return %{node}"))
+    }
+}
+
+impl fmt::Display for Module {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for (number, state) in self.schema.states.iter().enumerate() {
+            let tensor = &state.tensor;
+            writeln!(f, "state {number}: {}{:?} {}", tensor.dtype, tensor.shape, tensor.name)?;
+        }
+        for (group, graph) in self.inits.iter().enumerate() {
+            write!(f, "\ninit {group}:\n{graph}")?;
+        }
+        let mut entries = self.schema.entries.iter().zip(&self.entries);
+        entries.try_for_each(|(signature, graph)| write!(f, "\nentry {}:\n{graph}", signature.name))
+    }
+}

@@ -1,0 +1,218 @@
+//! The recorder that [`Tensor`] operations append to.
+//!
+//! It is thread-local so that tensors can be `Copy` handles and models need pass no context.
+//! Operations never fail: a mistake is noted as a [`Diagnostic`] and gives a poisoned tensor, which
+//! later operations pass on in silence, so one build reports every independent mistake.
+
+mod module;
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+pub use module::Recording;
+
+use crate::graph::{Graph, Node, NodeId, Op};
+use crate::state::SlotData;
+use crate::{CheckSpec, DType, Expr, Precision, Requirement, Site, Tensor};
+
+/// A mistake in a model.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Diagnostic {
+    pub message: String,
+    /// What to change.
+    pub help: Option<String>,
+    pub site: Site,
+}
+
+/// Why an operation has no result.
+pub(crate) enum Problem {
+    /// An operand is the result of a mistake that has been reported.
+    Poisoned,
+    Mistake {
+        message: String,
+        help: Option<String>,
+    },
+}
+
+pub(crate) type Outcome<T = Tensor> = Result<T, Problem>;
+
+/// From a result's gradient, those of the operands.
+pub(crate) type GradientRule = Rc<dyn Fn(Tensor) -> Vec<Tensor>>;
+
+#[derive(Default)]
+pub(crate) struct Recorder {
+    pub graph: Graph,
+    /// Counts graphs, so that a tensor kept from an earlier one is recognised.
+    pub epoch: u32,
+    pub site: Site,
+    pub precision: Precision,
+    pub training: bool,
+    pub initialising: bool,
+    /// The outermost operation in progress: the one that the user called.
+    pub operation: Option<&'static str>,
+    pub diagnostics: Vec<Diagnostic>,
+    pub slots: Vec<SlotData>,
+    pub rules: Vec<GradientRule>,
+    pub checks: Vec<CheckSpec>,
+    pub requirements: Vec<Requirement>,
+    /// The seed and the count of draws, once something is random.
+    pub random_slots: Option<[usize; 2]>,
+    pub random_key: Option<Tensor>,
+    pub streams: i64,
+}
+
+thread_local! {
+    static RECORDER: RefCell<Recorder> = RefCell::default();
+}
+
+/// `action` must not call tensor operations.
+pub(crate) fn with<T>(action: impl FnOnce(&mut Recorder) -> T) -> T {
+    RECORDER.with_borrow_mut(action)
+}
+
+/// Sets the place that later nodes and diagnostics are blamed on.
+pub fn set_site(site: Site) {
+    with(|recorder| recorder.site = site);
+}
+
+/// How many mistakes have been noted so far.
+pub fn mistakes() -> usize {
+    with(|recorder| recorder.diagnostics.len())
+}
+
+/// Whether the running entry point is a `#[train]` one.
+pub fn is_training() -> bool {
+    with(|recorder| recorder.training)
+}
+
+pub(crate) fn mistake(message: impl Into<String>) -> Problem {
+    Problem::Mistake { message: message.into(), help: None }
+}
+
+impl Problem {
+    pub(crate) fn help(self, help: impl Into<String>) -> Problem {
+        match self {
+            Problem::Mistake { message, .. } => {
+                Problem::Mistake { message, help: Some(help.into()) }
+            }
+            Problem::Poisoned => self,
+        }
+    }
+}
+
+/// Runs an operation, noting its mistake if it makes one.
+pub(crate) fn try_attempt<T>(
+    name: &'static str,
+    operation: impl FnOnce() -> Outcome<T>,
+) -> Option<T> {
+    let outer = with(|recorder| recorder.operation);
+    with(|recorder| recorder.operation = outer.or(Some(name)));
+    let outcome = operation();
+    with(|recorder| {
+        recorder.operation = outer;
+        if let Err(Problem::Mistake { message, help }) = &outcome {
+            let message = format!("{}: {message}", outer.unwrap_or(name));
+            let diagnostic = Diagnostic { message, help: help.clone(), site: recorder.site };
+            if !recorder.diagnostics.contains(&diagnostic) {
+                recorder.diagnostics.push(diagnostic);
+            }
+        }
+    });
+    outcome.ok()
+}
+
+pub(crate) fn attempt(name: &'static str, operation: impl FnOnce() -> Outcome) -> Tensor {
+    try_attempt(name, operation).unwrap_or(Tensor::POISON)
+}
+
+/// Appends a node, whose operands the caller has checked.
+pub(crate) fn emit(op: Op, inputs: &[Tensor], dtype: DType, shape: &[Expr]) -> Tensor {
+    /// Far more than any device holds, and small enough for byte counts not to overflow.
+    const MOST_ELEMENTS: i64 = 1 << 48;
+    attempt("tensor", || {
+        let inputs = inputs.iter().map(|input| input.id()).collect::<Outcome<_>>()?;
+        if shape.iter().fold(1, |count: i64, size| count.saturating_mul(size.range().1.max(1)))
+            > MOST_ELEMENTS
+        {
+            return Err(mistake(format!("the shape {shape:?} has too many elements")));
+        }
+        Ok(with(|recorder| {
+            recorder.graph.nodes.push(Node {
+                op,
+                inputs,
+                dtype,
+                shape: shape.to_vec(),
+                site: recorder.site,
+            });
+            recorder.tensor(recorder.graph.nodes.len() - 1)
+        }))
+    })
+}
+
+/// Demands that `value` is not negative: now if that can be decided, otherwise on each call.
+pub(crate) fn require(value: Expr, message: impl FnOnce() -> String) -> Outcome<()> {
+    if value.is_non_negative() {
+        return Ok(());
+    }
+    if value.range().1 < 0 {
+        return Err(mistake(message()));
+    }
+    let message = message();
+    with(|recorder| {
+        if recorder.requirements.iter().all(|known| known.value != value) {
+            let message = format!("{}: {message}", recorder.operation.unwrap_or("tensor"));
+            recorder.requirements.push(Requirement { value, message, site: recorder.site.0 });
+        }
+    });
+    Ok(())
+}
+
+/// Has each call fail if an element of `index`, the operation's `what`, is outside `0..bound`.
+pub(crate) fn check_range(index: Tensor, bound: Expr, what: &str) -> Outcome<()> {
+    let shape = index.sizes()?;
+    let check = with(|recorder| {
+        let subject = format!("{}: {what}", recorder.operation.unwrap_or("tensor"));
+        let spec = CheckSpec { subject, bound, site: recorder.site.0 };
+        recorder.checks.iter().position(|known| *known == spec).unwrap_or_else(|| {
+            recorder.checks.push(spec);
+            recorder.checks.len() - 1
+        })
+    });
+    let node =
+        emit(Op::Check { check: check as u32, bound }, &[index], DType::Bool, &shape).id()?;
+    with(|recorder| recorder.graph.checks.push(node));
+    Ok(())
+}
+
+impl Recorder {
+    pub fn tensor(&self, node: NodeId) -> Tensor {
+        Tensor { epoch: self.epoch, node: node as u32 }
+    }
+}
+
+/// Copies `graph` through the tensor API. Where `replace` has an answer for a node and its new
+/// inputs, that stands for the node; `finish` may then add state writes, given what each node
+/// has become.
+#[cfg(feature = "compiler")]
+pub(crate) fn rebuild(
+    graph: &Graph,
+    mut replace: impl FnMut(NodeId, &[Tensor]) -> Option<Tensor>,
+    finish: impl FnOnce(&[Tensor]) -> Vec<(usize, Tensor)>,
+) -> Graph {
+    let outer = with(std::mem::take);
+    let mut moved: Vec<Tensor> = Vec::with_capacity(graph.nodes.len());
+    for (id, node) in graph.nodes.iter().enumerate() {
+        set_site(node.site);
+        let inputs: Vec<Tensor> = node.inputs.iter().map(|&input| moved[input]).collect();
+        moved.push(
+            replace(id, &inputs)
+                .unwrap_or_else(|| emit(node.op.clone(), &inputs, node.dtype, &node.shape)),
+        );
+    }
+    let writes = finish(&moved);
+    let inner = with(|recorder| std::mem::replace(recorder, outer));
+    assert!(inner.diagnostics.is_empty(), "a pass built a bad graph: {:?}", inner.diagnostics);
+    let mut rebuilt = graph.with_nodes(inner.graph.nodes, |id| moved[id].node as NodeId);
+    rebuilt.writes.extend(writes.into_iter().map(|(state, value)| (state, value.node as NodeId)));
+    rebuilt.pruned()
+}

@@ -1,0 +1,242 @@
+//! Recording a whole module: `#[init]`, then each entry point.
+
+use std::collections::BTreeMap;
+use std::mem::take;
+
+use super::{Diagnostic, Recorder, attempt, emit, mistake, try_attempt, with};
+use crate::graph::{Graph, Module, Op};
+use crate::{
+    Atom, DType, Expr, Precision, Role, Schema, Shape, Signature, SizeSpec, Slot, StateSpec,
+    Tensor, TensorSpec,
+};
+
+/// A module in the making. A thread records one at a time.
+pub struct Recording {
+    init: Graph,
+    /// For each group, its slots and their first values.
+    groups: Vec<Vec<(usize, usize)>>,
+    signatures: Vec<Signature>,
+    entries: Vec<Graph>,
+    sizes: BTreeMap<&'static str, i64>,
+}
+
+impl Recording {
+    /// Starts with `#[init]`, in which state may be made.
+    pub fn begin(precision: Precision) -> Recording {
+        with(|recorder| {
+            let epoch = recorder.epoch + 1;
+            *recorder = Recorder { epoch, precision, initialising: true, ..Recorder::default() };
+        });
+        Recording {
+            init: Graph::default(),
+            groups: Vec::new(),
+            signatures: Vec::new(),
+            entries: Vec::new(),
+            sizes: BTreeMap::new(),
+        }
+    }
+
+    /// Ends `#[init]`, given the paths of the state in each element of its result.
+    pub fn name_state(&mut self, groups: Vec<Vec<(String, Slot)>>) {
+        with(|recorder| {
+            for (group, members) in groups.into_iter().enumerate() {
+                let mut values = Vec::new();
+                for (path, Slot(slot)) in members {
+                    let Some(data) = recorder.slots.get_mut(slot) else { continue };
+                    if data.role.is_none() {
+                        data.role = Some(Role::Group(group));
+                        values.extend(data.value.map(|value| (slot, value.node as usize)));
+                    }
+                    // An optimizer's list of its parameters gives them no further names.
+                    if data.role == Some(Role::Group(group)) {
+                        data.paths.push(path);
+                    }
+                }
+                self.groups.push(values);
+            }
+            for slot in recorder.slots.iter().filter(|slot| slot.role.is_none() && slot.is_param) {
+                recorder.diagnostics.push(Diagnostic {
+                    message:
+                        "this parameter is not part of what `#[init]` returns, so it has no name"
+                            .into(),
+                    help: Some("keep it in a field of the model".into()),
+                    site: slot.site,
+                });
+            }
+            recorder.initialising = false;
+            self.init = take(&mut recorder.graph);
+        });
+        self.note_sizes(&[], "#[init]", &self.init.clone());
+    }
+
+    pub fn begin_entry(&mut self, name: &str, training: bool) {
+        if with(|recorder| recorder.initialising) {
+            self.name_state(Vec::new());
+        }
+        with(|recorder| {
+            recorder.graph = Graph::default();
+            recorder.epoch += 1;
+            recorder.training = training;
+            (recorder.random_key, recorder.streams) = (None, 0);
+            recorder.rules.clear();
+            recorder.requirements.clear();
+            recorder.slots.iter_mut().for_each(|slot| slot.forget_values());
+        });
+        let (inputs, outputs, requirements) = Default::default();
+        self.signatures.push(Signature { name: name.to_owned(), inputs, outputs, requirements });
+    }
+
+    /// The entry point's next tensor argument.
+    pub fn input(&mut self, name: &str, dtype: DType, shape: impl Into<Shape>) -> Tensor {
+        let Some(signature) = self.signatures.last_mut() else { return Tensor::POISON };
+        let shape = shape.into().0;
+        signature.inputs.push(TensorSpec { name: name.to_owned(), dtype, shape: shape.clone() });
+        attempt("input", || {
+            crate::tensor::check_sizes(&shape)?;
+            Ok(emit(Op::Input(signature.inputs.len() - 1), &[], dtype, &shape))
+        })
+    }
+
+    /// Ends the entry point, and gives its signature.
+    pub fn end_entry(&mut self, outputs: &[Tensor]) -> Option<&Signature> {
+        let outputs: Vec<usize> =
+            outputs.iter().filter_map(|output| try_attempt("return", || output.id())).collect();
+        let (graph, requirements) = with(|recorder| {
+            let written = recorder.slots.iter().enumerate().filter(|(_, slot)| slot.written);
+            let writes =
+                written.filter_map(|(id, slot)| Some((id, slot.value?.node as usize))).collect();
+            (
+                Graph { outputs, writes, ..take(&mut recorder.graph) }.pruned(),
+                take(&mut recorder.requirements),
+            )
+        });
+        let mut signature = self.signatures.pop()?;
+        signature.requirements = requirements;
+        for (number, &output) in graph.outputs.iter().enumerate() {
+            let node = &graph.nodes[output];
+            signature.outputs.push(TensorSpec {
+                name: number.to_string(),
+                dtype: node.dtype,
+                shape: node.shape.clone(),
+            });
+        }
+        self.note_sizes(&signature.inputs, &signature.name, &graph);
+        self.signatures.push(signature);
+        self.entries.push(graph);
+        self.signatures.last()
+    }
+
+    /// Collects the run-time sizes, each of which an input must reveal.
+    fn note_sizes(&mut self, inputs: &[TensorSpec], function: &str, graph: &Graph) {
+        let mut given = Vec::new();
+        for size in inputs.iter().flat_map(|input| &input.shape) {
+            size.for_each_leaf(&mut |atom| given.push(atom));
+        }
+        for &atom in &given {
+            if let Atom::Size { name, max } = atom
+                && *self.sizes.entry(name.0).or_insert(max) != max
+            {
+                let problem =
+                    mistake(format!("two different run-time sizes are named `{}`", name.0));
+                try_attempt::<()>("size", || {
+                    Err(problem.help("declare each as a constant with its own name"))
+                });
+            }
+        }
+        for node in &graph.nodes {
+            let own = match node.op {
+                Op::Size(e) | Op::Slice { start: e, .. } => e,
+                _ => Expr::ZERO,
+            };
+            for size in node.shape.iter().chain([&own]) {
+                size.for_each_leaf(&mut |atom| {
+                    if let (Atom::Size { name, .. }, false) = (atom, given.contains(&atom)) {
+                        given.push(atom);
+                        let message = format!(
+                            "no argument of `{function}` has the run-time size `{}`",
+                            name.0
+                        );
+                        let help = Some("take the size from an argument, as in `x.size(0)`".into());
+                        with(|recorder| {
+                            recorder.diagnostics.push(Diagnostic { message, help, site: node.site })
+                        });
+                    }
+                });
+            }
+        }
+    }
+
+    /// The module, given "file:line" for each site.
+    pub fn finish(mut self, sites: Vec<String>) -> Result<Module, Vec<Diagnostic>> {
+        if with(|recorder| recorder.initialising) {
+            self.name_state(Vec::new());
+        }
+        let mut recorder = with(|recorder| {
+            let epoch = recorder.epoch + 1;
+            std::mem::replace(recorder, Recorder { epoch, ..Recorder::default() })
+        });
+        if recorder.diagnostics.is_empty() {
+            let starved = recorder.slots.iter().filter(|slot| !slot.has_gradient);
+            recorder.diagnostics.extend(starved.filter(|slot| slot.wants_gradient).map(|slot| {
+                Diagnostic {
+                    message: format!(
+                        "the optimizer's parameter `{}` never gets a gradient",
+                        slot.name()
+                    ),
+                    help: Some("use it in the loss, or `freeze()` it".into()),
+                    site: slot.site,
+                }
+            }));
+        }
+        if !recorder.diagnostics.is_empty() {
+            return Err(recorder.diagnostics);
+        }
+
+        // Buffers that `#[init]` dropped have no role, and no entry point can reach them.
+        let mut states = Vec::new();
+        let mut numbers = vec![0; recorder.slots.len()];
+        for (slot, data) in recorder.slots.iter().enumerate() {
+            let Some(role) = data.role else { continue };
+            numbers[slot] = states.len();
+            let tensor = TensorSpec {
+                name: data.name().to_owned(),
+                dtype: data.dtype,
+                shape: data.shape.clone(),
+            };
+            states.push(StateSpec {
+                tensor,
+                aliases: data.paths.iter().skip(1).cloned().collect(),
+                role,
+            });
+        }
+        let renumber = |mut graph: Graph| {
+            graph.writes.iter_mut().for_each(|(state, _)| *state = numbers[*state]);
+            for node in &mut graph.nodes {
+                if let Op::Read(state) = &mut node.op {
+                    *state = numbers[*state];
+                }
+            }
+            graph
+        };
+        let inits = self
+            .groups
+            .into_iter()
+            .map(|writes| renumber(Graph { writes, ..self.init.clone() }.pruned()));
+        let sizes = self
+            .sizes
+            .into_iter()
+            .map(|(name, max)| SizeSpec { name: name.to_owned(), max })
+            .collect();
+        Ok(Module {
+            inits: inits.collect(),
+            entries: self.entries.into_iter().map(renumber).collect(),
+            schema: Schema {
+                sizes,
+                states,
+                entries: self.signatures,
+                checks: recorder.checks,
+                sites,
+            },
+        })
+    }
+}

@@ -1,0 +1,257 @@
+//! Tensors that outlive a call.
+
+use crate::graph::Op;
+use crate::record::{Outcome, Problem, attempt, emit, mistake, try_attempt, with};
+use crate::scalar::GOLDEN_GAMMA;
+use crate::{DType, Dim, Expr, Role, Site, Tensor};
+
+/// A weight: state that is trained unless it is frozen.
+///
+/// Copies are the same parameter, which is how weights are tied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Param(pub(crate) Slot);
+
+/// State that gets no gradient, such as an optimizer's moments or a cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Buffer(Slot);
+
+/// A [`Param`] or a [`Buffer`], to the recorder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Slot(pub(crate) usize);
+
+#[derive(Clone)]
+pub(crate) struct SlotData {
+    pub dtype: DType,
+    pub shape: Vec<Expr>,
+    pub site: Site,
+    pub role: Option<Role>,
+    pub paths: Vec<String>,
+    pub is_param: bool,
+    pub frozen: bool,
+    /// An optimizer has asked for its gradient, and some entry point has had one.
+    pub wants_gradient: bool,
+    pub has_gradient: bool,
+    /// Its value at this point of the graph being recorded.
+    pub value: Option<Tensor>,
+    pub written: bool,
+    /// Every value it has had in that graph.
+    pub snapshots: Vec<Tensor>,
+}
+
+impl SlotData {
+    fn new(dtype: DType, shape: Vec<Expr>, site: Site) -> SlotData {
+        SlotData {
+            dtype,
+            shape,
+            site,
+            role: None,
+            paths: Vec::new(),
+            is_param: false,
+            frozen: false,
+            wants_gradient: false,
+            has_gradient: false,
+            value: None,
+            written: false,
+            snapshots: Vec::new(),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        self.paths.first().map_or("the state", String::as_str)
+    }
+
+    pub fn forget_values(&mut self) {
+        (self.value, self.written) = (None, false);
+        self.snapshots.clear();
+    }
+}
+
+impl Slot {
+    const POISON: Slot = Slot(usize::MAX);
+
+    fn new(operation: &'static str, value: Tensor, is_param: bool) -> Slot {
+        let made = try_attempt(operation, || {
+            only_in_init()?;
+            let (dtype, shape) = value.layout()?;
+            if shape.iter().any(|size| size.as_const().is_none()) {
+                return Err(mistake(format!("state cannot have the run-time shape {shape:?}"))
+                    .help("size it for the most it will hold, as in `T.bound()`"));
+            }
+            if is_param && !dtype.is_float() {
+                return Err(
+                    mistake(format!("a parameter cannot be {dtype}")).help("use a `Buffer`")
+                );
+            }
+            let slot = with(|recorder| {
+                recorder
+                    .slots
+                    .push(SlotData { is_param, ..SlotData::new(dtype, shape, recorder.site) });
+                Slot(recorder.slots.len() - 1)
+            });
+            slot.hold(value)?;
+            Ok(slot)
+        });
+        made.unwrap_or(Slot::POISON)
+    }
+
+    pub(crate) fn edit<T>(self, action: impl FnOnce(&mut SlotData) -> T) -> Outcome<T> {
+        with(|recorder| recorder.slots.get_mut(self.0).map(action)).ok_or(Problem::Poisoned)
+    }
+
+    /// Makes `value` what reads see. Gradients stop there rather than flow into the update.
+    fn hold(self, value: Tensor) -> Outcome {
+        let value = value.detach();
+        value.id()?;
+        self.edit(|slot| {
+            slot.value = Some(value);
+            slot.snapshots.push(value);
+            value
+        })
+    }
+
+    fn get(self) -> Tensor {
+        attempt("get", || match self.edit(|slot| (slot.value, slot.dtype, slot.shape.clone()))? {
+            (Some(value), ..) => Ok(value),
+            (None, dtype, shape) => self.hold(emit(Op::Read(self.0), &[], dtype, &shape)),
+        })
+    }
+
+    fn set(self, value: Tensor) {
+        try_attempt("set", || {
+            let slot = self.edit(|slot| slot.clone())?;
+            let (dtype, shape) = value.layout()?;
+            if shape != slot.shape {
+                return Err(mistake(format!(
+                    "`{}` is {:?} but the value is {shape:?}",
+                    slot.name(),
+                    slot.shape
+                )));
+            }
+            if dtype != slot.dtype && !(dtype.is_float() && slot.dtype.is_float()) {
+                return Err(mistake(format!(
+                    "`{}` is {} but the value is {dtype}",
+                    slot.name(),
+                    slot.dtype
+                ))
+                .help("convert it with `to_dtype`"));
+            }
+            self.hold(value.to_dtype(slot.dtype))?;
+            self.edit(|slot| slot.written = true)
+        });
+    }
+
+    fn convert(self, dtype: DType) {
+        try_attempt("to_dtype", || {
+            only_in_init()?;
+            if !dtype.is_float() {
+                return Err(mistake(format!("state cannot be converted to {dtype}"))
+                    .help("choose a floating type"));
+            }
+            if self.edit(|slot| slot.dtype.is_float())? {
+                self.hold(self.get().to_dtype(dtype))?;
+                self.edit(|slot| slot.dtype = dtype)?;
+            }
+            Ok(())
+        });
+    }
+}
+
+fn only_in_init() -> Outcome<()> {
+    if with(|recorder| recorder.initialising) {
+        Ok(())
+    } else {
+        Err(mistake("state is made and configured only in `#[init]`"))
+    }
+}
+
+macro_rules! state_methods {
+    ($($kind:ident)*) => {$(
+        impl $kind {
+            /// The current value: a snapshot that a later [`set`](Self::set) does not change.
+            pub fn get(self) -> Tensor {
+                self.0.get()
+            }
+
+            /// Replaces the value with one of the same shape, converting between floating types.
+            pub fn set(self, value: Tensor) {
+                self.0.set(value);
+            }
+
+            pub fn shape(self) -> Vec<Dim> {
+                self.0.edit(|slot| slot.shape.iter().map(|&size| size.into()).collect()).unwrap_or_default()
+            }
+
+            pub fn dtype(self) -> DType {
+                self.0.edit(|slot| slot.dtype).unwrap_or(DType::F32)
+            }
+
+            /// Stores it as another floating type; integer state is left alone. Only in `#[init]`.
+            pub fn to_dtype(self, dtype: DType) -> Self {
+                self.0.convert(dtype);
+                self
+            }
+
+            #[doc(hidden)]
+            pub fn slot(self) -> Slot {
+                self.0
+            }
+        }
+    )*};
+}
+
+state_methods!(Param Buffer);
+
+impl Param {
+    /// A parameter that starts as `value`. Only in `#[init]`.
+    pub fn new(value: Tensor) -> Param {
+        Param(Slot::new("Param::new", value, true))
+    }
+
+    /// Excludes it from training. Only in `#[init]`.
+    pub fn freeze(self) -> Param {
+        try_attempt("freeze", || {
+            only_in_init().and_then(|()| self.0.edit(|slot| slot.frozen = true))
+        });
+        self
+    }
+
+    pub fn is_frozen(self) -> bool {
+        self.0.edit(|slot| slot.frozen).unwrap_or(false)
+    }
+}
+
+impl Buffer {
+    /// A buffer that starts as `value`. Only in `#[init]`.
+    pub fn new(value: Tensor) -> Buffer {
+        Buffer(Slot::new("Buffer::new", value, false))
+    }
+}
+
+/// The key of this call's random numbers. `#[init]` has draw zero, whenever it runs.
+pub(crate) fn random_key() -> Tensor {
+    if let Some(key) = with(|recorder| recorder.random_key) {
+        return key;
+    }
+    let ([seed, draws], initialising) = with(|recorder| {
+        let slots = recorder.random_slots.unwrap_or_else(|| {
+            [(Role::Seed, "random.seed"), (Role::Draws, "random.draws")].map(|(role, name)| {
+                let blank = SlotData::new(DType::I64, Vec::new(), recorder.site);
+                recorder.slots.push(SlotData {
+                    role: Some(role),
+                    paths: vec![name.into()],
+                    ..blank
+                });
+                recorder.slots.len() - 1
+            })
+        });
+        recorder.random_slots = Some(slots);
+        (slots.map(Slot), recorder.initialising)
+    });
+    let mut key = seed.get() * (GOLDEN_GAMMA as i64);
+    if !initialising {
+        draws.set(draws.get() + 1);
+        key = key + draws.get();
+    }
+    with(|recorder| recorder.random_key = Some(key));
+    key
+}

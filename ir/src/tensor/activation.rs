@@ -1,0 +1,86 @@
+//! Activations and dropout.
+//!
+//! A smooth activation's gradient is the upstream gradient times one slope, so that the scheduler
+//! can choose between keeping the input and keeping the slope.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use crate::Tensor;
+use crate::record::{Outcome, attempt, is_training, mistake};
+
+impl Tensor {
+    /// `max(x, 0)`.
+    pub fn relu(self) -> Tensor {
+        attempt("relu", || Ok(self.le(0).where_cond(0, self)))
+    }
+
+    /// `x` where it is positive, and `slope * x` elsewhere.
+    pub fn leaky_relu(self, slope: f64) -> Tensor {
+        attempt("leaky_relu", || Ok(self.gt(0).where_cond(self, self * slope)))
+    }
+
+    /// `x * Φ(x)`, where `Φ` is the standard normal distribution function.
+    pub fn gelu(self) -> Tensor {
+        self.in_f32("gelu", |x| {
+            let below = (x * FRAC_1_SQRT_2).erf() * 0.5 + 0.5;
+            let density =
+                move || (x.square() * -0.5).exp() * (0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2);
+            (x * below).with_slope(x, move || x * density() + below)
+        })
+    }
+
+    /// [`gelu`](Self::gelu) with the tanh approximation, as in GPT-2.
+    pub fn gelu_tanh(self) -> Tensor {
+        // (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel.
+        const LINEAR: f64 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+        const CUBIC: f64 = 0.044715 * LINEAR;
+        self.in_f32("gelu_tanh", |x| {
+            let square = x.square();
+            let gate = (x * (square * CUBIC + LINEAR)).sigmoid();
+            let y = x * gate;
+            y.with_slope(x, move || y * (1.0 - gate) * (square * (3.0 * CUBIC) + LINEAR) + gate)
+        })
+    }
+
+    /// `x * sigmoid(x)`.
+    pub fn silu(self) -> Tensor {
+        self.in_f32("silu", |x| {
+            let gate = x.sigmoid();
+            let y = x * gate;
+            y.with_slope(x, move || y * (1.0 - gate) + gate)
+        })
+    }
+
+    /// `log(1 + exp(x))`, without overflow.
+    pub fn softplus(self) -> Tensor {
+        self.in_f32("softplus", |x| {
+            (x.relu() + (-x.abs()).exp().log1p()).with_slope(x, move || x.sigmoid())
+        })
+    }
+
+    /// `log(sigmoid(x))`, without underflow.
+    pub fn logsigmoid(self) -> Tensor {
+        attempt("logsigmoid", || Ok(-(-self).softplus()))
+    }
+
+    /// In a `#[train]` entry point, zeros each element with probability `p` and scales the others
+    /// by `1 / (1 - p)`. Elsewhere it changes nothing.
+    pub fn dropout(self, p: f64) -> Tensor {
+        attempt("dropout", || {
+            if !(0.0..=1.0).contains(&p) {
+                return Err(mistake(format!("the probability {p} is not between 0 and 1")));
+            }
+            if p == 0.0 || !is_training() {
+                return Ok(self);
+            }
+            let scale = if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 };
+            Ok(self.in_f32("dropout", |x| {
+                Ok(x * Tensor::rand(x.sizes()?).lt(p).where_cond(0.0, scale))
+            }))
+        })
+    }
+
+    fn with_slope(self, x: Tensor, slope: impl Fn() -> Tensor + 'static) -> Outcome {
+        self.with_gradient(&[x], move |gradient| vec![gradient * slope()])
+    }
+}

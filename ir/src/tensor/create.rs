@@ -1,0 +1,78 @@
+//! Tensors made from nothing.
+
+use std::f64::consts::TAU;
+
+use super::check_sizes;
+use crate::graph::Op;
+use crate::record::{attempt, emit, with};
+use crate::state::random_key;
+use crate::{DType, Dim, Expr, Literal, Operand, Shape, Tensor};
+
+impl Tensor {
+    /// f32 zeros.
+    pub fn zeros(shape: impl Into<Shape>) -> Tensor {
+        attempt("zeros", || Ok(Tensor::full(shape, 0.0)))
+    }
+
+    /// f32 ones.
+    pub fn ones(shape: impl Into<Shape>) -> Tensor {
+        attempt("ones", || Ok(Tensor::full(shape, 1.0)))
+    }
+
+    /// Copies of `value`: f32 for a float, i64 for an integer or a size.
+    pub fn full(shape: impl Into<Shape>, value: impl Into<Operand>) -> Tensor {
+        let shape = shape.into().0;
+        attempt("full", || {
+            check_sizes(&shape)?;
+            let value = value.into();
+            Ok(value.as_tensor(value.natural_dtype()?).broadcast(&shape))
+        })
+    }
+
+    /// Zeros of this tensor's shape and type.
+    pub fn zeros_like(self) -> Tensor {
+        attempt("zeros_like", || {
+            self.layout().map(|(dtype, shape)| Tensor::splat(0.0, dtype, &shape))
+        })
+    }
+
+    /// Ones of this tensor's shape and type.
+    pub fn ones_like(self) -> Tensor {
+        attempt("ones_like", || {
+            self.layout().map(|(dtype, shape)| Tensor::splat(1.0, dtype, &shape))
+        })
+    }
+
+    /// The i64 values `0..length`.
+    pub fn arange(length: impl Into<Dim>) -> Tensor {
+        let shape = [length.into().expr()];
+        attempt("arange", || check_sizes(&shape).map(|()| emit(Op::Iota, &[], DType::I64, &shape)))
+    }
+
+    /// f32 values uniform in `[0, 1)`, fresh on every call and equal on every device.
+    pub fn rand(shape: impl Into<Shape>) -> Tensor {
+        let shape = shape.into().0;
+        attempt("rand", || {
+            check_sizes(&shape)?;
+            let key = random_key();
+            let stream = with(|recorder| {
+                recorder.streams += 1;
+                recorder.streams
+            });
+            Ok(emit(Op::Random { stream }, &[key], DType::F32, &shape))
+        })
+    }
+
+    /// f32 values from the standard normal distribution.
+    pub fn randn(shape: impl Into<Shape>) -> Tensor {
+        let shape = shape.into();
+        attempt("randn", || {
+            let radius = ((1.0 - Tensor::rand(shape.clone())).log() * -2.0).sqrt();
+            Ok(radius * (Tensor::rand(shape) * TAU).cos())
+        })
+    }
+
+    pub(crate) fn splat(value: f64, dtype: DType, shape: &[Expr]) -> Tensor {
+        emit(Op::Const(Literal::of(value, dtype)), &[], dtype, shape)
+    }
+}

@@ -1,0 +1,149 @@
+//! Reductions. Floats accumulate in f32 and integers in i64.
+
+use crate::graph::Op;
+use crate::record::{Outcome, attempt, emit, require};
+use crate::{Axes, DType, Dim, Expr, ReduceOp, Tensor};
+
+macro_rules! reductions {
+    ($($(#[$doc:meta])* $name:ident $keepdim:ident $kept:ident)*) => {$(
+        $(#[$doc])*
+        pub fn $name(self, axes: impl Into<Axes>) -> Tensor {
+            attempt(stringify!($name), || {
+                let axes = self.axes(&axes.into())?;
+                self.$kept(&axes)?.without(&axes)
+            })
+        }
+
+        #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), "), leaving the axes in place with size one.")]
+        pub fn $keepdim(self, axes: impl Into<Axes>) -> Tensor {
+            attempt(stringify!($keepdim), || self.$kept(&self.axes(&axes.into())?))
+        }
+    )*};
+}
+
+impl Tensor {
+    reductions! {
+        /// The sum over `axes`.
+        sum sum_keepdim summed
+        /// The mean over `axes`.
+        mean mean_keepdim averaged
+        /// The largest element over `axes`, which must not be empty. Ties share the gradient.
+        amax amax_keepdim largest
+        /// The smallest element over `axes`, which must not be empty. Ties share the gradient.
+        amin amin_keepdim smallest
+        /// `log(sum(exp(x)))` over `axes`, without overflow.
+        logsumexp logsumexp_keepdim log_summed
+    }
+
+    /// The sum of every element.
+    pub fn sum_all(self) -> Tensor {
+        attempt("sum_all", || Ok(self.reshape(-1).sum(0)))
+    }
+
+    /// The mean of every element.
+    pub fn mean_all(self) -> Tensor {
+        attempt("mean_all", || Ok(self.reshape(-1).mean(0)))
+    }
+
+    /// The variance over `axes`, dividing by their element count less `correction`.
+    pub fn var(self, axes: impl Into<Axes>, correction: i64) -> Tensor {
+        self.in_f32("var", |x| {
+            let axes = x.axes(&axes.into())?;
+            let freedom = (x.extent(&axes)? - correction).expr().greatest(Expr::ZERO);
+            ((x - x.averaged(&axes)?).square().summed(&axes)? / Dim::from(freedom)).without(&axes)
+        })
+    }
+
+    /// The square root of [`var`](Self::var).
+    pub fn std(self, axes: impl Into<Axes>, correction: i64) -> Tensor {
+        self.in_f32("std", |x| Ok(x.var(axes, correction).sqrt()))
+    }
+
+    /// The i64 position of the first largest element along `axis`. NaN counts as largest.
+    pub fn argmax(self, axis: i64) -> Tensor {
+        attempt("argmax", || self.position_of(self.amax_keepdim(axis), axis))
+    }
+
+    /// The i64 position of the first smallest element along `axis`. NaN counts as smallest.
+    pub fn argmin(self, axis: i64) -> Tensor {
+        attempt("argmin", || self.position_of(self.amin_keepdim(axis), axis))
+    }
+
+    fn position_of(self, extreme: Tensor, axis: i64) -> Outcome {
+        let (shape, at) = (self.sizes()?, self.axis(axis)?);
+        let positions = Tensor::arange(shape[at])
+            .reshaped(&[&[shape[at]], &vec![Expr::ONE; shape.len() - at - 1][..]].concat());
+        Ok((self.eq(extreme) | self.ne(self)).where_cond(positions, i64::MAX).amin(axis))
+    }
+
+    fn extent(self, axes: &[usize]) -> Outcome<Dim> {
+        let shape = self.sizes()?;
+        Ok(axes.iter().fold(Dim::from(1), |count, &axis| count * shape[axis]))
+    }
+
+    fn without(self, axes: &[usize]) -> Outcome {
+        let kept = self.sizes()?.into_iter().enumerate().filter(|(axis, _)| !axes.contains(axis));
+        Ok(self.reshaped(&kept.map(|(_, size)| size).collect::<Vec<_>>()))
+    }
+
+    pub(crate) fn summed(self, axes: &[usize]) -> Outcome {
+        let (dtype, sum) = (self.layout()?.0, self.reduced(ReduceOp::Sum, axes)?);
+        Ok(if dtype.is_float() { sum.to_dtype(dtype) } else { sum })
+    }
+
+    fn averaged(self, axes: &[usize]) -> Outcome {
+        Ok(self.in_f32("mean", |x| Ok(x.summed(axes)? / x.extent(axes)?)))
+    }
+
+    fn largest(self, axes: &[usize]) -> Outcome {
+        self.extreme(ReduceOp::Max, axes)
+    }
+
+    fn smallest(self, axes: &[usize]) -> Outcome {
+        self.extreme(ReduceOp::Min, axes)
+    }
+
+    fn extreme(self, op: ReduceOp, axes: &[usize]) -> Outcome {
+        let (dtype, shape) = self.layout()?;
+        for &axis in axes {
+            require(shape[axis] - 1, || {
+                format!("axis {axis} of {shape:?} is empty, so there is no answer")
+            })?;
+        }
+        Ok(self.reduced(op, axes)?.to_dtype(dtype))
+    }
+
+    fn log_summed(self, axes: &[usize]) -> Outcome {
+        Ok(self.in_f32("logsumexp", |x| {
+            let peak = x.reduced(ReduceOp::Max, axes)?.detach();
+            let shift = peak.masked_fill(peak.abs().eq(f64::INFINITY), 0.0);
+            let result = (x - shift).exp().summed(axes)?.log() + shift;
+            result.with_gradient(&[x], move |gradient| vec![gradient * (x - result).exp()])
+        }))
+    }
+
+    /// The f32 or i64 reduction, with the axes kept.
+    pub(crate) fn reduced(self, op: ReduceOp, axes: &[usize]) -> Outcome {
+        let (dtype, shape) = self.layout()?;
+        let dtype = if dtype.is_float() { DType::F32 } else { DType::I64 };
+        let wide = self.to_dtype(dtype);
+        let (reduced, kept): (Vec<usize>, Vec<usize>) = (0..shape.len())
+            .filter(|&axis| shape[axis] != Expr::ONE)
+            .partition(|axis| axes.contains(axis));
+        let (Some(&first), Some(&last)) = (reduced.first(), reduced.last()) else {
+            return Ok(wide);
+        };
+        let mut result = shape.clone();
+        reduced.iter().for_each(|&axis| result[axis] = Expr::ONE);
+        if !kept.iter().any(|axis| (first..last).contains(axis)) {
+            return Ok(emit(Op::Reduce { op, first, end: last + 1 }, &[wide], dtype, &result));
+        }
+        // Bring the reduced axes together, leaving the innermost axis innermost.
+        let mut order: Vec<usize> = (0..shape.len()).collect();
+        let reduces_innermost = kept.iter().all(|&axis| axis < last);
+        order.sort_by_key(|axis| reduced.contains(axis) == reduces_innermost);
+        let moved: Vec<usize> =
+            (0..order.len()).filter(|&axis| reduced.contains(&order[axis])).collect();
+        Ok(wide.permuted(&order).reduced(op, &moved)?.reshaped(&result))
+    }
+}
