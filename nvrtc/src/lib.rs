@@ -1,1 +1,55 @@
-//! tensorweld-nvrtc
+//! Compiles CUDA C with NVRTC: during the build, and at run time when nothing embedded loads.
+
+mod architecture;
+mod cache;
+mod compiler;
+mod search;
+
+use std::num::NonZero;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{fmt, thread};
+
+pub use architecture::Architecture;
+pub use cache::{Cache, Key};
+pub use compiler::{Compiled, Nvrtc};
+
+/// The environment variables that decide what is compiled, and by which NVRTC.
+pub const ENVIRONMENT: [&str; 6] =
+    ["CUDA_COMPUTE_CAP", "CUDA_PATH", "CUDA_ROOT", "CUDA_HOME", "VIRTUAL_ENV", "CONDA_PREFIX"];
+
+/// Why something could not be compiled, in words meant for the user.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error(String);
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Applies `work` to every item, on all cores, and returns the results in the items' order.
+pub fn on_all_cores<T: Sync, R: Send + Sync>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    let results: Vec<OnceLock<R>> = items.iter().map(|_| OnceLock::new()).collect();
+    let next = AtomicUsize::new(0);
+    let drain = || {
+        loop {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            let Some(item) = items.get(index) else { break };
+            results[index].get_or_init(|| work(item));
+        }
+    };
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    thread::scope(|scope| {
+        for _ in 1..cores.min(items.len()) {
+            // Compilers recurse deeply. A thread that cannot start leaves its share to the others.
+            let _ = thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, drain);
+        }
+        drain();
+    });
+    results.into_iter().filter_map(OnceLock::into_inner).collect()
+}

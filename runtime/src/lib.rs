@@ -1,1 +1,40 @@
-//! tensorweld-runtime
+//! What runs a compiled model: devices, arrays, state and checkpoints.
+//!
+//! Everything that differs between devices is behind the traits of `backend`.
+
+mod array;
+mod backend;
+mod builder;
+mod checkpoint;
+mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod device;
+mod element;
+pub mod embed;
+mod error;
+mod fault;
+mod input;
+mod instance;
+mod machine;
+mod memory;
+mod shapes;
+mod state;
+
+pub use array::Array;
+#[doc(hidden)]
+pub use backend::LaunchProfile;
+pub use builder::Builder;
+pub use device::Device;
+pub use element::Element;
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use input::Input;
+pub use instance::Instance;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Every mutex here guards data that is valid between any two statements, so poison is ignored.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,182 @@
+//! What a kind of device must provide.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use tensorweld_ir::plan::{Cost, Location, Plan, Routine};
+use tensorweld_ir::{Expr, Schema};
+
+use crate::Result;
+use crate::embed::Program;
+use crate::memory::Memory;
+
+/// A place in a device's memory.
+pub(crate) type Address = usize;
+
+pub(crate) trait Backend: Send + Sync {
+    /// The text that names this device, such as `cuda:1`. Equal ones can read each other's memory.
+    fn id(&self) -> &str;
+
+    /// The hardware, for people.
+    fn name(&self) -> &str;
+
+    /// Where arrays that belong to no model live.
+    fn memory(&self) -> &Arc<Memory>;
+
+    fn load(&self, program: &'static Program, options: Options) -> Result<Loaded>;
+}
+
+/// A program that is ready to run, on a queue of its own.
+pub(crate) struct Loaded {
+    pub executor: Box<dyn Executor>,
+    pub memory: Arc<Memory>,
+    /// The executor's plan, without the contents of its steps.
+    pub outline: Plan<()>,
+}
+
+/// Work that a device does in order, and the memory that the work uses.
+pub(crate) trait Queue: Any + Send + Sync {
+    /// Whether work is finished by the time that it has been queued.
+    fn is_synchronous(&self) -> bool;
+
+    /// `bytes` is not zero. The result has the plan's alignment, and unspecified contents.
+    fn allocate(&self, bytes: usize) -> Result<Address>;
+
+    /// Frees memory, after the queued work that may use it.
+    ///
+    /// # Safety
+    /// The arguments must be those of a live allocation of this queue's.
+    unsafe fn free(&self, address: Address, bytes: usize);
+
+    /// # Safety
+    /// The destination must lie within a live allocation that no other queue is using.
+    unsafe fn write(&self, address: Address, bytes: &[u8]) -> Result<()>;
+
+    /// Waits for the queued work, and then copies.
+    ///
+    /// # Safety
+    /// The source must lie within a live allocation that no other queue is writing.
+    unsafe fn read(&self, address: Address, bytes: &mut [u8]) -> Result<()>;
+
+    fn synchronize(&self) -> Result<()>;
+
+    /// Makes this queue's later work wait for what `other`, of the same device, holds now.
+    fn wait_for(&self, other: &dyn Queue) -> Result<()>;
+}
+
+/// Runs one program's routines.
+pub(crate) trait Executor: Send {
+    /// Makes each of an entry point's host inputs readable by its next run, and sets its address.
+    fn stage(
+        &mut self,
+        entry: usize,
+        inputs: &[Option<&[u8]>],
+        addresses: &mut [Address],
+    ) -> Result<()>;
+
+    /// Queues a routine.
+    ///
+    /// # Safety
+    /// Each buffer that the routine uses must be in the frame, be as large as the plan says for
+    /// the frame's sizes, and stay allocated until the queue has run it.
+    unsafe fn run(&mut self, routine: RoutineId, frame: &Frame) -> Result<()>;
+
+    /// Like `run`, but waits, and times each launch.
+    ///
+    /// # Safety
+    /// As for `run`.
+    unsafe fn profile(&mut self, routine: RoutineId, frame: &Frame) -> Result<Vec<LaunchProfile>>;
+}
+
+/// Switches for tests and benchmarks.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Options {
+    pub plain_launches: bool,
+    pub portable_tier: bool,
+    pub compile_at_run_time: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RoutineId {
+    Init(usize),
+    Refresh,
+    Entry(usize),
+}
+
+impl RoutineId {
+    pub fn of<S>(self, plan: &Plan<S>) -> &Routine<S> {
+        match self {
+            RoutineId::Init(group) => &plan.inits[group],
+            RoutineId::Refresh => &plan.refresh,
+            RoutineId::Entry(entry) => &plan.entries[entry],
+        }
+    }
+}
+
+/// A value for each of a schema's run-time sizes.
+#[derive(Clone, Copy)]
+pub(crate) struct Sizes<'a> {
+    pub schema: &'a Schema,
+    pub values: &'a [i64],
+}
+
+impl Sizes<'_> {
+    pub fn index(schema: &Schema, name: &str) -> Option<usize> {
+        schema.sizes.iter().position(|size| size.name == name)
+    }
+
+    pub fn eval(self, expr: Expr) -> i64 {
+        expr.eval_sizes(&|name| Sizes::index(self.schema, name).map_or(0, |i| self.values[i]))
+    }
+
+    /// The value of something that cannot be negative.
+    pub fn count(self, expr: Expr) -> usize {
+        usize::try_from(self.eval(expr).max(0)).unwrap_or(usize::MAX)
+    }
+}
+
+/// Everything that one run of a routine works on.
+pub(crate) struct Frame<'a> {
+    pub sizes: Sizes<'a>,
+    pub inputs: &'a [Address],
+    pub outputs: &'a [Address],
+    pub states: &'a [Address],
+    pub arena: Address,
+    pub fault: Address,
+}
+
+impl Frame<'_> {
+    pub fn address(&self, location: Location) -> Address {
+        match location {
+            Location::Input(index) => self.inputs[index],
+            Location::Output(index) => self.outputs[index],
+            Location::State(index) => self.states[index],
+            Location::Arena(offset) => self.arena + self.sizes.count(offset),
+        }
+    }
+}
+
+/// One timed launch.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LaunchProfile {
+    pub function: String,
+    pub microseconds: f64,
+    pub bytes: i64,
+    pub flops: i64,
+    /// The source lines that it was fused from.
+    pub sites: Vec<String>,
+}
+
+impl LaunchProfile {
+    pub(crate) fn new(function: &str, microseconds: f64, cost: &Cost, sizes: Sizes) -> Self {
+        let site = |&site: &u32| sizes.schema.sites.get(site as usize).cloned();
+        LaunchProfile {
+            function: function.to_owned(),
+            microseconds,
+            bytes: sizes.eval(cost.bytes),
+            flops: sizes.eval(cost.flops),
+            sites: cost.sites.iter().filter_map(site).collect(),
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Options for making a model.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use crate::backend::Options;
+use crate::embed::Program;
+use crate::machine::Machine;
+use crate::{Device, Instance, Result};
+
+/// Makes a model `M` with options. `Model::builder()` returns one.
+#[must_use]
+pub struct Builder<M> {
+    program: &'static Program,
+    wrap: fn(Instance<M>) -> M,
+    seed: u64,
+    checkpoint: Option<PathBuf>,
+    options: Options,
+}
+
+impl<M> Builder<M> {
+    pub(crate) fn new(program: &'static Program, wrap: fn(Instance<M>) -> M) -> Self {
+        Builder { program, wrap, seed: 0, checkpoint: None, options: Options::default() }
+    }
+
+    /// Decides the initial weights and every later random number. The default is zero.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = seed;
+        self
+    }
+
+    /// Takes the weights from a safetensors file, without initialising them first.
+    pub fn checkpoint(mut self, path: impl AsRef<Path>) -> Self {
+        self.checkpoint = Some(path.as_ref().to_owned());
+        self
+    }
+
+    /// Launches kernels one by one rather than as a CUDA graph.
+    #[doc(hidden)]
+    pub fn plain_launches(mut self, plain: bool) -> Self {
+        self.options.plain_launches = plain;
+        self
+    }
+
+    /// Uses the portable CUDA tier even where a faster one would run.
+    #[doc(hidden)]
+    pub fn portable_tier(mut self, portable: bool) -> Self {
+        self.options.portable_tier = portable;
+        self
+    }
+
+    /// Compiles the CUDA source with NVRTC as if no embedded code would load.
+    #[doc(hidden)]
+    pub fn compile_at_run_time(mut self, compile: bool) -> Self {
+        self.options.compile_at_run_time = compile;
+        self
+    }
+
+    /// Makes the model on `device`.
+    pub fn build(self, device: &Device) -> Result<M> {
+        let machine = Machine::new(self.program, device, self.seed, self.options)?;
+        let mut instance = Instance { machine, wrap: self.wrap };
+        if let Some(path) = self.checkpoint {
+            instance.load(path)?;
+        }
+        Ok((self.wrap)(instance))
+    }
+}
+
+impl<M> fmt::Debug for Builder<M> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut fields = f.debug_struct("Builder");
+        fields
+            .field("seed", &self.seed)
+            .field("checkpoint", &self.checkpoint)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,194 @@
+//! The CPU backend: it calls the kernels that were generated as Rust.
+
+mod pool;
+pub mod support;
+
+use std::alloc::{self, Layout};
+use std::num::NonZero;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Instant;
+use std::{env, ptr, thread};
+
+use tensorweld_ir::plan::{self, ALIGNMENT, Plan, Wave};
+
+use self::pool::Pool;
+use self::support::{Call, Kernel};
+use crate::backend::{
+    Address, Backend, Executor, Frame, LaunchProfile, Loaded, Options, Queue, RoutineId,
+};
+use crate::embed::{Program, parse};
+use crate::memory::Memory;
+use crate::{Error, ErrorKind, Result};
+
+const THREADS_SETTING: &str = "TENSORWELD_THREADS";
+
+pub(crate) struct Cpu {
+    name: String,
+    /// A bad thread count is reported when a model is made, since `Device::cpu` cannot fail.
+    pool: Result<Arc<Pool>>,
+    memory: Arc<Memory>,
+}
+
+/// The host's memory. Work is done before the call that queues it returns.
+pub(crate) struct Host;
+
+struct CpuExecutor {
+    plan: Plan<plan::Call>,
+    kernels: &'static [Kernel],
+    pool: Arc<Pool>,
+    buffers: Vec<Address>,
+}
+
+impl Cpu {
+    pub fn new(threads: Result<usize>) -> Cpu {
+        let pool = threads.map(|threads| Arc::new(Pool::new(threads)));
+        let name = match pool.as_ref().map(|pool| pool.threads()) {
+            Ok(1) => "CPU (1 thread)".to_owned(),
+            Ok(threads) => format!("CPU ({threads} threads)"),
+            Err(_) => "CPU".to_owned(),
+        };
+        Cpu { name, pool, memory: Memory::new(Arc::new(Host)) }
+    }
+
+    pub fn from_environment() -> Cpu {
+        Cpu::new(match env::var_os(THREADS_SETTING).unwrap_or_default().to_string_lossy().trim() {
+            "" => Ok(thread::available_parallelism().map_or(1, NonZero::get)),
+            text => {
+                text.parse().ok().filter(|threads| (1..=4096).contains(threads)).ok_or_else(|| {
+                    Error::device(format!(
+                        "{THREADS_SETTING} is `{text}`, not a number from 1 to 4096"
+                    ))
+                })
+            }
+        })
+    }
+}
+
+impl Backend for Cpu {
+    fn id(&self) -> &str {
+        "cpu"
+    }
+
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn memory(&self) -> &Arc<Memory> {
+        &self.memory
+    }
+
+    fn load(&self, program: &'static Program, _: Options) -> Result<Loaded> {
+        let plan = parse::<Plan<Wave>>(program.cpu.plan)?
+            .map_steps(|waves| waves.into_iter().flatten().collect());
+        let outline = plan.clone().map_steps(|calls| vec![(); calls.len()]);
+        let (kernels, pool) = (program.cpu.kernels, self.pool.clone()?);
+        let executor = Box::new(CpuExecutor { plan, kernels, pool, buffers: Vec::new() });
+        Ok(Loaded { executor, memory: Memory::new(Arc::new(Host)), outline })
+    }
+}
+
+impl CpuExecutor {
+    /// Makes each of the routine's calls, and then tells `finished` of it.
+    ///
+    /// # Safety
+    /// As for [`Executor::run`].
+    unsafe fn execute(
+        &mut self,
+        routine: RoutineId,
+        frame: &Frame,
+        mut finished: impl FnMut(&Kernel, &plan::Call),
+    ) {
+        // SAFETY: the fault word is an aligned u64 that outlives the run, and the host reads it
+        // only between runs.
+        let fault = unsafe { AtomicU64::from_ptr(ptr::with_exposed_provenance_mut(frame.fault)) };
+        for step in &routine.of(&self.plan).steps {
+            self.buffers.clear();
+            self.buffers.extend(step.buffers.iter().map(|&location| frame.address(location)));
+            let kernel = &self.kernels[step.kernel];
+            let call =
+                Call::new(&self.buffers, &step.immediates, frame.sizes.values, fault, &self.pool);
+            // SAFETY: the buffers are those that the plan gives this kernel, at these sizes.
+            unsafe { (kernel.run)(&call) };
+            finished(kernel, step);
+        }
+    }
+}
+
+impl Executor for CpuExecutor {
+    fn stage(
+        &mut self,
+        _: usize,
+        inputs: &[Option<&[u8]>],
+        addresses: &mut [Address],
+    ) -> Result<()> {
+        // Kernels need no more than their elements' alignment, and finish before the call returns.
+        for (bytes, address) in inputs.iter().zip(addresses) {
+            *address = bytes.map_or(*address, |bytes| bytes.as_ptr().expose_provenance());
+        }
+        Ok(())
+    }
+
+    unsafe fn run(&mut self, routine: RoutineId, frame: &Frame) -> Result<()> {
+        // SAFETY: the contract is the same.
+        unsafe { self.execute(routine, frame, |_, _| {}) };
+        Ok(())
+    }
+
+    unsafe fn profile(&mut self, routine: RoutineId, frame: &Frame) -> Result<Vec<LaunchProfile>> {
+        let (mut launches, mut start) = (Vec::new(), Instant::now());
+        let record = |kernel: &Kernel, step: &plan::Call| {
+            let microseconds = start.elapsed().as_secs_f64() * 1e6;
+            launches.push(LaunchProfile::new(kernel.name, microseconds, &step.cost, frame.sizes));
+            start = Instant::now();
+        };
+        // SAFETY: the contract is the same.
+        unsafe { self.execute(routine, frame, record) };
+        Ok(launches)
+    }
+}
+
+impl Queue for Host {
+    fn is_synchronous(&self) -> bool {
+        true
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Address> {
+        let layout = Layout::from_size_align(bytes, ALIGNMENT as usize).ok();
+        // SAFETY: the size is not zero. Zeroing keeps what a kernel never writes, such as padding,
+        // from being uninitialised memory.
+        let pointer =
+            layout.map(|layout| unsafe { alloc::alloc_zeroed(layout) }).filter(|p| !p.is_null());
+        pointer
+            .map(<*mut u8>::expose_provenance)
+            .ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "out of memory"))
+    }
+
+    unsafe fn free(&self, address: Address, bytes: usize) {
+        // SAFETY: `allocate` made this address with this very layout.
+        unsafe {
+            let layout = Layout::from_size_align_unchecked(bytes, ALIGNMENT as usize);
+            alloc::dealloc(ptr::with_exposed_provenance_mut(address), layout);
+        }
+    }
+
+    unsafe fn write(&self, address: Address, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the destination.
+        unsafe { bytes.as_ptr().copy_to(ptr::with_exposed_provenance_mut(address), bytes.len()) };
+        Ok(())
+    }
+
+    unsafe fn read(&self, address: Address, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the source.
+        unsafe { bytes.as_mut_ptr().copy_from(ptr::with_exposed_provenance(address), bytes.len()) };
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn wait_for(&self, _: &dyn Queue) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,161 @@
+//! Threads that outlive kernels.
+//!
+//! A step is hundreds of kernels of a few microseconds each, so an idle worker spins for a while
+//! before it sleeps. The caller works too, and never waits for a worker that has not started.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::{self, Thread};
+use std::{hint, ptr};
+
+/// How often a waiting thread looks before it starts yielding, and before it sleeps.
+const SPINS: u32 = 200;
+const PATIENCE: u32 = 1000;
+
+pub(crate) struct Pool {
+    threads: usize,
+    board: Arc<Board>,
+    /// Started by the first job that can use them.
+    workers: OnceLock<Vec<Thread>>,
+    in_use: Mutex<()>,
+}
+
+/// Where a job is posted.
+#[derive(Default)]
+struct Board {
+    /// A `Job` on the poster's stack, or null.
+    job: AtomicPtr<()>,
+    posts: AtomicUsize,
+    /// How many workers may be holding the pointer to the job.
+    readers: AtomicUsize,
+    closed: AtomicBool,
+}
+
+struct Job<'a> {
+    next: AtomicUsize,
+    count: usize,
+    task: &'a (dyn Fn(usize) + Sync),
+}
+
+/// Takes a job down, even if a task panics.
+struct Posted<'a>(&'a Board);
+
+impl Pool {
+    pub fn new(threads: usize) -> Pool {
+        Pool {
+            threads: threads.max(1),
+            board: Arc::default(),
+            workers: OnceLock::new(),
+            in_use: Mutex::new(()),
+        }
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// Calls `task` with each of `0..count`. While another thread has the pool, this one does all
+    /// of its tasks itself.
+    pub fn for_each(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+        let job = Job { next: AtomicUsize::new(0), count, task };
+        let wanted = count.min(self.threads).saturating_sub(1);
+        let Some(_turn) = (wanted > 0).then(|| self.in_use.try_lock().ok()).flatten() else {
+            return job.work();
+        };
+        let _posted = Posted(&self.board);
+        self.board.job.store(ptr::from_ref(&job).cast_mut().cast(), SeqCst);
+        self.board.posts.fetch_add(1, SeqCst);
+        self.workers.get_or_init(|| self.start()).iter().take(wanted).for_each(Thread::unpark);
+        job.work();
+    }
+
+    /// Threads that cannot start leave their share to the others.
+    fn start(&self) -> Vec<Thread> {
+        let spawn = |index| {
+            let board = self.board.clone();
+            let worker = thread::Builder::new()
+                .name(format!("tensorweld-{index}"))
+                .spawn(move || board.serve());
+            Some(worker.ok()?.thread().clone())
+        };
+        (1..self.threads).map_while(spawn).collect()
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.board.closed.store(true, SeqCst);
+        self.workers.get().into_iter().flatten().for_each(Thread::unpark);
+    }
+}
+
+impl Board {
+    fn serve(&self) {
+        let (mut seen, mut looks) = (0, 0);
+        while !self.closed.load(SeqCst) {
+            let posts = self.posts.load(SeqCst);
+            if posts != seen {
+                (seen, looks) = (posts, 0);
+                self.readers.fetch_add(1, SeqCst);
+                // SAFETY: the poster clears the pointer, and then waits for `readers` to be zero,
+                // before its job goes out of scope.
+                if let Some(job) = unsafe { self.job.load(SeqCst).cast::<Job>().as_ref() } {
+                    job.work();
+                }
+                self.readers.fetch_sub(1, SeqCst);
+            } else if looks < PATIENCE {
+                pause(&mut looks);
+            } else {
+                thread::park();
+            }
+        }
+    }
+}
+
+impl Job<'_> {
+    fn work(&self) {
+        loop {
+            match self.next.fetch_add(1, Relaxed) {
+                index if index < self.count => (self.task)(index),
+                _ => break,
+            }
+        }
+    }
+}
+
+impl Drop for Posted<'_> {
+    fn drop(&mut self) {
+        self.0.job.store(ptr::null_mut(), SeqCst);
+        let mut looks = 0;
+        while self.0.readers.load(SeqCst) != 0 {
+            pause(&mut looks);
+        }
+    }
+}
+
+fn pause(looks: &mut u32) {
+    *looks = looks.saturating_add(1);
+    if *looks < SPINS { hint::spin_loop() } else { thread::yield_now() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once_even_when_callers_compete() {
+        let pool = Pool::new(4);
+        let call = || {
+            for count in 0..300 {
+                let runs: Vec<AtomicUsize> = (0..count).map(|_| AtomicUsize::new(0)).collect();
+                pool.for_each(count, &|index| _ = runs[index].fetch_add(1, Relaxed));
+                assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
+            }
+        };
+        thread::scope(|scope| {
+            scope.spawn(call);
+            call();
+        });
+    }
+}

@@ -1,0 +1,164 @@
+//! Scalar functions without branches or calls, so that loops over them vectorise.
+//!
+//! `FMA` says whether the processor has a fused multiply-add. The transcendental functions have a
+//! relative error below 1e-6.
+
+use half::f16;
+
+#[inline(always)]
+pub fn mul_add<const FMA: bool>(a: f32, b: f32, c: f32) -> f32 {
+    if FMA { a.mul_add(b, c) } else { a * b + c }
+}
+
+/// The polynomial with these coefficients, highest degree first.
+macro_rules! horner {
+    ($x:ident; $first:expr $(, $rest:expr)*) => {{
+        let sum = $first;
+        $(let sum = mul_add::<FMA>(sum, $x, $rest);)*
+        sum
+    }};
+}
+
+#[inline(always)]
+pub fn exp<const FMA: bool>(x: f32) -> f32 {
+    // Adding this rounds to an integer, and leaves that integer in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = -2.121_944_4e-4;
+    // Below this the result is zero. Reaching it by underflow would be many times slower.
+    let vanishes = x < -104.0;
+    let x = if vanishes {
+        0.0
+    } else if x > 89.0 {
+        89.0
+    } else {
+        x
+    };
+    let rounded = mul_add::<FMA>(x, std::f32::consts::LOG2_E, ROUNDER);
+    let n = rounded - ROUNDER;
+    let r = mul_add::<FMA>(n, -LN_2_LOW, mul_add::<FMA>(n, -LN_2_HIGH, x));
+    let power =
+        horner!(r; 1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0);
+    // Two factors reach the subnormal numbers and infinity, which one cannot.
+    let n = (rounded.to_bits() as i32).wrapping_sub(ROUNDER.to_bits() as i32);
+    let result = power * two_to_the(n >> 1) * two_to_the(n.wrapping_sub(n >> 1));
+    if vanishes { 0.0 } else { result }
+}
+
+#[inline(always)]
+fn two_to_the(n: i32) -> f32 {
+    f32::from_bits((n.wrapping_add(127) as u32) << 23)
+}
+
+#[inline(always)]
+pub fn sigmoid<const FMA: bool>(x: f32) -> f32 {
+    let small = exp::<FMA>(-x.abs());
+    (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
+}
+
+#[inline(always)]
+pub fn tanh<const FMA: bool>(x: f32) -> f32 {
+    let (size, square) = (x.abs(), x * x);
+    let series = horner!(square; -1382.0 / 155_925.0, 62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0);
+    let decay = exp::<FMA>(-2.0 * if size > 10.0 { 10.0 } else { size });
+    (if size < 0.35 { size * series } else { (1.0 - decay) / (1.0 + decay) }).copysign(x)
+}
+
+#[inline(always)]
+pub fn erf<const FMA: bool>(x: f32) -> f32 {
+    let (size, square) = (x.abs(), x * x);
+    let series = horner!(square; 1.0 / 9360.0, -1.0 / 1320.0, 1.0 / 216.0, -1.0 / 42.0, 0.1, -1.0 / 3.0, 1.0);
+    // Formula 7.1.26 of Abramowitz and Stegun, whose error is absolute and so needs a large result.
+    let far = if size > 4.0 { 4.0 } else { size };
+    let t = 1.0 / mul_add::<FMA>(0.327_591_1, far, 1.0);
+    let tail = t * horner!(t; 1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6);
+    let near = size * series * std::f32::consts::FRAC_2_SQRT_PI;
+    (if size < 0.7 { near } else { 1.0 - tail * exp::<FMA>(-far * far) }).copysign(x)
+}
+
+/// NaN if either is.
+#[inline(always)]
+pub fn maximum(a: f32, b: f32) -> f32 {
+    if (a > b) | a.is_nan() { a } else { b }
+}
+
+/// NaN if either is.
+#[inline(always)]
+pub fn minimum(a: f32, b: f32) -> f32 {
+    if (a < b) | a.is_nan() { a } else { b }
+}
+
+/// Rounds towards negative infinity, and gives zero when dividing by zero.
+#[inline(always)]
+pub fn floor_div(a: i64, b: i64) -> i64 {
+    if b == 0 { 0 } else { a.wrapping_div_euclid(b) }
+}
+
+/// What [`floor_div`] leaves over.
+#[inline(always)]
+pub fn floor_mod(a: i64, b: i64) -> i64 {
+    if b == 0 { 0 } else { a.wrapping_rem_euclid(b) }
+}
+
+#[inline(always)]
+pub fn from_bf16(bits: u16) -> f32 {
+    f32::from_bits(u32::from(bits) << 16)
+}
+
+#[inline(always)]
+pub fn to_bf16(x: f32) -> u16 {
+    let bits = x.to_bits();
+    let nearest_even = bits.wrapping_add(0x7FFF + (bits >> 16 & 1));
+    ((if x.is_nan() { bits | 0x40_0000 } else { nearest_even }) >> 16) as u16
+}
+
+#[inline(always)]
+pub fn from_f16(bits: u16) -> f32 {
+    f16::from_bits(bits).to_f32_const()
+}
+
+#[inline(always)]
+pub fn to_f16(x: f32) -> u16 {
+    f16::from_f32_const(x).to_bits()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Floats of every size and both signs, with the values that are easiest to get wrong.
+    fn samples() -> impl Iterator<Item = f32> {
+        let edges = [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, 88.7, 88.8, -103.9];
+        (0..=u32::MAX).step_by(8191).map(f32::from_bits).chain(edges)
+    }
+
+    fn assert_close(name: &str, versions: [fn(f32) -> f32; 2], exact: fn(f64) -> f64) {
+        for (x, version) in samples().flat_map(|x| versions.map(|version| (x, version))) {
+            let (got, wanted) = (version(x), exact(x.into()) as f32);
+            let close = (got - wanted).abs() <= 1e-6 * wanted.abs() + f32::from_bits(1);
+            let same = got.to_bits() == wanted.to_bits() || got.is_nan() && wanted.is_nan();
+            let same_sign = got.is_sign_negative() == wanted.is_sign_negative();
+            assert!(
+                same || close && same_sign && wanted.is_finite(),
+                "{name}({x:e}) is {got:e}, not {wanted:e}"
+            );
+        }
+    }
+
+    #[test]
+    fn transcendental_functions_are_accurate_everywhere() {
+        assert_close("exp", [exp::<false>, exp::<true>], libm::exp);
+        assert_close("tanh", [tanh::<false>, tanh::<true>], libm::tanh);
+        assert_close("erf", [erf::<false>, erf::<true>], libm::erf);
+        assert_close("sigmoid", [sigmoid::<false>, sigmoid::<true>], |x| {
+            1.0 / (1.0 + libm::exp(-x))
+        });
+    }
+
+    #[test]
+    fn bf16_rounds_to_nearest_even() {
+        for x in samples().chain([0x3F80_8000, 0x3F81_8000].map(f32::from_bits)) {
+            assert_eq!(to_bf16(x), half::bf16::from_f32(x).to_bits(), "{x:e}");
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! What generated kernels call: a driver for each skeleton, and scalar functions that vectorise.
+//!
+//! A driver deals tiles of the iteration space out to threads and hands each to the kernel's
+//! generated [`Body`]. How the work is dealt never changes a result.
+//!
+//! # Safety
+//! Every unsafe function here needs the [`Call`]'s buffers to be those that the plan gives the
+//! kernel, and its other arguments to be those that were generated for that kernel.
+
+mod attention;
+mod math;
+mod matmul;
+mod matrix;
+mod reduce;
+mod scatter;
+mod tiles;
+
+use std::ops::Range;
+use std::ptr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub use attention::{Attention, AttentionGradients, Heads, attention, attention_backward};
+pub use math::*;
+pub use matmul::{Matmul, matmul};
+pub use matrix::{Matrices, Operand};
+pub use reduce::*;
+pub use scatter::{Scatter, scatter};
+pub use tensorweld_ir::DType;
+pub use tensorweld_ir::scalar::uniform;
+pub use tiles::{map, rows, strips};
+
+use super::pool::Pool;
+pub use crate::__cpu_body as body;
+
+/// The most points that a body evaluates between two rounds of stores.
+pub const RUN: usize = 256;
+
+/// A generated kernel.
+pub struct Kernel {
+    pub name: &'static str,
+    pub run: unsafe fn(&Call),
+}
+
+/// One use of a kernel.
+pub struct Call<'a> {
+    buffers: &'a [usize],
+    pub immediates: &'a [i64],
+    /// In the schema's order.
+    pub sizes: &'a [i64],
+    /// No check had failed when the kernel began, so it may write state.
+    pub healthy: bool,
+    fault: &'a AtomicU64,
+    pool: &'a Pool,
+}
+
+/// A rectangle of a kernel's points.
+pub struct Tile {
+    pub rows: Range<i64>,
+    pub cols: Range<i64>,
+    /// Which partial column sums these rows go to.
+    pub strip: i64,
+    /// A matmul's or scatter's results for the tile, dense and row-major.
+    pub accumulator: *const f32,
+}
+
+/// Evaluates a kernel's values, and does its stores, over a tile.
+pub type Body = unsafe fn(&Call, &Tile);
+
+impl<'a> Call<'a> {
+    pub(super) fn new(
+        buffers: &'a [usize],
+        immediates: &'a [i64],
+        sizes: &'a [i64],
+        fault: &'a AtomicU64,
+        pool: &'a Pool,
+    ) -> Self {
+        Call { buffers, immediates, sizes, healthy: fault.load(Relaxed) == 0, fault, pool }
+    }
+
+    #[inline(always)]
+    pub fn buffer<T>(&self, binding: usize) -> *mut T {
+        ptr::with_exposed_provenance_mut(self.buffers[binding])
+    }
+
+    /// Sets the fault word, unless it is set already, if an index is outside `0..bound`.
+    pub fn check(&self, check: u32, indices: &[i64], bound: i64) {
+        if let Some(&index) = indices.iter().find(|index| !(0..bound).contains(index)) {
+            let _ = self.fault.compare_exchange(
+                0,
+                tensorweld_ir::encode_fault(check, index),
+                Relaxed,
+                Relaxed,
+            );
+        }
+    }
+
+    /// Runs tasks that take about `work` simple operations in all, on threads if that pays.
+    fn for_each(&self, count: i64, work: i64, task: &(dyn Fn(i64) + Sync)) {
+        if self.threads_for(work) == 1 {
+            (0..count).for_each(task);
+        } else {
+            self.pool.for_each(count as usize, &|index| task(index as i64));
+        }
+    }
+
+    fn threads_for(&self, work: i64) -> i64 {
+        const WORK_PER_THREAD: i64 = 1 << 15;
+        (work / WORK_PER_THREAD).clamp(1, self.pool.threads() as i64)
+    }
+}
+
+/// Whether bodies may use AVX2 and fused multiply-adds.
+#[cfg(target_arch = "x86_64")]
+pub fn has_avx2() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
+}
+
+/// The [`Body`] that suits this processor, made from a function that is generic over whether
+/// multiply-adds are fused.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __cpu_body {
+    ($generic:ident) => {{
+        let body: Body = $generic::<{ cfg!(any(target_arch = "aarch64", target_feature = "fma")) }>;
+        #[cfg(target_arch = "x86_64")]
+        let body = {
+            #[target_feature(enable = "avx2,fma")]
+            unsafe fn avx2(call: &Call, tile: &Tile) {
+                // SAFETY: the contract is the generic function's.
+                unsafe { $generic::<true>(call, tile) }
+            }
+            if has_avx2() { avx2 as Body } else { body }
+        };
+        body
+    }};
+}
+
+/// The range of number `index` among those of `step` elements that make up `0..length`.
+fn piece(index: i64, step: i64, length: i64) -> Range<i64> {
+    (index * step).min(length)..((index + 1) * step).min(length)
+}
+
+fn ceil_div(a: i64, b: i64) -> i64 {
+    (a + b - 1) / b
+}
+
+fn span(range: &Range<i64>) -> usize {
+    (range.end - range.start) as usize
+}

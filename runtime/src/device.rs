@@ -1,0 +1,107 @@
+//! Choosing where a model runs.
+
+use std::str::FromStr;
+use std::sync::{Arc, LazyLock};
+use std::{env, fmt};
+
+use crate::backend::Backend;
+use crate::cpu::Cpu;
+use crate::{Error, Result};
+
+const SETTING: &str = "TENSORWELD_DEVICE";
+
+/// The CPU or a GPU. It parses from `cpu`, `cuda`, `cuda:1` or `auto`, and displays likewise.
+#[derive(Clone)]
+pub struct Device(Arc<dyn Backend>);
+
+impl Device {
+    /// The CPU, with a thread for each core, or as many as `TENSORWELD_THREADS` says.
+    pub fn cpu() -> Device {
+        static CPU: LazyLock<Device> = LazyLock::new(|| Device(Arc::new(Cpu::from_environment())));
+        CPU.clone()
+    }
+
+    /// The NVIDIA GPU with this number, counting from zero.
+    pub fn cuda(ordinal: usize) -> Result<Device> {
+        #[cfg(feature = "cuda")]
+        let backend = crate::cuda::open(ordinal).map(|backend| Device(backend));
+        #[cfg(not(feature = "cuda"))]
+        let backend = Err(Error::device("tensorweld was built without its `cuda` feature"));
+        backend.map_err(|error| error.during(format_args!("cuda:{ordinal} cannot be used")))
+    }
+
+    /// The device that `TENSORWELD_DEVICE` names; failing that, the first NVIDIA GPU, or the CPU
+    /// if there is none. A GPU that is present but unusable is an error that says why.
+    pub fn auto() -> Result<Device> {
+        let setting = env::var_os(SETTING).unwrap_or_default();
+        match setting.to_string_lossy().trim() {
+            "" | "auto" => {}
+            name => return name.parse().map_err(|error: Error| error.during(SETTING)),
+        }
+        #[cfg(feature = "cuda")]
+        if crate::cuda::gpu_is_present() {
+            return Device::cuda(0).map_err(|error| {
+                Error::new(error.kind(), format!("{error}\nTo run on the CPU, set {SETTING}=cpu."))
+            });
+        }
+        Ok(Device::cpu())
+    }
+
+    /// The hardware, such as "NVIDIA H100 80GB HBM3" or "CPU (8 threads)".
+    pub fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    /// The CPU with a pool of its own.
+    #[doc(hidden)]
+    pub fn cpu_with_threads(threads: usize) -> Device {
+        Device(Arc::new(Cpu::new(Ok(threads))))
+    }
+
+    /// A stand-in for a GPU, which runs the portable tier's CUDA C on the host.
+    #[cfg(feature = "emulation")]
+    #[doc(hidden)]
+    pub fn emulated_cuda() -> Result<Device> {
+        crate::cuda::open_emulated().map(|backend| Device(backend))
+    }
+
+    pub(crate) fn backend(&self) -> &dyn Backend {
+        &*self.0
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Device> {
+        match (text, text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok())) {
+            ("auto", _) => Device::auto(),
+            ("cpu", _) => Ok(Device::cpu()),
+            ("cuda", _) => Device::cuda(0),
+            (_, Some(ordinal)) => Device::cuda(ordinal),
+            _ => Err(Error::input(format!(
+                "`{text}` is not a device; write `cpu`, `cuda`, `cuda:1` or `auto`"
+            ))),
+        }
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Device) -> bool {
+        self.0.id() == other.0.id()
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.0.id())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{self} ({})", self.name())
+    }
+}

@@ -1,0 +1,85 @@
+//! What the code that `#[model]` generates is written against. None of it is stable.
+
+use serde::de::DeserializeOwned;
+
+pub use crate::array::Untyped;
+pub use crate::input::Argument;
+use crate::{Builder, Element, Error, Input, Instance, Result};
+
+/// What generated CPU kernels are written against.
+pub mod cpu {
+    pub use crate::cpu::support::*;
+}
+
+/// A compiled model. Its parts are trusted to come from one compilation.
+pub struct Program {
+    /// A `Schema`, as JSON.
+    pub schema: &'static str,
+    pub cpu: CpuCode,
+    pub portable: CudaCode,
+    pub sm90a: CudaCode,
+}
+
+pub struct CpuCode {
+    /// A `Plan<Wave>`, as JSON.
+    pub plan: &'static str,
+    pub kernels: &'static [cpu::Kernel],
+}
+
+/// One CUDA tier.
+pub struct CudaCode {
+    /// A `Plan<Launch>`, as JSON.
+    pub plan: &'static str,
+    /// The source of each translation unit.
+    pub units: &'static [&'static str],
+    pub images: &'static [Image],
+}
+
+/// A tier's units, compiled for one architecture.
+pub struct Image {
+    /// Such as `sm_90a` or `compute_80`.
+    pub architecture: &'static str,
+    pub units: &'static [&'static [u8]],
+}
+
+impl Program {
+    /// For editors and documentation, which need a model's type but never run it.
+    pub const EMPTY: Program = Program {
+        schema: "",
+        cpu: CpuCode { plan: "", kernels: &[] },
+        portable: CudaCode::EMPTY,
+        sm90a: CudaCode::EMPTY,
+    };
+}
+
+impl CudaCode {
+    pub const EMPTY: CudaCode = CudaCode { plan: "", units: &[], images: &[] };
+}
+
+pub fn builder<M>(program: &'static Program, wrap: fn(Instance<M>) -> M) -> Builder<M> {
+    Builder::new(program, wrap)
+}
+
+pub fn argument<T: Element>(input: &impl Input<T>) -> Argument<'_> {
+    input.argument()
+}
+
+/// Calls the entry point with this number, which has `N` results.
+pub fn call<M, const N: usize>(
+    instance: &mut Instance<M>,
+    entry: usize,
+    arguments: &[Argument],
+) -> Result<[Untyped; N]> {
+    let results = instance.machine.call(entry, arguments)?;
+    results
+        .try_into()
+        .map_err(|_| Error::input(format!("the entry point does not have {N} results")))
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
+    if json.is_empty() {
+        return Err(Error::device("the model was built without code for this device"));
+    }
+    serde_json::from_str(json)
+        .map_err(|error| Error::device(format!("the embedded model is unreadable: {error}")))
+}

@@ -1,0 +1,157 @@
+//! The methods that every model has.
+
+use std::fmt;
+use std::path::Path;
+
+use tensorweld_ir::{Role, StateSpec};
+
+use crate::array::Untyped;
+use crate::backend::LaunchProfile;
+use crate::checkpoint::{self, Contents, convert};
+use crate::machine::Machine;
+use crate::state::{shape_of, with_role};
+use crate::{Array, Device, Element, Error, Input, Result};
+
+/// The state of a model `M` on a device. Each `Model` dereferences to one.
+///
+/// State is allocated and initialised when it is first used.
+pub struct Instance<M> {
+    pub(crate) machine: Machine,
+    pub(crate) wrap: fn(Instance<M>) -> M,
+}
+
+impl<M> Instance<M> {
+    /// The device that the model runs on.
+    pub fn device(&self) -> &Device {
+        &self.machine.device
+    }
+
+    /// Waits for every call so far, and reports an index out of range that any of them met.
+    pub fn sync(&self) -> Result<()> {
+        self.machine.sync()
+    }
+
+    /// Writes the weights as a safetensors file. An old file is replaced only by a complete one.
+    pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        checkpoint::save(&mut self.machine, path.as_ref(), Contents::Weights)
+    }
+
+    /// Reads the weights from a safetensors file, which may be one that `save_state` wrote.
+    ///
+    /// Floating types are converted by value. If the file does not fit, nothing changes, and the
+    /// error lists every tensor that is missing, unexpected or misshapen.
+    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        checkpoint::load(&mut self.machine, path.as_ref(), Contents::Weights)
+    }
+
+    /// Like [`save`](Self::save), but with all that it takes to resume bit for bit: the weights,
+    /// the other state, the seed and the count of random draws.
+    pub fn save_state(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        checkpoint::save(&mut self.machine, path.as_ref(), Contents::Everything)
+    }
+
+    /// Resumes from a file that [`save_state`](Self::save_state) wrote, on any device.
+    pub fn load_state(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        checkpoint::load(&mut self.machine, path.as_ref(), Contents::Everything)
+    }
+
+    /// The name of each tensor of the weights and of the other state.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let states = self.machine.schema.states.iter();
+        states.filter(|state| matches!(state.role, Role::Group(_))).map(|state| &*state.tensor.name)
+    }
+
+    /// A copy of the tensor with this name, converted by value to `T`.
+    pub fn get<T: Element>(&mut self, name: &str) -> Result<Array<T>> {
+        let state = self.find(name)?;
+        let bytes = self.machine.read(state)?;
+        let spec = &self.machine.schema.states[state].tensor;
+        let from = convert::stored(spec.dtype);
+        convert::check(from, T::DTYPE, &bytes)
+            .map_err(|why| Error::input(format!("`{name}` {why}")))?;
+        Ok(Untyped::upload(
+            self.device(),
+            &convert::apply(from, T::DTYPE, &bytes),
+            &shape_of(spec),
+        )?
+        .typed())
+    }
+
+    /// Replaces the tensor with this name, converting `values` to its type by value.
+    pub fn set<T: Element>(&mut self, name: &str, values: impl Input<T>) -> Result<()> {
+        let state = self.find(name)?;
+        let spec = &self.machine.schema.states[state].tensor;
+        let (shape, dtype, argument) = (shape_of(spec), spec.dtype, values.argument());
+        argument.check_length()?;
+        let misfit =
+            |given| Error::input(format!("`{name}` has the shape {shape:?} but was given {given}"));
+        match argument.shape {
+            Some(given) if given != shape => return Err(misfit(format!("the shape {given:?}"))),
+            None if argument.length != shape.iter().product::<usize>() => {
+                return Err(misfit(format!("{} elements", argument.length)));
+            }
+            _ => {}
+        }
+        let (from, bytes) = (convert::stored(T::DTYPE), argument.bytes()?);
+        convert::check(from, dtype, &bytes)
+            .map_err(|why| Error::input(format!("the value for `{name}` {why}")))?;
+        self.machine.write(&[state], |_| convert::apply(from, dtype, &bytes))
+    }
+
+    /// Makes later calls draw the random numbers of a new model with this seed.
+    pub fn reseed(&mut self, seed: u64) -> Result<()> {
+        for (role, value) in [(Role::Seed, seed), (Role::Draws, 0)] {
+            let states = with_role(&self.machine.schema, role);
+            self.machine.write(&states, |_| value.to_ne_bytes())?;
+        }
+        Ok(())
+    }
+
+    /// Another model that shares these weights, for use on another thread. Its other state, and
+    /// its random numbers, are those of a new model with the seed that this one was built with.
+    ///
+    /// While weights are shared, changing them through either model is an error.
+    pub fn fork(&mut self) -> Result<M> {
+        Ok((self.wrap)(Instance { machine: self.machine.fork()?, wrap: self.wrap }))
+    }
+
+    fn find(&self, name: &str) -> Result<usize> {
+        let is_named = |state: &StateSpec| {
+            state.tensor.name == name || state.aliases.iter().any(|a| a == name)
+        };
+        self.machine.schema.states.iter().position(is_named).ok_or_else(|| {
+            Error::input(format!("the model has no tensor named `{name}`; `names()` lists them"))
+        })
+    }
+
+    /// Makes later calls wait for, and time, each of their launches.
+    #[doc(hidden)]
+    pub fn start_profile(&mut self) {
+        self.machine.profile = Some(Vec::new());
+    }
+
+    /// The launches since `start_profile`.
+    #[doc(hidden)]
+    pub fn finish_profile(&mut self) -> Vec<LaunchProfile> {
+        self.machine.profile.take().unwrap_or_default()
+    }
+
+    /// The most device memory that this model has held at once.
+    #[doc(hidden)]
+    pub fn peak_bytes(&self) -> usize {
+        self.machine.memory.peak_bytes()
+    }
+
+    /// How many launches the entry point with this name is made of.
+    #[doc(hidden)]
+    pub fn kernel_count(&self, entry: &str) -> Option<usize> {
+        let entry = self.machine.schema.entries.iter().position(|e| e.name == entry)?;
+        Some(self.machine.outline.entries[entry].steps.len())
+    }
+}
+
+impl<M> fmt::Debug for Instance<M> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Instance").field("device", self.device()).finish_non_exhaustive()
+    }
+}

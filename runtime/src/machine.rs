@@ -1,0 +1,313 @@
+//! A program with its state, on a device: the untyped core of every model.
+
+use std::sync::Arc;
+
+use tensorweld_ir::plan::Plan;
+use tensorweld_ir::{Role, Schema};
+
+use crate::array::Untyped;
+use crate::backend::{Address, Executor, Frame, LaunchProfile, Loaded, Options, RoutineId, Sizes};
+use crate::embed::{Program, parse};
+use crate::fault::{Faults, Verdict};
+use crate::input::{Argument, Data, byte_count};
+use crate::memory::{Buffer, Memory};
+use crate::shapes::Shapes;
+use crate::state::{States, WEIGHTS, with_role};
+use crate::{Device, Error, Result};
+
+pub(crate) struct Machine {
+    pub schema: Arc<Schema>,
+    pub device: Device,
+    pub outline: Arc<Plan<()>>,
+    pub memory: Arc<Memory>,
+    /// While this is set, calls are timed into it.
+    pub profile: Option<Vec<LaunchProfile>>,
+    program: &'static Program,
+    options: Options,
+    /// What `#[init]` draws from, however late a group is first used.
+    first_seed: u64,
+    executor: Box<dyn Executor>,
+    states: States,
+    arena: Option<Buffer>,
+    faults: Arc<Faults>,
+    /// For each entry point, the shapes of its last call.
+    shapes: Vec<Option<Arc<Shapes>>>,
+}
+
+impl Machine {
+    pub fn new(
+        program: &'static Program,
+        device: &Device,
+        seed: u64,
+        options: Options,
+    ) -> Result<Machine> {
+        let schema: Arc<Schema> = Arc::new(parse(program.schema)?);
+        let Loaded { executor, memory, outline } = device.backend().load(program, options)?;
+        Ok(Machine {
+            device: device.clone(),
+            profile: None,
+            program,
+            options,
+            first_seed: seed,
+            executor,
+            states: States::new(&schema, &outline, memory.clone()),
+            arena: None,
+            faults: Faults::new(&memory, schema.clone())?,
+            shapes: vec![None; schema.entries.len()],
+            outline: Arc::new(outline),
+            memory,
+            schema,
+        })
+    }
+
+    /// Queues a call to an entry point.
+    pub fn call(&mut self, entry: usize, arguments: &[Argument]) -> Result<Vec<Untyped>> {
+        self.queue_call(entry, arguments)
+            .map_err(|error| error.during(format_args!("`{}`", self.schema.entries[entry].name)))
+    }
+
+    fn queue_call(&mut self, entry: usize, arguments: &[Argument]) -> Result<Vec<Untyped>> {
+        let shapes = self.shapes(entry, arguments)?;
+        let outline = self.outline.clone();
+        let routine = &outline.entries[entry];
+        self.states.check_writable(routine.writes.iter().copied())?;
+        self.prepare(routine.reads.iter().chain(&routine.writes).copied())?;
+
+        let inputs = self.inputs(entry, arguments)?;
+        let specs = self.schema.entries[entry].outputs.iter().zip(&shapes.outputs);
+        let results: Vec<Buffer> = specs
+            .map(|(spec, shape)| self.memory.recycled(byte_count(spec.dtype, shape)))
+            .collect::<Result<_>>()?;
+        let outputs: Vec<Address> = results.iter().map(Buffer::address).collect();
+
+        self.reserve_arena(shapes.arena_bytes)?;
+        // SAFETY: the inputs were checked against these sizes and the outputs were made for them;
+        // the states are prepared and the arena is reserved.
+        let verdict =
+            unsafe { self.run(RoutineId::Entry(entry), &shapes.sizes, &inputs, &outputs) }?;
+        if self.memory.queue.is_synchronous() {
+            verdict.wait()?;
+        }
+        let array = |(buffer, shape): (Buffer, &Arc<[usize]>)| Untyped {
+            buffer: Arc::new(buffer),
+            shape: shape.clone(),
+            device: self.device.clone(),
+            verdict: Some(verdict.clone()),
+        };
+        Ok(results.into_iter().zip(&shapes.outputs).map(array).collect())
+    }
+
+    fn shapes(&mut self, entry: usize, arguments: &[Argument]) -> Result<Arc<Shapes>> {
+        if let Some(last) = self.shapes[entry].as_ref().filter(|last| last.fit(arguments)) {
+            return Ok(last.clone());
+        }
+        let arena_bytes = self.outline.entries[entry].arena_bytes;
+        let shapes =
+            Shapes::infer(&self.schema, &self.schema.entries[entry], arena_bytes, arguments)?;
+        Ok(self.shapes[entry].insert(Arc::new(shapes)).clone())
+    }
+
+    fn inputs(&mut self, entry: usize, arguments: &[Argument]) -> Result<Vec<Address>> {
+        let mut addresses = vec![0; arguments.len()];
+        let mut on_host = vec![None; arguments.len()];
+        for (input, argument) in arguments.iter().enumerate() {
+            match argument.data {
+                Data::Device(array) if array.device == self.device => {
+                    addresses[input] = array.buffer.lend(&self.memory.queue)?;
+                }
+                Data::Device(array) => {
+                    let name = &self.schema.entries[entry].inputs[input].name;
+                    return Err(Error::input(format!(
+                        "`{name}` is on {} but the model is on {}; copy it with `Array::new`",
+                        array.device, self.device
+                    )));
+                }
+                _ => on_host[input] = Some(argument.host_bytes()),
+            }
+        }
+        self.executor.stage(entry, &on_host, &mut addresses)?;
+        Ok(addresses)
+    }
+
+    fn reserve_arena(&mut self, bytes: usize) -> Result<()> {
+        let held = self.arena.as_ref().map_or(0, Buffer::length);
+        if bytes > held {
+            self.arena = None;
+            // Room to spare keeps a size that creeps up from reallocating on every call.
+            let roomy = self.memory.allocate(bytes.max(held + held / 4));
+            self.arena = Some(roomy.or_else(|_| self.memory.allocate(bytes))?);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The inputs, outputs, states and arena must be what the routine needs at these sizes.
+    unsafe fn run(
+        &mut self,
+        routine: RoutineId,
+        sizes: &[i64],
+        inputs: &[Address],
+        outputs: &[Address],
+    ) -> Result<Verdict> {
+        let frame = Frame {
+            sizes: Sizes { schema: &self.schema, values: sizes },
+            inputs,
+            outputs,
+            states: self.states.addresses(),
+            arena: self.arena.as_ref().map_or(0, Buffer::address),
+            fault: self.faults.address(),
+        };
+        // SAFETY: the caller vouches for the frame, and a buffer's memory is not freed or reused
+        // ahead of the work in its queue.
+        self.faults.watch(sizes, || unsafe {
+            match (&mut self.profile, routine) {
+                (Some(profile), RoutineId::Entry(_)) => {
+                    self.executor.profile(routine, &frame).map(|launches| profile.extend(launches))
+                }
+                _ => self.executor.run(routine, &frame),
+            }
+        })
+    }
+
+    /// Gives each of the states its value, if it has none yet.
+    fn prepare(&mut self, states: impl IntoIterator<Item = usize>) -> Result<()> {
+        for state in states {
+            if self.states.is_valid(state) {
+                continue;
+            }
+            match self.schema.states.get(state).map(|spec| spec.role) {
+                Some(Role::Group(group)) => self.initialise(group)?,
+                Some(Role::Seed) => {
+                    self.states.buffer(state)?.write(&self.first_seed.to_ne_bytes())?
+                }
+                Some(Role::Draws) => self.states.buffer(state)?.write(&0i64.to_ne_bytes())?,
+                None => self.refresh()?,
+            }
+            self.states.set_valid([state], true);
+        }
+        Ok(())
+    }
+
+    fn initialise(&mut self, group: usize) -> Result<()> {
+        let mut current_seeds = Vec::new();
+        for state in self.outline.inits[group].reads.clone() {
+            if self.schema.states.get(state).is_some_and(|spec| spec.role == Role::Seed) {
+                current_seeds.push((state, self.read(state)?));
+                self.states.buffer(state)?.write(&self.first_seed.to_ne_bytes())?;
+            }
+        }
+        let filled =
+            self.fill(RoutineId::Init(group), &with_role(&self.schema, Role::Group(group)));
+        for (state, seed) in current_seeds {
+            self.states.buffer(state)?.write(&seed)?;
+        }
+        filled
+    }
+
+    fn refresh(&mut self) -> Result<()> {
+        self.prepare(self.sources_of_derived())?;
+        self.fill(RoutineId::Refresh, &self.derived().collect::<Vec<_>>())
+    }
+
+    /// Runs a routine that has no arguments and gives `states` their values.
+    fn fill(&mut self, id: RoutineId, states: &[usize]) -> Result<()> {
+        // A fault that is still set would stop these writes too.
+        self.faults.check()?;
+        let outline = self.outline.clone();
+        let routine = id.of(&outline);
+        for &state in states.iter().chain(&routine.reads).chain(&routine.writes) {
+            self.states.buffer(state)?;
+        }
+        let sizes = vec![0; self.schema.sizes.len()];
+        self.reserve_arena(
+            Sizes { schema: &self.schema, values: &sizes }.count(routine.arena_bytes),
+        )?;
+        // SAFETY: the routine takes no inputs, outputs or sizes, and the rest was just allocated.
+        unsafe { self.run(id, &sizes, &[], &[]) }?.wait()?;
+        self.states.set_valid(states.iter().copied(), true);
+        Ok(())
+    }
+
+    fn derived(&self) -> std::ops::Range<usize> {
+        self.schema.states.len()..self.states.count()
+    }
+
+    fn sources_of_derived(&self) -> Vec<usize> {
+        self.outline
+            .refresh
+            .reads
+            .iter()
+            .copied()
+            .filter(|state| !self.derived().contains(state))
+            .collect()
+    }
+
+    /// Waits for every call so far, and reports a bad index that any of them met.
+    pub fn sync(&self) -> Result<()> {
+        self.faults.check()?;
+        self.memory.queue.synchronize()
+    }
+
+    /// The bytes of one of the schema's states.
+    pub fn read(&mut self, state: usize) -> Result<Vec<u8>> {
+        self.faults.check()?;
+        self.prepare([state])?;
+        self.states.buffer(state)?.read()
+    }
+
+    /// Replaces some of the schema's states; `bytes` is given a place in `states`. Whatever can
+    /// fail, short of the device itself, fails before the first write.
+    pub fn write<B: AsRef<[u8]>>(
+        &mut self,
+        states: &[usize],
+        bytes: impl Fn(usize) -> B,
+    ) -> Result<()> {
+        self.faults.check()?;
+        self.states.check_writable(states.iter().copied())?;
+        // A group is initialised as a whole, so that must not come after a write to part of it.
+        let mut is_written = vec![false; self.schema.states.len()];
+        states.iter().for_each(|&state| is_written[state] = true);
+        for group in 0..self.outline.inits.len() {
+            let members = with_role(&self.schema, Role::Group(group));
+            if members.iter().any(|&state| is_written[state]) {
+                self.prepare(members.into_iter().filter(|&state| !is_written[state]))?;
+            }
+        }
+        for &state in states {
+            self.states.buffer(state)?;
+        }
+
+        if self.sources_of_derived().iter().any(|&source| is_written[source]) {
+            self.states.set_valid(self.derived(), false);
+        }
+        for (place, &state) in states.iter().enumerate() {
+            self.states.buffer(state)?.write(bytes(place).as_ref())?;
+            self.states.set_valid([state], true);
+        }
+        Ok(())
+    }
+
+    /// A machine that shares this one's weights, and what is derived from them alone.
+    pub fn fork(&mut self) -> Result<Machine> {
+        let mut shared = with_role(&self.schema, WEIGHTS);
+        if self
+            .sources_of_derived()
+            .iter()
+            .all(|&source| self.schema.states[source].role == WEIGHTS)
+        {
+            shared.extend(self.derived());
+        }
+        self.prepare(shared.iter().copied())?;
+        self.sync()?;
+        let mut fork = Machine::new(self.program, &self.device, self.first_seed, self.options)?;
+        shared.into_iter().for_each(|state| self.states.share(state, &mut fork.states));
+        Ok(fork)
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        // Shared weights belong to another queue, which knows nothing of the work in this one.
+        let _ = self.memory.queue.synchronize();
+    }
+}
