@@ -1,1 +1,89 @@
-//! Tensorweld.
+//! Tensorweld compiles tensor programs while `cargo build` runs.
+//!
+//! A [`#[model]`](model) module of ordinary-looking Rust becomes a type whose methods replay fused
+//! CUDA kernels as one CUDA graph, or run generated CPU code. Wrong shapes are build errors, and a
+//! whole training step, optimizer included, is one compiled program.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/digits.rs")]
+//! ```
+
+#![warn(missing_docs)]
+
+// The libraries below are written as a user would write them.
+extern crate self as tensorweld;
+
+mod state;
+
+/// A `#[model]` module needs its body inline, so each file here wraps one.
+mod library {
+    pub mod gpt;
+    pub mod nn;
+    pub mod optim;
+}
+
+pub use library::{nn::nn, optim::optim};
+pub use tensorweld_runtime::{
+    Array, Builder, Device, Element, Error, ErrorKind, Input, Instance, Result, bf16, f16,
+};
+
+/// Whole networks, as model libraries.
+pub mod models {
+    pub use crate::library::gpt::gpt;
+}
+
+/// Compiles a module of tensor code into a `Model` type, or exports it as a library.
+///
+/// The module is evaluated while the crate builds. Numbers, structs, enums, `Vec`s, closures and
+/// loops exist only then; [`Tensor`](struct@prelude::Tensor) operations become the program.
+///
+/// | On a function | Means |
+/// |---|---|
+/// | `#[init]` | Returns the weights, or a tuple of the weights and further state. |
+/// | `#[forward]` | An entry point, which becomes a method of `Model`. |
+/// | `#[train]` | An entry point in which dropout is active. |
+///
+/// An entry point borrows state by its type, takes inputs of type
+/// [`Tensor![..]`](macro@prelude::Tensor), and returns a tensor, a tuple of them or nothing.
+/// `Model::new(&device)` and `Model::builder()` create the model, and it dereferences to an
+/// [`Instance`] for saving and loading.
+///
+/// A module with none of these functions is a library, which other models import with `use`, as
+/// they do [`nn`] and [`optim`].
+///
+/// `#[model(precision = ..)]` chooses how matrix products are computed: in `f32` (the default), in
+/// `tf32`, or in `bf16` with f32 weights.
+pub use tensorweld_macros::model;
+
+/// What the code inside a `#[model]` module is written in.
+pub mod prelude {
+    pub use tensorweld_ir::{
+        Axes, Buffer, DType, Dim, Grads, Operand, Param, Shape, Tensor, grad, is_training,
+    };
+
+    #[doc(inline)]
+    pub use crate::__tensor_type as Tensor;
+    pub use crate::state::State;
+}
+
+/// The type of a tensor with a declared element type and shape: `Tensor![f32; B, 64]`, or
+/// `Tensor![f32]` for a scalar.
+///
+/// It declares an entry point's input. Anywhere else in a model it is checked during the build.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __tensor_type {
+    ($($declaration:tt)*) => {
+        $crate::prelude::Tensor
+    };
+}
+
+/// What generated code uses. It may change in any release.
+#[doc(hidden)]
+pub mod __private {
+    pub use tensorweld_ir as ir;
+    pub use tensorweld_macros::compile;
+    pub use tensorweld_runtime::embed;
+
+    pub use crate::state::{Visitor, named_slots};
+}

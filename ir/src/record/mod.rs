@@ -9,7 +9,7 @@ mod module;
 use std::cell::RefCell;
 use std::rc::Rc;
 
-pub use module::Recording;
+pub use module::{Recording, state_name};
 
 use crate::graph::{Graph, Node, NodeId, Op};
 use crate::state::SlotData;

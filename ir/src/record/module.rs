@@ -20,6 +20,16 @@ pub struct Recording {
     sizes: BTreeMap<&'static str, i64>,
 }
 
+/// The name of the state at `path` in element `group` of `#[init]`'s result, whose type is spelt
+/// `type_name`. Weights go by their paths; the type keeps the other groups' names apart.
+pub fn state_name(group: usize, type_name: &str, path: &str) -> String {
+    match (group, path) {
+        (_, "") => type_name.to_owned(),
+        (0, _) => path.to_owned(),
+        _ => format!("{type_name}.{path}"),
+    }
+}
+
 impl Recording {
     /// Starts with `#[init]`, in which state may be made.
     pub fn begin(precision: Precision) -> Recording {

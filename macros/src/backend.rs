@@ -1,0 +1,148 @@
+//! Compiles a recorded module for every target.
+
+use std::any::TypeId;
+use std::hash::{Hash, Hasher};
+use std::path::PathBuf;
+use std::{env, fs};
+
+use serde::{Deserialize, Serialize};
+use tensorweld_ir::Module;
+use tensorweld_nvrtc::{Architecture, Cache, Nvrtc};
+
+use crate::error::with_help;
+
+/// What a model embeds. The schema and the plans are JSON.
+#[derive(Serialize, Deserialize)]
+pub struct Code {
+    pub schema: String,
+    pub cpu_plan: String,
+    pub cpu_source: String,
+    pub portable: CudaCode,
+    pub sm90a: CudaCode,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct CudaCode {
+    pub plan: String,
+    pub units: Vec<String>,
+    /// Each architecture built for, with an image per unit. NVRTC's results have their own cache.
+    #[serde(skip)]
+    pub images: Vec<(String, Vec<Vec<u8>>)>,
+}
+
+/// `None` where nothing will run and signatures are enough.
+pub fn compile(module: &Module) -> Result<Option<Code>, String> {
+    let for_tools = ["RUST_ANALYZER_INTERNALS_DO_NOT_USE", "DOCS_RS"];
+    if for_tools.iter().any(|variable| env::var_os(variable).is_some()) {
+        return Ok(None);
+    }
+    let build = Build::find();
+    let mut code = match &build {
+        Some(build) => build.cached(module, || generate(module)),
+        None => generate(module),
+    };
+    add_images(&mut code, build.as_ref().map(|build| &build.cache))?;
+    Ok(Some(code))
+}
+
+fn generate(module: &Module) -> Code {
+    let empty = || CudaCode { plan: String::new(), units: Vec::new(), images: Vec::new() };
+    Code {
+        schema: json(&module.schema),
+        cpu_plan: String::new(),
+        cpu_source: "pub static KERNELS: &[Kernel] = &[];".into(),
+        portable: empty(),
+        sm90a: empty(),
+    }
+}
+
+fn json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("plans and schemas have only string keys")
+}
+
+fn add_images(code: &mut Code, cache: Option<&Cache>) -> Result<(), String> {
+    let requested = env::var("CUDA_COMPUTE_CAP").ok();
+    let architectures = Architecture::requested(requested.as_deref()).map_err(|e| e.to_string())?;
+    if architectures.is_empty() {
+        return Ok(());
+    }
+    let nvrtc = match (Nvrtc::find(), &requested) {
+        (Ok(nvrtc), _) => nvrtc,
+        // The source is embedded, for the first run on a GPU to compile.
+        (Err(_), None) => return Ok(()),
+        (Err(error), Some(list)) => {
+            let message = format!("CUDA_COMPUTE_CAP={list} needs NVRTC: {error}");
+            return Err(with_help(message, "unset it to compile the kernels on their first run"));
+        }
+    };
+    for architecture in architectures {
+        let tier = match architecture {
+            Architecture::Sm90a => &mut code.sm90a,
+            _ => &mut code.portable,
+        };
+        let compiled = nvrtc.compile_all(&tier.units, architecture, cache);
+        let images = compiled.map_err(|error| error.to_string())?.into_iter().map(|c| c.image);
+        tier.images.push((architecture.to_string(), images.collect()));
+    }
+    Ok(())
+}
+
+/// The cargo build that this expansion is part of.
+struct Build {
+    cache: Cache,
+    /// Changes whenever the compiler is rebuilt, which its version alone does not tell.
+    compiler: Vec<u8>,
+}
+
+impl Build {
+    /// Cargo tells a macro nothing about its directories, but it tells rustc.
+    fn find() -> Option<Self> {
+        let arguments = env::args_os().filter_map(|argument| argument.into_string().ok());
+        let directories: Vec<PathBuf> =
+            arguments.filter_map(|a| a.strip_prefix("dependency=").map(PathBuf::from)).collect();
+        let files = directories.iter().flat_map(fs::read_dir).flatten().flatten();
+        let mut stamps: Vec<_> = files
+            .filter(|file| {
+                let name = file.file_name().to_string_lossy().into_owned();
+                name.contains("tensorweld_macros-") && name.ends_with(env::consts::DLL_SUFFIX)
+            })
+            .map(|file| file.metadata().and_then(|metadata| metadata.modified()).ok())
+            .collect::<Option<_>>()?;
+        stamps.sort();
+        let newest = stamps.last()?;
+        Some(Self {
+            cache: Cache::new(directories.first()?.parent()?.join("tensorweld")),
+            // The type tells apart two compilers that share a target directory.
+            compiler: bytes_of(&(env!("CARGO_PKG_VERSION"), newest, TypeId::of::<Self>())),
+        })
+    }
+
+    fn cached(&self, module: &Module, generate: impl FnOnce() -> Code) -> Code {
+        let key = Cache::key(&[&self.compiler, &bytes_of(module)]);
+        let known = self.cache.get(&key).and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        known.unwrap_or_else(|| {
+            let code = generate();
+            self.cache.put(&key, json(&code).as_bytes());
+            code
+        })
+    }
+}
+
+/// Everything that `value` feeds to a hasher, for the cache to digest.
+fn bytes_of(value: &impl Hash) -> Vec<u8> {
+    struct Recorder(Vec<u8>);
+
+    impl Hasher for Recorder {
+        fn write(&mut self, bytes: &[u8]) {
+            self.0.extend_from_slice(bytes);
+        }
+
+        fn finish(&self) -> u64 {
+            self.0.len() as u64
+        }
+    }
+
+    let mut recorder = Recorder(Vec::new());
+    value.hash(&mut recorder);
+    recorder.0
+}

@@ -1,0 +1,151 @@
+//! Iterator adaptors and consumers.
+
+use std::cmp::Ordering;
+
+use crate::ast::Operator;
+use crate::eval::iter::Iter;
+use crate::eval::value::{Range, Value};
+use crate::eval::{Evaluator, Flow, fail};
+
+impl Evaluator<'_> {
+    /// Calls a predicate.
+    pub(super) fn holds(&mut self, test: &Value, item: Value) -> Flow<bool> {
+        self.call(test, vec![item])?.get()
+    }
+}
+
+table!(RANGE for Range, |evaluator, range| {
+    contains(value: i128);
+    is_empty() => range.start.zip(range.end).is_some_and(|(start, end)| start >= end);
+    len() => Iter::counting(range)?.collect(evaluator)?.len();
+});
+
+table!(ITERATOR for Iter, |evaluator, items| {
+    into_iter() => items;
+    by_ref() => items;
+    copied() => map_natively(items, Value::load);
+    cloned() => map_natively(items, Value::load);
+    enumerate() => {
+        let mut indices = 0_usize..;
+        map_natively(items, move |item| (indices.next().unwrap_or_default(), item).into())
+    };
+    map(map: Value) => Iter::calling(move |evaluator| {
+        items.next(evaluator)?.map(|item| evaluator.call(&map, vec![item])).transpose()
+    });
+    filter(test: Value) => Iter::calling(move |evaluator| find(&items, evaluator, &test));
+    filter_map(map: Value) => Iter::calling(move |evaluator| find_map(&items, evaluator, &map));
+    flat_map(map: Value) => items.flatten(Some(map));
+    flatten() => items.flatten(None);
+    rev() => items.rev(evaluator)?;
+    zip(others: Iter) => Iter::adapting(&[&items.clone(), &others.clone()], move |evaluator| {
+        let Some(item) = items.next(evaluator)? else { return Ok(None) };
+        Ok(others.next(evaluator)?.map(|other| (item, other).into()))
+    });
+    chain(others: Iter) => Iter::adapting(&[&items.clone(), &others.clone()], move |evaluator| {
+        items.next(evaluator)?.map_or_else(|| others.next(evaluator), |item| Ok(Some(item)))
+    });
+    take(count: usize) => {
+        let mut turns = 0..count;
+        Iter::adapting(&[&items.clone()], move |evaluator| {
+            turns.next().map_or(Ok(None), |_| items.next(evaluator))
+        })
+    };
+    skip(count: usize) => stride(items, count, 0);
+    step_by(step: usize) => match step.checked_sub(1) {
+        Some(between) => stride(items, 0, between),
+        None => fail!("a step must not be zero"),
+    };
+    take_while(test: Value) => {
+        let mut going = true;
+        Iter::calling(move |evaluator| {
+            let Some(item) = going.then(|| items.next(evaluator)).transpose()?.flatten() else {
+                return Ok(None);
+            };
+            going = evaluator.holds(&test, item.clone())?;
+            Ok(going.then_some(item))
+        })
+    };
+
+    next() => items.next(evaluator)?;
+    nth(index: usize) => items.nth(evaluator, index)?;
+    last() => items.collect(evaluator)?.pop();
+    count() => items.collect(evaluator)?.len();
+    collect() => items.collect(evaluator)?;
+    unzip() => Value::list(items.collect(evaluator)?)
+        .get::<Vec<(Value, Value)>>()?
+        .into_iter()
+        .unzip::<_, _, Vec<_>, Vec<_>>();
+    partition(test: Value) => items.fold(evaluator, (vec![], vec![]), |evaluator, mut sides, item| {
+        let side = if evaluator.holds(&test, item.clone())? { &mut sides.0 } else { &mut sides.1 };
+        side.push(item);
+        Ok(sides)
+    })?;
+    for_each(body: Value) =>
+        items.fold(evaluator, (), |evaluator, (), item| evaluator.call(&body, vec![item]).map(drop))?;
+    fold(start: Value, add: Value) =>
+        items.fold(evaluator, start, |evaluator, total, item| evaluator.call(&add, vec![total, item]))?;
+    reduce(add: Value) =>
+        items.reduce(evaluator, |evaluator, total, item| evaluator.call(&add, vec![total, item]))?;
+    sum() => total(&items, evaluator, Operator::Add, 0)?;
+    product() => total(&items, evaluator, Operator::Mul, 1)?;
+    min() => items.reduce(evaluator, |_, a, b| Ok(if is_greater(&a, &b)? { b } else { a }))?;
+    max() => items.reduce(evaluator, |_, a, b| Ok(if is_greater(&a, &b)? { a } else { b }))?;
+    find(test: Value) => find(&items, evaluator, &test)?;
+    find_map(map: Value) => find_map(&items, evaluator, &map)?;
+    any(test: Value) => position(&items, evaluator, &test, true)?.is_some();
+    all(test: Value) => position(&items, evaluator, &test, false)?.is_none();
+    position(test: Value) => position(&items, evaluator, &test, true)?;
+});
+
+table!(FREE in Iter, |evaluator| {
+    empty() => Iter::over([]);
+    once(item: Value) => Iter::over([item]);
+    repeat(item: Value) => Iter::over(std::iter::repeat(item));
+    repeat_n(item: Value, count: usize) => Iter::over(std::iter::repeat_n(item, count));
+    repeat_with(make: Value) => Iter::calling(move |evaluator| evaluator.call(&make, vec![]).map(Some));
+});
+
+fn map_natively(items: Iter, mut map: impl FnMut(Value) -> Value + 'static) -> Iter {
+    Iter::adapting(&[&items.clone()], move |evaluator| Ok(items.next(evaluator)?.map(&mut map)))
+}
+
+/// Skips `first` items before the first that it yields, and `between` before each other.
+fn stride(items: Iter, mut first: usize, between: usize) -> Iter {
+    Iter::adapting(&[&items.clone()], move |evaluator| {
+        items.nth(evaluator, std::mem::replace(&mut first, between))
+    })
+}
+
+fn find(items: &Iter, evaluator: &mut Evaluator, test: &Value) -> Flow<Option<Value>> {
+    items.find_map(evaluator, |evaluator, item| {
+        Ok(evaluator.holds(test, item.clone())?.then_some(item))
+    })
+}
+
+fn find_map(items: &Iter, evaluator: &mut Evaluator, map: &Value) -> Flow<Option<Value>> {
+    items.find_map(evaluator, |evaluator, item| evaluator.call(map, vec![item])?.get())
+}
+
+/// The index of the first item for which `test` gives `wanted`.
+fn position(
+    items: &Iter,
+    evaluator: &mut Evaluator,
+    test: &Value,
+    wanted: bool,
+) -> Flow<Option<usize>> {
+    let mut indices = 0..;
+    items.find_map(evaluator, |evaluator, item| {
+        let found = evaluator.holds(test, item)? == wanted;
+        Ok(indices.next().filter(|_| found))
+    })
+}
+
+/// With no items the result is an integer, which a declared type may yet make a float.
+fn total(items: &Iter, evaluator: &mut Evaluator, operator: Operator, empty: i128) -> Flow<Value> {
+    let total = items.reduce(evaluator, |evaluator, a, b| evaluator.binary(operator, a, b))?;
+    Ok(total.map_or(Value::Int(empty, None), Value::load))
+}
+
+fn is_greater(a: &Value, b: &Value) -> Flow<bool> {
+    Ok(a.compare(b)? == Some(Ordering::Greater))
+}

@@ -1,0 +1,111 @@
+//! The functions and methods that the evaluator implements itself: the `Tensor` API, which it
+//! forwards to `tensorweld_ir`, and a part of the standard library.
+
+/// Defines a table of methods, or without `for` a receiver, of functions.
+///
+/// A row `name(argument: Type);` forwards to the real method or function of that name. A row
+/// `name(argument: Type) => expression;` computes its result from the names between the bars.
+macro_rules! table {
+    ($table:ident for $receiver:ty, |$evaluator:ident, $this:ident| {
+        $($name:ident($($argument:ident: $ty:ty),*) $(=> $body:expr)?;)*
+    }) => {
+        pub(super) const $table: $crate::eval::library::Table = &[$(
+            table!(@row $evaluator $name($this: $receiver $(, $argument: $ty)*)
+                table!(@first $($body,)? $this.$name($($argument),*)))
+        ),*];
+    };
+    ($table:ident in $owner:ty, |$evaluator:ident| {
+        $($name:ident($($argument:ident: $ty:ty),*) $(=> $body:expr)?;)*
+    }) => {
+        pub(super) const $table: $crate::eval::library::Table = &[$(
+            table!(@row $evaluator $name($($argument: $ty),*)
+                table!(@first $($body,)? <$owner>::$name($($argument),*)))
+        ),*];
+    };
+    (@first $first:expr $(, $second:expr)?) => { $first };
+    (@row $evaluator:ident $name:ident($($argument:ident: $ty:ty),*) $body:expr) => {
+        (stringify!($name), |#[allow(unused_variables)] $evaluator, arguments| {
+            let Ok([$($argument),*]) = <[Value; _]>::try_from(arguments) else {
+                $crate::eval::fail!("wrong number of arguments for `{}`", stringify!($name));
+            };
+            $(#[allow(unused_variables)] let $argument: $ty = $argument.get()?;)*
+            Ok(Value::from($body))
+        })
+    };
+}
+
+mod collections;
+mod convert;
+mod iterators;
+mod numbers;
+mod tensors;
+
+pub use tensors::check_tensor;
+
+use super::value::Value;
+use super::{Evaluator, Flow};
+use crate::ast::IntType;
+
+/// A built-in function. A method's first argument is a mutable borrow of its receiver.
+pub type Native = fn(&mut Evaluator, Vec<Value>) -> Flow<Value>;
+type Row = (&'static str, Native);
+type Table = &'static [Row];
+
+/// The methods of the values whose [`Value::type_name`] is `owner`.
+pub fn methods(owner: &str) -> impl Iterator<Item = &'static Row> {
+    let tables: &[Table] = match owner {
+        "Tensor" => &[tensors::TENSOR],
+        "Param" => &[tensors::PARAM],
+        "Buffer" => &[tensors::BUFFER],
+        "Grads" => &[tensors::GRADS],
+        "Dim" => &[tensors::DIM],
+        "DType" => &[tensors::DTYPE],
+        "f64" => &[numbers::FLOAT],
+        "bool" => &[numbers::BOOL],
+        "str" | "String" => &[collections::STR],
+        "Vec" => &[collections::LIST],
+        "Option" => &[collections::OPTION],
+        "Range" => &[iterators::RANGE, iterators::ITERATOR],
+        "Iterator" => &[iterators::ITERATOR],
+        _ if owner == "{integer}" || IntType::named(owner).is_some() => &[numbers::INT],
+        _ => &[],
+    };
+    tables.iter().copied().flatten()
+}
+
+/// The methods of every value, which a model's own `impl` overrides.
+pub fn common_methods() -> impl Iterator<Item = &'static Row> {
+    collections::ANY.iter().chain(tensors::STATE)
+}
+
+/// The functions that are called as `owner::name`, or with an empty `owner` as `name`.
+pub fn functions(owner: &str) -> impl Iterator<Item = &'static Row> {
+    let tables: &[Table] = match owner {
+        "" => &[tensors::FREE, collections::FREE, iterators::FREE],
+        "tensorweld" => &[tensors::FREE],
+        "Tensor" => &[tensors::NEW_TENSOR],
+        "Param" => &[tensors::NEW_PARAM],
+        "Buffer" => &[tensors::NEW_BUFFER],
+        "Dim" => &[tensors::NEW_DIM],
+        "Grads" => &[tensors::NEW_GRADS],
+        "Vec" => &[collections::NEW_LIST],
+        "String" => &[collections::NEW_STRING],
+        "Box" | "Rc" | "Arc" => &[collections::NEW_BOX],
+        "Option" | "Default" | "mem" => &[collections::FREE],
+        "iter" => &[iterators::FREE],
+        "f64" => &[numbers::NEW_FLOAT],
+        _ if IntType::named(owner).is_some() => &[numbers::NEW_INT],
+        _ => &[],
+    };
+    tables.iter().copied().flatten()
+}
+
+/// The constant `owner::name`, or with an empty `owner` one that a glob may have imported.
+pub fn constant(owner: &str, name: &str) -> Option<Value> {
+    match (owner, name) {
+        ("" | "Option", "None") => Some(None::<Value>.into()),
+        ("DType", _) => tensors::dtype(name),
+        ("", _) => tensors::dtype(name).or_else(|| numbers::constant("consts", name)),
+        _ => numbers::constant(owner, name),
+    }
+}

@@ -1,0 +1,254 @@
+//! The `Tensor` API. A new operation needs one row here, with its signature.
+
+use std::rc::Rc;
+
+use tensorweld_ir::{Axes, Buffer, DType, Dim, Grads, Operand, Param, Shape, Tensor};
+
+use crate::eval::iter::Iter;
+use crate::eval::value::Value;
+use crate::eval::{Evaluator, Exit, Flow, fail};
+
+table!(TENSOR for Tensor, |evaluator, x| {
+    dtype() => inspect(x, Tensor::dtype)?;
+    rank() => inspect(x, Tensor::rank)?;
+    shape() => inspect(x, Tensor::shape)?;
+    size(axis: i64) => inspect(x, |x| x.size(axis))?;
+    backward() => inspect(x, Tensor::backward)?;
+    detach();
+    to_dtype(dtype: DType);
+    zeros_like();
+    ones_like();
+
+    abs();
+    ceil();
+    clamp(low: Operand, high: Operand);
+    cos();
+    erf();
+    exp();
+    floor();
+    floor_divide(other: Operand);
+    fmod(other: Operand);
+    log();
+    log1p();
+    maximum(other: Operand);
+    minimum(other: Operand);
+    pow(exponent: Operand);
+    reciprocal();
+    round();
+    rsqrt();
+    sign();
+    sin();
+    sqrt();
+    square();
+    trunc();
+    trunc_divide(other: Operand);
+
+    eq(other: Operand);
+    ne(other: Operand);
+    lt(other: Operand);
+    le(other: Operand);
+    gt(other: Operand);
+    ge(other: Operand);
+    masked_fill(mask: Tensor, value: Operand);
+    where_cond(if_true: Operand, if_false: Operand);
+
+    dropout(p: f64);
+    gelu();
+    gelu_tanh();
+    leaky_relu(slope: f64);
+    logsigmoid();
+    relu();
+    sigmoid();
+    silu();
+    softplus();
+    tanh();
+
+    amax(axes: Axes);
+    amax_keepdim(axes: Axes);
+    amin(axes: Axes);
+    amin_keepdim(axes: Axes);
+    argmax(axis: i64);
+    argmin(axis: i64);
+    logsumexp(axes: Axes);
+    logsumexp_keepdim(axes: Axes);
+    mean(axes: Axes);
+    mean_all();
+    mean_keepdim(axes: Axes);
+    std(axes: Axes, correction: i64);
+    sum(axes: Axes);
+    sum_all();
+    sum_keepdim(axes: Axes);
+    var(axes: Axes, correction: i64);
+
+    chunk(count: usize, axis: i64) => evaluator.spend(count).map(|()| x.chunk(count, axis))?;
+    expand(shape: Shape);
+    flatten(first: i64, last: i64);
+    flip(axes: Axes);
+    narrow(axis: i64, start: Dim, length: Dim);
+    pad(axis: i64, before: Dim, after: Dim, value: Operand);
+    permute(order: Axes);
+    repeat(counts: Shape);
+    repeat_interleave(count: Dim, axis: i64);
+    reshape(shape: Shape);
+    select(axis: i64, index: Dim);
+    split(sizes: Shape, axis: i64);
+    squeeze(axis: i64);
+    t();
+    transpose(first: i64, second: i64);
+    tril(diagonal: i64);
+    triu(diagonal: i64);
+    unflatten(axis: i64, sizes: Shape);
+    unsqueeze(axis: i64);
+
+    embedding(ids: Tensor);
+    gather(axis: i64, index: Tensor);
+    index_select(axis: i64, index: Tensor);
+    scatter_add(axis: i64, index: Tensor, source: Tensor);
+
+    linear(weight: Tensor, bias: Option<Tensor>);
+    matmul(other: Tensor);
+    attention(keys: Tensor, values: Tensor);
+    causal_attention(keys: Tensor, values: Tensor);
+    masked_attention(keys: Tensor, values: Tensor, keep: Tensor);
+
+    layer_norm(weight: Option<Tensor>, bias: Option<Tensor>, eps: f64);
+    log_softmax(axis: i64);
+    rms_norm(weight: Option<Tensor>, eps: f64);
+    softmax(axis: i64);
+
+    cross_entropy(labels: Tensor);
+    cross_entropy_per_item(labels: Tensor);
+    l1_loss(target: Tensor);
+    mse_loss(target: Tensor);
+});
+
+table!(NEW_TENSOR in Tensor, |evaluator| {
+    arange(length: Dim);
+    full(shape: Shape, value: Operand);
+    ones(shape: Shape);
+    rand(shape: Shape);
+    randn(shape: Shape);
+    zeros(shape: Shape);
+    cat(parts: Iter, axis: i64) => Tensor::cat(evaluator.gather::<Tensor>(&parts)?, axis);
+    stack(parts: Iter, axis: i64) => Tensor::stack(evaluator.gather::<Tensor>(&parts)?, axis);
+});
+
+table!(FREE in Tensor, |evaluator| {
+    grad(of: Tensor, wrt: Tensor) => tensorweld_ir::grad(of, wrt);
+    is_training() => tensorweld_ir::is_training();
+});
+
+table!(NEW_PARAM in Param, |evaluator| {
+    new(value: Tensor) => inspect(value, Param::new)?;
+});
+
+table!(PARAM for Param, |evaluator, param| {
+    dtype();
+    freeze();
+    get();
+    is_frozen();
+    set(value: Tensor);
+    shape();
+    to_dtype(dtype: DType);
+});
+
+table!(NEW_BUFFER in Buffer, |evaluator| {
+    new(value: Tensor) => inspect(value, Buffer::new)?;
+});
+
+table!(BUFFER for Buffer, |evaluator, buffer| {
+    dtype();
+    get();
+    set(value: Tensor);
+    shape();
+    to_dtype(dtype: DType);
+});
+
+table!(NEW_GRADS in Grads, |evaluator| {
+    default();
+    from_iter(pairs: Iter) => Grads::from_iter(evaluator.gather::<(Param, Tensor)>(&pairs)?);
+});
+
+table!(GRADS for Rc<Grads>, |evaluator, grads| {
+    clip_norm(max: Operand);
+    get(param: Param) => Grads::get(&grads, param);
+    into_iter() => pairs(&grads);
+    norm();
+    only(params: Iter) => grads.only(evaluator.gather::<Param>(&params)?);
+});
+
+table!(NEW_DIM in Dim, |evaluator| {
+    from(size: Dim) => size;
+    up_to(max: usize);
+});
+
+table!(DIM for Dim, |evaluator, size| {
+    bound();
+    known();
+    min(other: Dim);
+});
+
+table!(DTYPE for DType, |evaluator, dtype| {
+    is_float();
+    size();
+});
+
+// What `#[model]` derives for every struct; it mirrors the `State` trait.
+table!(STATE for Value, |evaluator, value| {
+    params() => {
+        let mut seen = std::collections::HashSet::new();
+        let params = evaluator.state_in(&value)?.into_iter().filter_map(|(_, state)| state.get().ok());
+        params.filter(|param: &Param| !param.is_frozen() && seen.insert(*param)).collect::<Vec<_>>()
+    };
+    freeze() => for (_, state) in evaluator.state_in(&value)? {
+        if let Value::Param(param) = state {
+            param.freeze();
+        }
+    };
+    to_dtype(dtype: DType) => for (_, state) in evaluator.state_in(&value)? {
+        match state {
+            Value::Param(param) => _ = param.to_dtype(dtype),
+            buffer => _ = buffer.get::<Buffer>()?.to_dtype(dtype),
+        }
+    };
+});
+
+impl Evaluator<'_> {
+    /// Drains an argument, whose closures may move the recorder's site.
+    fn gather<T: super::convert::FromValue>(&mut self, items: &Iter) -> Flow<Vec<T>> {
+        let items = items.collect(self)?;
+        self.stamp();
+        Value::list(items).get()
+    }
+}
+
+/// Asks for something that cannot be poisoned. After a mistake the answer would be made up, and
+/// lead to false errors, so evaluation stops instead.
+fn inspect<T>(tensor: Tensor, ask: impl FnOnce(Tensor) -> T) -> Flow<T> {
+    let mistakes = tensorweld_ir::record::mistakes();
+    let answer = ask(tensor);
+    let failed = tensor.is_poisoned() || tensorweld_ir::record::mistakes() > mistakes;
+    if failed { Err(Exit::Reported) } else { Ok(answer) }
+}
+
+pub(super) fn pairs(grads: &Grads) -> Iter {
+    Iter::over(grads.clone().into_iter().map(Value::from))
+}
+
+pub(super) fn dtype(name: &str) -> Option<Value> {
+    use DType::*;
+    let all = [F32, BF16, F16, I64, I32, I8, U8, Bool];
+    all.into_iter().find(|dtype| format!("{dtype:?}") == name).map(Value::DType)
+}
+
+/// Holds a tensor to a declared `Tensor![..]`.
+pub fn check_tensor(tensor: Tensor, dtype: DType, shape: &[Dim]) -> Flow<()> {
+    if tensor.is_poisoned() {
+        return Ok(());
+    }
+    let found = inspect(tensor, |tensor| (tensor.dtype(), tensor.shape()))?;
+    if found.0 != dtype || found.1 != shape {
+        fail!("expected a tensor of {dtype} {shape:?}, found {} {:?}", found.0, found.1);
+    }
+    Ok(())
+}

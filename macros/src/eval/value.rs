@@ -1,0 +1,281 @@
+//! Build-time values, and the places that hold them.
+//!
+//! Aggregates are copy-on-write, so moving, copying, cloning and sharing a value are all one cheap
+//! `clone`. Only a mutable borrow has to be told apart, and is a [`Place`].
+
+use std::cell::RefCell;
+use std::cmp::Ordering;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use tensorweld_ir::{Buffer, DType, Dim, Grads, Param, Tensor};
+
+use super::call::Callable;
+use super::iter::Iter;
+use super::{Flow, fail};
+use crate::ast::{Adt, IntType, Name};
+
+#[derive(Clone)]
+pub enum Value {
+    /// An integer, with its type once a suffix, a cast or a declaration has told it.
+    Int(i128, Option<IntType>),
+    Float(f64),
+    Bool(bool),
+    Str(Name),
+    Compound(Kind, Rc<Vec<Value>>),
+    Range(Range),
+    Ref(Place),
+    Iter(Iter),
+    Callable(Rc<Callable>),
+    Tensor(Tensor),
+    Param(Param),
+    Buffer(Buffer),
+    Grads(Rc<Grads>),
+    Dim(Dim),
+    DType(DType),
+    /// `Default::default()`, until it meets a declared type.
+    Default,
+    /// The value of a variable whose initialiser failed. Reading it fails without a new error.
+    Failed,
+}
+
+#[derive(Clone)]
+pub enum Kind {
+    Tuple,
+    /// A `Vec`, an array or a slice.
+    List,
+    /// `Some` has one element and `None` has none.
+    Option,
+    /// A struct, or the variant of an enum with this index.
+    Adt(Arc<Adt>, usize),
+}
+
+impl PartialEq for Kind {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Adt(a, i), Self::Adt(b, j)) => Arc::ptr_eq(a, b) && i == j,
+            _ => std::mem::discriminant(self) == std::mem::discriminant(other),
+        }
+    }
+}
+
+impl Kind {
+    /// The name of the element at `index`, as field access and checkpoints spell it.
+    pub fn field_name(&self, index: usize) -> Name {
+        match self {
+            Self::Adt(adt, variant) => adt.variants[*variant].fields[index].0.clone(),
+            _ => index.to_string().into(),
+        }
+    }
+}
+
+/// A range of integers; `end` is exclusive.
+#[derive(Clone, Copy)]
+pub struct Range {
+    pub start: Option<i128>,
+    pub end: Option<i128>,
+    pub ty: Option<IntType>,
+}
+
+impl Range {
+    pub fn contains(self, value: i128) -> bool {
+        self.start.is_none_or(|start| start <= value) && self.end.is_none_or(|end| value < end)
+    }
+}
+
+impl Value {
+    pub fn unit() -> Self {
+        Self::tuple([])
+    }
+
+    pub fn tuple(elements: impl Into<Vec<Self>>) -> Self {
+        Self::Compound(Kind::Tuple, Rc::new(elements.into()))
+    }
+
+    pub fn list(elements: Vec<Self>) -> Self {
+        Self::Compound(Kind::List, Rc::new(elements))
+    }
+
+    /// The value behind any number of mutable borrows.
+    pub fn load(self) -> Self {
+        match self {
+            Self::Ref(place) => place.get().load(),
+            value => value,
+        }
+    }
+
+    /// The elements of an aggregate: borrowed mutably if it is, as Rust's patterns and loops do.
+    pub fn elements(self) -> Option<(Kind, Vec<Self>)> {
+        let Self::Compound(kind, elements) = self.clone().load() else { return None };
+        let Self::Ref(place) = self else { return Some((kind, elements.to_vec())) };
+        let place = place.follow();
+        Some((kind, (0..elements.len()).map(|at| Self::Ref(place.child(at))).collect()))
+    }
+
+    pub fn type_name(&self) -> Name {
+        let name = match self {
+            Self::Compound(Kind::Adt(adt, _), _) => return adt.name.clone(),
+            Self::Ref(place) => return place.get().type_name(),
+            Self::Int(..) => "{integer}",
+            Self::Float(_) => "f64",
+            Self::Bool(_) => "bool",
+            Self::Str(_) => "str",
+            Self::Compound(Kind::Tuple, _) => "{tuple}",
+            Self::Compound(Kind::List, _) => "Vec",
+            Self::Compound(Kind::Option, _) => "Option",
+            Self::Range(_) => "Range",
+            Self::Iter(_) => "Iterator",
+            Self::Callable(_) => "{closure}",
+            Self::Tensor(_) => "Tensor",
+            Self::Param(_) => "Param",
+            Self::Buffer(_) => "Buffer",
+            Self::Grads(_) => "Grads",
+            Self::Dim(_) => "Dim",
+            Self::DType(_) => "DType",
+            Self::Default => "Default::default()",
+            Self::Failed => "{unknown}",
+        };
+        name.into()
+    }
+
+    /// The error for finding this value where `wanted` is needed.
+    pub fn mismatch<T>(&self, wanted: &str) -> Flow<T> {
+        let message = format!("expected {wanted}, found `{}`", self.type_name());
+        match self {
+            Self::Default => fail!("{message}\nhelp: name the type, as in `Config::default()`"),
+            _ => fail!("{message}"),
+        }
+    }
+
+    /// Compares as the derived `PartialOrd` does. Sizes and element types are only equal or not.
+    pub fn compare(&self, other: &Self) -> Flow<Option<Ordering>> {
+        let same = |equal: bool| equal.then_some(Ordering::Equal);
+        Ok(match (self.clone().load(), other.clone().load()) {
+            (Self::Int(a, _), Self::Int(b, _)) => Some(a.cmp(&b)),
+            (Self::Float(a), Self::Float(b)) => a.partial_cmp(&b),
+            (Self::Bool(a), Self::Bool(b)) => Some(a.cmp(&b)),
+            (Self::Str(a), Self::Str(b)) => Some(a.cmp(&b)),
+            (Self::DType(a), Self::DType(b)) => same(a == b),
+            (Self::Param(a), Self::Param(b)) => same(a == b),
+            (Self::Buffer(a), Self::Buffer(b)) => same(a == b),
+            (a @ (Self::Dim(_) | Self::Int(..)), b @ (Self::Dim(_) | Self::Int(..))) => {
+                same(a.get::<Dim>()? == b.get::<Dim>()?)
+            }
+            (Self::Compound(Kind::Adt(_, a), _), Self::Compound(Kind::Adt(_, b), _)) if a != b => {
+                Some(a.cmp(&b))
+            }
+            (Self::Compound(_, a), Self::Compound(_, b)) => {
+                for (a, b) in a.iter().zip(b.iter()) {
+                    match a.compare(b)? {
+                        Some(Ordering::Equal) => {}
+                        order => return Ok(order),
+                    }
+                }
+                Some(a.len().cmp(&b.len()))
+            }
+            (Self::Tensor(_), _) | (_, Self::Tensor(_)) => fail!(
+                "a tensor's value is not known while the model builds\n\
+                 help: compare elementwise with `eq`, `lt`, `gt` and the like"
+            ),
+            (a, b) => fail!("cannot compare `{}` with `{}`", a.type_name(), b.type_name()),
+        })
+    }
+
+    pub fn equals(&self, other: &Self) -> Flow<bool> {
+        Ok(self.compare(other)? == Some(Ordering::Equal))
+    }
+
+    /// Formats as `Display` does, or as `Debug` does.
+    pub fn show(&self, debug: bool) -> String {
+        match self {
+            Self::Int(value, _) => value.to_string(),
+            Self::Float(value) if debug => format!("{value:?}"),
+            Self::Float(value) => value.to_string(),
+            Self::Bool(value) => value.to_string(),
+            Self::Str(text) if debug => format!("{text:?}"),
+            Self::Str(text) => text.to_string(),
+            Self::Dim(dim) => dim.to_string(),
+            Self::DType(dtype) if debug => format!("{dtype:?}"),
+            Self::DType(dtype) => dtype.to_string(),
+            Self::Ref(place) => place.get().show(debug),
+            Self::Compound(kind, elements) => {
+                let shown: Vec<_> = elements.iter().map(|element| element.show(debug)).collect();
+                let list = shown.join(", ");
+                match kind {
+                    Kind::Tuple => format!("({list})"),
+                    Kind::List => format!("[{list}]"),
+                    Kind::Option if shown.is_empty() => "None".to_owned(),
+                    Kind::Option => format!("Some({list})"),
+                    Kind::Adt(adt, at) if shown.is_empty() => adt.variants[*at].name.to_string(),
+                    Kind::Adt(adt, at) => format!("{}({list})", adt.variants[*at].name),
+                }
+            }
+            _ => self.type_name().to_string(),
+        }
+    }
+}
+
+/// A variable or a temporary, or an element some levels inside one.
+#[derive(Clone)]
+pub struct Place {
+    root: Rc<RefCell<Value>>,
+    path: Vec<usize>,
+    /// Whether this is part of a copy made by slicing, where a write would be lost.
+    sliced: bool,
+}
+
+impl Place {
+    pub fn new(value: Value) -> Self {
+        Self { root: Rc::new(RefCell::new(value)), path: Vec::new(), sliced: false }
+    }
+
+    pub fn of_slice(elements: Vec<Value>) -> Self {
+        Self { sliced: true, ..Self::new(Value::list(elements)) }
+    }
+
+    pub fn child(&self, index: usize) -> Self {
+        let mut child = self.clone();
+        child.path.push(index);
+        child
+    }
+
+    /// The place that this one finally refers to.
+    pub fn follow(self) -> Self {
+        match self.get() {
+            Value::Ref(target) => target.follow(),
+            _ => self,
+        }
+    }
+
+    /// A path can dangle only in a program that the borrow checker is about to reject.
+    pub fn get(&self) -> Value {
+        let root = self.root.borrow();
+        let found = self.path.iter().try_fold(&*root, |value, index| match value {
+            Value::Compound(_, elements) => elements.get(*index),
+            _ => None,
+        });
+        found.cloned().unwrap_or(Value::Failed)
+    }
+
+    pub fn update<T>(&self, change: impl FnOnce(&mut Value) -> Flow<T>) -> Flow<T> {
+        if self.sliced {
+            fail!(
+                "a model cannot write through a sub-slice\n\
+                 help: index the whole list, or use `iter_mut()` with `skip` and `take`"
+            );
+        }
+        let mut root = self.root.borrow_mut();
+        let found = self.path.iter().try_fold(&mut *root, |value, index| match value {
+            Value::Compound(_, elements) => Rc::make_mut(elements).get_mut(*index),
+            _ => None,
+        });
+        match found {
+            Some(value) => change(value),
+            None => fail!("this borrow outlives what it refers to"),
+        }
+    }
+
+    pub fn replace(&self, value: Value) -> Flow<Value> {
+        self.update(|old| Ok(std::mem::replace(old, value)))
+    }
+}

@@ -1,0 +1,49 @@
+//! The compiled code, as the static data that the runtime reads.
+
+use proc_macro2::{Literal, TokenStream};
+use quote::quote;
+
+use crate::backend::{Code, CudaCode};
+
+/// The contents of a module that defines `PROGRAM`.
+pub fn program(code: Option<&Code>) -> TokenStream {
+    let Some(Code { schema, cpu_plan, cpu_source, portable, sm90a }) = code else {
+        return quote!(
+            pub static PROGRAM: super::__embed::Program = super::__embed::Program::EMPTY;
+        );
+    };
+    // The compiler's own lexer is optimised even when this crate is not.
+    let kernels = cpu_source.parse::<proc_macro::TokenStream>().map_or_else(
+        |_| quote!(::core::compile_error! { "Tensorweld generated malformed CPU code" }),
+        TokenStream::from,
+    );
+    let (portable, sm90a) = (cuda(portable), cuda(sm90a));
+    let environment = tensorweld_nvrtc::ENVIRONMENT;
+    quote! {
+        use super::__embed as embed;
+
+        // Makes cargo expand the model again when one of these changes.
+        #(const _: Option<&str> = option_env!(#environment);)*
+
+        mod cpu {
+            #[allow(unused_imports)]
+            use super::embed::cpu::*;
+            #kernels
+        }
+
+        pub static PROGRAM: embed::Program = embed::Program {
+            schema: #schema,
+            cpu: embed::CpuCode { plan: #cpu_plan, kernels: cpu::KERNELS },
+            portable: #portable,
+            sm90a: #sm90a,
+        };
+    }
+}
+
+fn cuda(CudaCode { plan, units, images }: &CudaCode) -> TokenStream {
+    let images = images.iter().map(|(architecture, units)| {
+        let units = units.iter().map(|image| Literal::byte_string(image));
+        quote!(embed::Image { architecture: #architecture, units: &[#(#units),*] })
+    });
+    quote!(embed::CudaCode { plan: #plan, units: &[#(#units),*], images: &[#(#images),*] })
+}

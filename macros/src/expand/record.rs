@@ -1,0 +1,72 @@
+//! A function that records the model's graph by running it as compiled Rust.
+//!
+//! Tests compare its result with the evaluator's. It also keeps rustc from calling the entry
+//! points dead code. It mirrors `eval::record`.
+
+use proc_macro2::TokenStream;
+use quote::{format_ident, quote};
+use syn::ext::IdentExt;
+use tensorweld_ir::Precision;
+
+use crate::syntax::{Argument, Entry, Interface};
+
+pub fn record_function(
+    interface: &Interface,
+    precision: Precision,
+    krate: &TokenStream,
+) -> TokenStream {
+    let ir = quote!(#krate::__private::ir);
+    let precision = format_ident!("{}", format!("{precision:?}"));
+    let init = interface.init.iter().map(|init| {
+        let function = &init.name;
+        let groups: Vec<_> = (0..init.groups.len()).map(group).collect();
+        let pattern = if init.returns_tuple { quote!((#(#groups,)*)) } else { quote!(#(#groups)*) };
+        let (indices, type_names) = (0..groups.len(), &init.groups);
+        quote! {
+            let #pattern = #function();
+            __recording.name_state(::std::vec![
+                #(#krate::__private::named_slots(#indices, #type_names, &#groups)),*
+            ]);
+        }
+    });
+    let entries = interface.entries.iter().map(|entry| record_entry(entry, &ir));
+    quote! {
+        #[doc(hidden)]
+        #[allow(dead_code, clippy::all)]
+        pub fn __record() -> ::core::result::Result<#ir::Module, ::std::vec::Vec<#ir::Diagnostic>> {
+            let mut __recording = #ir::Recording::begin(#ir::Precision::#precision);
+            #(#init)*
+            #(#entries)*
+            __recording.finish(::std::vec![::std::string::String::from(::core::file!())])
+        }
+    }
+}
+
+fn group(index: usize) -> syn::Ident {
+    format_ident!("__group{index}")
+}
+
+fn record_entry(entry: &Entry, ir: &TokenStream) -> TokenStream {
+    let Entry { name: function, training, .. } = entry;
+    let name = function.unraw().to_string();
+    let arguments = entry.arguments.iter().map(|argument| match argument {
+        Argument::State(index) => {
+            let group = group(*index);
+            quote!(&#group)
+        }
+        Argument::Input(name, ty) => {
+            let (name, dims) = (name.unraw().to_string(), &ty.dims);
+            let dtype = format_ident!("{}", format!("{:?}", ty.dtype));
+            let shape = quote!(<[#ir::Dim]>::to_vec(&[#(#ir::Dim::from(#dims)),*]));
+            quote!(__recording.input(#name, #ir::DType::#dtype, #shape))
+        }
+        Argument::Invalid(_) => quote!(),
+    });
+    let outputs = super::output_names(entry);
+    let pattern = super::pack(entry, &outputs);
+    quote! {
+        __recording.begin_entry(#name, #training);
+        let #pattern = #function(#(#arguments),*);
+        __recording.end_entry(&[#(#outputs),*]);
+    }
+}

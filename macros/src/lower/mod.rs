@@ -1,0 +1,113 @@
+//! Translates syn's trees into the evaluator's, and reports what lies outside the subset.
+
+mod expr;
+mod item;
+mod macros;
+mod pattern;
+mod ty;
+
+use proc_macro2::Span;
+use quote::ToTokens;
+use syn::ext::IdentExt;
+
+use crate::ast::{self, Loc, ModuleId, Name, Path, Program};
+use crate::error::{Errors, with_help};
+use crate::link::Linked;
+use crate::syntax::{Argument, Entry, Interface};
+
+/// The span of each [`Loc`].
+#[derive(Default)]
+pub struct Spans(Vec<Span>);
+
+impl Spans {
+    pub fn get(&self, loc: Loc) -> Span {
+        self.0[loc.0 as usize]
+    }
+
+    /// `file:line`.
+    pub fn describe(&self, loc: Loc) -> String {
+        let span = self.get(loc).unwrap();
+        format!("{}:{}", span.file(), span.line())
+    }
+}
+
+/// Lowers a module and the libraries that it imports.
+pub fn program(linked: &Linked, interface: &Interface, errors: &mut Errors) -> (Program, Spans) {
+    let mut spans = Spans::default();
+    let mut root = Lowering { module: ModuleId::ROOT, spans: &mut spans, errors };
+    let loc = root.loc(linked.root.syntax.ident.span());
+    let mut modules = vec![root.module(&linked.root)];
+    let init = interface.init.as_ref().map(|init| ast::Init {
+        function: root.ident_path(&init.name),
+        returns_tuple: init.returns_tuple,
+        type_names: init.groups.clone(),
+    });
+    let entries = interface.entries.iter().filter_map(|entry| root.entry(entry)).collect();
+
+    // A library's own expansion has reported its errors.
+    let errors = &mut Errors::default();
+    for library in &linked.libraries {
+        let module = ModuleId(modules.len());
+        modules.push(Lowering { module, spans: &mut spans, errors }.module(library));
+    }
+    (Program { loc, modules, init, entries }, spans)
+}
+
+struct Lowering<'a> {
+    module: ModuleId,
+    spans: &'a mut Spans,
+    errors: &'a mut Errors,
+}
+
+impl Lowering<'_> {
+    fn entry(&mut self, entry: &Entry) -> Option<ast::Entry> {
+        let arguments = entry.arguments.iter().map(|argument| match argument {
+            Argument::State(group) => Some(ast::Argument::State(*group)),
+            Argument::Input(ident, ty) => {
+                Some(ast::Argument::Input(name(ident), self.tensor_type(ty, ident.span())))
+            }
+            Argument::Invalid(_) => None,
+        });
+        let arguments = arguments.collect::<Option<_>>()?;
+        let function = self.ident_path(&entry.name);
+        Some(ast::Entry { function, training: entry.training, arguments })
+    }
+
+    fn loc(&mut self, span: Span) -> Loc {
+        self.spans.0.push(span);
+        Loc(self.spans.0.len() as u32 - 1)
+    }
+
+    fn ident_path(&mut self, ident: &syn::Ident) -> Path {
+        Path { segments: vec![name(ident)], loc: self.loc(ident.span()) }
+    }
+
+    fn path(&mut self, path: &syn::Path) -> Path {
+        let span = path.segments.last().map_or_else(Span::call_site, |last| last.ident.span());
+        let segments = path.segments.iter().map(|segment| name(&segment.ident)).collect();
+        Path { segments, loc: self.loc(span) }
+    }
+
+    /// Reports that `what` is outside the subset, and what to write instead.
+    fn refuse(&mut self, syntax: impl ToTokens, what: &str, help: &str) {
+        self.errors.on(syntax, with_help(format_args!("a model cannot contain {what}"), help));
+    }
+
+    /// Refuses conditional compilation, which rustc applies only after the macro has run.
+    fn attributes(&mut self, attributes: &[syn::Attribute]) {
+        for attribute in attributes.iter().filter(|attribute| attribute.path().is_ident("cfg")) {
+            self.refuse(attribute, "`#[cfg]`", "put the condition on the whole module");
+        }
+    }
+}
+
+fn name(ident: &syn::Ident) -> Name {
+    ident.unraw().to_string().into()
+}
+
+fn member(member: &syn::Member) -> Name {
+    match member {
+        syn::Member::Named(ident) => name(ident),
+        syn::Member::Unnamed(index) => index.index.to_string().into(),
+    }
+}

@@ -1,0 +1,34 @@
+//! The arguments of the attribute: `#[model(precision = bf16)]`.
+
+use proc_macro2::TokenStream;
+use syn::parse::Parser;
+use tensorweld_ir::Precision;
+
+use crate::error::Errors;
+
+pub struct Options {
+    pub precision: Precision,
+}
+
+impl Options {
+    pub fn parse(arguments: TokenStream, errors: &mut Errors) -> Self {
+        let mut precision = Precision::F32;
+        let parser = syn::meta::parser(|option| {
+            if !option.path.is_ident("precision") {
+                return Err(option.error("unknown option; `#[model]` takes `precision`"));
+            }
+            let value: syn::Ident = option.value()?.parse()?;
+            precision = match value.to_string().as_str() {
+                "f32" => Precision::F32,
+                "tf32" => Precision::Tf32,
+                "bf16" => Precision::Bf16,
+                _ => return Err(syn::Error::new(value.span(), "expected `f32`, `tf32` or `bf16`")),
+            };
+            Ok(())
+        });
+        if let Err(error) = parser.parse2(arguments) {
+            errors.push(error);
+        }
+        Self { precision }
+    }
+}

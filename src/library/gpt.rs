@@ -1,0 +1,139 @@
+/// A decoder-only transformer in the manner of GPT-2.
+#[tensorweld::model]
+pub mod gpt {
+    use tensorweld::nn::{Dropout, Embedding, LayerNorm, Linear};
+    use tensorweld::prelude::*;
+
+    /// The size of a [`Gpt`].
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    pub struct Config {
+        /// How many different tokens there are.
+        pub vocab: usize,
+        /// The most positions in a sequence.
+        pub context: usize,
+        /// How many blocks there are.
+        pub layers: usize,
+        /// How many heads attention has.
+        pub heads: usize,
+        /// The width of the residual stream, a multiple of `heads`.
+        pub width: usize,
+        /// The dropout on the embeddings and on each residual branch.
+        pub dropout: f64,
+    }
+
+    /// The network. Its output layer shares the token embedding's weight.
+    #[derive(Clone, Debug)]
+    #[non_exhaustive]
+    pub struct Gpt {
+        /// A vector for each token.
+        pub tokens: Embedding,
+        /// A vector for each position.
+        pub positions: Embedding,
+        /// Applied to their sum.
+        pub dropout: Dropout,
+        /// The layers, first to last.
+        pub blocks: Vec<Block>,
+        /// The norm before the output layer.
+        pub norm: LayerNorm,
+    }
+
+    impl Gpt {
+        /// A network whose weights start normal with a deviation of 0.02, and whose biases are zero.
+        pub fn new(config: Config) -> Self {
+            Self {
+                tokens: Embedding::from_param(normal(config.vocab, config.width)),
+                positions: Embedding::from_param(normal(config.context, config.width)),
+                dropout: Dropout::new(config.dropout),
+                blocks: (0..config.layers).map(|_| Block::new(config)).collect(),
+                norm: LayerNorm::new(config.width),
+            }
+        }
+
+        /// Maps ids `[batch, length]` to the final hidden states `[batch, length, width]`.
+        pub fn hidden(&self, ids: Tensor) -> Tensor {
+            let positions = self.positions.weight.get().narrow(0, 0, ids.size(1));
+            let x = self.dropout.forward(self.tokens.forward(ids) + positions);
+            self.norm.forward(self.blocks.iter().fold(x, |x, block| block.forward(x)))
+        }
+
+        /// Maps hidden states `[.., width]` to logits `[.., vocab]`.
+        pub fn logits(&self, hidden: Tensor) -> Tensor {
+            hidden.linear(self.tokens.weight.get(), None)
+        }
+
+        /// Maps ids `[batch, length]` to the next token's logits `[batch, length, vocab]`.
+        pub fn forward(&self, ids: Tensor) -> Tensor {
+            self.logits(self.hidden(ids))
+        }
+
+        /// The mean cross-entropy of predicting `targets` from `ids`, both `[batch, length]`.
+        pub fn loss(&self, ids: Tensor, targets: Tensor) -> Tensor {
+            self.forward(ids).flatten(0, 1).cross_entropy(targets.flatten(0, 1))
+        }
+    }
+
+    /// Causal self-attention and a feed-forward network, each after a norm.
+    #[derive(Clone, Debug)]
+    #[non_exhaustive]
+    pub struct Block {
+        /// How many heads attention has.
+        pub heads: usize,
+        /// The norm before attention.
+        pub norm1: LayerNorm,
+        /// The norm before the feed-forward network.
+        pub norm2: LayerNorm,
+        /// Makes the queries, keys and values, side by side.
+        pub qkv: Linear,
+        /// Mixes the heads' results.
+        pub proj: Linear,
+        /// Widens four times.
+        pub up: Linear,
+        /// Narrows again.
+        pub down: Linear,
+        /// Applied to each branch before it is added.
+        pub dropout: Dropout,
+    }
+
+    impl Block {
+        /// One layer of a [`Gpt`].
+        pub fn new(config: Config) -> Self {
+            let Config { heads, width, .. } = config;
+            assert!(
+                heads > 0 && width.is_multiple_of(heads),
+                "a width of {width} does not divide into {heads} heads"
+            );
+            Self {
+                heads,
+                norm1: LayerNorm::new(width),
+                norm2: LayerNorm::new(width),
+                qkv: linear(width, 3 * width),
+                proj: linear(width, width),
+                up: linear(width, 4 * width),
+                down: linear(4 * width, width),
+                dropout: Dropout::new(config.dropout),
+            }
+        }
+
+        /// Maps `[batch, length, width]` to the same shape.
+        pub fn forward(&self, x: Tensor) -> Tensor {
+            let x = x + self.dropout.forward(self.attend(self.norm1.forward(x)));
+            let wide = self.up.forward(self.norm2.forward(x)).gelu_tanh();
+            x + self.dropout.forward(self.down.forward(wide))
+        }
+
+        fn attend(&self, x: Tensor) -> Tensor {
+            let parts = self.qkv.forward(x).chunk(3, -1);
+            let heads = |part: usize| parts[part].unflatten(-1, (self.heads, -1)).transpose(1, 2);
+            let mixed = heads(0).causal_attention(heads(1), heads(2));
+            self.proj.forward(mixed.transpose(1, 2).flatten(2, 3))
+        }
+    }
+
+    fn normal(rows: usize, columns: usize) -> Param {
+        Param::new(Tensor::randn((rows, columns)) * 0.02)
+    }
+
+    fn linear(inputs: usize, outputs: usize) -> Linear {
+        Linear::from_params(normal(outputs, inputs), Some(Param::new(Tensor::zeros(outputs))))
+    }
+}
