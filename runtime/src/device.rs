@@ -24,7 +24,7 @@ impl Device {
     /// The NVIDIA GPU with this number, counting from zero.
     pub fn cuda(ordinal: usize) -> Result<Device> {
         #[cfg(feature = "cuda")]
-        let backend = crate::cuda::open(ordinal).map(|backend| Device(backend));
+        let backend = crate::cuda::open(ordinal).map(Device);
         #[cfg(not(feature = "cuda"))]
         let backend = Err(Error::device("tensorweld was built without its `cuda` feature"));
         backend.map_err(|error| error.during(format_args!("cuda:{ordinal} cannot be used")))
@@ -58,11 +58,11 @@ impl Device {
         Device(Arc::new(Cpu::new(Ok(threads))))
     }
 
-    /// A stand-in for a GPU, which runs the portable tier's CUDA C on the host.
+    /// A new stand-in for a GPU with this much memory. It runs the portable tier on the host.
     #[cfg(feature = "emulation")]
     #[doc(hidden)]
-    pub fn emulated_cuda() -> Result<Device> {
-        crate::cuda::open_emulated().map(|backend| Device(backend))
+    pub fn emulated_cuda(memory_bytes: usize) -> Result<Device> {
+        crate::cuda::open_emulated(memory_bytes).map(Device)
     }
 
     pub(crate) fn backend(&self) -> &dyn Backend {

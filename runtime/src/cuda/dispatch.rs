@@ -1,0 +1,91 @@
+//! Filling in a routine's launches for one frame.
+
+use tensorweld_ir::plan::{Argument, Location, TensorMap};
+
+use super::code::Step;
+use super::driver::{Dispatch, Driver, Tiling};
+use crate::backend::Frame;
+use crate::{Error, Result};
+
+const MOST_BLOCKS: i64 = i32::MAX as i64;
+const TENSOR_MAP_ALIGNMENT: usize = 64;
+
+/// The launches that have any blocks, and the place of each among `steps`.
+pub(super) fn dispatches(
+    driver: &dyn Driver,
+    steps: &[Step],
+    frame: &Frame,
+) -> Result<(Vec<Dispatch>, Vec<usize>)> {
+    let (mut dispatches, mut places) = (Vec::new(), Vec::new());
+    for (place, step @ Step { launch, function }) in steps.iter().enumerate() {
+        let blocks = frame.sizes.eval(launch.blocks);
+        if blocks > MOST_BLOCKS {
+            return Err(step.blame(Error::input(format!("{blocks} blocks are too many for a GPU"))));
+        } else if blocks > 0 {
+            dispatches.push(Dispatch {
+                function: *function,
+                blocks: blocks as u32,
+                threads: launch.threads,
+                shared_bytes: launch.shared_bytes,
+                cluster: launch.cluster,
+                // What a kernel does before its wait is safe only after its planned predecessor.
+                early: launch.dependent && places.last().is_some_and(|last| last + 1 == place),
+                parameter: step.parameter(driver, frame)?,
+            });
+            places.push(place);
+        }
+    }
+    Ok((dispatches, places))
+}
+
+impl Step {
+    /// The arguments, laid out as C lays out a struct of them.
+    pub fn parameter(&self, driver: &dyn Driver, frame: &Frame) -> Result<Vec<u8>> {
+        let (mut bytes, mut alignment) = (Vec::new(), 1);
+        let mut push = |field: &[u8], aligned: usize| {
+            bytes.resize(bytes.len().next_multiple_of(aligned), 0);
+            bytes.extend_from_slice(field);
+            alignment = aligned.max(alignment);
+        };
+        for argument in &self.launch.arguments {
+            match argument {
+                Argument::Pointer(at) => push(&(frame.address(*at) as u64).to_ne_bytes(), 8),
+                Argument::Fault => push(&(frame.fault as u64).to_ne_bytes(), 8),
+                Argument::Integer(value) => push(&frame.sizes.eval(*value).to_ne_bytes(), 8),
+                Argument::TensorMap(map) => {
+                    let map = driver.tensor_map(&tiling(map, frame)).map_err(|e| self.blame(e))?;
+                    push(&map, TENSOR_MAP_ALIGNMENT);
+                }
+            }
+        }
+        bytes.resize(bytes.len().max(1).next_multiple_of(alignment), 0);
+        Ok(bytes)
+    }
+
+    /// Whether it is given an input or a result, whose addresses change from call to call.
+    pub fn touches_arguments(&self) -> bool {
+        self.launch.arguments.iter().any(|argument| match argument {
+            Argument::Pointer(location) | Argument::TensorMap(TensorMap { location, .. }) => {
+                matches!(location, Location::Input(_) | Location::Output(_))
+            }
+            Argument::Fault | Argument::Integer(_) => false,
+        })
+    }
+
+    pub fn blame(&self, error: Error) -> Error {
+        error.during(format_args!("kernel `{}`", self.launch.function))
+    }
+}
+
+fn tiling<'a>(map: &'a TensorMap, frame: &Frame) -> Tiling<'a> {
+    // The driver refuses an empty tensor, of which a kernel reads nothing anyway.
+    let at_least = |least: usize| move |&value| frame.sizes.count(value).max(least) as u64;
+    Tiling {
+        address: frame.address(map.location) + frame.sizes.count(map.offset_bytes),
+        dtype: map.dtype,
+        sizes: map.sizes.iter().map(at_least(1)).collect(),
+        stride_bytes: map.stride_bytes.iter().map(at_least(16)).collect(),
+        tile: &map.tile,
+        swizzle_bytes: map.swizzle_bytes,
+    }
+}

@@ -1,0 +1,78 @@
+//! Running one model's routines on its stream.
+
+use std::sync::Arc;
+
+use super::code::Code;
+use super::dispatch::dispatches;
+use super::replay::Replays;
+use super::staging::Staging;
+use super::stream::{Event, Stream};
+use crate::Result;
+use crate::backend::{Address, Executor, Frame, LaunchProfile, RoutineId};
+use crate::memory::Memory;
+
+pub(super) struct CudaExecutor {
+    /// None if kernels are launched one by one.
+    replays: Option<Replays>,
+    staging: Vec<Staging>,
+    code: Arc<Code>,
+    stream: Arc<Stream>,
+    memory: Arc<Memory>,
+}
+
+impl CudaExecutor {
+    pub fn new(code: Arc<Code>, stream: Arc<Stream>, memory: Arc<Memory>, graphs: bool) -> Self {
+        let staging = code.plan.entries.iter().map(|_| Staging::default()).collect();
+        CudaExecutor { replays: graphs.then(Replays::default), staging, code, stream, memory }
+    }
+}
+
+impl Executor for CudaExecutor {
+    fn stage(
+        &mut self,
+        entry: usize,
+        inputs: &[Option<&[u8]>],
+        addresses: &mut [Address],
+    ) -> Result<()> {
+        self.staging[entry].stage(&self.memory, inputs, addresses)
+    }
+
+    unsafe fn run(&mut self, routine: RoutineId, frame: &Frame) -> Result<()> {
+        let (steps, driver) = (&routine.of(&self.code.plan).steps, &*self.stream.driver);
+        if let (RoutineId::Entry(entry), Some(replays)) = (routine, &mut self.replays) {
+            // SAFETY: the contract is the same.
+            return unsafe { replays.run(&self.stream, entry, steps, frame) };
+        }
+        let (dispatches, places) = dispatches(driver, steps, frame)?;
+        for (mut dispatch, place) in dispatches.into_iter().zip(places) {
+            // With nothing overlapped, these launches are a reference for the graph.
+            dispatch.early = false;
+            // SAFETY: the parameter was made from the frame, which the caller vouches for.
+            unsafe { driver.launch(self.stream.id, &dispatch) }
+                .map_err(|e| steps[place].blame(e))?;
+        }
+        Ok(())
+    }
+
+    unsafe fn profile(&mut self, routine: RoutineId, frame: &Frame) -> Result<Vec<LaunchProfile>> {
+        let (steps, driver) = (&routine.of(&self.code.plan).steps, &self.stream.driver);
+        let (mut dispatches, places) = dispatches(&**driver, steps, frame)?;
+        let marks: Vec<Event> =
+            (0..=places.len()).map(|_| Event::new(driver, true)).collect::<Result<_>>()?;
+        driver.record(marks[0].id, self.stream.id)?;
+        for ((dispatch, &place), end) in dispatches.iter_mut().zip(&places).zip(&marks[1..]) {
+            dispatch.early = false;
+            // SAFETY: the parameter was made from the frame, which the caller vouches for.
+            unsafe { driver.launch(self.stream.id, dispatch) }
+                .and_then(|()| driver.record(end.id, self.stream.id))
+                .map_err(|error| steps[place].blame(error))?;
+        }
+        let timed = |(&place, pair): (&usize, &[Event])| {
+            let (step, launch) = (&steps[place], &steps[place].launch);
+            driver.wait(pair[1].id).map_err(|error| step.blame(error))?;
+            let microseconds = driver.microseconds_between(pair[0].id, pair[1].id)?;
+            Ok(LaunchProfile::new(&launch.function, microseconds, &launch.cost, frame.sizes))
+        };
+        places.iter().zip(marks.windows(2)).map(timed).collect()
+    }
+}

@@ -1,0 +1,301 @@
+//! NVIDIA's driver. Only what CUDA 12.4 has is called.
+
+mod graph;
+mod library;
+
+use std::ffi::{CStr, CString, c_void};
+use std::{mem, ptr};
+
+use cudarc::driver::sys::{
+    self, CUdevice_attribute as DeviceAttribute, CUlaunchAttributeID as LaunchAttribute,
+    CUtensorMapDataType as MapType, CUtensorMapSwizzle as Swizzle,
+};
+use tensorweld_nvrtc::{Architecture, Cache, Nvrtc};
+
+pub(crate) use self::library::gpu_is_present;
+use self::library::{Loaded, call, check};
+use super::driver::{
+    Dispatch, Driver, EventId, FunctionId, Graph, ModuleId, StreamId, Tiling, Unit,
+};
+use crate::backend::Address;
+use crate::{Error, Result};
+
+const OLDEST_CAPABILITY: u32 = 80;
+
+pub(super) struct Nvidia {
+    pub name: String,
+    capability: u32,
+    context: Context,
+    library: &'static Loaded,
+}
+
+/// A GPU's primary context, which is kept until the process ends.
+#[derive(Clone, Copy)]
+struct Context(usize);
+
+impl Context {
+    /// Any thread may call, and another library may have changed its context since it last did.
+    fn enter(self) -> Result<()> {
+        // SAFETY: the context is never released.
+        unsafe { call!(cuCtxSetCurrent(self.0 as _)) }
+    }
+}
+
+impl Nvidia {
+    pub fn open(ordinal: usize) -> Result<Nvidia> {
+        let library = library::load()?;
+        if ordinal >= library.gpus {
+            return Err(Error::device(match library.gpus {
+                0 => "the NVIDIA driver sees no GPU".to_owned(),
+                gpus => format!("the last GPU that the driver sees is cuda:{}", gpus - 1),
+            }));
+        }
+        let (mut device, mut major, mut minor, mut name) = (0, 0, 0, [0u8; 256]);
+        // SAFETY: each pointer is to a local of the type and length that the driver writes.
+        unsafe {
+            call!(cuDeviceGet(&mut device, ordinal as i32))?;
+            call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
+            for (value, attribute) in [
+                (&mut major, DeviceAttribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+                (&mut minor, DeviceAttribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+            ] {
+                call!(cuDeviceGetAttribute(value, attribute, device))?;
+            }
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+        let capability = (major * 10 + minor) as u32;
+        if capability < OLDEST_CAPABILITY {
+            return Err(Error::device(format!(
+                "{name} has compute capability {major}.{minor}, but 8.0 (Ampere) or later is needed"
+            )));
+        }
+        let mut context = ptr::null_mut();
+        // SAFETY: the device is one of the driver's.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
+        Ok(Nvidia { name: name.into(), capability, context: Context(context as usize), library })
+    }
+}
+
+/// Calls the driver in this GPU's context, with arguments that the method's contract makes valid.
+macro_rules! in_context {
+    ($gpu:ident, $($call:tt)*) => {
+        // SAFETY: handles are live, as `Driver` requires; pointers are to locals that outlive the
+        // call, or to memory that the caller of an unsafe method vouches for.
+        $gpu.context.enter().and_then(|()| unsafe { call!($($call)*) })
+    };
+}
+
+// A handle fails to be destroyed only once its context has failed, which later calls report.
+impl Driver for Nvidia {
+    fn capability(&self) -> u32 {
+        self.capability
+    }
+
+    fn runs(&self, architecture: Architecture) -> bool {
+        architecture.runs_on(self.capability)
+    }
+
+    fn compile(&self, units: &[Unit], architecture: Architecture) -> Result<Vec<Vec<u8>>> {
+        let sources: Vec<&str> = units.iter().map(|unit| unit.source).collect();
+        let compiled = Nvrtc::find()
+            .and_then(|nvrtc| nvrtc.compile_all(&sources, architecture, Cache::of_user().as_ref()))
+            .map_err(|error| Error::device(error.to_string()))?;
+        Ok(compiled.into_iter().map(|unit| unit.image).collect())
+    }
+
+    fn load_module(&self, image: &[u8]) -> Result<ModuleId> {
+        // Embedded bytes have no alignment, but a cubin's headers need it and PTX must end in zero.
+        let mut words = vec![0u64; image.len() / 8 + 1];
+        // SAFETY: the words have room for the image.
+        unsafe { image.as_ptr().copy_to(words.as_mut_ptr().cast(), image.len()) };
+        let mut module = ptr::null_mut();
+        in_context!(self, cuModuleLoadData(&mut module, words.as_ptr().cast()))?;
+        Ok(ModuleId(module as usize))
+    }
+
+    fn unload_module(&self, module: ModuleId) {
+        let _ = in_context!(self, cuModuleUnload(module.0 as _));
+    }
+
+    fn function(&self, module: ModuleId, name: &str, shared_bytes: u32) -> Result<FunctionId> {
+        let name = CString::new(name).map_err(|error| Error::device(error.to_string()))?;
+        let mut function = ptr::null_mut();
+        in_context!(self, cuModuleGetFunction(&mut function, module.0 as _, name.as_ptr()))?;
+        // Static shared memory counts towards the 48 KB that need no asking, so always ask.
+        if shared_bytes > 0 {
+            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            in_context!(self, cuFuncSetAttribute(function, limit, shared_bytes as i32)).map_err(
+                |error| error.during(format_args!("{shared_bytes} bytes of shared memory")),
+            )?;
+        }
+        Ok(FunctionId(function as usize))
+    }
+
+    fn tensor_map(&self, tiling: &Tiling) -> Result<[u8; 128]> {
+        let rank = tiling.sizes.len();
+        if !(1..=5).contains(&rank)
+            || (tiling.tile.len(), tiling.stride_bytes.len() + 1) != (rank, rank)
+        {
+            return Err(Error::device("a tensor map's sizes, strides and tile disagree"));
+        }
+        // Elements are only copied, so their size is all that matters.
+        let element = match tiling.dtype.size() {
+            1 => MapType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            2 => MapType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            4 => MapType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+            _ => MapType::CU_TENSOR_MAP_DATA_TYPE_UINT64,
+        };
+        let swizzle = match tiling.swizzle_bytes {
+            32 => Swizzle::CU_TENSOR_MAP_SWIZZLE_32B,
+            64 => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+            128 => Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            _ => Swizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
+        };
+        let mut map = sys::CUtensorMap { opaque: [0; 16] };
+        in_context!(
+            self,
+            cuTensorMapEncodeTiled(
+                &mut map,
+                element,
+                rank as u32,
+                tiling.address as *mut c_void,
+                tiling.sizes.as_ptr(),
+                tiling.stride_bytes.as_ptr(),
+                tiling.tile.as_ptr(),
+                [1; 5].as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                swizzle,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        )?;
+        Ok(std::array::from_fn(|byte| map.opaque[byte / 8].to_ne_bytes()[byte % 8]))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Address> {
+        let mut address = 0;
+        in_context!(self, cuMemAlloc_v2(&mut address, bytes))?;
+        Ok(address as Address)
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<Address> {
+        let mut pointer = ptr::null_mut();
+        in_context!(self, cuMemHostAlloc(&mut pointer, bytes, 0))?;
+        Ok(pointer.expose_provenance())
+    }
+
+    unsafe fn free(&self, address: Address) {
+        let _ = in_context!(self, cuMemFree_v2(address as u64));
+    }
+
+    unsafe fn free_pinned(&self, address: Address) {
+        let _ = in_context!(self, cuMemFreeHost(address as *mut c_void));
+    }
+
+    fn create_stream(&self) -> Result<StreamId> {
+        let (mut stream, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
+        in_context!(self, cuStreamCreate(&mut stream, flags as u32))?;
+        Ok(StreamId(stream as usize))
+    }
+
+    fn destroy_stream(&self, stream: StreamId) {
+        let _ = in_context!(self, cuStreamDestroy_v2(stream.0 as _));
+    }
+
+    fn synchronize(&self, stream: StreamId) -> Result<()> {
+        in_context!(self, cuStreamSynchronize(stream.0 as _))
+    }
+
+    fn create_event(&self, timed: bool) -> Result<EventId> {
+        let flags = if timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 };
+        let mut event = ptr::null_mut();
+        in_context!(self, cuEventCreate(&mut event, flags))?;
+        Ok(EventId(event as usize))
+    }
+
+    fn destroy_event(&self, event: EventId) {
+        let _ = in_context!(self, cuEventDestroy_v2(event.0 as _));
+    }
+
+    fn record(&self, event: EventId, stream: StreamId) -> Result<()> {
+        in_context!(self, cuEventRecord(event.0 as _, stream.0 as _))
+    }
+
+    fn hold(&self, stream: StreamId, event: EventId) -> Result<()> {
+        in_context!(self, cuStreamWaitEvent(stream.0 as _, event.0 as _, 0))
+    }
+
+    fn wait(&self, event: EventId) -> Result<()> {
+        in_context!(self, cuEventSynchronize(event.0 as _))
+    }
+
+    fn microseconds_between(&self, start: EventId, end: EventId) -> Result<f64> {
+        self.context.enter()?;
+        let mut milliseconds = 0.0;
+        // SAFETY: both events are live.
+        let status = unsafe { (self.library.elapsed)(&mut milliseconds, start.0 as _, end.0 as _) };
+        check(status, "cuEventElapsedTime").map(|()| f64::from(milliseconds) * 1e3)
+    }
+
+    unsafe fn upload(&self, stream: StreamId, to: Address, from: &[u8]) -> Result<()> {
+        let (source, bytes) = (from.as_ptr().cast(), from.len());
+        in_context!(self, cuMemcpyHtoDAsync_v2(to as u64, source, bytes, stream.0 as _))
+    }
+
+    unsafe fn download(&self, stream: StreamId, to: &mut [u8], from: Address) -> Result<()> {
+        let (target, bytes) = (to.as_mut_ptr().cast(), to.len());
+        in_context!(self, cuMemcpyDtoHAsync_v2(target, from as u64, bytes, stream.0 as _))?;
+        self.synchronize(stream)
+    }
+
+    unsafe fn launch(&self, stream: StreamId, dispatch: &Dispatch) -> Result<()> {
+        let early = attribute(
+            LaunchAttribute::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            |value| {
+                value.programmaticStreamSerializationAllowed = 1;
+            },
+        );
+        let mut attributes: Vec<_> =
+            cluster(dispatch).into_iter().chain(dispatch.early.then_some(early)).collect();
+        let config = sys::CUlaunchConfig {
+            gridDimX: dispatch.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: dispatch.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: dispatch.shared_bytes,
+            hStream: stream.0 as _,
+            attrs: if attributes.is_empty() { ptr::null_mut() } else { attributes.as_mut_ptr() },
+            numAttrs: attributes.len() as u32,
+        };
+        let (function, mut parameter) = (dispatch.function.0 as _, parameter(dispatch));
+        in_context!(self, cuLaunchKernelEx(&config, function, &mut parameter, ptr::null_mut()))
+    }
+
+    fn graph(&self, dispatches: &[Dispatch]) -> Result<Box<dyn Graph>> {
+        Ok(Box::new(graph::Chain::new(self.context, dispatches)?))
+    }
+}
+
+/// The driver only reads through this.
+fn parameter(dispatch: &Dispatch) -> *mut c_void {
+    dispatch.parameter.as_ptr().cast_mut().cast()
+}
+
+fn cluster(dispatch: &Dispatch) -> Option<sys::CUlaunchAttribute> {
+    let attribute = attribute(LaunchAttribute::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, |value| {
+        (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (dispatch.cluster, 1, 1);
+    });
+    (dispatch.cluster > 1).then_some(attribute)
+}
+
+fn attribute(
+    id: LaunchAttribute,
+    set: impl FnOnce(&mut sys::CUlaunchAttributeValue),
+) -> sys::CUlaunchAttribute {
+    // SAFETY: any bytes are a valid union.
+    let mut value = unsafe { mem::zeroed() };
+    set(&mut value);
+    sys::CUlaunchAttribute { id, pad: [0; 4], value }
+}

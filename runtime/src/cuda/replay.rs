@@ -1,0 +1,103 @@
+//! A model's graphs, kept for the sizes that it has met most recently.
+
+use super::code::Step;
+use super::dispatch::dispatches;
+use super::driver::{Dispatch, Driver, Graph};
+use super::stream::Stream;
+use crate::Result;
+use crate::backend::{Address, Frame};
+
+const CAPACITY: usize = 32;
+
+/// A loop that holds each result until it has the next alternates between two sets of addresses.
+/// With a graph for each it never has to update one.
+const GRAPHS_PER_SIZES: usize = 2;
+
+/// Most recently used first.
+#[derive(Default)]
+pub(super) struct Replays(Vec<Replay>);
+
+/// An entry point's graph for one set of sizes. The addresses of state never change.
+struct Replay {
+    entry: usize,
+    sizes: Vec<i64>,
+    inputs: Vec<Address>,
+    outputs: Vec<Address>,
+    arena: Address,
+    dispatches: Vec<Dispatch>,
+    /// The step that each dispatch was made from.
+    places: Vec<usize>,
+    /// The dispatches that are given an input or a result.
+    movable: Vec<usize>,
+    /// None if there is nothing to launch.
+    graph: Option<Box<dyn Graph>>,
+}
+
+impl Replays {
+    /// # Safety
+    /// As for [`Executor::run`](crate::backend::Executor::run).
+    pub unsafe fn run(
+        &mut self,
+        stream: &Stream,
+        entry: usize,
+        steps: &[Step],
+        frame: &Frame,
+    ) -> Result<()> {
+        let same_sizes =
+            |replay: &Replay| replay.entry == entry && replay.sizes == frame.sizes.values;
+        match self.0.iter().position(|replay| same_sizes(replay) && replay.has_addresses(frame)) {
+            Some(index) => self.0[..=index].rotate_right(1),
+            None => {
+                let mut similar = (0..self.0.len()).filter(|&index| same_sizes(&self.0[index]));
+                // It is out of the cache while it changes, so a failure leaves nothing half made.
+                let replay = match similar.nth(GRAPHS_PER_SIZES - 1) {
+                    Some(index) => self.0.remove(index).moved(&*stream.driver, steps, frame)?,
+                    None => Replay::new(&*stream.driver, entry, steps, frame)?,
+                };
+                self.0.truncate(CAPACITY - 1);
+                self.0.insert(0, replay);
+            }
+        }
+        // SAFETY: the graph has the frame's sizes and addresses.
+        self.0[0].graph.as_mut().map_or(Ok(()), |graph| unsafe { graph.replay(stream.id) })
+    }
+}
+
+impl Replay {
+    fn new(driver: &dyn Driver, entry: usize, steps: &[Step], frame: &Frame) -> Result<Replay> {
+        let (dispatches, places) = dispatches(driver, steps, frame)?;
+        Ok(Replay {
+            entry,
+            sizes: frame.sizes.values.to_vec(),
+            inputs: frame.inputs.to_vec(),
+            outputs: frame.outputs.to_vec(),
+            arena: frame.arena,
+            graph: (!dispatches.is_empty()).then(|| driver.graph(&dispatches)).transpose()?,
+            movable: (0..places.len()).filter(|&i| steps[places[i]].touches_arguments()).collect(),
+            dispatches,
+            places,
+        })
+    }
+
+    fn has_addresses(&self, frame: &Frame) -> bool {
+        self.arena == frame.arena && self.inputs == frame.inputs && self.outputs == frame.outputs
+    }
+
+    /// The same graph with the frame's addresses.
+    fn moved(mut self, driver: &dyn Driver, steps: &[Step], frame: &Frame) -> Result<Replay> {
+        if self.arena != frame.arena {
+            return Replay::new(driver, self.entry, steps, frame);
+        }
+        for &index in &self.movable {
+            let (step, dispatch) = (&steps[self.places[index]], &mut self.dispatches[index]);
+            let parameter = step.parameter(driver, frame)?;
+            if let Some(graph) = self.graph.as_mut().filter(|_| parameter != dispatch.parameter) {
+                dispatch.parameter = parameter;
+                graph.update(index, dispatch).map_err(|error| step.blame(error))?;
+            }
+        }
+        self.inputs.copy_from_slice(frame.inputs);
+        self.outputs.copy_from_slice(frame.outputs);
+        Ok(self)
+    }
+}
