@@ -113,6 +113,9 @@ pub enum Op {
     },
     /// Its input, in a buffer of its own. Only the scheduler makes these.
     Copy,
+    /// `[strips, cols]`, whose rows add up to the sum of its input's rows. Only the scheduler
+    /// makes these.
+    StripSums,
     /// Its input, with no gradient. Gone once recording ends, like `Rule`.
     Detach,
     /// Its first input, whose gradient goes to the other inputs by this rule of the recorder's.

@@ -9,6 +9,8 @@ mod dim;
 mod dtype;
 mod expr;
 pub mod graph;
+#[cfg(feature = "compiler")]
+pub mod interpret;
 pub mod kernel;
 pub mod plan;
 pub mod record;

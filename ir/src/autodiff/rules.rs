@@ -80,6 +80,7 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
         | Op::Iota
         | Op::Random { .. }
         | Op::Check { .. }
+        | Op::StripSums
         | Op::Detach => Vec::new(),
     };
     Ok(gradients.into_iter().map(Some).collect())

@@ -14,6 +14,8 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use std::ops::{Add, Mul, Neg, Sub};
 use std::sync::{LazyLock, Mutex, PoisonError};
 
+#[cfg(feature = "compiler")]
+pub(crate) use divide::gcd;
 use rustc_hash::{FxBuildHasher, FxHashSet};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 

@@ -1,15 +1,115 @@
 //! From graphs to kernels and a plan, once per target.
+//!
+//! Each graph is [lowered](lower) to what the target has kernels for. [`layout`] places the values
+//! that must be in memory, [`group`] gives every value a home kernel, and [`cut`] decides which
+//! others are stored rather than recomputed. [`task`] describes the kernels, [`order`] sorts them
+//! into waves and [`arena`] packs their temporaries.
 
+mod arena;
+mod body;
+mod cut;
+mod derived;
+mod group;
+mod index;
+mod layout;
+mod lower;
+mod order;
 mod target;
+mod task;
 
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
 pub use target::Target;
 
-use crate::kernel::Kernel;
-use crate::plan::{Plan, Wave};
+use crate::graph::{Graph, Module};
+use crate::kernel::{Access, Kernel};
+use crate::plan::{Call, Location, Plan, Routine, Wave};
+use group::Groups;
+use layout::{Layout, Storage};
+use task::Task;
 
 /// A module's distinct kernels and the plan that calls them.
 #[derive(Clone, Debug)]
 pub struct Schedule {
     pub kernels: Vec<Kernel>,
     pub plan: Plan<Wave>,
+}
+
+/// Fuses and orders everything that `module` computes.
+pub fn schedule(module: &Module, target: &dyn Target) -> Schedule {
+    let derived = derived::derive(module);
+    let mut scheduler = Scheduler { target, kernels: Vec::new(), numbers: FxHashMap::default() };
+    let plan = Plan {
+        entries: derived.entries.iter().map(|graph| scheduler.routine(graph)).collect(),
+        inits: module.inits.iter().map(|graph| scheduler.routine(graph)).collect(),
+        refresh: scheduler.routine(&derived.refresh),
+        derived: derived.states,
+    };
+    Schedule { kernels: scheduler.kernels, plan }
+}
+
+struct Scheduler<'t> {
+    target: &'t dyn Target,
+    kernels: Vec<Kernel>,
+    numbers: FxHashMap<Kernel, usize>,
+}
+
+impl Scheduler<'_> {
+    fn routine(&mut self, graph: &Graph) -> Routine<Wave> {
+        let graph = lower::lower(graph, self.target);
+        // State is updated in place, except where that turns out to overwrite what is still needed.
+        let mut staged = BTreeSet::new();
+        loop {
+            let mut layout = Layout::new(graph.clone(), &staged, self.target);
+            let groups = Groups::new(&mut layout, self.target);
+            cut::choose_stores(&mut layout, &groups, self.target);
+            let tasks = task::describe(&mut layout, &groups);
+            match order::waves(&tasks, &layout.storage) {
+                Ok(waves) => return self.assemble(&layout.storage, &tasks, &waves),
+                Err(states) => {
+                    assert!(!states.is_subset(&staged), "the kernels depend on each other");
+                    staged.extend(states);
+                }
+            }
+        }
+    }
+
+    fn assemble(
+        &mut self,
+        storage: &[Storage],
+        tasks: &[Task],
+        waves: &[Vec<usize>],
+    ) -> Routine<Wave> {
+        let (offsets, arena_bytes) = arena::pack(storage, tasks, waves);
+        let (mut reads, mut writes) = (BTreeSet::new(), BTreeSet::new());
+        let mut call = |task: &Task| {
+            let mut buffers = Vec::new();
+            for (&(buffer, shift), binding) in task.buffers.iter().zip(&task.kernel.bindings) {
+                buffers.push(match storage[buffer] {
+                    Storage::Fixed(location) => location,
+                    Storage::Temporary(_) => Location::Arena(offsets[buffer] + shift),
+                });
+                if let (Some(state), Access::WriteState) = (storage[buffer].state(), binding.access)
+                {
+                    writes.insert(state);
+                }
+            }
+            reads.extend(&task.states_read);
+            let kernel = self.numbers.get(&task.kernel).copied().unwrap_or_else(|| {
+                self.numbers.insert(task.kernel.clone(), self.kernels.len());
+                self.kernels.push(task.kernel.clone());
+                self.kernels.len() - 1
+            });
+            Call { kernel, buffers, immediates: task.immediates.clone(), cost: task.cost.clone() }
+        };
+        let steps =
+            waves.iter().map(|wave| wave.iter().map(|&t| call(&tasks[t])).collect()).collect();
+        Routine {
+            steps,
+            arena_bytes,
+            reads: reads.into_iter().collect(),
+            writes: writes.into_iter().collect(),
+        }
+    }
 }

@@ -1,0 +1,194 @@
+//! The reference interpreter: the meaning of a graph, written to be plainly right and not fast.
+
+mod attention;
+
+use crate::graph::{Graph, Module, Node, Op};
+use crate::scalar::uniform;
+use crate::{DType, Expr, Literal, ReduceOp, Role, encode_fault};
+
+/// A tensor's elements in row-major order.
+pub type Elements = Vec<Literal>;
+
+/// A model whose entry points are interpreted.
+pub struct Interpreter<'m> {
+    module: &'m Module,
+    /// One for each of the schema's states.
+    pub states: Vec<Elements>,
+}
+
+impl<'m> Interpreter<'m> {
+    /// The model as `#[init]` leaves it, or the fault word of a failed check.
+    pub fn new(module: &'m Module, seed: i64) -> Result<Self, u64> {
+        let first = |role| vec![Literal::Int(if role == Role::Seed { seed } else { 0 })];
+        let states = module.schema.states.iter().map(|state| first(state.role)).collect();
+        let mut interpreter = Interpreter { module, states };
+        for graph in &module.inits {
+            evaluate(graph, &|_| 0, &[], &mut interpreter.states)?;
+        }
+        Ok(interpreter)
+    }
+
+    /// An entry point's outputs, given the run-time sizes by name.
+    pub fn call(
+        &mut self,
+        entry: usize,
+        sizes: &dyn Fn(&str) -> i64,
+        inputs: &[Elements],
+    ) -> Result<Vec<Elements>, u64> {
+        evaluate(&self.module.entries[entry], sizes, inputs, &mut self.states)
+    }
+}
+
+/// The graph's outputs. A failed check gives its fault word and leaves `states` as they were.
+pub fn evaluate(
+    graph: &Graph,
+    sizes: &dyn Fn(&str) -> i64,
+    inputs: &[Elements],
+    states: &mut [Elements],
+) -> Result<Vec<Elements>, u64> {
+    let size = |e: Expr| e.eval_sizes(sizes);
+    let mut values: Vec<Value> = Vec::with_capacity(graph.nodes.len());
+    for node in &graph.nodes {
+        let shape: Vec<usize> = node.shape.iter().map(|&e| size(e).max(0) as usize).collect();
+        let operands: Vec<&Value> = node.inputs.iter().map(|&input| &values[input]).collect();
+        let mut extras = Vec::new();
+        let elements = match node.op {
+            Op::Input(number) => inputs[number].clone(),
+            Op::Read(state) => states[state].clone(),
+            Op::Attention { causal, scale } | Op::AttentionGrad { causal, scale } => {
+                extras = attention::evaluate(&operands, causal, scale, node.dtype);
+                extras.remove(0)
+            }
+            Op::Extra(number) => operands[0].extras[number].clone(),
+            Op::Check { check, bound } => {
+                let mut indices = operands[0].elements.iter().map(|index| index.as_i64());
+                match indices.find(|index| !(0..size(bound)).contains(index)) {
+                    Some(index) => return Err(encode_fault(check, index)),
+                    None => Vec::new(),
+                }
+            }
+            Op::ScatterAdd => scatter(operands[0], operands[1], &shape),
+            _ => (0..shape.iter().product())
+                .map(|flat| element(node, &shape, flat, &operands, &size))
+                .collect(),
+        };
+        values.push(Value { shape, elements, extras });
+    }
+    for &(state, node) in &graph.writes {
+        states[state].clone_from(&values[node].elements);
+    }
+    Ok(graph.outputs.iter().map(|&node| values[node].elements.clone()).collect())
+}
+
+struct Value {
+    shape: Vec<usize>,
+    elements: Elements,
+    extras: Vec<Elements>,
+}
+
+impl Value {
+    fn at(&self, coordinates: &[usize]) -> Literal {
+        let pairs = coordinates.iter().zip(&self.shape);
+        self.elements[pairs.fold(0, |flat, (at, size)| flat * size + at)]
+    }
+}
+
+fn element(
+    node: &Node,
+    shape: &[usize],
+    flat: usize,
+    operands: &[&Value],
+    size: &dyn Fn(Expr) -> i64,
+) -> Literal {
+    let operand = |number: usize| operands[number].elements[flat];
+    match node.op {
+        Op::Const(literal) => literal,
+        Op::Size(e) => Literal::Int(size(e)),
+        Op::Iota => Literal::Int(flat as i64),
+        Op::Random { stream } => {
+            Literal::Float(uniform(operands[0].elements[0].as_i64(), stream, flat as i64))
+        }
+        Op::Unary(op) => op.apply(operand(0), node.dtype),
+        Op::Binary(op) => op.apply(operand(0), operand(1), node.dtype),
+        Op::Cast => operand(0).cast(node.dtype),
+        Op::Select => operand(if operand(0).as_i64() != 0 { 1 } else { 2 }),
+        Op::Reshape | Op::Copy | Op::Detach | Op::Rule(_) => operand(0),
+        Op::Reduce { op, first, end } => reduce(op, operands[0], first..end, flat, node.dtype),
+        _ => {
+            let mut at = vec![0; shape.len()];
+            (0..shape.len()).rev().fold(flat, |rest, axis| {
+                at[axis] = rest % shape[axis];
+                rest / shape[axis]
+            });
+            element_at(&node.op, shape, at, operands, size)
+        }
+    }
+}
+
+fn element_at(
+    op: &Op,
+    shape: &[usize],
+    mut at: Vec<usize>,
+    operands: &[&Value],
+    size: &dyn Fn(Expr) -> i64,
+) -> Literal {
+    let mut source = operands[0];
+    match *op {
+        Op::Permute(ref order) => order.iter().zip(at.clone()).for_each(|(&axis, i)| at[axis] = i),
+        Op::Broadcast => at.iter_mut().zip(&source.shape).for_each(|(i, &size)| *i %= size),
+        Op::Slice { axis, start } => at[axis] += size(start) as usize,
+        Op::Flip { axis } => at[axis] = shape[axis] - 1 - at[axis],
+        Op::Concat { axis } => {
+            for next in &operands[1..] {
+                if at[axis] >= source.shape[axis] {
+                    at[axis] -= source.shape[axis];
+                    source = next;
+                }
+            }
+        }
+        Op::Gather => {
+            at[1] = operands[1].at(&at[..2]).as_i64().clamp(0, source.shape[1] as i64 - 1) as usize;
+        }
+        Op::Matmul { splits, .. } => {
+            let (split, batch) = (at[0] / source.shape[0], at[0] % source.shape[0]);
+            let products = (split..source.shape[2]).step_by(splits as usize).map(|k| {
+                f64::from(source.at(&[batch, at[1], k]).as_f32())
+                    * f64::from(operands[1].at(&[batch, k, at[2]]).as_f32())
+            });
+            return Literal::of(products.fold(0.0, |sum, term| sum + term), DType::F32);
+        }
+        _ => unreachable!("{op:?} is not part of a recorded graph"),
+    }
+    source.at(&at)
+}
+
+fn reduce(
+    op: ReduceOp,
+    source: &Value,
+    axes: std::ops::Range<usize>,
+    flat: usize,
+    dtype: DType,
+) -> Literal {
+    let inner: usize = source.shape[axes.end..].iter().product();
+    let length: usize = source.shape[axes].iter().product();
+    let line =
+        (0..length).map(|i| source.elements[(flat / inner * length + i) * inner + flat % inner]);
+    if op == ReduceOp::Sum && dtype.is_float() {
+        return Literal::of(line.fold(0.0, |sum, x| sum + f64::from(x.as_f32())), dtype);
+    }
+    line.fold(op.identity(dtype), |a, b| op.combiner().apply(a, b, dtype))
+}
+
+fn scatter(source: &Value, index: &Value, shape: &[usize]) -> Elements {
+    let (slots, cols) = (shape[1], shape[2]);
+    let mut sums = vec![0.0; shape.iter().product()];
+    for (row, slot) in index.elements.iter().map(|slot| slot.as_i64()).enumerate() {
+        if (0..slots as i64).contains(&slot) {
+            let target = row / index.shape[1] * slots + slot as usize;
+            for col in 0..cols {
+                sums[target * cols + col] += f64::from(source.elements[row * cols + col].as_f32());
+            }
+        }
+    }
+    sums.into_iter().map(|sum| Literal::of(sum, DType::F32)).collect()
+}

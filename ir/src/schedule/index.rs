@@ -1,0 +1,197 @@
+//! Where a view finds its elements, in terms of row-major positions, and the geometry of nodes.
+
+use std::cell::RefCell;
+
+use rustc_hash::FxHashMap;
+
+use crate::graph::{Graph, NodeId, Op};
+use crate::kernel::{AttentionShape, Guard, Product};
+use crate::{DType, Expr, ReduceOp, Var};
+
+/// A tensor seen as `outer * inner` lines of `length` elements, which lie `inner` apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Lines {
+    pub outer: Expr,
+    pub length: Expr,
+    pub inner: Expr,
+}
+
+impl Lines {
+    /// The lines along the axes `first..end`.
+    pub fn of(shape: &[Expr], first: usize, end: usize) -> Lines {
+        Lines {
+            outer: Expr::product(&shape[..first]),
+            length: Expr::product(&shape[first..end]),
+            inner: Expr::product(&shape[end..]),
+        }
+    }
+
+    pub fn rows(rows: Expr, cols: Expr) -> Lines {
+        Lines { outer: rows, length: cols, inner: Expr::ONE }
+    }
+
+    pub fn shape(self) -> [Expr; 3] {
+        [self.outer, self.length, self.inner]
+    }
+
+    pub fn count(self) -> Expr {
+        self.outer * self.inner
+    }
+
+    pub fn is_across(self) -> bool {
+        self.inner != Expr::ONE
+    }
+
+    /// Whether reducing these lines sums the columns of a matrix.
+    pub fn is_column_sum(self, op: ReduceOp, dtype: DType) -> bool {
+        op == ReduceOp::Sum && dtype == DType::F32 && self.outer == Expr::ONE && self.is_across()
+    }
+
+    /// Which line a kernel's point is on.
+    pub fn row(self) -> Expr {
+        Expr::var(Var::Row, self.count())
+    }
+
+    /// The position of a kernel's point.
+    pub fn point(self) -> Expr {
+        let line = self.row().unflatten(&[self.outer, self.inner]);
+        Expr::flatten(&[line[0], Expr::var(Var::Col, self.length), line[1]], &self.shape())
+    }
+}
+
+/// The position in its input of element `flat` of a view that has one input.
+pub(super) fn through(graph: &Graph, view: NodeId, flat: Expr) -> Expr {
+    type Step = (Op, Vec<Expr>, Vec<Expr>, Expr);
+    thread_local! {
+        // Repeated layers ask the same questions, and macros run unoptimised.
+        static ANSWERS: RefCell<FxHashMap<Step, Expr>> = RefCell::default();
+    }
+    let node = &graph.nodes[view];
+    if node.op == Op::Reshape {
+        return flat;
+    }
+    let source = &graph.nodes[node.inputs[0]].shape;
+    let step = (node.op.clone(), node.shape.clone(), source.clone(), flat);
+    ANSWERS.with_borrow_mut(|answers| {
+        *answers.entry(step).or_insert_with(|| position(&node.op, &node.shape, source, flat))
+    })
+}
+
+fn position(op: &Op, shape: &[Expr], source: &[Expr], flat: Expr) -> Expr {
+    let along = |axis: usize, moved: &dyn Fn(Expr) -> Expr| {
+        let mut at = flat.unflatten(&Lines::of(shape, axis, axis + 1).shape());
+        at[1] = moved(at[1]);
+        Expr::flatten(&at, &Lines::of(source, axis, axis + 1).shape())
+    };
+    match *op {
+        Op::Slice { axis, start } => along(axis, &|at| at + start),
+        Op::Flip { axis } => along(axis, &|at| shape[axis] - 1 - at),
+        Op::Permute(ref order) => {
+            let mut at = vec![Expr::ZERO; order.len()];
+            order.iter().zip(flat.unflatten(shape)).for_each(|(&axis, i)| at[axis] = i);
+            Expr::flatten(&at, source)
+        }
+        _ => {
+            // Neighbouring axes that are both kept or both stretched count as one.
+            let mut runs: Vec<(Expr, bool)> = Vec::new();
+            for (&size, &own) in shape.iter().zip(source).filter(|&(&size, _)| size != Expr::ONE) {
+                match runs.last_mut() {
+                    Some((run, kept)) if *kept == (size == own) => *run = *run * size,
+                    _ => runs.push((size, size == own)),
+                }
+            }
+            let sizes: Vec<Expr> = runs.iter().map(|&(size, _)| size).collect();
+            let kept = flat.unflatten(&sizes).into_iter().zip(runs).filter(|(_, run)| run.1);
+            kept.fold(Expr::ZERO, |flat, (at, (size, _))| flat * size + at).recombine()
+        }
+    }
+}
+
+/// The parts of a concatenation that element `flat` may be in, each with the element's position
+/// there and the condition for its being there.
+pub(super) fn parts(graph: &Graph, concat: NodeId, flat: Expr) -> Vec<(NodeId, Expr, Guard)> {
+    let node = &graph.nodes[concat];
+    let Op::Concat { axis } = node.op else { return Vec::new() };
+    let lines = Lines::of(&node.shape, axis, axis + 1);
+    let at = flat.unflatten(&lines.shape());
+    let (mut start, mut found) = (Expr::ZERO, Vec::new());
+    for &part in &node.inputs {
+        let length = graph.nodes[part].shape[axis];
+        let own = at[1] - start;
+        start = start + length;
+        let mut guard = vec![own, length - 1 - own];
+        if start == lines.length {
+            guard.pop();
+        }
+        if own == at[1] {
+            guard.remove(0);
+        }
+        guard.retain(|bound| !bound.is_non_negative());
+        if length != Expr::ZERO && guard.iter().all(|bound| bound.range().1 >= 0) {
+            let flat = Expr::flatten(&[at[0], own, at[2]], &Lines { length, ..lines }.shape());
+            found.push((part, flat, guard));
+        }
+    }
+    found
+}
+
+pub(super) fn is_simple_view(op: &Op) -> bool {
+    op.is_view() && !matches!(op, Op::Concat { .. })
+}
+
+/// The first node behind `id` that is not a view with one input, and where element `flat` is in it.
+pub(super) fn follow(graph: &Graph, mut id: NodeId, mut flat: Expr) -> (NodeId, Expr) {
+    while is_simple_view(&graph.nodes[id].op) {
+        (id, flat) = (graph.nodes[id].inputs[0], through(graph, id, flat));
+    }
+    (id, flat)
+}
+
+/// The nodes, none of them views, whose elements `id` shows.
+pub(super) fn bases(graph: &Graph, id: NodeId) -> Vec<NodeId> {
+    let (mut found, mut seen, mut stack) = (Vec::new(), Vec::new(), vec![id]);
+    while let Some(id) = stack.pop() {
+        let node = &graph.nodes[id];
+        if !node.op.is_view() {
+            found.push(id);
+        } else if node.inputs.len() == 1 {
+            stack.push(node.inputs[0]);
+        } else if !seen.contains(&id) {
+            seen.push(id);
+            stack.extend(&node.inputs);
+        }
+    }
+    found
+}
+
+/// The sizes of a matmul node.
+pub(super) fn product(graph: &Graph, id: NodeId) -> Product {
+    let node = &graph.nodes[id];
+    let a = &graph.nodes[node.inputs[0]];
+    let (tf32, splits) = match node.op {
+        Op::Matmul { tf32, splits } => (tf32, splits),
+        _ => (false, 1),
+    };
+    let (batch, m, k) = (a.shape[0], a.shape[1], a.shape[2]);
+    Product { batch, m, n: node.shape[2], k, dtype: a.dtype, tf32, splits }
+}
+
+/// The sizes of an attention node or of its gradient.
+pub(super) fn attention_shape(graph: &Graph, id: NodeId) -> Option<AttentionShape> {
+    let node = &graph.nodes[id];
+    let (Op::Attention { causal, scale } | Op::AttentionGrad { causal, scale }) = node.op else {
+        return None;
+    };
+    let keys = &graph.nodes[node.inputs[1]].shape;
+    Some(AttentionShape {
+        batch: node.shape[0],
+        heads: node.shape[1].as_const()?,
+        kv_heads: keys[1].as_const()?,
+        queries: node.shape[2],
+        keys: keys[2],
+        width: node.shape[3].as_const()?,
+        dtype: node.dtype,
+        causal,
+        scale,
+    })
+}

@@ -1,0 +1,324 @@
+//! Where values lie in memory: results, state, and the operands of the heavy skeletons.
+//!
+//! A value is put where its first reader wants it, even through reshapes, permutations and
+//! concatenations. Only a reader that cannot use that place gets a copy.
+
+use std::collections::BTreeSet;
+
+use super::Target;
+use super::index::{bases, follow};
+use crate::graph::{Graph, Node, NodeId, Op};
+use crate::plan::Location;
+use crate::{DType, Expr, Var};
+
+/// A concatenation of more computed parts than this is assembled in memory rather than selected.
+const MOST_SELECTED_PARTS: usize = 2;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Storage {
+    Fixed(Location),
+    /// This many bytes of the arena.
+    Temporary(Expr),
+}
+
+impl Storage {
+    pub fn state(self) -> Option<usize> {
+        if let Storage::Fixed(Location::State(state)) = self { Some(state) } else { None }
+    }
+}
+
+/// A strided arrangement of a node's elements. Its shape need only have as many as the node's.
+#[derive(Clone, Debug)]
+pub(super) struct Placement {
+    pub buffer: usize,
+    pub offset: Expr,
+    pub shape: Vec<Expr>,
+    pub strides: Vec<Expr>,
+}
+
+impl Placement {
+    pub fn offset_of(&self, flat: Expr) -> Expr {
+        let steps = flat.unflatten(&self.shape).into_iter().zip(&self.strides);
+        steps.fold(self.offset, |sum, (at, &stride)| sum + at * stride).recombine()
+    }
+
+    /// The same arrangement with one stride for each axis of `shape`, if it has that form.
+    fn in_shape(&self, shape: &[Expr]) -> Option<Placement> {
+        let (offset, strides) = strides_of(self.offset_of(probe(shape, false)), shape, false)?;
+        Some(Placement { buffer: self.buffer, offset, shape: shape.to_vec(), strides })
+    }
+}
+
+/// The position of a typical element. With `batched`, the first axis is [`Var::Batch`].
+fn probe(shape: &[Expr], batched: bool) -> Expr {
+    let var = |axis| if batched && axis == 0 { Var::Batch } else { Var::Probe(axis as u32) };
+    let at: Vec<Expr> =
+        shape.iter().enumerate().map(|(i, &size)| Expr::var(var(i), size)).collect();
+    Expr::flatten(&at, shape)
+}
+
+/// Takes apart the address of [`probe`]'s element. An axis of size one has stride zero.
+fn strides_of(address: Expr, shape: &[Expr], batched: bool) -> Option<(Expr, Vec<Expr>)> {
+    let with_one_at = |axis: Option<usize>| {
+        address.substitute(&|var| match var {
+            Var::Probe(own) => Some(i64::from(Some(own as usize) == axis).into()),
+            _ => None,
+        })
+    };
+    let offset = with_one_at(None);
+    let (mut rebuilt, mut strides) = (offset, Vec::new());
+    for (axis, &size) in shape.iter().enumerate().skip(batched.into()) {
+        let stride = with_one_at(Some(axis)) - offset;
+        rebuilt = rebuilt + stride * Expr::var(Var::Probe(axis as u32), size);
+        strides.push(stride);
+    }
+    (rebuilt == address && strides.iter().all(|s| !s.has_vars())).then_some((offset, strides))
+}
+
+/// How a skeleton reads an operand.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Demand {
+    /// A batch of matrices, with either stride one.
+    Matrices,
+    /// Four axes, with the last stride one.
+    Heads,
+    /// A batch with any strides.
+    Any,
+}
+
+pub(super) struct Layout {
+    /// Copies come last, so this is not in topological order.
+    pub graph: Graph,
+    pub storage: Vec<Storage>,
+    pub placements: Vec<Option<Placement>>,
+    /// The copies that commit staged state. Each needs a kernel of its own.
+    pub commits: Vec<NodeId>,
+    alignment: Option<i64>,
+}
+
+impl Layout {
+    /// The new values of `staged` states are computed in temporaries.
+    pub fn new(graph: Graph, staged: &BTreeSet<usize>, target: &dyn Target) -> Layout {
+        let (count, writes, outputs) =
+            (graph.nodes.len(), graph.writes.clone(), graph.outputs.clone());
+        let mut layout = Layout {
+            graph,
+            storage: Vec::new(),
+            placements: vec![None; count],
+            commits: Vec::new(),
+            alignment: target.operand_alignment(),
+        };
+        for id in 0..count {
+            let location = match layout.graph.nodes[id].op {
+                Op::Input(number) => Location::Input(number),
+                Op::Read(state) => Location::State(state),
+                _ => continue,
+            };
+            layout.placements[id] = Some(layout.fixed(location, id));
+        }
+        for (state, mut id) in writes {
+            if layout.graph.nodes[id].op == Op::Read(state) {
+                continue;
+            }
+            let placement = layout.fixed(Location::State(state), id);
+            if staged.contains(&state) {
+                let temporary = layout.temporary(id, None);
+                let held = layout.copy(id, temporary);
+                id = layout.copy(held, placement);
+                layout.commits.push(id);
+            } else {
+                layout.place_or_copy(id, placement);
+            }
+        }
+        for (number, id) in outputs.into_iter().enumerate() {
+            let placement = layout.fixed(Location::Output(number), id);
+            layout.place_or_copy(id, placement);
+        }
+        (0..count).for_each(|id| layout.place_operands(id));
+        (0..count).rev().for_each(|id| layout.assemble(id));
+        for id in 0..count {
+            let op = &layout.graph.nodes[id].op;
+            if matches!(op, Op::Attention { .. } | Op::AttentionGrad { .. } | Op::Extra(_)) {
+                layout.store(id, None);
+            }
+        }
+        layout
+    }
+
+    pub fn add(&mut self, node: Node) -> NodeId {
+        self.graph.nodes.push(node);
+        self.placements.push(None);
+        self.graph.nodes.len() - 1
+    }
+
+    /// Gives the node a temporary unless it has a place. Rows of `cols` elements are aligned.
+    pub fn store(&mut self, id: NodeId, cols: Option<Expr>) {
+        if self.placements[id].is_none() {
+            self.placements[id] = Some(self.temporary(id, cols));
+        }
+    }
+
+    /// A buffer for something that is not a node.
+    pub fn scratch(&mut self, count: Expr, dtype: DType) -> usize {
+        self.storage.push(Storage::Temporary(count * dtype.size() as i64));
+        self.storage.len() - 1
+    }
+
+    /// The node in memory behind an operand, with the operand's offset and strides.
+    pub fn strided(&self, id: NodeId, demand: Demand) -> Option<(NodeId, Expr, Vec<Expr>)> {
+        let (node, batched) = (&self.graph.nodes[id], demand != Demand::Heads);
+        let (base, flat) = follow(&self.graph, id, probe(&node.shape, batched));
+        let address = self.placements[base].as_ref()?.offset_of(flat);
+        let (offset, mut strides) = strides_of(address, &node.shape, batched)?;
+        if demand == Demand::Heads && node.shape[3] == Expr::ONE {
+            strides[3] = Expr::ONE;
+        }
+        self.suits(node, offset, &strides, demand).then_some((base, offset, strides))
+    }
+
+    fn suits(&self, node: &Node, offset: Expr, strides: &[Expr], demand: Demand) -> bool {
+        let unit = self.alignment.map_or(1, |bytes| bytes / node.dtype.size() as i64);
+        let sizes = &node.shape[node.shape.len() - strides.len()..];
+        let runs_along = |axis: usize| {
+            let is_pitch = |other: usize| {
+                let is_positive = strides[other].terms().first().is_some_and(|t| t.coefficient > 0);
+                strides[other].is_multiple_of(unit) && (is_positive || sizes[other] == Expr::ONE)
+            };
+            strides[axis] == Expr::ONE
+                && offset.is_multiple_of(unit)
+                && (0..strides.len()).all(|other| other == axis || is_pitch(other))
+        };
+        match demand {
+            Demand::Heads => runs_along(3),
+            Demand::Matrices if self.alignment.is_some() => runs_along(0) || runs_along(1),
+            Demand::Matrices | Demand::Any => true,
+        }
+    }
+
+    fn fixed(&mut self, location: Location, id: NodeId) -> Placement {
+        let is_it = |storage: &Storage| matches!(storage, Storage::Fixed(own) if *own == location);
+        let buffer = self.storage.iter().position(is_it).unwrap_or_else(|| {
+            self.storage.push(Storage::Fixed(location));
+            self.storage.len() - 1
+        });
+        let shape = vec![self.graph.nodes[id].count()];
+        Placement { buffer, offset: Expr::ZERO, shape, strides: vec![Expr::ONE] }
+    }
+
+    fn temporary(&mut self, id: NodeId, cols: Option<Expr>) -> Placement {
+        let (count, dtype) = (self.graph.nodes[id].count(), self.graph.nodes[id].dtype);
+        let unit = self.alignment.map_or(1, |bytes| bytes / dtype.size() as i64);
+        let padded = cols.filter(|cols| !cols.is_multiple_of(unit));
+        let (shape, strides) = match padded.and_then(|cols| Some((count.exact_div(cols)?, cols))) {
+            Some((rows, cols)) => (vec![rows, cols], vec![cols.div_ceil(unit) * unit, Expr::ONE]),
+            None => (vec![count], vec![Expr::ONE]),
+        };
+        let buffer = self.scratch(shape[0] * strides[0], dtype);
+        Placement { buffer, offset: Expr::ZERO, shape, strides }
+    }
+
+    fn copy(&mut self, id: NodeId, placement: Placement) -> NodeId {
+        let copy =
+            self.add(Node { op: Op::Copy, inputs: vec![id], ..self.graph.nodes[id].clone() });
+        self.placements[copy] = Some(placement);
+        copy
+    }
+
+    /// The node, or a copy of it, that now lies at `placement`.
+    fn place_or_copy(&mut self, id: NodeId, placement: Placement) -> NodeId {
+        if self.place(id, placement.clone()).is_some() { id } else { self.copy(id, placement) }
+    }
+
+    /// Has whatever computes the node's elements put them at `placement`, and gives that node.
+    fn place(&mut self, mut id: NodeId, mut placement: Placement) -> Option<NodeId> {
+        loop {
+            let node = &self.graph.nodes[id];
+            match &node.op {
+                _ if self.placements[id].is_some() => return None,
+                Op::Reshape => {}
+                Op::Permute(order) => {
+                    let own = placement.in_shape(&node.shape)?;
+                    placement = own.clone();
+                    for (axis, &source) in order.iter().enumerate() {
+                        placement.shape[source] = own.shape[axis];
+                        placement.strides[source] = own.strides[axis];
+                    }
+                }
+                Op::Concat { .. } => break placement = placement.in_shape(&node.shape)?,
+                Op::Attention { .. } | Op::AttentionGrad { .. } | Op::Extra(_) => {
+                    let own = placement.in_shape(&node.shape)?;
+                    let is_heads = own.shape.len() == 4;
+                    if !is_heads || !self.suits(node, own.offset, &own.strides, Demand::Heads) {
+                        return None;
+                    }
+                    break;
+                }
+                Op::Broadcast | Op::Slice { .. } | Op::Flip { .. } => return None,
+                Op::Const(_) | Op::Size(_) | Op::Iota => return None,
+                _ => break,
+            }
+            id = node.inputs[0];
+        }
+        self.placements[id] = Some(placement);
+        Some(id)
+    }
+
+    fn place_operands(&mut self, id: NodeId) {
+        let (demand, operands): (Demand, &[usize]) = match self.graph.nodes[id].op {
+            Op::Matmul { .. } => (Demand::Matrices, &[0, 1]),
+            Op::ScatterAdd => (Demand::Any, &[0, 1]),
+            Op::Attention { .. } => (Demand::Heads, &[0, 1, 2]),
+            Op::AttentionGrad { .. } => (Demand::Heads, &[0, 1, 2, 3, 5]),
+            _ => return,
+        };
+        for &operand in operands {
+            let input = self.graph.nodes[id].inputs[operand];
+            self.graph.nodes[id].inputs[operand] = self.operand(input, demand);
+        }
+    }
+
+    /// The operand, or a copy of it, made readable as `demand` asks.
+    fn operand(&mut self, id: NodeId, demand: Demand) -> NodeId {
+        if self.strided(id, demand).is_some() {
+            return id;
+        }
+        let last_axis = |layout: &Layout, id: NodeId| {
+            layout.graph.nodes[id].shape.last().copied().filter(|_| demand != Demand::Any)
+        };
+        let base = follow(&self.graph, id, Expr::ZERO).0;
+        for (node, cols) in [(base, None), (base, last_axis(self, base)), (id, last_axis(self, id))]
+        {
+            let placement = self.temporary(node, cols);
+            if let Some(placed) = self.place(node, placement) {
+                if self.strided(id, demand).is_some() {
+                    return id;
+                }
+                self.placements[placed] = None;
+            }
+            self.storage.pop();
+        }
+        let placement = self.temporary(id, last_axis(self, id));
+        self.copy(id, placement)
+    }
+
+    /// If the node is a concatenation that belongs in memory, places its parts side by side.
+    fn assemble(&mut self, id: NodeId) {
+        let node = self.graph.nodes[id].clone();
+        let Op::Concat { axis } = node.op else { return };
+        let is_constant = |&base: &NodeId| matches!(self.graph.nodes[base].op, Op::Const(_));
+        let computed =
+            node.inputs.iter().filter(|&&p| !bases(&self.graph, p).iter().all(is_constant));
+        if computed.count() > MOST_SELECTED_PARTS {
+            self.store(id, None);
+        }
+        let Some(whole) = &self.placements[id] else { return };
+        let mut placement =
+            whole.in_shape(&node.shape).expect("a placed concatenation has strides");
+        for (number, &part) in node.inputs.iter().enumerate() {
+            let length = self.graph.nodes[part].shape[axis];
+            placement.shape[axis] = length;
+            self.graph.nodes[id].inputs[number] = self.place_or_copy(part, placement.clone());
+            placement.offset = placement.offset + length * placement.strides[axis];
+        }
+    }
+}

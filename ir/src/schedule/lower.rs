@@ -1,0 +1,169 @@
+//! Rewrites a graph into the operations, and the sizes of operation, that a target runs well.
+
+use rustc_hash::FxHashMap;
+
+use super::Target;
+use super::index::{Lines, attention_shape, product};
+use crate::graph::{Graph, NodeId, Op};
+use crate::kernel::Skeleton;
+use crate::record::{Outcome, emit, rebuild};
+use crate::tensor::attention::Attention;
+use crate::{DType, Expr, Literal, ReduceOp, Tensor};
+
+/// A reduction across at most this many slices is written out, and so fuses like arithmetic.
+const MOST_UNROLLED: i64 = 8;
+
+pub(super) fn lower(graph: &Graph, target: &dyn Target) -> Graph {
+    let mut extras: FxHashMap<NodeId, Vec<Tensor>> = FxHashMap::default();
+    let graph = replacing(graph, |id, inputs| {
+        let node = &graph.nodes[id];
+        let (causal, scale) = match node.op {
+            Op::Attention { causal, scale } | Op::AttentionGrad { causal, scale } => {
+                (causal, scale)
+            }
+            Op::Extra(number) => return Ok(extras.get(&node.inputs[0]).map(|all| all[number])),
+            _ => return Ok(None),
+        };
+        let is_empty = node.inputs.iter().any(|&input| graph.nodes[input].count() == Expr::ZERO);
+        if !is_empty && attention_shape(graph, id).is_some_and(|s| target.fuses_attention(&s)) {
+            return Ok(None);
+        }
+        let attention = Attention { q: inputs[0], k: inputs[1], v: inputs[2], causal, scale };
+        let results = match *inputs {
+            [_, _, _, out, lse, g] => attention.decomposed_gradients(out, lse, g)?.to_vec(),
+            _ => <[Tensor; 2]>::from(attention.decomposed(None)?).to_vec(),
+        };
+        extras.insert(id, results[1..].to_vec());
+        Ok(Some(results[0]))
+    });
+    replacing(&graph, |id, inputs| {
+        let node = &graph.nodes[id];
+        let lowered = match node.op {
+            Op::Check { .. } => return Ok(None),
+            _ if node.count() == Expr::ZERO => Tensor::splat(0.0, node.dtype, &node.shape),
+            Op::Matmul { .. } => matmul(&graph, id, inputs[0], inputs[1], target)?,
+            Op::ScatterAdd => scatter(inputs[0], inputs[1], node.shape[1], target)?,
+            Op::Reduce { op, first, end } => {
+                let lines = Lines::of(&graph.nodes[node.inputs[0]].shape, first, end);
+                reduce(op, inputs[0], lines, target)?
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(lowered.reshaped(&node.shape)))
+    })
+}
+
+fn replacing(
+    graph: &Graph,
+    mut replace: impl FnMut(NodeId, &[Tensor]) -> Outcome<Option<Tensor>>,
+) -> Graph {
+    rebuild(graph, |id, inputs| replace(id, inputs).unwrap_or(Some(Tensor::POISON)), |_| Vec::new())
+}
+
+fn matmul(graph: &Graph, id: NodeId, a: Tensor, b: Tensor, target: &dyn Target) -> Outcome {
+    let product = product(graph, id);
+    let (batch, m, n, k) = (product.batch, product.m, product.n, product.k);
+    let one = Expr::ONE;
+    if k == Expr::ZERO {
+        return Ok(Tensor::splat(0.0, DType::F32, &[batch, m, n]));
+    }
+    let widened = |x: Tensor| x.to_dtype(DType::F32);
+    if k == one {
+        return Ok(widened(a) * widened(b));
+    }
+    // With a vector, the product is a reduction along whichever way the matrix lies in memory.
+    if m == one || n == one {
+        let (side, matrix, vector, outputs) = if n == one { (0, a, b, m) } else { (1, b, a, n) };
+        let transposed = is_transposed(graph, graph.nodes[id].inputs[side]);
+        let matrix = widened(if transposed { matrix.permuted(&[0, 2, 1]) } else { matrix });
+        let (shape, lines) = if transposed == (side == 1) {
+            ([batch, one, k], Lines { outer: batch * outputs, length: k, inner: one })
+        } else {
+            ([batch, k, one], Lines { outer: batch, length: k, inner: outputs })
+        };
+        return reduce(ReduceOp::Sum, matrix * widened(vector).reshaped(&shape), lines, target);
+    }
+    let splits = target.matmul_splits(&product);
+    let op = Op::Matmul { tf32: product.tf32, splits };
+    let parts = emit(op, &[a, b], DType::F32, &[batch * splits, m, n]);
+    let lines = Lines { outer: one, length: splits.into(), inner: batch * m * n };
+    Ok(unrolled(ReduceOp::Sum, parts, lines, splits))
+}
+
+fn is_transposed(graph: &Graph, mut id: NodeId) -> bool {
+    let mut transposed = false;
+    loop {
+        let node = &graph.nodes[id];
+        match &node.op {
+            Op::Reshape | Op::Cast | Op::Broadcast => {}
+            Op::Permute(order) => transposed ^= order.last() != Some(&(order.len() - 1)),
+            _ => return transposed,
+        }
+        id = node.inputs[0];
+    }
+}
+
+fn reduce(op: ReduceOp, x: Tensor, lines: Lines, target: &dyn Target) -> Outcome {
+    let Lines { outer, length, inner } = lines;
+    let (dtype, across) = (x.dtype(), lines.is_across());
+    let whole = |x: Tensor, lines: Lines| {
+        let shape = [lines.outer, Expr::ONE, lines.inner];
+        emit(Op::Reduce { op, first: 1, end: 2 }, &[x.reshaped(&lines.shape())], dtype, &shape)
+    };
+    match length.as_const() {
+        Some(0) => return Ok(emit(Op::Const(op.identity(dtype)), &[], dtype, &[outer, inner])),
+        Some(count) if count == 1 || (across && count <= MOST_UNROLLED) => {
+            return Ok(unrolled(op, x, lines, count));
+        }
+        _ => {}
+    }
+    let has_strips = lines.is_column_sum(op, dtype)
+        && target.strips(&Skeleton::Row { across: false }, length, inner).is_some();
+    let splits = target.reduction_splits(lines.count().typical(), length.typical(), across);
+    if has_strips || splits <= 1 {
+        return Ok(whole(x, lines));
+    }
+    let (pieces, piece) = in_pieces(x.reshaped(&lines.shape()), splits, op.identity(dtype))?;
+    let partial = whole(pieces, Lines { outer: outer * splits, length: piece, inner });
+    Ok(whole(partial, Lines { outer, length: splits.into(), inner }))
+}
+
+fn unrolled(op: ReduceOp, x: Tensor, lines: Lines, count: i64) -> Tensor {
+    if count == 1 {
+        return x;
+    }
+    let (dtype, x) = (x.dtype(), x.reshaped(&lines.shape()));
+    let slice = |at: i64| x.sliced(1, at.into(), Expr::ONE);
+    let shape = [lines.outer, Expr::ONE, lines.inner];
+    (1..count)
+        .fold(slice(0), |sum, at| emit(Op::Binary(op.combiner()), &[sum, slice(at)], dtype, &shape))
+}
+
+/// `[outer, length, inner]` as `[outer * splits, piece, inner]`, filled up with `padding`.
+fn in_pieces(x: Tensor, splits: i64, padding: Literal) -> Outcome<(Tensor, Expr)> {
+    let (dtype, shape) = x.layout()?;
+    let (outer, length, inner) = (shape[0], shape[1], shape[2]);
+    let piece = length.div_ceil(splits);
+    let padded = if piece * splits == length {
+        x
+    } else {
+        let tail = emit(Op::Const(padding), &[], dtype, &[outer, piece * splits - length, inner]);
+        emit(Op::Concat { axis: 1 }, &[x, tail], dtype, &[outer, piece * splits, inner])
+    };
+    Ok((padded.reshaped(&[outer * splits, piece, inner]), piece))
+}
+
+fn scatter(source: Tensor, index: Tensor, slots: Expr, target: &dyn Target) -> Outcome {
+    let shape = source.sizes()?;
+    let (batch, count, cols) = (shape[0], shape[1], shape[2]);
+    if count == Expr::ZERO {
+        return Ok(Tensor::splat(0.0, DType::F32, &[batch, slots, cols]));
+    }
+    let splits = target.scatter_splits((batch * slots * cols).typical(), count.typical());
+    let (source, piece) = in_pieces(source, splits, Literal::Float(0.0))?;
+    let (index, _) = in_pieces(index.unsqueeze(2), splits, Literal::Int(-1))?;
+    let index = index.reshaped(&[batch * splits, piece]);
+    let parts = emit(Op::ScatterAdd, &[source, index], DType::F32, &[batch * splits, slots, cols]);
+    let lines = Lines { outer: batch, length: splits.into(), inner: slots * cols };
+    reduce(ReduceOp::Sum, parts, lines, target)
+}

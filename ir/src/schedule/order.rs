@@ -1,0 +1,89 @@
+//! Sorts tasks into waves.
+//!
+//! Heavy tasks run as soon as they can. Light ones wait until nothing heavy is ready, and so
+//! gather into few launches.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use petgraph::algo::kosaraju_scc;
+use petgraph::graph::DiGraph;
+
+use super::layout::Storage;
+use super::task::Task;
+use crate::kernel::{Access, Skeleton, Store};
+
+/// The waves, or the states that cannot be overwritten in place.
+pub(super) fn waves(
+    tasks: &[Task],
+    storage: &[Storage],
+) -> Result<Vec<Vec<usize>>, BTreeSet<usize>> {
+    let mut readers: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+    for (number, task) in tasks.iter().enumerate() {
+        task.states_read.iter().for_each(|&state| readers.entry(state).or_default().push(number));
+    }
+    let is_check =
+        |&number: &usize| matches!(tasks[number].kernel.stores[..], [Store::Check { .. }]);
+    let checks: Vec<usize> = (0..tasks.len()).filter(is_check).collect();
+
+    // An edge's weight is the state whose write it delays.
+    let mut graph: DiGraph<(), Option<usize>, usize> = DiGraph::default();
+    let nodes: Vec<_> = tasks.iter().map(|_| graph.add_node(())).collect();
+    let mut conflicts = BTreeSet::new();
+    for (number, task) in tasks.iter().enumerate() {
+        for &producer in &task.producers {
+            graph.add_edge(nodes[producer], nodes[number], None);
+        }
+        let bindings = task.buffers.iter().zip(&task.kernel.bindings);
+        let written = bindings.filter(|(_, binding)| binding.access == Access::WriteState);
+        for state in written.filter_map(|(&(buffer, _), _)| storage[buffer].state()) {
+            let earlier = readers.get(&state).into_iter().flatten().chain(&checks);
+            for &other in earlier.filter(|&&other| other != number) {
+                graph.add_edge(nodes[other], nodes[number], Some(state));
+            }
+            // Only a kernel with a body can hold its stores back after a fault.
+            if task.states_roamed.contains(&state) || task.kernel.stores.is_empty() {
+                conflicts.insert(state);
+            }
+        }
+    }
+    let mut cycles = vec![0; tasks.len()];
+    for (cycle, members) in kosaraju_scc(&graph).into_iter().enumerate() {
+        members.into_iter().for_each(|member| cycles[member.index()] = cycle);
+    }
+    let cyclic = graph
+        .raw_edges()
+        .iter()
+        .filter(|e| cycles[e.source().index()] == cycles[e.target().index()]);
+    conflicts.extend(cyclic.filter_map(|edge| edge.weight));
+    if !conflicts.is_empty() {
+        return Err(conflicts);
+    }
+
+    let mut waiting = vec![0; tasks.len()];
+    graph.raw_edges().iter().for_each(|edge| waiting[edge.target().index()] += 1);
+    let mut ready: Vec<usize> = (0..tasks.len()).filter(|&task| waiting[task] == 0).collect();
+    let mut waves = Vec::new();
+    while let Some(first) = ready.iter().map(|&task| urgency(&tasks[task])).min() {
+        let mut wave: Vec<usize> =
+            ready.extract_if(.., |task| urgency(&tasks[*task]) == first).collect();
+        wave.sort_unstable();
+        for next in wave.iter().flat_map(|&task| graph.neighbors(nodes[task])) {
+            waiting[next.index()] -= 1;
+            if waiting[next.index()] == 0 {
+                ready.push(next.index());
+            }
+        }
+        waves.push(wave);
+    }
+    assert_eq!(waves.iter().map(Vec::len).sum::<usize>(), tasks.len(), "a task never became ready");
+    Ok(waves)
+}
+
+fn urgency(task: &Task) -> u8 {
+    match task.kernel.skeleton {
+        Skeleton::Matmul(_) => 0,
+        Skeleton::Attention(_) | Skeleton::AttentionBackward(..) => 1,
+        Skeleton::Scatter(_) => 2,
+        Skeleton::Map | Skeleton::Row { .. } => 3,
+    }
+}
