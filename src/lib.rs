@@ -17,7 +17,7 @@ mod state;
 
 /// A `#[model]` module needs its body inline, so each file here wraps one.
 mod library {
-    pub mod gpt;
+    pub mod models;
     pub mod nn;
     pub mod optim;
 }
@@ -29,7 +29,7 @@ pub use tensorweld_runtime::{
 
 /// Whole networks, as model libraries.
 pub mod models {
-    pub use crate::library::gpt::gpt;
+    pub use crate::library::models::gpt::gpt;
 }
 
 /// Compiles a module of tensor code into a `Model` type, or exports it as a library.
@@ -58,7 +58,7 @@ pub use tensorweld_macros::model;
 /// What the code inside a `#[model]` module is written in.
 pub mod prelude {
     pub use tensorweld_ir::{
-        Axes, Buffer, DType, Dim, Grads, Operand, Param, Shape, Tensor, grad, is_training,
+        Axes, Buffer, DType, Dim, Grads, Operand, Param, Shape, Tensor, Tensors, grad, is_training,
     };
 
     #[doc(inline)]

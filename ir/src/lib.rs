@@ -30,4 +30,4 @@ pub use record::{Diagnostic, Recording, is_training};
 pub use scalar::{BinaryOp, Literal, ReduceOp, UnaryOp};
 pub use schema::*;
 pub use state::{Buffer, Param, Slot};
-pub use tensor::{Operand, Tensor};
+pub use tensor::{Operand, Tensor, Tensors};

@@ -177,10 +177,12 @@ macro_rules! state_methods {
                 self.0.set(value);
             }
 
+            /// The size of each axis.
             pub fn shape(self) -> Vec<Dim> {
                 self.0.edit(|slot| slot.shape.iter().map(|&size| size.into()).collect()).unwrap_or_default()
             }
 
+            /// The type of its elements.
             pub fn dtype(self) -> DType {
                 self.0.edit(|slot| slot.dtype).unwrap_or(DType::F32)
             }
@@ -215,6 +217,7 @@ impl Param {
         self
     }
 
+    /// Whether it is excluded from training.
     pub fn is_frozen(self) -> bool {
         self.0.edit(|slot| slot.frozen).unwrap_or(false)
     }

@@ -2,11 +2,12 @@
 //!
 //! A macro sees only its own tokens. So every library exports a `macro_rules!` macro that appends
 //! the library's source to its input and passes that on to the next macro of a list. `#[model]`
-//! starts a chain through its imports, whose last link is the `compile!` procedural macro:
+//! starts a chain through its imports, whose last link is the `compile!` procedural macro.
+//! With `SOURCE` for `__model_library::source`:
 //!
 //! ```text
-//! nn::__model_library! { [(optim::__model_library) (compile)] (options) { mod net { .. } } }
-//! optim::__model_library! { [(compile)] (options) { mod net { .. } } { nn } }
+//! nn::SOURCE! { [(optim::SOURCE) (compile)] (options) { mod net { .. } } }
+//! optim::SOURCE! { [(compile)] (options) { mod net { .. } } { nn } }
 //! compile! { [] (options) { mod net { .. } } { nn } { optim } }
 //! ```
 //!
@@ -31,7 +32,7 @@ pub fn request(options: &TokenStream, module: &syn::ItemMod, imports: &Imports) 
     let exports = imports.libraries.iter().map(|path| {
         // If this is no library, rustc's complaint points at the user's `use`.
         let span = path.clone().into_iter().last().span();
-        quote_spanned!(span=> #path::__model_library)
+        quote_spanned!(span=> #path::__model_library::source)
     });
     let mut links = exports.chain([compile]);
     let first = links.next();
@@ -118,17 +119,21 @@ impl Linked {
         // Exported macros share one namespace per crate.
         let unique = format_ident!("__model_library_{identity:016x}");
         quote! {
+            // A macro with this name would clash with those that globs import; a module does not.
             #[doc(hidden)]
-            #[macro_export]
-            #[allow(non_local_definitions, clippy::crate_in_macro_def)]
-            macro_rules! #unique {
-                ([($($next:tt)*) $($later:tt)*] $($input:tt)*) => {
-                    $($next)*! { [$($later)*] $($input)* { #(#bundle)* } }
-                };
+            pub mod __model_library {
+                #[doc(hidden)]
+                #[macro_export]
+                #[allow(non_local_definitions, clippy::crate_in_macro_def)]
+                macro_rules! #unique {
+                    ([($($next:tt)*) $($later:tt)*] $($input:tt)*) => {
+                        $($next)*! { [$($later)*] $($input)* { #(#bundle)* } }
+                    };
+                }
+                #[doc(hidden)]
+                #[allow(unused_imports)]
+                pub use #unique as source;
             }
-            #[doc(hidden)]
-            #[allow(unused_imports)]
-            pub use #unique as __model_library;
         }
     }
 }

@@ -1,23 +1,36 @@
 //! Reverse-mode differentiation. Gradients are ordinary nodes, so they can be differentiated too.
 
+mod custom;
 mod grads;
 mod rules;
 
+pub(crate) use custom::with_joint_rule;
 pub use grads::Grads;
 
 use crate::graph::{Node, NodeId, Op};
-use crate::record::{Outcome, attempt, mistake, set_site, with};
-use crate::{DType, Expr, Tensor};
+use crate::record::{Outcome, mistake, set_site, try_attempt, with};
+use crate::tensor::{flattened, refilled};
+use crate::{DType, Expr, Tensor, Tensors};
 
-/// The gradient of the scalar `of` with respect to `wrt`; zeros if it does not depend on it.
-pub fn grad(of: Tensor, wrt: Tensor) -> Tensor {
-    attempt("grad", || {
-        let dtype = wrt.layout()?.0;
-        if !dtype.is_float() {
-            return Err(mistake(format!("there is no gradient with respect to {dtype}")));
+/// The gradient of the scalar `of` with respect to `wrt`: a tensor, or a tuple, array or `Vec` of
+/// them. It is zeros for one that `of` does not depend on, and can itself be differentiated.
+pub fn grad<T: Tensors>(of: Tensor, wrt: T) -> T {
+    let targets = flattened(&wrt);
+    let gradients = try_attempt("grad", || {
+        for target in &targets {
+            let dtype = target.layout()?.0;
+            if !dtype.is_float() {
+                return Err(mistake(format!("there is no gradient with respect to {dtype}")));
+            }
         }
-        Ok(differentiate(of, &[wrt])?[0].unwrap_or_else(|| wrt.zeros_like()))
-    })
+        Ok(or_zeros(differentiate(of, &targets)?, &targets))
+    });
+    refilled(wrt, gradients.unwrap_or_default())
+}
+
+pub(crate) fn or_zeros(gradients: Vec<Option<Tensor>>, targets: &[Tensor]) -> Vec<Tensor> {
+    let pairs = gradients.into_iter().zip(targets);
+    pairs.map(|(gradient, target)| gradient.unwrap_or_else(|| target.zeros_like())).collect()
 }
 
 /// What has flowed back to a node so far. Nothing means zero.
@@ -54,19 +67,26 @@ impl Inflow {
 
 /// The gradient of `of` for each of `wrt`, where there is one.
 fn differentiate(of: Tensor, wrt: &[Tensor]) -> Outcome<Vec<Option<Tensor>>> {
-    let (root, (dtype, shape)) = (of.id()?, of.layout()?);
+    let (dtype, shape) = of.layout()?;
     if !dtype.is_float() || Expr::product(&shape) != Expr::ONE {
         return Err(mistake(format!("needs one floating-point number, not {dtype} {shape:?}"))
             .help("reduce it first, with `mean_all` or `sum_all`"));
     }
+    pull(&[(of, of.ones_like())], wrt)
+}
+
+/// The gradient for each of `wrt`, given some results with their own gradients.
+pub(crate) fn pull(seeds: &[(Tensor, Tensor)], wrt: &[Tensor]) -> Outcome<Vec<Option<Tensor>>> {
     let targets = wrt.iter().map(|tensor| tensor.id()).collect::<Outcome<Vec<_>>>()?;
     let active = with(|recorder| dependents(&recorder.graph.nodes, &targets));
-    let mut inflows = vec![Inflow::default(); root + 1];
+    let mut inflows = vec![Inflow::default(); active.len()];
     let mut gradients = vec![None; active.len()];
-    inflows[root].whole.push(of.ones_like());
+    for &(result, gradient) in seeds {
+        inflows[result.id()?].whole.push(gradient);
+    }
 
     let caller = with(|recorder| recorder.site);
-    for id in (0..=root).rev().filter(|&id| active[id]) {
+    for id in (0..active.len()).rev().filter(|&id| active[id]) {
         let (node, result) =
             with(|recorder| (recorder.graph.nodes[id].clone(), recorder.tensor(id)));
         set_site(node.site);

@@ -3,8 +3,9 @@
 use std::f64::consts::FRAC_2_SQRT_PI;
 
 use crate::graph::{Node, Op};
-use crate::record::{Outcome, emit, mistake, with};
-use crate::{BinaryOp, DType, Expr, ReduceOp, Tensor, UnaryOp};
+use crate::record::{Outcome, with};
+use crate::tensor::attention::Attention;
+use crate::{BinaryOp, Expr, ReduceOp, Tensor, UnaryOp};
 
 /// The gradient for each input of `node`, from the gradient `g` of its result `y`. Those that
 /// nothing needs are dropped later, as dead code.
@@ -52,27 +53,14 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
             vec![product_like(x, g, b.t(), tf32)?, product_like(b, x.t(), g, tf32)?]
         }
         Op::Attention { causal, scale } => {
-            let lse = emit(Op::Extra(0), &[y], DType::F32, &shape[..3]);
-            let dq = emit(
-                Op::AttentionGrad { causal, scale },
-                &[&inputs[..], &[y, lse, g]].concat(),
-                dtype,
-                &shape,
-            );
-            let kv_shape = inputs[1].sizes()?;
-            vec![
-                dq,
-                emit(Op::Extra(0), &[dq], dtype, &kv_shape),
-                emit(Op::Extra(1), &[dq], dtype, &kv_shape),
-            ]
+            Attention { q: x, k: inputs[1], v: inputs[2], causal, scale }.gradients(y, g)?
         }
         Op::Rule(rule) => with(|recorder| recorder.rules[rule].clone())(g),
-        Op::AttentionGrad { .. } | Op::Extra(_) => {
-            return Err(mistake("fused attention has no second derivative")
-                .help("use `masked_attention`, or write it with `matmul` and `softmax`"));
-        }
-        // A slice's gradient is gathered with its siblings'; the others have no smooth input.
+        // A slice's gradient is gathered with its siblings', and the next two are only ever seen
+        // through a rule. The others have no smooth input.
         Op::Slice { .. }
+        | Op::AttentionGrad { .. }
+        | Op::Extra(_)
         | Op::Input(_)
         | Op::Read(_)
         | Op::Const(_)

@@ -5,11 +5,13 @@
 //! later operations pass on in silence, so one build reports every independent mistake.
 
 mod module;
+mod template;
 
 use std::cell::RefCell;
 use std::rc::Rc;
 
 pub use module::{Recording, state_name};
+pub(crate) use template::{Substitution, placeholder};
 
 use crate::graph::{Graph, Node, NodeId, Op};
 use crate::state::SlotData;

@@ -63,6 +63,36 @@ impl Tensor {
         attempt("logsigmoid", || Ok(-(-self).softplus()))
     }
 
+    /// `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
+    pub fn elu(self, alpha: f64) -> Tensor {
+        self.in_f32("elu", |x| Ok(x.gt(0).where_cond(x, x.clamp_max(0).expm1() * alpha)))
+    }
+
+    /// `x * tanh(softplus(x))`.
+    pub fn mish(self) -> Tensor {
+        self.in_f32("mish", |x| Ok(x * x.softplus().tanh()))
+    }
+
+    /// `clamp(x / 6 + 1 / 2, 0, 1)`.
+    pub fn hardsigmoid(self) -> Tensor {
+        self.in_f32("hardsigmoid", |x| {
+            Ok(x.le(-3).where_cond(0, x.ge(3).where_cond(1, (x + 3.0) / 6.0)))
+        })
+    }
+
+    /// `x * hardsigmoid(x)`.
+    pub fn hardswish(self) -> Tensor {
+        self.in_f32("hardswish", |x| Ok(x * x.hardsigmoid()))
+    }
+
+    /// The first half of `axis` times the sigmoid of the second.
+    pub fn glu(self, axis: i64) -> Tensor {
+        self.in_f32("glu", |x| {
+            let halves = x.chunk(2, axis);
+            Ok(halves[0] * halves[1].sigmoid())
+        })
+    }
+
     /// In a `#[train]` entry point, zeros each element with probability `p` and scales the others
     /// by `1 / (1 - p)`. Elsewhere it changes nothing.
     pub fn dropout(self, p: f64) -> Tensor {
@@ -80,7 +110,7 @@ impl Tensor {
         })
     }
 
-    fn with_slope(self, x: Tensor, slope: impl Fn() -> Tensor + 'static) -> Outcome {
-        self.with_gradient(&[x], move |gradient| vec![gradient * slope()])
+    pub(super) fn with_slope(self, x: Tensor, slope: impl Fn() -> Tensor + 'static) -> Outcome {
+        self.with_rule(&[x], move |gradient| vec![gradient * slope()])
     }
 }

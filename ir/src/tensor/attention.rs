@@ -1,9 +1,10 @@
 //! Scaled dot-product attention, and its decomposition into primitives.
 
 use super::matmul::product_dtype;
+use crate::autodiff::{or_zeros, pull, with_joint_rule};
 use crate::graph::Op;
 use crate::record::{Outcome, attempt, emit, mistake, with};
-use crate::{DType, Expr, Literal, Precision, ReduceOp, Tensor};
+use crate::{DType, Dim, Expr, Literal, Precision, ReduceOp, Tensor};
 
 impl Tensor {
     /// `softmax(q × kᵀ / sqrt(width)) × v` for tensors `[batch, heads, positions, width]`.
@@ -23,6 +24,36 @@ impl Tensor {
     pub fn masked_attention(self, keys: Tensor, values: Tensor, keep: Tensor) -> Tensor {
         attempt("masked_attention", || {
             Ok(Attention::new(self, keys, values, false)?.decomposed(Some(keep))?.0)
+        })
+    }
+
+    /// [`attention`](Self::attention) with `bias`, which broadcasts to `[batch, heads, queries,
+    /// keys]`, added to the scores. Minus infinity hides a key.
+    pub fn biased_attention(self, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor {
+        attempt("biased_attention", || {
+            let attention = Attention::new(self, keys, values, false)?;
+            let scores = attention.scores()?;
+            Ok(attention.weighted(scores + bias.expand(scores.sizes()?))?.0)
+        })
+    }
+
+    /// [`attention`](Self::attention) in which query `i` sees the last `window` keys up to `i`.
+    pub fn sliding_attention(self, keys: Tensor, values: Tensor, window: usize) -> Tensor {
+        attempt("sliding_attention", || {
+            let attention = Attention::new(self, keys, values, true)?;
+            let age = Tensor::arange(self.size(2)).unsqueeze(1) - Tensor::arange(keys.size(2));
+            Ok(attention.decomposed(Some(age.lt(Dim::from(window))))?.0)
+        })
+    }
+
+    /// [`attention`](Self::attention) to a cache, for queries that begin at position `start`, an
+    /// integer scalar: query `i` sees the keys `0..=start + i`.
+    pub fn cached_attention(self, keys: Tensor, values: Tensor, start: Tensor) -> Tensor {
+        attempt("cached_attention", || {
+            let attention = Attention::new(self, keys, values, false)?;
+            let positions = Tensor::arange(self.size(2)) + start.as_offset()?;
+            let keep = Tensor::arange(keys.size(2)).le(positions.unsqueeze(1));
+            Ok(attention.decomposed(Some(keep))?.0)
         })
     }
 }
@@ -86,19 +117,40 @@ impl Attention {
 
     /// The result and the scores' log-sum-exp.
     pub fn decomposed(&self, keep: Option<Tensor>) -> Outcome<(Tensor, Tensor)> {
-        let (dtype, mut scores) = (self.q.dtype(), self.scores()?);
+        let mut scores = self.scores()?;
         if let Some(keep) = keep {
             scores = keep.expand(scores.sizes()?).where_cond(scores, f64::NEG_INFINITY);
         }
+        self.weighted(scores)
+    }
+
+    fn weighted(&self, scores: Tensor) -> Outcome<(Tensor, Tensor)> {
+        let dtype = self.q.dtype();
         let peak = scores.reduced(ReduceOp::Max, &[3])?.detach();
         let is_blind = peak.eq(f64::NEG_INFINITY);
         let peak = peak.masked_fill(is_blind, 0.0);
         let weights = (scores - peak).exp();
         let total = weights.sum_keepdim(3).masked_fill(is_blind, 1.0);
-        let result = (weights * total.reciprocal())
-            .to_dtype(dtype)
-            .product_with(self.per_query_head(self.v))?;
+        let result = self.grouped_product((weights * total.reciprocal()).to_dtype(dtype), self.v)?;
         Ok((result.to_dtype(dtype), (total.log() + peak).squeeze(3)))
+    }
+
+    /// The gradients of the queries, keys and values from the whole operation. Their own gradients
+    /// come from the decomposition.
+    pub fn gradients(self, result: Tensor, gradient: Tensor) -> Outcome<Vec<Tensor>> {
+        let Attention { q, k, v, causal, scale } = self;
+        let ((dtype, shape), kv_shape) = (q.layout()?, k.sizes()?);
+        let lse = emit(Op::Extra(0), &[result], DType::F32, &shape[..3]);
+        let operands = [q, k, v, result, lse, gradient];
+        let dq = emit(Op::AttentionGrad { causal, scale }, &operands, dtype, &shape);
+        let [dk, dv] = [0, 1].map(|extra| emit(Op::Extra(extra), &[dq], dtype, &kv_shape));
+        with_joint_rule(&[dq, dk, dv], &[q, k, v, gradient], move |second| {
+            let fresh @ [q, k, v, gradient] = [q, k, v, gradient].map(Tensor::alias);
+            let (result, _) = Attention { q, k, v, causal, scale }.decomposed(None)?;
+            let first = or_zeros(pull(&[(result, gradient)], &fresh[..3])?, &fresh);
+            let seeds = first.into_iter().zip(second).filter_map(|(of, seed)| Some((of, seed?)));
+            Ok(or_zeros(pull(&seeds.collect::<Vec<_>>(), &fresh)?, &fresh))
+        })
     }
 
     /// The gradients of the queries, keys and values.
@@ -112,22 +164,20 @@ impl Attention {
         let dtype = self.q.dtype();
         let weights = (self.scores()? - lse.unsqueeze(3)).exp();
         let expected = (result.to_dtype(DType::F32) * gradient).sum_keepdim(3);
-        let d_weights = gradient.product_with(self.per_query_head(self.v).t())?;
+        let d_weights = self.grouped_product(gradient, self.v.t())?;
         let d_scores =
             (weights * (d_weights - expected) * f64::from(self.scale.as_f32())).to_dtype(dtype);
-        let per_kv_head =
-            |x: Tensor| x.unflatten(1, (self.k.size(1), self.q.size(1) / self.k.size(1))).sum(2);
         let gradients = [
-            d_scores.product_with(self.per_query_head(self.k))?,
-            per_kv_head(d_scores.t().product_with(self.q)?),
-            per_kv_head(weights.to_dtype(dtype).t().product_with(gradient)?),
+            self.grouped_product(d_scores, self.k)?,
+            self.grouped(d_scores)?.t().product_with(self.grouped(self.q)?)?,
+            self.grouped(weights.to_dtype(dtype))?.t().product_with(self.grouped(gradient)?)?,
         ];
         Ok(gradients.map(|gradient| gradient.to_dtype(dtype)))
     }
 
     fn scores(&self) -> Outcome {
         let scores =
-            self.q.product_with(self.per_query_head(self.k).t())? * f64::from(self.scale.as_f32());
+            self.grouped_product(self.q, self.k.t())? * f64::from(self.scale.as_f32());
         Ok(if self.causal {
             scores.masked_fill(scores.diagonals().gt(0), f64::NEG_INFINITY)
         } else {
@@ -135,7 +185,15 @@ impl Attention {
         })
     }
 
-    fn per_query_head(&self, x: Tensor) -> Tensor {
-        x.repeat_interleave(self.q.size(1) / self.k.size(1), 1)
+    /// Stacks the rows of the query heads that share a key head, so that no key is repeated.
+    fn grouped(&self, x: Tensor) -> Outcome {
+        let (shape, kv_heads) = (x.sizes()?, self.k.sizes()?[1]);
+        Ok(x.reshaped(&[shape[0], kv_heads, shape[1] / kv_heads * shape[2], shape[3]]))
+    }
+
+    /// The product of a matrix for each query head with one for each key head.
+    fn grouped_product(&self, left: Tensor, right: Tensor) -> Outcome {
+        let shape = [&left.sizes()?[..3], &right.sizes()?[3..]].concat();
+        Ok(self.grouped(left)?.product_with(right)?.reshaped(&shape))
     }
 }

@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 
 use super::check_sizes;
 use crate::graph::Op;
-use crate::record::{attempt, emit, with};
+use crate::record::{attempt, emit, mistake, with};
 use crate::state::random_key;
 use crate::{DType, Dim, Expr, Literal, Operand, Shape, Tensor};
 
@@ -29,6 +29,12 @@ impl Tensor {
         })
     }
 
+    /// A short list of numbers as one axis. Pass large constants as inputs, or load them as state.
+    pub fn from_values(values: impl IntoIterator<Item = impl Into<Operand>>) -> Tensor {
+        let values: Vec<Tensor> = values.into_iter().map(|value| Tensor::full(1, value)).collect();
+        attempt("from_values", || Ok(Tensor::cat(values, 0)))
+    }
+
     /// Zeros of this tensor's shape and type.
     pub fn zeros_like(self) -> Tensor {
         attempt("zeros_like", || {
@@ -47,6 +53,40 @@ impl Tensor {
     pub fn arange(length: impl Into<Dim>) -> Tensor {
         let shape = [length.into().expr()];
         attempt("arange", || check_sizes(&shape).map(|()| emit(Op::Iota, &[], DType::I64, &shape)))
+    }
+
+    /// The f32 identity matrix.
+    pub fn eye(size: impl Into<Dim>) -> Tensor {
+        attempt("eye", || {
+            let positions = Tensor::arange(size);
+            Ok(positions.unsqueeze(1).eq(positions).to_dtype(DType::F32))
+        })
+    }
+
+    /// `count` evenly spaced f32 values from `start` to `end`, both included.
+    pub fn linspace(start: f64, end: f64, count: impl Into<Dim>) -> Tensor {
+        let count = count.into();
+        let gaps = Dim::from((count - 1).expr().greatest(Expr::ONE));
+        attempt("linspace", || {
+            let share = Tensor::arange(count) / gaps;
+            Ok((1.0 - share) * start + share * end)
+        })
+    }
+
+    /// i64 values uniform in `low..high`, a range of at most 2²⁴.
+    pub fn randint(low: i64, high: i64, shape: impl Into<Shape>) -> Tensor {
+        /// How many different values `rand` has.
+        const LEVELS: i64 = 1 << 24;
+        let shape = shape.into();
+        attempt("randint", || {
+            let count = high.saturating_sub(low);
+            if !(1..=LEVELS).contains(&count) {
+                return Err(mistake(format!("{low}..{high} must have from 1 to {LEVELS} values")));
+            }
+            // Two draws, so that no value is noticeably likelier than another.
+            let draw = || (Tensor::rand(shape.clone()) * LEVELS).to_dtype(DType::I64);
+            Ok((draw() * LEVELS + draw()).fmod(count) + low)
+        })
     }
 
     /// f32 values uniform in `[0, 1)`, fresh on every call and equal on every device.

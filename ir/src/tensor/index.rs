@@ -2,9 +2,10 @@
 //!
 //! An index out of range makes the call fail, and leaves the model's state as it was.
 
+use super::agree_outside;
 use crate::graph::Op;
-use crate::record::{Outcome, attempt, check_range, emit, mistake};
-use crate::{DType, Expr, Tensor};
+use crate::record::{Outcome, attempt, check_range, emit, mistake, require};
+use crate::{DType, Dim, Expr, Operand, ReduceOp, Tensor};
 
 impl Tensor {
     /// The rows of this `[count, width]` table that `ids` names: `[..ids, width]`.
@@ -22,18 +23,52 @@ impl Tensor {
     /// The slices along `axis` that the one-axis tensor `index` names.
     pub fn index_select(self, axis: i64, index: Tensor) -> Tensor {
         attempt("index_select", || {
-            let (mut shape, at, index_shape) = (self.sizes()?, self.axis(axis)?, index.sizes()?);
-            let [count] = index_shape[..] else {
+            let (shape, at, index_shape) = (self.sizes()?, self.axis(axis)?, index.sizes()?);
+            if index_shape.len() != 1 {
                 return Err(mistake(format!(
                     "the index is {index_shape:?}, but must have one axis"
                 )));
-            };
+            }
             let index = index.as_indices("indices")?;
             check_range(index, shape[at], "index")?;
-            let (outer, inner) = (Expr::product(&shape[..at]), Expr::product(&shape[at + 1..]));
-            let table = self.reshaped(&[outer, shape[at], inner]);
-            shape[at] = count;
-            Ok(table.gathered(index.broadcast(&[outer, count]))?.reshaped(&shape))
+            self.taken(at, index)
+        })
+    }
+
+    /// [`narrow`](Self::narrow) from `start`, an integer scalar that may change on every call.
+    pub fn narrow_at(self, axis: i64, start: Tensor, length: impl Into<Dim>) -> Tensor {
+        let length = length.into();
+        attempt("narrow_at", || {
+            let at = self.axis(axis)?;
+            self.taken(at, Tensor::arange(length) + self.checked_start(at, start, length.expr())?)
+        })
+    }
+
+    /// This tensor with `values` in place of its slices along `axis` from `start`, an integer
+    /// scalar: how a cache is filled.
+    pub fn write_at(self, axis: i64, start: Tensor, values: Tensor) -> Tensor {
+        attempt("write_at", || {
+            let ((dtype, shape), at, part) = (self.layout()?, self.axis(axis)?, values.sizes()?);
+            if !agree_outside(&shape, &part, at) {
+                return Err(mistake(format!(
+                    "the tensor {shape:?} and the values {part:?} differ outside axis {axis}"
+                )));
+            }
+            require(part[at] - 1, || format!("the values {part:?} are empty"))?;
+            let position = Tensor::arange(shape[at]) - self.checked_start(at, start, part[at])?;
+            let inside = position.ge(0) & position.lt(Dim::from(part[at]));
+            let placed = if part[at] == Expr::ONE { values } else { values.taken(at, position)? };
+            Ok(inside.along(at, shape.len())?.where_cond(placed.to_dtype(dtype), self))
+        })
+    }
+
+    /// For integers `[..]`, the i64 tensor `[.., classes]` that is 1 at each one's position.
+    pub fn one_hot(self, classes: impl Into<Dim>) -> Tensor {
+        let classes = classes.into();
+        attempt("one_hot", || {
+            let labels = self.as_indices("classes")?;
+            check_range(labels, classes.expr(), "class")?;
+            Ok(labels.unsqueeze(-1).eq(Tensor::arange(classes)).to_dtype(DType::I64))
         })
     }
 
@@ -48,19 +83,84 @@ impl Tensor {
     /// Adds each element of `source` to this tensor, at the position along `axis` that `index` gives.
     pub fn scatter_add(self, axis: i64, index: Tensor, source: Tensor) -> Tensor {
         attempt("scatter_add", || {
-            let (index_shape, (dtype, source_shape)) = (index.sizes()?, source.layout()?);
+            let (index_shape, source_shape) = (index.sizes()?, source.summand()?.sizes()?);
             if index_shape != source_shape {
                 return Err(mistake(format!(
                     "the index is {index_shape:?} but the source is {source_shape:?}"
                 )));
             }
-            if !dtype.is_float() {
-                return Err(mistake(format!("the source is {dtype}")).help("convert it to f32"));
-            }
             let lines = Lines::new(self, axis, index)?;
             let added = lines.split(source)?.scattered(lines.index, self.size(axis).expr())?;
             Ok((self + lines.restore(added, self)?).to_dtype(self.dtype()))
         })
+    }
+
+    /// Writes each element of `source` at the position along `axis` that `index` gives. Of several
+    /// for one position, the last stays. It takes time for each pair of a position and an index.
+    pub fn scatter(self, axis: i64, index: Tensor, source: impl Into<Operand>) -> Tensor {
+        let source = source.into();
+        attempt("scatter", || {
+            let lines = Lines::new(self, axis, index)?;
+            let source = source.as_tensor(self.dtype()).expand(index.sizes()?);
+            let is_hit = lines.index.unsqueeze(1).eq(Tensor::arange(self.size(axis)).unsqueeze(1));
+            let writers = is_hit.where_cond(Tensor::arange(index.size(axis)), -1);
+            let last = writers.reduced(ReduceOp::Max, &[2])?;
+            let written = lines.split(source)?.gathered(last.squeeze(2))?;
+            lines.restore(last.ge(0).where_cond(written, lines.split(self)?), self)
+        })
+    }
+
+    /// Adds the slices of `source` along `axis` to those that the one-axis tensor `index` names.
+    pub fn index_add(self, axis: i64, index: Tensor, source: Tensor) -> Tensor {
+        attempt("index_add", || {
+            let (shape, at, added) = (self.sizes()?, self.axis(axis)?, source.sizes()?);
+            let index_shape = index.sizes()?;
+            if !agree_outside(&shape, &added, at) || index_shape != [added[at]] {
+                return Err(mistake(format!(
+                    "the source {added:?} is not a slice of {shape:?} for each index of {index_shape:?}"
+                )));
+            }
+            let index = index.as_indices("indices")?;
+            check_range(index, shape[at], "index")?;
+            let (outer, inner) = (Expr::product(&shape[..at]), Expr::product(&shape[at + 1..]));
+            let rows = source.summand()?.reshaped(&[outer, added[at], inner]);
+            let sums = rows.scattered(index.broadcast(&[outer, added[at]]), shape[at])?;
+            Ok((self + sums.reshaped(&shape)).to_dtype(self.dtype()))
+        })
+    }
+
+    fn summand(self) -> Outcome {
+        match self.layout()?.0 {
+            dtype if dtype.is_float() => Ok(self),
+            dtype => Err(mistake(format!("the source is {dtype}")).help("convert it to f32")),
+        }
+    }
+
+    /// The slices that the one-axis i64 `index` names, clamped and not checked.
+    pub(super) fn taken(self, axis: usize, index: Tensor) -> Outcome {
+        let (mut shape, count) = (self.sizes()?, index.sizes()?[0]);
+        let (outer, inner) = (Expr::product(&shape[..axis]), Expr::product(&shape[axis + 1..]));
+        let table = self.reshaped(&[outer, shape[axis], inner]);
+        shape[axis] = count;
+        Ok(table.gathered(index.broadcast(&[outer, count]))?.reshaped(&shape))
+    }
+
+    /// This tensor of one integer, as an i64 with no axes.
+    pub(super) fn as_offset(self) -> Outcome {
+        match self.sizes()? {
+            shape if Expr::product(&shape) == Expr::ONE => {
+                Ok(self.as_indices("positions")?.reshaped(&[]))
+            }
+            shape => Err(mistake(format!("the start is {shape:?}, not one integer"))),
+        }
+    }
+
+    fn checked_start(self, axis: usize, start: Tensor, length: Expr) -> Outcome {
+        let (shape, start) = (self.sizes()?, start.as_offset()?);
+        let room = shape[axis] - length;
+        require(room, || format!("axis {axis} of {shape:?} does not have {length} elements"))?;
+        check_range(start, room + 1, "start")?;
+        Ok(start)
     }
 
     pub(super) fn as_indices(self, what: &str) -> Outcome {
@@ -92,6 +192,14 @@ impl Tensor {
     }
 }
 
+impl Tensor {
+    /// [`gather`](Self::gather) for indices that are known to be in range.
+    pub(super) fn picked(self, axis: i64, index: Tensor) -> Outcome {
+        let lines = Lines::unchecked(axis, index)?;
+        lines.restore(lines.split(self)?.gathered(lines.index)?, index)
+    }
+}
+
 /// Tensors seen as independent lines along one axis.
 struct Lines {
     axis: i64,
@@ -102,9 +210,7 @@ struct Lines {
 impl Lines {
     fn new(tensor: Tensor, axis: i64, index: Tensor) -> Outcome<Lines> {
         let (shape, index_shape, at) = (tensor.sizes()?, index.sizes()?, tensor.axis(axis)?);
-        if shape.len() != index_shape.len()
-            || (0..shape.len()).any(|i| i != at && shape[i] != index_shape[i])
-        {
+        if !agree_outside(&shape, &index_shape, at) {
             return Err(mistake(format!(
                 "the input {shape:?} and the index {index_shape:?} differ outside axis {axis}"
             ))
@@ -112,6 +218,10 @@ impl Lines {
         }
         let index = index.as_indices("indices")?;
         check_range(index, shape[at], "index")?;
+        Lines::unchecked(axis, index)
+    }
+
+    fn unchecked(axis: i64, index: Tensor) -> Outcome<Lines> {
         let lines = Lines { axis, index };
         Ok(Lines { axis, index: lines.split(index)?.squeeze(2) })
     }

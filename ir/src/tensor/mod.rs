@@ -2,18 +2,30 @@
 
 mod activation;
 pub(crate) mod attention;
+mod conv;
 mod create;
+mod cumulative;
+mod einsum;
 mod elementwise;
+mod group;
 mod index;
 mod loss;
 mod matmul;
 mod normalize;
+mod pool;
 mod reduce;
+mod resize;
+mod sample;
+mod sort;
+mod special;
 mod view;
+mod window;
 
 use std::rc::Rc;
 
 pub use elementwise::Operand;
+pub use group::Tensors;
+pub(crate) use group::{flattened, refilled};
 
 use crate::graph::{NodeId, Op};
 use crate::record::{Outcome, Problem, attempt, emit, mistake, require, try_attempt, with};
@@ -39,10 +51,12 @@ impl Tensor {
         self.node == u32::MAX
     }
 
+    /// The type of its elements.
     pub fn dtype(self) -> DType {
         try_attempt("dtype", || self.layout()).map_or(DType::F32, |(dtype, _)| dtype)
     }
 
+    /// The size of each axis.
     pub fn shape(self) -> Vec<Dim> {
         try_attempt("shape", || self.sizes())
             .unwrap_or_default()
@@ -69,7 +83,7 @@ impl Tensor {
     }
 
     /// This value, whose gradient goes to `operands` by `rule` and not by how it was computed.
-    pub(crate) fn with_gradient(
+    pub(crate) fn with_rule(
         self,
         operands: &[Tensor],
         rule: impl Fn(Tensor) -> Vec<Tensor> + 'static,
@@ -130,6 +144,10 @@ pub(crate) fn check_sizes(shape: &[Expr]) -> Outcome<()> {
     shape
         .iter()
         .try_for_each(|&size| require(size, || format!("the shape {shape:?} has a negative size")))
+}
+
+fn agree_outside(left: &[Expr], right: &[Expr], axis: usize) -> bool {
+    left.len() == right.len() && (0..left.len()).all(|at| at == axis || left[at] == right[at])
 }
 
 /// The shape that both broadcast to.

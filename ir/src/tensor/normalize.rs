@@ -1,7 +1,7 @@
 //! Softmax and the norms. Each gradient is written as row sums that one pass can share.
 
 use crate::record::{Outcome, mistake};
-use crate::{ReduceOp, Tensor};
+use crate::{DType, ReduceOp, Tensor};
 
 impl Tensor {
     /// `exp(x) / sum(exp(x))` along `axis`.
@@ -9,7 +9,7 @@ impl Tensor {
         self.in_f32("softmax", |x| {
             let weights = x.below_peak(axis)?.exp();
             let y = weights * weights.sum_keepdim(axis).reciprocal();
-            y.with_gradient(&[x], move |gradient| {
+            y.with_rule(&[x], move |gradient| {
                 vec![y * (gradient - (gradient * y).sum_keepdim(axis))]
             })
         })
@@ -20,7 +20,7 @@ impl Tensor {
         self.in_f32("log_softmax", |x| {
             let shifted = x.below_peak(axis)?;
             let y = shifted - shifted.exp().sum_keepdim(axis).log();
-            y.with_gradient(&[x], move |gradient| {
+            y.with_rule(&[x], move |gradient| {
                 vec![gradient - y.exp() * gradient.sum_keepdim(axis)]
             })
         })
@@ -35,7 +35,7 @@ impl Tensor {
             let rule = move |g: Tensor| {
                 vec![(g - g.mean_keepdim(-1) - y * (g * y).mean_keepdim(-1)) * scale]
             };
-            y.with_gradient(&[x], rule)?.affine(weight, bias)
+            y.with_rule(&[x], rule)?.affine(weight, bias)
         })
     }
 
@@ -44,9 +44,70 @@ impl Tensor {
         self.in_f32("rms_norm", |x| {
             let scale = (x.square().mean_keepdim(-1) + eps).rsqrt();
             let y = x * scale;
-            y.with_gradient(&[x], move |g| vec![(g - y * (g * y).mean_keepdim(-1)) * scale])?
+            y.with_rule(&[x], move |g| vec![(g - y * (g * y).mean_keepdim(-1)) * scale])?
                 .affine(weight, None)
         })
+    }
+
+    /// [`layer_norm`](Self::layer_norm) over each of `groups` sets of the channels of
+    /// `[batch, channels, ..]`, with a weight and a bias for each channel.
+    pub fn group_norm(
+        self,
+        groups: usize,
+        weight: Option<Tensor>,
+        bias: Option<Tensor>,
+        eps: f64,
+    ) -> Tensor {
+        self.in_f32("group_norm", |x| {
+            let grouped = x.unflatten(1, (groups, -1)).flatten(2, -1);
+            grouped.layer_norm(None, None, eps).reshaped(&x.sizes()?).channel_affine(weight, bias)
+        })
+    }
+
+    /// Normalises each channel of `[batch, channels, ..]` by a given mean and variance, then
+    /// scales and shifts it. `nn::BatchNorm` measures those.
+    pub fn batch_norm(
+        self,
+        mean: Tensor,
+        variance: Tensor,
+        weight: Option<Tensor>,
+        bias: Option<Tensor>,
+        eps: f64,
+    ) -> Tensor {
+        self.in_f32("batch_norm", |x| {
+            let scale = (x.per_channel("variance", variance)? + eps).rsqrt();
+            ((x - x.per_channel("mean", mean)?) * scale).channel_affine(weight, bias)
+        })
+    }
+
+    /// Divides by the Euclidean norm along `axis`, or by 1e-12 if that is larger.
+    pub fn normalize(self, axis: i64) -> Tensor {
+        self.in_f32("normalize", |x| Ok(x / x.norm_keepdim(axis).clamp_min(1e-12)))
+    }
+
+    /// The cosine of the angle between the vectors along `axis`.
+    pub fn cosine_similarity(self, other: Tensor, axis: i64) -> Tensor {
+        let unit = |x: Tensor| x / x.norm_keepdim(axis).clamp_min(1e-8);
+        self.in_f32("cosine_similarity", |x| {
+            Ok((unit(x) * unit(other.to_dtype(DType::F32))).sum(axis))
+        })
+    }
+
+    /// `values` in f32, shaped to broadcast along the channels of this `[batch, channels, ..]`.
+    pub(super) fn per_channel(self, name: &str, values: Tensor) -> Outcome {
+        let (shape, own) = (self.sizes()?, values.sizes()?);
+        if shape.get(1..2) != Some(&own) {
+            return Err(mistake(format!("the {name} is {own:?}, for a tensor of {shape:?}"))
+                .help(format!("the {name} needs a value for each channel, which is axis 1")));
+        }
+        values.to_dtype(DType::F32).along(1, shape.len())
+    }
+
+    pub(super) fn channel_affine(self, weight: Option<Tensor>, bias: Option<Tensor>) -> Outcome {
+        let weight = weight.map(|weight| self.per_channel("weight", weight)).transpose()?;
+        let bias = bias.map(|bias| self.per_channel("bias", bias)).transpose()?;
+        let scaled = weight.map_or(self, |weight| self * weight);
+        Ok(bias.map_or(scaled, |bias| scaled + bias))
     }
 
     /// The tensor less its maximum along `axis`, which has no bearing on a softmax's gradient.

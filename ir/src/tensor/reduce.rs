@@ -1,7 +1,7 @@
 //! Reductions. Floats accumulate in f32 and integers in i64.
 
 use crate::graph::Op;
-use crate::record::{Outcome, attempt, emit, require};
+use crate::record::{Outcome, attempt, emit, require, try_attempt};
 use crate::{Axes, DType, Dim, Expr, ReduceOp, Tensor};
 
 macro_rules! reductions {
@@ -33,6 +33,12 @@ impl Tensor {
         amin amin_keepdim smallest
         /// `log(sum(exp(x)))` over `axes`, without overflow.
         logsumexp logsumexp_keepdim log_summed
+        /// The Euclidean norm over `axes`. Its gradient at zero is zero.
+        norm norm_keepdim length
+        /// Whether some element over `axes` is not zero.
+        any any_keepdim has_some
+        /// Whether every element over `axes` is not zero.
+        all all_keepdim has_all
     }
 
     /// The sum of every element.
@@ -69,10 +75,52 @@ impl Tensor {
         attempt("argmin", || self.position_of(self.amin_keepdim(axis), axis))
     }
 
+    /// The first largest element along `axis`, which gets the whole gradient, and its position.
+    pub fn max(self, axis: i64) -> (Tensor, Tensor) {
+        self.first_of("max", axis, Tensor::amax_keepdim)
+    }
+
+    /// The first smallest element along `axis`, which gets the whole gradient, and its position.
+    pub fn min(self, axis: i64) -> (Tensor, Tensor) {
+        self.first_of("min", axis, Tensor::amin_keepdim)
+    }
+
+    fn first_of(
+        self,
+        name: &'static str,
+        axis: i64,
+        find: fn(Tensor, i64) -> Tensor,
+    ) -> (Tensor, Tensor) {
+        let pair = try_attempt(name, || {
+            let (shape, at, extreme) = (self.sizes()?, self.axis(axis)?, find(self, axis));
+            let position = self.position_of(extreme, axis)?;
+            let positions = Tensor::arange(shape[at]).along(at, shape.len())?;
+            let is_chosen = positions.eq(position.unsqueeze(at as i64));
+            let value = extreme.with_rule(&[self], move |g| vec![is_chosen.where_cond(g, 0.0)])?;
+            Ok((value.squeeze(axis), position))
+        });
+        pair.unwrap_or((Tensor::POISON, Tensor::POISON))
+    }
+
+    fn length(self, axes: &[usize]) -> Outcome {
+        Ok(self.in_f32("norm", |x| {
+            let square = x.square().summed(axes)?;
+            let is_zero = square.eq(0);
+            Ok(square.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0))
+        }))
+    }
+
+    fn has_some(self, axes: &[usize]) -> Outcome {
+        Ok(self.to_dtype(DType::Bool).summed(axes)?.gt(0))
+    }
+
+    fn has_all(self, axes: &[usize]) -> Outcome {
+        Ok((!self.to_dtype(DType::Bool)).summed(axes)?.eq(0))
+    }
+
     fn position_of(self, extreme: Tensor, axis: i64) -> Outcome {
         let (shape, at) = (self.sizes()?, self.axis(axis)?);
-        let positions = Tensor::arange(shape[at])
-            .reshaped(&[&[shape[at]], &vec![Expr::ONE; shape.len() - at - 1][..]].concat());
+        let positions = Tensor::arange(shape[at]).along(at, shape.len())?;
         Ok((self.eq(extreme) | self.ne(self)).where_cond(positions, i64::MAX).amin(axis))
     }
 
@@ -118,7 +166,7 @@ impl Tensor {
             let peak = x.reduced(ReduceOp::Max, axes)?.detach();
             let shift = peak.masked_fill(peak.abs().eq(f64::INFINITY), 0.0);
             let result = (x - shift).exp().summed(axes)?.log() + shift;
-            result.with_gradient(&[x], move |gradient| vec![gradient * (x - result).exp()])
+            result.with_rule(&[x], move |gradient| vec![gradient * (x - result).exp()])
         }))
     }
 

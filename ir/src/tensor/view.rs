@@ -1,6 +1,6 @@
 //! Operations that only rearrange elements. They cost nothing unless a kernel needs a copy.
 
-use super::{check_sizes, resolve_axis};
+use super::{agree_outside, check_sizes, resolve_axis};
 use crate::graph::Op;
 use crate::record::{Outcome, attempt, emit, mistake, require, try_attempt};
 use crate::{Axes, Dim, Expr, Operand, Shape, Tensor};
@@ -83,6 +83,16 @@ impl Tensor {
         attempt("transpose", || {
             let mut order: Vec<usize> = (0..self.sizes()?.len()).collect();
             order.swap(self.axis(first)?, self.axis(second)?);
+            Ok(self.permuted(&order))
+        })
+    }
+
+    /// Moves the axis `from` to the place `to`, keeping the order of the others.
+    pub fn movedim(self, from: i64, to: i64) -> Tensor {
+        attempt("movedim", || {
+            let mut order: Vec<usize> = (0..self.sizes()?.len()).collect();
+            let moved = order.remove(self.axis(from)?);
+            order.insert(self.axis(to)?, moved);
             Ok(self.permuted(&order))
         })
     }
@@ -177,6 +187,22 @@ impl Tensor {
         })
     }
 
+    /// Shifts the elements `shift` places along `axis`; those that leave re-enter at the other end.
+    pub fn roll(self, shift: i64, axis: i64) -> Tensor {
+        attempt("roll", || {
+            let (shape, at) = (self.sizes()?, self.axis(axis)?);
+            match shape[at].as_const() {
+                Some(0) => Ok(self),
+                Some(length) => {
+                    let wrapped = shift.rem_euclid(length);
+                    let parts = self.split((length - wrapped, wrapped), axis);
+                    Ok(Tensor::cat([parts[1], parts[0]], axis))
+                }
+                None => self.taken(at, (Tensor::arange(shape[at]) - shift) % Dim::from(shape[at])),
+            }
+        })
+    }
+
     /// Joins tensors along an existing axis.
     pub fn cat(tensors: impl IntoIterator<Item = Tensor>, axis: i64) -> Tensor {
         let tensors: Vec<Tensor> = tensors.into_iter().collect();
@@ -186,8 +212,7 @@ impl Tensor {
             let mut joined = shape.clone();
             for tensor in &tensors[1..] {
                 let (own_dtype, own) = tensor.layout()?;
-                if own.len() != shape.len() || (0..own.len()).any(|i| i != at && own[i] != shape[i])
-                {
+                if !agree_outside(&own, &shape, at) {
                     return Err(mistake(format!(
                         "the shapes {shape:?} and {own:?} differ outside axis {axis}"
                     )));
@@ -275,6 +300,11 @@ impl Tensor {
     /// Zeros what lies below the `diagonal`th diagonal of the last two axes.
     pub fn triu(self, diagonal: i64) -> Tensor {
         attempt("triu", || Ok(self.masked_fill(self.diagonals().lt(diagonal), 0)))
+    }
+
+    /// This one-axis tensor, shaped to broadcast along `axis` of a tensor with `rank` axes.
+    pub(super) fn along(self, axis: usize, rank: usize) -> Outcome {
+        Ok(self.reshaped(&[self.sizes()?, vec![Expr::ONE; rank - axis - 1]].concat()))
     }
 
     /// Column minus row, over the last two axes.

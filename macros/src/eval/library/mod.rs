@@ -34,6 +34,7 @@ macro_rules! table {
     };
 }
 
+mod callback;
 mod collections;
 mod convert;
 mod iterators;

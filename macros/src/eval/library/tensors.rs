@@ -4,6 +4,8 @@ use std::rc::Rc;
 
 use tensorweld_ir::{Axes, Buffer, DType, Dim, Grads, Operand, Param, Shape, Tensor};
 
+use super::callback::Group;
+use crate::ast::Name;
 use crate::eval::iter::Iter;
 use crate::eval::value::Value;
 use crate::eval::{Evaluator, Exit, Flow, fail};
@@ -15,6 +17,9 @@ table!(TENSOR for Tensor, |evaluator, x| {
     size(axis: i64) => inspect(x, |x| x.size(axis))?;
     backward() => inspect(x, Tensor::backward)?;
     detach();
+    with_gradient(operands: Group, rule: Value) => evaluator.calling_back(|back| {
+        x.with_gradient(operands, |gradient| back.call(&rule, vec![gradient.into()]))
+    })?;
     to_dtype(dtype: DType);
     zeros_like();
     ones_like();
@@ -42,6 +47,22 @@ table!(TENSOR for Tensor, |evaluator, x| {
     square();
     trunc();
     trunc_divide(other: Operand);
+    acos();
+    asin();
+    atan();
+    atan2(other: Tensor);
+    clamp_max(high: Operand);
+    clamp_min(low: Operand);
+    cosh();
+    exp2();
+    expm1();
+    lerp(end: Tensor, weight: Operand);
+    log10();
+    log2();
+    logaddexp(other: Tensor);
+    nan_to_num(nan: f64);
+    sinh();
+    tan();
 
     eq(other: Operand);
     ne(other: Operand);
@@ -49,10 +70,18 @@ table!(TENSOR for Tensor, |evaluator, x| {
     le(other: Operand);
     gt(other: Operand);
     ge(other: Operand);
+    isfinite();
+    isinf();
+    isnan();
     masked_fill(mask: Tensor, value: Operand);
     where_cond(if_true: Operand, if_false: Operand);
 
     dropout(p: f64);
+    elu(alpha: f64);
+    glu(axis: i64);
+    hardsigmoid();
+    hardswish();
+    mish();
     gelu();
     gelu_tanh();
     leaky_relu(slope: f64);
@@ -79,6 +108,23 @@ table!(TENSOR for Tensor, |evaluator, x| {
     sum_all();
     sum_keepdim(axes: Axes);
     var(axes: Axes, correction: i64);
+    all(axes: Axes);
+    all_keepdim(axes: Axes);
+    any(axes: Axes);
+    any_keepdim(axes: Axes);
+    norm(axes: Axes);
+    norm_keepdim(axes: Axes);
+    max(axis: i64);
+    min(axis: i64);
+    prod(axis: i64);
+    cumprod(axis: i64);
+    cumsum(axis: i64);
+    argsort(axis: i64, descending: bool);
+    sort(axis: i64, descending: bool);
+    topk(count: usize, axis: i64);
+    sample(temperature: Operand);
+    keep_top_k(count: Operand);
+    keep_top_p(mass: Operand, temperature: Operand);
 
     chunk(count: usize, axis: i64) => evaluator.spend(count).map(|()| x.chunk(count, axis))?;
     expand(shape: Shape);
@@ -99,27 +145,63 @@ table!(TENSOR for Tensor, |evaluator, x| {
     triu(diagonal: i64);
     unflatten(axis: i64, sizes: Shape);
     unsqueeze(axis: i64);
+    movedim(from: i64, to: i64);
+    roll(shift: i64, axis: i64);
+    slice(axis: i64, start: Dim, end: Dim, step: usize);
+    unfold(axis: i64, size: usize, step: usize);
 
     embedding(ids: Tensor);
     gather(axis: i64, index: Tensor);
     index_select(axis: i64, index: Tensor);
     scatter_add(axis: i64, index: Tensor, source: Tensor);
+    scatter(axis: i64, index: Tensor, source: Operand);
+    index_add(axis: i64, index: Tensor, source: Tensor);
+    narrow_at(axis: i64, start: Tensor, length: Dim);
+    write_at(axis: i64, start: Tensor, values: Tensor);
+    one_hot(classes: Dim);
 
     linear(weight: Tensor, bias: Option<Tensor>);
     matmul(other: Tensor);
     attention(keys: Tensor, values: Tensor);
     causal_attention(keys: Tensor, values: Tensor);
     masked_attention(keys: Tensor, values: Tensor, keep: Tensor);
+    biased_attention(keys: Tensor, values: Tensor, bias: Tensor);
+    sliding_attention(keys: Tensor, values: Tensor, window: usize);
+    cached_attention(keys: Tensor, values: Tensor, start: Tensor);
+    causal_conv1d(taps: Tensor);
+    conv1d(weight: Tensor, bias: Option<Tensor>, stride: usize, padding: usize, dilation: usize, groups: usize);
+    conv2d(weight: Tensor, bias: Option<Tensor>, stride: Shape, padding: Shape, dilation: Shape, groups: usize);
+    conv_transpose1d(weight: Tensor, bias: Option<Tensor>, stride: usize, padding: usize, extra: usize, groups: usize);
+    conv_transpose2d(weight: Tensor, bias: Option<Tensor>, stride: Shape, padding: Shape, extra: Shape, groups: usize);
+    max_pool1d(size: usize, stride: usize, padding: usize);
+    avg_pool1d(size: usize, stride: usize, padding: usize);
+    max_pool2d(size: Shape, stride: Shape, padding: Shape);
+    avg_pool2d(size: Shape, stride: Shape, padding: Shape);
+    max_pool2d_with(size: Shape, stride: Shape, padding: Shape, dilation: Shape, ceil_mode: bool);
+    avg_pool2d_with(size: Shape, stride: Shape, padding: Shape, ceil_mode: bool, count_padding: bool);
+    adaptive_avg_pool2d(size: Shape);
+    upsample_nearest2d(size: Shape);
+    upsample_bilinear2d(size: Shape, align_corners: bool);
 
     layer_norm(weight: Option<Tensor>, bias: Option<Tensor>, eps: f64);
     log_softmax(axis: i64);
     rms_norm(weight: Option<Tensor>, eps: f64);
     softmax(axis: i64);
+    group_norm(groups: usize, weight: Option<Tensor>, bias: Option<Tensor>, eps: f64);
+    batch_norm(mean: Tensor, variance: Tensor, weight: Option<Tensor>, bias: Option<Tensor>, eps: f64);
+    normalize(axis: i64);
+    cosine_similarity(other: Tensor, axis: i64);
 
     cross_entropy(labels: Tensor);
     cross_entropy_per_item(labels: Tensor);
     l1_loss(target: Tensor);
     mse_loss(target: Tensor);
+    cross_entropy_with(labels: Tensor, weight: Option<Tensor>, smoothing: f64);
+    nll_loss(labels: Tensor);
+    binary_cross_entropy_with_logits(target: Tensor);
+    binary_cross_entropy_with_logits_per_item(target: Tensor);
+    kl_div(target: Tensor);
+    huber_loss(target: Tensor, delta: f64);
 });
 
 table!(NEW_TENSOR in Tensor, |evaluator| {
@@ -129,12 +211,17 @@ table!(NEW_TENSOR in Tensor, |evaluator| {
     rand(shape: Shape);
     randn(shape: Shape);
     zeros(shape: Shape);
+    eye(size: Dim);
+    from_values(values: Iter) => Tensor::from_values(evaluator.gather::<Operand>(&values)?);
+    linspace(start: f64, end: f64, count: Dim);
+    randint(low: i64, high: i64, shape: Shape);
+    einsum(equation: Name, operands: Iter) => Tensor::einsum(&equation, evaluator.gather::<Tensor>(&operands)?);
     cat(parts: Iter, axis: i64) => Tensor::cat(evaluator.gather::<Tensor>(&parts)?, axis);
     stack(parts: Iter, axis: i64) => Tensor::stack(evaluator.gather::<Tensor>(&parts)?, axis);
 });
 
 table!(FREE in Tensor, |evaluator| {
-    grad(of: Tensor, wrt: Tensor) => tensorweld_ir::grad(of, wrt);
+    grad(of: Tensor, wrt: Group) => tensorweld_ir::grad(of, wrt);
     is_training() => tensorweld_ir::is_training();
 });
 

@@ -1,7 +1,10 @@
-/// Layers, with PyTorch's parameter names, shapes and initial values.
+//! Linear layers, embeddings and dropout.
+
 #[tensorweld::model]
-pub mod nn {
+pub mod linear {
     use tensorweld::prelude::*;
+
+    use crate::library::nn::init::init::fan_in_uniform;
 
     /// `x × weightᵀ + bias` over the last axis.
     #[derive(Clone, Debug)]
@@ -11,6 +14,20 @@ pub mod nn {
         pub weight: Param,
         /// `[outputs]`.
         pub bias: Option<Param>,
+        /// The adapter that [`add_lora`](Self::add_lora) attaches.
+        pub lora: Option<Lora>,
+    }
+
+    /// A low-rank change to a [`Linear`]'s weight: `scale * b × a`.
+    #[derive(Clone, Debug)]
+    #[non_exhaustive]
+    pub struct Lora {
+        /// `[rank, inputs]`.
+        pub a: Param,
+        /// `[outputs, rank]`.
+        pub b: Param,
+        /// `alpha / rank`.
+        pub scale: f64,
     }
 
     impl Linear {
@@ -27,18 +44,27 @@ pub mod nn {
 
         /// A layer over given parameters, which may be shared with others.
         pub fn from_params(weight: Param, bias: Option<Param>) -> Self {
-            Self { weight, bias }
+            Self { weight, bias, lora: None }
+        }
+
+        /// Attaches a trainable f32 adapter that at first changes nothing. Freeze the model before.
+        pub fn add_lora(&mut self, rank: usize, alpha: f64) {
+            assert!(rank > 0, "an adapter needs a rank of at least 1");
+            let shape = self.weight.shape();
+            self.lora = Some(Lora {
+                a: fan_in_uniform((rank, shape[1]), shape[1].bound()),
+                b: Param::new(Tensor::zeros((shape[0], rank))),
+                scale: alpha / rank as f64,
+            });
         }
 
         /// Maps `[.., inputs]` to `[.., outputs]`.
         pub fn forward(&self, x: Tensor) -> Tensor {
-            x.linear(self.weight.get(), self.bias.map(Param::get))
+            let y = x.linear(self.weight.get(), self.bias.map(Param::get));
+            let Some(Lora { a, b, scale }) = &self.lora else { return y };
+            let [a, b] = [a, b].map(|factor| factor.get().to_dtype(y.dtype()));
+            y + x.linear(a, None).linear(b, None) * *scale
         }
-    }
-
-    fn fan_in_uniform(shape: impl Into<Shape>, inputs: usize) -> Param {
-        let bound = if inputs == 0 { 0.0 } else { (inputs as f64).sqrt().recip() };
-        Param::new(Tensor::rand(shape) * (2.0 * bound) - bound)
     }
 
     /// A table with a vector for each id.
@@ -63,68 +89,6 @@ pub mod nn {
         /// Maps integers `[..]` to `[.., width]`. An id outside the table makes the call fail.
         pub fn forward(&self, ids: Tensor) -> Tensor {
             self.weight.get().embedding(ids)
-        }
-    }
-
-    /// Gives the last axis zero mean and unit variance, then scales and shifts it.
-    #[derive(Clone, Debug)]
-    #[non_exhaustive]
-    pub struct LayerNorm {
-        /// The scale, `[width]`.
-        pub weight: Param,
-        /// The shift, `[width]`.
-        pub bias: Option<Param>,
-        /// Added to the variance.
-        pub eps: f64,
-    }
-
-    impl LayerNorm {
-        /// A norm with a scale of one, a shift of zero and an `eps` of 1e-5.
-        pub fn new(width: usize) -> Self {
-            let plain = Self::without_bias(width);
-            Self { bias: Some(Param::new(Tensor::zeros(width))), ..plain }
-        }
-
-        /// Like [`new`](Self::new), with no shift.
-        pub fn without_bias(width: usize) -> Self {
-            Self { weight: Param::new(Tensor::ones(width)), bias: None, eps: 1e-5 }
-        }
-
-        /// Sets what is added to the variance.
-        pub fn eps(self, eps: f64) -> Self {
-            Self { eps, ..self }
-        }
-
-        /// Normalises `[.., width]`.
-        pub fn forward(&self, x: Tensor) -> Tensor {
-            x.layer_norm(Some(self.weight.get()), self.bias.map(Param::get), self.eps)
-        }
-    }
-
-    /// Divides the last axis by its root mean square, then scales it.
-    #[derive(Clone, Debug)]
-    #[non_exhaustive]
-    pub struct RmsNorm {
-        /// The scale, `[width]`.
-        pub weight: Param,
-        /// Added to the mean square.
-        pub eps: f64,
-    }
-
-    impl RmsNorm {
-        /// A norm with a scale of one, and f32's machine epsilon as `eps`.
-        pub fn new(width: usize) -> Self {
-            Self { weight: Param::new(Tensor::ones(width)), eps: 2_f64.powi(-23) }
-        }
-
-        /// Sets what is added to the mean square.
-        pub fn eps(self, eps: f64) -> Self {
-            Self { eps, ..self }
-        }
-
-        /// Normalises `[.., width]`.
-        pub fn forward(&self, x: Tensor) -> Tensor {
-            x.rms_norm(Some(self.weight.get()), self.eps)
         }
     }
 

@@ -1,7 +1,7 @@
 /// A decoder-only transformer in the manner of GPT-2.
 #[tensorweld::model]
 pub mod gpt {
-    use tensorweld::nn::{Dropout, Embedding, LayerNorm, Linear};
+    use tensorweld::nn::{Dropout, Embedding, LayerNorm, Linear, merge_heads, normal, split_heads};
     use tensorweld::prelude::*;
 
     /// The size of a [`Gpt`].
@@ -41,8 +41,8 @@ pub mod gpt {
         /// A network whose weights start normal with a deviation of 0.02, and whose biases are zero.
         pub fn new(config: Config) -> Self {
             Self {
-                tokens: Embedding::from_param(normal(config.vocab, config.width)),
-                positions: Embedding::from_param(normal(config.context, config.width)),
+                tokens: Embedding::from_param(normal((config.vocab, config.width), 0.02)),
+                positions: Embedding::from_param(normal((config.context, config.width), 0.02)),
                 dropout: Dropout::new(config.dropout),
                 blocks: (0..config.layers).map(|_| Block::new(config)).collect(),
                 norm: LayerNorm::new(config.width),
@@ -123,17 +123,13 @@ pub mod gpt {
 
         fn attend(&self, x: Tensor) -> Tensor {
             let parts = self.qkv.forward(x).chunk(3, -1);
-            let heads = |part: usize| parts[part].unflatten(-1, (self.heads, -1)).transpose(1, 2);
+            let heads = |part: usize| split_heads(parts[part], self.heads);
             let mixed = heads(0).causal_attention(heads(1), heads(2));
-            self.proj.forward(mixed.transpose(1, 2).flatten(2, 3))
+            self.proj.forward(merge_heads(mixed))
         }
     }
 
-    fn normal(rows: usize, columns: usize) -> Param {
-        Param::new(Tensor::randn((rows, columns)) * 0.02)
-    }
-
     fn linear(inputs: usize, outputs: usize) -> Linear {
-        Linear::from_params(normal(outputs, inputs), Some(Param::new(Tensor::zeros(outputs))))
+        Linear::from_params(normal((outputs, inputs), 0.02), Some(Param::new(Tensor::zeros(outputs))))
     }
 }

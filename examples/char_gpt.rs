@@ -1,0 +1,275 @@
+//! Trains a byte-level GPT on a text, prints a sample, and ends with its best validation loss.
+//!
+//! ```text
+//! cargo run --release --example char_gpt -- --text shakespeare.txt --size small
+//! ```
+
+use std::error::Error;
+use std::f64::consts::PI;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::DerefMut;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::{Parser, ValueEnum};
+use indicatif::{ProgressBar, ProgressStyle};
+use tensorweld::{Array, Builder, Device, Instance, model};
+
+/// What is learnt when no text is given: the source of some of Tensorweld's own layers.
+const DEFAULT_TEXT: &str = concat!(
+    include_str!("../src/library/nn/attention.rs"),
+    include_str!("../src/library/nn/conv.rs"),
+    include_str!("../src/library/optim/adam.rs"),
+    include_str!("../src/library/optim/momentum.rs"),
+    include_str!("../src/library/nn/linear.rs"),
+    include_str!("../src/library/nn/norm.rs"),
+    include_str!("../src/library/models/gpt.rs"),
+);
+const DEFAULT_TEXT_STEPS: usize = 400;
+const STEPS_PER_VALIDATION: usize = 250;
+/// Reading a loss waits for the device, so it is done only now and then.
+const STEPS_PER_REPORT: usize = 10;
+const SAMPLE_BYTES: usize = 300;
+
+/// Trains a byte-level GPT.
+#[derive(Parser)]
+struct Options {
+    /// The text to learn [default: some of Tensorweld's source]
+    #[arg(long, value_name = "FILE")]
+    text: Option<PathBuf>,
+    #[arg(long, value_enum, default_value = "small")]
+    size: Size,
+    /// [default: 2000 for small and 3000 for mini, or 400 without --text]
+    #[arg(long)]
+    steps: Option<usize>,
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long, default_value = "auto")]
+    device: String,
+    /// Saves the run here at each validation, and resumes it if the file exists
+    #[arg(long, value_name = "FILE")]
+    checkpoint: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Size {
+    /// 4 layers, 128 wide, in f32: minutes on a CPU
+    Small,
+    /// 6 layers, 384 wide, in bf16: for a GPU
+    Mini,
+}
+
+/// What the training loop needs of either size. A window is `CONTEXT + 1` bytes.
+trait Recipe: DerefMut<Target = Instance<Self>> + Sized {
+    const BATCH: usize;
+    const CONTEXT: usize;
+    const STEPS: usize;
+    fn builder() -> Builder<Self>;
+    fn learn(&mut self, windows: &[u8], lr: f32) -> tensorweld::Result<Array<f32>>;
+    fn loss(&mut self, windows: &[u8]) -> tensorweld::Result<Array<f32>>;
+    fn next_byte(&mut self, context: &[u8]) -> tensorweld::Result<Array<u8>>;
+}
+
+macro_rules! recipe {
+    ($name:ident: $precision:ident, layers $layers:literal, heads $heads:literal,
+     width $width:literal, context $context:literal, dropout $dropout:literal,
+     batch $batch:literal, steps $steps:literal) => {
+        #[model(precision = $precision)]
+        mod $name {
+            use tensorweld::models::gpt::{Config, Gpt};
+            use tensorweld::{optim::AdamW, prelude::*};
+
+            const B: Dim = Dim::up_to($batch);
+            const T: Dim = Dim::up_to($context);
+
+            /// The lowest validation loss so far, kept here so that checkpoints have it.
+            type Best = Buffer;
+
+            #[init]
+            fn init() -> (Gpt, AdamW, Best) {
+                let gpt = Gpt::new(Config {
+                    vocab: 256,
+                    context: $context,
+                    layers: $layers,
+                    heads: $heads,
+                    width: $width,
+                    dropout: $dropout,
+                });
+                let optimizer = AdamW::new(gpt.params()).betas(0.9, 0.99).weight_decay(0.1);
+                (gpt, optimizer, Buffer::new(Tensor::full((), f64::INFINITY)))
+            }
+
+            fn loss_of(gpt: &Gpt, windows: Tensor) -> Tensor {
+                gpt.loss(windows.narrow(1, 0, $context), windows.narrow(1, 1, $context))
+            }
+
+            #[train]
+            fn learn(
+                gpt: &Gpt,
+                optimizer: &AdamW,
+                windows: Tensor![u8; $batch, $context + 1],
+                lr: Tensor![f32],
+            ) -> Tensor {
+                let loss = loss_of(gpt, windows);
+                optimizer.step(loss.backward().clip_norm(1.0), lr);
+                loss
+            }
+
+            #[forward]
+            fn loss(gpt: &Gpt, windows: Tensor![u8; B, $context + 1]) -> Tensor {
+                loss_of(gpt, windows)
+            }
+
+            #[forward]
+            fn next_byte(gpt: &Gpt, context: Tensor![u8; 1, T]) -> Tensor {
+                gpt.logits(gpt.hidden(context).select(1, -1)).sample(0.8).to_dtype(DType::U8)
+            }
+        }
+
+        impl Recipe for $name::Model {
+            const BATCH: usize = $batch;
+            const CONTEXT: usize = $context;
+            const STEPS: usize = $steps;
+
+            fn builder() -> Builder<Self> {
+                Self::builder()
+            }
+
+            fn learn(&mut self, windows: &[u8], lr: f32) -> tensorweld::Result<Array<f32>> {
+                self.learn(windows, lr)
+            }
+
+            fn loss(&mut self, windows: &[u8]) -> tensorweld::Result<Array<f32>> {
+                self.loss(windows)
+            }
+
+            fn next_byte(&mut self, context: &[u8]) -> tensorweld::Result<Array<u8>> {
+                self.next_byte(context)
+            }
+        }
+    };
+}
+
+recipe!(small: f32, layers 4, heads 4, width 128, context 64, dropout 0.0, batch 12, steps 2000);
+recipe!(mini: bf16, layers 6, heads 6, width 384, context 256, dropout 0.2, batch 64, steps 3000);
+
+fn main() -> ExitCode {
+    let options = Options::parse();
+    let outcome = match options.size {
+        Size::Small => run::<small::Model>(&options),
+        Size::Mini => run::<mini::Model>(&options),
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn run<M: Recipe>(options: &Options) -> Result<(), Box<dyn Error>> {
+    let (text, usual_steps) = match &options.text {
+        Some(path) => {
+            let text = std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
+            (text, M::STEPS)
+        }
+        None => (DEFAULT_TEXT.into(), DEFAULT_TEXT_STEPS),
+    };
+    let (learnt, held) = text.split_at(text.len() * 9 / 10);
+    if held.len() <= M::CONTEXT {
+        let (length, least) = (text.len(), 10 * M::CONTEXT + 1);
+        return Err(format!("the text has {length} bytes, and this size needs {least}").into());
+    }
+
+    let device: Device = options.device.parse()?;
+    eprintln!("device {device}: {}", device.name());
+    let mut model = M::builder().seed(options.seed).build(&device)?;
+    if let Some(path) = options.checkpoint.as_ref().filter(|path| path.exists()) {
+        model.load_state(path)?;
+        eprintln!("resuming from {}", path.display());
+    }
+    train(&mut model, learnt, held, options.steps.unwrap_or(usual_steps), options)?;
+
+    let best = validate(&mut model, held)?.min(model.get("Best")?.item()?);
+    println!("{}", sample(&mut model)?);
+    println!("val_loss {best:.4}");
+    Ok(())
+}
+
+fn train<M: Recipe>(
+    model: &mut M,
+    learnt: &[u8],
+    held: &[u8],
+    steps: usize,
+    options: &Options,
+) -> Result<(), Box<dyn Error>> {
+    let taken = usize::try_from(model.get::<i64>("AdamW.steps")?.item()?)?;
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg} eta {eta}")?;
+    let bar = ProgressBar::new(steps as u64).with_style(style).with_position(taken as u64);
+    let (mut start, mut tokens) = (Instant::now(), 0);
+    for step in taken + 1..=steps {
+        let loss = model.learn(&batch::<M>(learnt, options.seed, step), rate(step, steps))?;
+        tokens += M::BATCH * M::CONTEXT;
+        let validates = step % STEPS_PER_VALIDATION == 0 || step == steps;
+        if step % STEPS_PER_REPORT == 0 || validates {
+            let loss = loss.item()?;
+            let speed = tokens as f64 / start.elapsed().as_secs_f64();
+            bar.set_message(format!("loss {loss:.3}, {speed:.0} tokens/s"));
+            bar.set_position(step as u64);
+        }
+        if validates {
+            let validation = validate(model, held)?;
+            let best = validation.min(model.get("Best")?.item()?);
+            model.set::<f32>("Best", best)?;
+            let line = format!("step {step}: {}, validation loss {validation:.4}", bar.message());
+            bar.suspend(|| eprintln!("{line}"));
+            if let Some(path) = &options.checkpoint {
+                model.save_state(path)?;
+            }
+            (start, tokens) = (Instant::now(), 0);
+        }
+    }
+    bar.finish_and_clear();
+    Ok(())
+}
+
+/// A warm-up of 100 steps, and half a cosine wave from 1e-3 to 1e-4.
+fn rate(step: usize, steps: usize) -> f32 {
+    let cosine = 0.5 * (1.0 + (PI * step as f64 / steps as f64).cos());
+    ((step as f64 / 100.0).min(1.0) * (1e-4 + 9e-4 * cosine)) as f32
+}
+
+/// Random windows that depend only on the seed and the step, so that a resumed run sees the same.
+fn batch<M: Recipe>(text: &[u8], seed: u64, step: usize) -> Vec<u8> {
+    let window = |row: usize| {
+        let mut hasher = DefaultHasher::new();
+        (seed, step, row).hash(&mut hasher);
+        let start = hasher.finish() % (text.len() - M::CONTEXT) as u64;
+        &text[start as usize..][..=M::CONTEXT]
+    };
+    (0..M::BATCH).flat_map(window).copied().collect()
+}
+
+/// The mean loss over all of `text`.
+fn validate<M: Recipe>(model: &mut M, text: &[u8]) -> tensorweld::Result<f32> {
+    let windows: Vec<&[u8]> = text.windows(M::CONTEXT + 1).step_by(M::CONTEXT).collect();
+    let mut total = 0.0;
+    for batch in windows.chunks(M::BATCH) {
+        total += f64::from(model.loss(&batch.concat())?.item()?) * batch.len() as f64;
+    }
+    Ok((total / windows.len() as f64) as f32)
+}
+
+fn sample<M: Recipe>(model: &mut M) -> tensorweld::Result<String> {
+    let mut bytes = vec![b'\n'];
+    for _ in 0..SAMPLE_BYTES {
+        let context = &bytes[bytes.len().saturating_sub(M::CONTEXT)..];
+        bytes.push(model.next_byte(context)?.item()?);
+    }
+    // An untrained model draws control bytes, which would upset a terminal.
+    let is_shown = |c: &char| !c.is_control() || matches!(c, '\n' | '\t');
+    Ok(String::from_utf8_lossy(&bytes).chars().filter(is_shown).collect())
+}

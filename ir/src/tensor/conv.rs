@@ -1,0 +1,185 @@
+//! Convolutions: matrix products over sliding windows, or sums of shifted slices where each
+//! channel has its own filter.
+
+use super::matmul::product_dtype;
+use super::window::{Window, per_axis};
+use crate::record::{Outcome, attempt, mistake};
+use crate::{DType, Dim, Expr, Shape, Tensor};
+
+/// The most taps that are written out one by one.
+const MOST_SHIFTS: i64 = 64;
+
+impl Tensor {
+    /// Convolves `[batch, inputs, length]` with a weight `[outputs, inputs / groups, taps]`.
+    pub fn conv1d(
+        self,
+        weight: Tensor,
+        bias: Option<Tensor>,
+        stride: usize,
+        padding: usize,
+        dilation: usize,
+        groups: usize,
+    ) -> Tensor {
+        let settings = [stride, padding, dilation].map(Shape::from);
+        attempt("conv1d", || self.convolved::<1>(weight, bias, settings, groups))
+    }
+
+    /// Convolves `[batch, inputs, height, width]` with a weight `[outputs, inputs / groups, rows,
+    /// columns]`. The stride, padding and dilation are each one number or a pair.
+    pub fn conv2d(
+        self,
+        weight: Tensor,
+        bias: Option<Tensor>,
+        stride: impl Into<Shape>,
+        padding: impl Into<Shape>,
+        dilation: impl Into<Shape>,
+        groups: usize,
+    ) -> Tensor {
+        let settings = [stride.into(), padding.into(), dilation.into()];
+        attempt("conv2d", || self.convolved::<2>(weight, bias, settings, groups))
+    }
+
+    /// The transpose of [`conv1d`](Self::conv1d), with a weight `[inputs, outputs / groups, taps]`.
+    pub fn conv_transpose1d(
+        self,
+        weight: Tensor,
+        bias: Option<Tensor>,
+        stride: usize,
+        padding: usize,
+        output_padding: usize,
+        groups: usize,
+    ) -> Tensor {
+        let settings = [stride, padding, output_padding].map(Shape::from);
+        attempt("conv_transpose1d", || self.spread::<1>(weight, bias, settings, groups))
+    }
+
+    /// The transpose of [`conv2d`](Self::conv2d), with a weight `[inputs, outputs / groups, rows,
+    /// columns]`.
+    pub fn conv_transpose2d(
+        self,
+        weight: Tensor,
+        bias: Option<Tensor>,
+        stride: impl Into<Shape>,
+        padding: impl Into<Shape>,
+        output_padding: impl Into<Shape>,
+        groups: usize,
+    ) -> Tensor {
+        let settings = [stride.into(), padding.into(), output_padding.into()];
+        attempt("conv_transpose2d", || self.spread::<2>(weight, bias, settings, groups))
+    }
+
+    /// Filters each channel of `[.., length, channels]` over the positions so far, with `taps`
+    /// `[count, channels]`. The last tap is the current position's.
+    pub fn causal_conv1d(self, taps: Tensor) -> Tensor {
+        self.in_f32("causal_conv1d", |x| {
+            let (shape, filter) = (x.sizes()?, taps.sizes()?);
+            let count = match (&shape[..], &filter[..]) {
+                ([.., _, channels], [count, own]) if channels == own => count.as_const(),
+                _ => None,
+            };
+            let Some(count @ 1..=MOST_SHIFTS) = count else {
+                return Err(mistake(format!("the input is {shape:?} but the taps are {filter:?}"))
+                    .help(format!("[.., length, channels] takes [1 to {MOST_SHIFTS}, channels]")));
+            };
+            let (padded, axis) = (x.pad(-2, count - 1, 0, 0.0), shape.len() - 2);
+            let term = |tap: i64| padded.sliced(axis, tap.into(), shape[axis]) * taps.select(0, tap);
+            Ok((1..count).fold(term(0), |sum, tap| sum + term(tap)))
+        })
+    }
+
+    fn convolved<const N: usize>(
+        self,
+        weight: Tensor,
+        bias: Option<Tensor>,
+        [stride, padding, dilation]: [Shape; 3],
+        groups: usize,
+    ) -> Outcome {
+        let (shape, filter, groups) = (self.sizes()?, weight.sizes()?, Dim::from(groups).expr());
+        check_ranks::<N>(&shape, &filter)?;
+        let Some(outputs) = filter[0].exact_div(groups).filter(|_| filter[1] * groups == shape[1])
+        else {
+            return Err(mismatch(&shape, &filter, groups)
+                .help("a weight is [outputs, inputs / groups, ..], and the groups divide the outputs"));
+        };
+        let windows = Window::each::<N>(filter[2..].to_vec().into(), stride, padding, dilation)?;
+        let dtype = product_dtype(&[self, weight])?;
+        let (mut x, weight) = (self.to_dtype(dtype), weight.to_dtype(dtype));
+        for (axis, window) in (2..).zip(windows) {
+            x = x.pad(axis, window.padding, window.padding, 0.0);
+        }
+        let is_depthwise = filter[1] == Expr::ONE && outputs == Expr::ONE;
+        let result = if is_depthwise && Expr::product(&filter[2..]).typical() <= MOST_SHIFTS {
+            x.to_dtype(DType::F32).shifted_sum(weight, &windows)?
+        } else {
+            for (axis, window) in (2..).zip(windows) {
+                x = x.windows(axis, window)?;
+            }
+            let places = [&shape[..1], &x.sizes()?[2..2 + N]].concat();
+            let depth = Expr::product(&filter[1..]);
+            // Channels go last, which is the order in which the product leaves them.
+            let patches = x.unflatten(1, (groups, filter[1])).movedim(2, -1).movedim(1, 0);
+            let patches = patches.reshaped(&[groups, Expr::product(&places), depth]);
+            let filters = weight.movedim(1, -1).reshaped(&[groups, outputs, depth]);
+            let product = patches.product_with(filters.t())?.transpose(0, 1);
+            product.reshaped(&[&places[..], &filter[..1]].concat()).movedim(-1, 1)
+        };
+        Ok(result.channel_affine(None, bias)?.to_dtype(dtype))
+    }
+
+    /// The depthwise convolution over the last axes, one for each of `windows`.
+    fn shifted_sum(self, weight: Tensor, windows: &[Window]) -> Outcome {
+        let shape = self.sizes()?;
+        let [window, rest @ ..] = windows else {
+            return Ok(self * weight.squeeze(1).along(1, shape.len())?);
+        };
+        let axis = shape.len() - windows.len();
+        let count = window.count(shape[axis])?;
+        let term = |tap: i64| {
+            let shifted = self.strided(axis, (tap * window.dilation).into(), count, window.stride)?;
+            shifted.shifted_sum(weight.select(2, tap), rest)
+        };
+        (1..window.size).try_fold(term(0)?, |sum, tap| Ok(sum + term(tap)?))
+    }
+
+    /// A transposed convolution: an ordinary one, flipped, over the input with zeros put between.
+    fn spread<const N: usize>(
+        self,
+        weight: Tensor,
+        bias: Option<Tensor>,
+        [stride, padding, extra]: [Shape; 3],
+        groups: usize,
+    ) -> Outcome {
+        let (shape, filter, count) = (self.sizes()?, weight.sizes()?, Dim::from(groups).expr());
+        check_ranks::<N>(&shape, &filter)?;
+        if filter[0] != shape[1] || filter[0].exact_div(count).is_none() {
+            return Err(mismatch(&shape, &filter, count)
+                .help("a weight is [inputs, outputs / groups, ..], and the groups divide the inputs"));
+        }
+        let windows = Window::each::<N>(filter[2..].to_vec().into(), stride, padding, 1.into())?;
+        let extra = per_axis::<N>("output padding", extra, 0)?;
+        let mut x = self;
+        let mut weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1);
+        for ((axis, window), extra) in (2..).zip(windows).zip(extra) {
+            let (gap, edge) = (window.stride - 1, window.size - 1 - window.padding);
+            if extra > gap {
+                return Err(mistake("the output padding must be less than the stride"));
+            }
+            x = x.unsqueeze(axis + 1).pad(axis + 1, 0, gap, 0.0).flatten(axis, axis + 1);
+            x = x.pad(axis, edge, edge + extra - gap, 0.0);
+            weight = weight.flip(axis);
+        }
+        x.convolved::<N>(weight, bias, [1, 0, 1].map(Shape::from), groups)
+    }
+}
+
+fn check_ranks<const N: usize>(shape: &[Expr], filter: &[Expr]) -> Outcome<()> {
+    if shape.len() != N + 2 || filter.len() != N + 2 {
+        return Err(mistake(format!("the input is {shape:?} and the weight is {filter:?}"))
+            .help(format!("each needs {} axes, and the input's first is the batch", N + 2)));
+    }
+    Ok(())
+}
+
+fn mismatch(shape: &[Expr], filter: &[Expr], groups: Expr) -> crate::record::Problem {
+    mistake(format!("the input is {shape:?} but the weight is {filter:?}, with groups = {groups}"))
+}

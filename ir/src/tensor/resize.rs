@@ -1,0 +1,65 @@
+//! Bringing the last two axes to a given size, one axis at a time.
+
+use super::check_sizes;
+use crate::record::{Outcome, attempt, mistake, require};
+use crate::{DType, Dim, Expr, Shape, Tensor};
+
+impl Tensor {
+    /// Resizes the last two axes to `size`, one number or a pair, by repeating or dropping elements.
+    pub fn upsample_nearest2d(self, size: impl Into<Shape>) -> Tensor {
+        attempt("upsample_nearest2d", || {
+            self.resized(size.into(), |x, axis, from, to| match to.expr().exact_div(from.expr()) {
+                Some(factor) => Ok(x.repeat_interleave(factor, axis as i64)),
+                None => x.taken(axis, (Tensor::arange(to) * from).trunc_divide(to)),
+            })
+        })
+    }
+
+    /// Resizes the last two axes to `size` by linear interpolation. With `align_corners` the
+    /// centres of the corner elements stay in place, and otherwise their outer edges do.
+    pub fn upsample_bilinear2d(self, size: impl Into<Shape>, align_corners: bool) -> Tensor {
+        self.in_f32("upsample_bilinear2d", |x| {
+            x.resized(size.into(), |x, axis, from, to| {
+                // Where each result lies in the input, as an exact fraction.
+                let (above, below) = if align_corners {
+                    (Tensor::arange(to) * (from - 1), (to - 1).expr().greatest(Expr::ONE).into())
+                } else {
+                    (((Tensor::arange(to) * 2 + 1) * from - to).clamp_min(0), to * 2)
+                };
+                let before = above.trunc_divide(below);
+                let share = (above.fmod(below) / below).along(axis, x.rank())?;
+                Ok(x.taken(axis, before)? * (1.0 - share) + x.taken(axis, before + 1)? * share)
+            })
+        })
+    }
+
+    /// Averages the last two axes down to `size`, one number or a pair.
+    pub fn adaptive_avg_pool2d(self, size: impl Into<Shape>) -> Tensor {
+        self.in_f32("adaptive_avg_pool2d", |x| {
+            x.resized(size.into(), |x, axis, from, to| {
+                let at = axis as i64;
+                if let Some(factor) = from.expr().exact_div(to.expr()) {
+                    return Ok(x.unflatten(at, (to, factor)).mean(at + 1));
+                }
+                let (bins, places) = (Tensor::arange(to).unsqueeze(1) * from, Tensor::arange(from));
+                let overlaps = ((places + 1) * to).gt(bins) & (places * to).lt(bins + from);
+                let sums = overlaps.where_cond(x.movedim(at, -1).unsqueeze(-2), 0.0).sum(-1);
+                Ok((sums / overlaps.to_dtype(DType::F32).sum(1)).movedim(-1, at))
+            })
+        })
+    }
+
+    fn resized(self, size: Shape, resize: impl Fn(Tensor, usize, Dim, Dim) -> Outcome) -> Outcome {
+        let wanted = match size.0[..] {
+            [both] => [both; 2],
+            [height, width] => [height, width],
+            _ => return Err(mistake(format!("the size {:?} is not one number or a pair", size.0))),
+        };
+        let shape = self.sizes()?;
+        check_sizes(&wanted)?;
+        (self.axis(-2)?..).zip(wanted).try_fold(self, |x, (axis, to)| {
+            require(shape[axis] - 1, || format!("axis {axis} of {shape:?} is empty"))?;
+            if shape[axis] == to { Ok(x) } else { resize(x, axis, shape[axis].into(), to.into()) }
+        })
+    }
+}
