@@ -109,7 +109,7 @@ macro_rules! recipe {
             fn learn(
                 gpt: &Gpt,
                 optimizer: &AdamW,
-                windows: Tensor![u8; $batch, $context + 1],
+        windows: Tensor![u8; $batch, $context + 1],
                 lr: Tensor![f32],
             ) -> Tensor {
                 let loss = loss_of(gpt, windows);
@@ -118,12 +118,12 @@ macro_rules! recipe {
             }
 
             #[forward]
-            fn loss(gpt: &Gpt, windows: Tensor![u8; B, $context + 1]) -> Tensor {
+    fn loss(gpt: &Gpt, windows: Tensor![u8; B, $context + 1]) -> Tensor {
                 loss_of(gpt, windows)
             }
 
             #[forward]
-            fn next_byte(gpt: &Gpt, context: Tensor![u8; 1, T]) -> Tensor {
+    fn next_byte(gpt: &Gpt, context: Tensor![u8; 1, T]) -> Tensor {
                 gpt.logits(gpt.hidden(context).select(1, -1)).sample(0.8).to_dtype(DType::U8)
             }
         }
@@ -173,7 +173,8 @@ fn main() -> ExitCode {
 fn run<M: Recipe>(options: &Options) -> Result<(), Box<dyn Error>> {
     let (text, usual_steps) = match &options.text {
         Some(path) => {
-            let text = std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
+            let text =
+                std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
             (text, M::STEPS)
         }
         None => (DEFAULT_TEXT.into(), DEFAULT_TEXT_STEPS),

@@ -22,7 +22,8 @@ impl Tensor {
             let flows = fitted(&operands, &flows)?;
             let template = gradient.id()?..with(|recorder| recorder.graph.nodes.len());
             self.with_rule(&operands, move |actual| {
-                let copies = Substitution::new(template.clone(), [(gradient, actual)]).apply(&flows);
+                let copies =
+                    Substitution::new(template.clone(), [(gradient, actual)]).apply(&flows);
                 copies.unwrap_or_else(|_| vec![Tensor::POISON; flows.len()])
             })
         });
@@ -40,7 +41,10 @@ fn fitted(operands: &[Tensor], flows: &[Tensor]) -> Outcome<Vec<Tensor>> {
     flows.iter().try_for_each(|flow| flow.id().map(drop))?;
     if flows.len() != operands.len() {
         let counts = (flows.len(), operands.len());
-        return Err(mistake(format!("the rule gives {} gradients for {} operands", counts.0, counts.1)));
+        return Err(mistake(format!(
+            "the rule gives {} gradients for {} operands",
+            counts.0, counts.1
+        )));
     }
     let fit = |(operand, flow): (&Tensor, &Tensor)| {
         let ((dtype, shape), given) = (operand.layout()?, flow.sizes()?);

@@ -41,7 +41,8 @@ impl Substitution {
         for id in self.unvisited(roots.clone()) {
             let node = with(|recorder| recorder.graph.nodes[id].clone());
             let inputs: Vec<Tensor> = node.inputs.iter().map(|&input| self.get(input)).collect();
-            let changed = inputs.iter().zip(&node.inputs).any(|(new, &old)| new.node as NodeId != old);
+            let changed =
+                inputs.iter().zip(&node.inputs).any(|(new, &old)| new.node as NodeId != old);
             let caller = with(|recorder| std::mem::replace(&mut recorder.site, node.site));
             let copy = match node.op {
                 // A rule may use values of the template that its operands do not.
@@ -58,7 +59,11 @@ impl Substitution {
     }
 
     fn get(&self, id: NodeId) -> Tensor {
-        self.moved.borrow().get(&id).copied().unwrap_or_else(|| with(|recorder| recorder.tensor(id)))
+        self.moved
+            .borrow()
+            .get(&id)
+            .copied()
+            .unwrap_or_else(|| with(|recorder| recorder.tensor(id)))
     }
 
     /// The nodes behind `pending` that may need copying, inputs first.

@@ -131,7 +131,8 @@ impl Attention {
         let peak = peak.masked_fill(is_blind, 0.0);
         let weights = (scores - peak).exp();
         let total = weights.sum_keepdim(3).masked_fill(is_blind, 1.0);
-        let result = self.grouped_product((weights * total.reciprocal()).to_dtype(dtype), self.v)?;
+        let result =
+            self.grouped_product((weights * total.reciprocal()).to_dtype(dtype), self.v)?;
         Ok((result.to_dtype(dtype), (total.log() + peak).squeeze(3)))
     }
 
@@ -176,8 +177,7 @@ impl Attention {
     }
 
     fn scores(&self) -> Outcome {
-        let scores =
-            self.grouped_product(self.q, self.k.t())? * f64::from(self.scale.as_f32());
+        let scores = self.grouped_product(self.q, self.k.t())? * f64::from(self.scale.as_f32());
         Ok(if self.causal {
             scores.masked_fill(scores.diagonals().gt(0), f64::NEG_INFINITY)
         } else {

@@ -82,7 +82,8 @@ impl Tensor {
                     .help(format!("[.., length, channels] takes [1 to {MOST_SHIFTS}, channels]")));
             };
             let (padded, axis) = (x.pad(-2, count - 1, 0, 0.0), shape.len() - 2);
-            let term = |tap: i64| padded.sliced(axis, tap.into(), shape[axis]) * taps.select(0, tap);
+            let term =
+                |tap: i64| padded.sliced(axis, tap.into(), shape[axis]) * taps.select(0, tap);
             Ok((1..count).fold(term(0), |sum, tap| sum + term(tap)))
         })
     }
@@ -98,8 +99,9 @@ impl Tensor {
         check_ranks::<N>(&shape, &filter)?;
         let Some(outputs) = filter[0].exact_div(groups).filter(|_| filter[1] * groups == shape[1])
         else {
-            return Err(mismatch(&shape, &filter, groups)
-                .help("a weight is [outputs, inputs / groups, ..], and the groups divide the outputs"));
+            return Err(mismatch(&shape, &filter, groups).help(
+                "a weight is [outputs, inputs / groups, ..], and the groups divide the outputs",
+            ));
         };
         let windows = Window::each::<N>(filter[2..].to_vec().into(), stride, padding, dilation)?;
         let dtype = product_dtype(&[self, weight])?;
@@ -135,7 +137,8 @@ impl Tensor {
         let axis = shape.len() - windows.len();
         let count = window.count(shape[axis])?;
         let term = |tap: i64| {
-            let shifted = self.strided(axis, (tap * window.dilation).into(), count, window.stride)?;
+            let shifted =
+                self.strided(axis, (tap * window.dilation).into(), count, window.stride)?;
             shifted.shifted_sum(weight.select(2, tap), rest)
         };
         (1..window.size).try_fold(term(0)?, |sum, tap| Ok(sum + term(tap)?))
@@ -152,8 +155,9 @@ impl Tensor {
         let (shape, filter, count) = (self.sizes()?, weight.sizes()?, Dim::from(groups).expr());
         check_ranks::<N>(&shape, &filter)?;
         if filter[0] != shape[1] || filter[0].exact_div(count).is_none() {
-            return Err(mismatch(&shape, &filter, count)
-                .help("a weight is [inputs, outputs / groups, ..], and the groups divide the inputs"));
+            return Err(mismatch(&shape, &filter, count).help(
+                "a weight is [inputs, outputs / groups, ..], and the groups divide the inputs",
+            ));
         }
         let windows = Window::each::<N>(filter[2..].to_vec().into(), stride, padding, 1.into())?;
         let extra = per_axis::<N>("output padding", extra, 0)?;

@@ -8,7 +8,9 @@ impl Tensor {
     pub fn cumsum(self, axis: i64) -> Tensor {
         attempt("cumsum", || {
             let sums = self.running(axis, 0, |a, b| a + b)?;
-            sums.with_rule(&[self], move |gradient| vec![gradient.flip(axis).cumsum(axis).flip(axis)])
+            sums.with_rule(&[self], move |gradient| {
+                vec![gradient.flip(axis).cumsum(axis).flip(axis)]
+            })
         })
     }
 

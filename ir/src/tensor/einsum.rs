@@ -29,7 +29,9 @@ impl Tensor {
             };
             if inputs.split(',').count() != tensors.len() {
                 let count = tensors.len();
-                return Err(mistake(format!("`{equation}` is not an equation for {count} operands")));
+                return Err(mistake(format!(
+                    "`{equation}` is not an equation for {count} operands"
+                )));
             }
             let operands = inputs.split(',').zip(&tensors).map(|(term, &x)| Labelled::new(term, x));
             let mut operands = operands.collect::<Outcome<Vec<_>>>()?;
@@ -38,7 +40,8 @@ impl Tensor {
             while !operands.is_empty() {
                 let next = operands.remove(0).without_repeats()?;
                 let later = operands.iter().flat_map(|operand| &operand.labels);
-                product = product.times(next, &wanted.iter().chain(later).copied().collect::<Vec<_>>())?;
+                product = product
+                    .times(next, &wanted.iter().chain(later).copied().collect::<Vec<_>>())?;
             }
             Ok(product.summed_to(&wanted).ordered(&wanted))
         })
@@ -55,7 +58,12 @@ fn parse(term: &str, unnamed: usize) -> Outcome<Vec<Label>> {
         return Err(mistake(format!("`{term}` is not made of letters and at most one `...`")));
     }
     let middle = (0..unnamed).rev().map(|place| Label::Unnamed(std::cmp::Reverse(place)));
-    Ok(before.chars().map(Label::Letter).chain(middle).chain(after.chars().map(Label::Letter)).collect())
+    Ok(before
+        .chars()
+        .map(Label::Letter)
+        .chain(middle)
+        .chain(after.chars().map(Label::Letter))
+        .collect())
 }
 
 fn result_labels(term: Option<&str>, operands: &[Labelled]) -> Outcome<Vec<Label>> {
@@ -71,7 +79,9 @@ fn result_labels(term: Option<&str>, operands: &[Labelled]) -> Outcome<Vec<Label
     };
     let labels = parse(term, distinct.iter().copied().filter(is_unnamed).count())?;
     if labels.iter().any(|label| !all.contains(label) || count(&labels, label) > 1) {
-        return Err(mistake(format!("the result `{term}` repeats an axis, or has one of no operand")));
+        return Err(mistake(format!(
+            "the result `{term}` repeats an axis, or has one of no operand"
+        )));
     }
     Ok(labels)
 }
@@ -93,12 +103,15 @@ impl Labelled {
     /// Takes the diagonal of axes that have one name.
     fn without_repeats(mut self) -> Outcome<Labelled> {
         for second in (0..self.labels.len()).rev() {
-            let Some(first) = self.place(self.labels[second]).filter(|&first| first < second) else {
+            let Some(first) = self.place(self.labels[second]).filter(|&first| first < second)
+            else {
                 continue;
             };
             let (dtype, shape) = self.tensor.layout()?;
             if shape[first] != shape[second] {
-                return Err(mistake(format!("axes {first} and {second} of {shape:?} have one name")));
+                return Err(mistake(format!(
+                    "axes {first} and {second} of {shape:?} have one name"
+                )));
             }
             let along = |axis: usize| Tensor::arange(shape[axis]).along(axis, shape.len());
             let diagonal = along(first)?.eq(along(second)?).where_cond(self.tensor, 0);
@@ -116,7 +129,8 @@ impl Labelled {
     }
 
     fn ordered(&self, labels: &[Label]) -> Tensor {
-        self.tensor.permuted(&labels.iter().filter_map(|&label| self.place(label)).collect::<Vec<_>>())
+        self.tensor
+            .permuted(&labels.iter().filter_map(|&label| self.place(label)).collect::<Vec<_>>())
     }
 
     fn sizes(&self, labels: &[Label]) -> Outcome<Vec<Expr>> {
@@ -132,7 +146,8 @@ impl Labelled {
             left.labels.iter().partition(|label| right.labels.contains(label));
         let (batch, inner): (Vec<Label>, Vec<Label>) =
             shared.iter().partition(|label| needed.contains(label));
-        let columns: Vec<Label> = right.labels.iter().filter(|l| !shared.contains(l)).copied().collect();
+        let columns: Vec<Label> =
+            right.labels.iter().filter(|l| !shared.contains(l)).copied().collect();
 
         let shapes = (left.tensor.sizes()?, right.tensor.sizes()?);
         let common = |labels: &[Label]| {
@@ -147,7 +162,11 @@ impl Labelled {
             whole.reshaped(&sizes.map(Expr::product))
         };
         let a = matrices(&left, [&batch, &rows, &inner], [&batch_sizes, &row_sizes, &inner_sizes]);
-        let b = matrices(&right, [&batch, &inner, &columns], [&batch_sizes, &inner_sizes, &column_sizes]);
+        let b = matrices(
+            &right,
+            [&batch, &inner, &columns],
+            [&batch_sizes, &inner_sizes, &column_sizes],
+        );
         let product = if inner.is_empty() { a * b } else { a.matmul(b) };
         Ok(Labelled {
             tensor: product.reshaped(&[batch_sizes, row_sizes, column_sizes].concat()),

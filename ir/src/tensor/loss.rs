@@ -123,28 +123,27 @@ impl Tensor {
 
     /// f32 `[items, classes]`, and checked i64 `[items]`.
     fn items_and_labels(self, labels: Tensor) -> Outcome<(Tensor, Tensor)> {
-            let (shape, label_shape) = (self.sizes()?, labels.sizes()?);
-            let class_axis = shape.len().min(2).saturating_sub(1);
-            let mut order: Vec<usize> =
-                (0..shape.len()).filter(|&axis| axis != class_axis).collect();
-            if shape.is_empty()
-                || !order.iter().map(|&axis| shape[axis]).eq(label_shape.iter().copied())
-            {
-                let help = if shape.len() > 2 {
-                    "the classes are axis 1; for sequences, `flatten(0, 1)` both tensors"
-                } else {
-                    "logits are [items, classes] and labels are [items]"
-                };
-                return Err(mistake(format!(
-                    "the logits are {shape:?} but the labels are {label_shape:?}"
-                ))
-                .help(help));
-            }
-            order.push(class_axis);
-            let (items, classes) = (Expr::product(&label_shape), shape[class_axis]);
-            let logits = self.to_dtype(DType::F32).permuted(&order).reshaped(&[items, classes]);
-            let labels = labels.as_indices("labels")?.reshaped(&[items]);
-            check_range(labels.masked_fill(labels.eq(IGNORED), 0), classes, "label")?;
+        let (shape, label_shape) = (self.sizes()?, labels.sizes()?);
+        let class_axis = shape.len().min(2).saturating_sub(1);
+        let mut order: Vec<usize> = (0..shape.len()).filter(|&axis| axis != class_axis).collect();
+        if shape.is_empty()
+            || !order.iter().map(|&axis| shape[axis]).eq(label_shape.iter().copied())
+        {
+            let help = if shape.len() > 2 {
+                "the classes are axis 1; for sequences, `flatten(0, 1)` both tensors"
+            } else {
+                "logits are [items, classes] and labels are [items]"
+            };
+            return Err(mistake(format!(
+                "the logits are {shape:?} but the labels are {label_shape:?}"
+            ))
+            .help(help));
+        }
+        order.push(class_axis);
+        let (items, classes) = (Expr::product(&label_shape), shape[class_axis]);
+        let logits = self.to_dtype(DType::F32).permuted(&order).reshaped(&[items, classes]);
+        let labels = labels.as_indices("labels")?.reshaped(&[items]);
+        check_range(labels.masked_fill(labels.eq(IGNORED), 0), classes, "label")?;
         Ok((logits, labels))
     }
 

@@ -20,9 +20,7 @@ impl Tensor {
         self.in_f32("log_softmax", |x| {
             let shifted = x.below_peak(axis)?;
             let y = shifted - shifted.exp().sum_keepdim(axis).log();
-            y.with_rule(&[x], move |gradient| {
-                vec![gradient - y.exp() * gradient.sum_keepdim(axis)]
-            })
+            y.with_rule(&[x], move |gradient| vec![gradient - y.exp() * gradient.sum_keepdim(axis)])
         })
     }
 

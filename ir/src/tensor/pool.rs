@@ -41,7 +41,8 @@ impl Tensor {
         ceil_mode: bool,
     ) -> Tensor {
         attempt("max_pool2d_with", || {
-            let windows = Window::each(size.into(), stride.into(), padding.into(), dilation.into())?;
+            let windows =
+                Window::each(size.into(), stride.into(), padding.into(), dilation.into())?;
             let lowest = f64::NEG_INFINITY;
             let x = if self.dtype().is_float() { self } else { self.to_dtype(DType::I64) };
             Ok(x.patches(windows, ceil_mode, [lowest; 2])?.max(-1).0.to_dtype(self.dtype()))
@@ -74,7 +75,8 @@ impl Tensor {
                 return Ok(patches.mean(-1));
             }
             let fills = [f64::from(u8::from(count_include_pad)), 0.0];
-            let counted = Tensor::ones((x.size(-2), x.size(-1))).patches(windows, ceil_mode, fills)?;
+            let counted =
+                Tensor::ones((x.size(-2), x.size(-1))).patches(windows, ceil_mode, fills)?;
             Ok(patches.sum(-1) / counted.sum(-1))
         })
     }

@@ -52,7 +52,8 @@ impl Tensor {
     /// `exp(x) - 1`, accurate for small `x`.
     pub fn expm1(self) -> Tensor {
         self.in_f32("expm1", |x| {
-            let series = (2..=9).rev().fold(x.ones_like(), |tail, n| tail * x * f64::from(n).recip() + 1.0);
+            let series =
+                (2..=9).rev().fold(x.ones_like(), |tail, n| tail * x * f64::from(n).recip() + 1.0);
             let y = x.abs().lt(0.5).where_cond(x * series, x.exp() - 1.0);
             y.with_slope(x, move || x.exp())
         })

@@ -65,7 +65,13 @@ pub(super) fn per_axis<const N: usize>(name: &str, given: Shape, least: i64) -> 
 impl Tensor {
     /// Every `step`th slice along `axis` from `start` to before `end`: `x[start:end:step]`.
     /// A negative bound counts from the end.
-    pub fn slice(self, axis: i64, start: impl Into<Dim>, end: impl Into<Dim>, step: usize) -> Tensor {
+    pub fn slice(
+        self,
+        axis: i64,
+        start: impl Into<Dim>,
+        end: impl Into<Dim>,
+        step: usize,
+    ) -> Tensor {
         let bounds = [start.into().expr(), end.into().expr()];
         attempt("slice", || {
             let (shape, at) = (self.sizes()?, self.axis(axis)?);

@@ -130,6 +130,9 @@ pub mod gpt {
     }
 
     fn linear(inputs: usize, outputs: usize) -> Linear {
-        Linear::from_params(normal((outputs, inputs), 0.02), Some(Param::new(Tensor::zeros(outputs))))
+        Linear::from_params(
+            normal((outputs, inputs), 0.02),
+            Some(Param::new(Tensor::zeros(outputs))),
+        )
     }
 }

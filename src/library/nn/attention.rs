@@ -128,7 +128,13 @@ pub mod attention {
 
         /// Stores the keys and values of the positions from `start`, an integer scalar, and attends
         /// causally to everything so far. Going past the capacity makes the call fail.
-        pub fn attend(&self, start: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor {
+        pub fn attend(
+            &self,
+            start: Tensor,
+            queries: Tensor,
+            keys: Tensor,
+            values: Tensor,
+        ) -> Tensor {
             self.keys.set(self.keys.get().write_at(2, start, keys));
             self.values.set(self.values.get().write_at(2, start, values));
             queries.cached_attention(self.keys.get(), self.values.get(), start)

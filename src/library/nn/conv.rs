@@ -69,7 +69,14 @@ pub mod conv {
         /// Maps `[batch, inputs, length]` to `[batch, outputs, new length]`.
         pub fn forward(&self, x: Tensor) -> Tensor {
             let ConvOptions { stride, padding, dilation, groups, .. } = self.options;
-            x.conv1d(self.weight.get(), self.bias.map(Param::get), stride, padding, dilation, groups)
+            x.conv1d(
+                self.weight.get(),
+                self.bias.map(Param::get),
+                stride,
+                padding,
+                dilation,
+                groups,
+            )
         }
     }
 
@@ -119,7 +126,14 @@ pub mod conv {
         /// Maps `inputs` channels to `outputs`.
         pub fn forward(&self, x: Tensor) -> Tensor {
             let ConvOptions { stride, padding, dilation, groups, .. } = self.options;
-            x.conv2d(self.weight.get(), self.bias.map(Param::get), stride, padding, dilation, groups)
+            x.conv2d(
+                self.weight.get(),
+                self.bias.map(Param::get),
+                stride,
+                padding,
+                dilation,
+                groups,
+            )
         }
     }
 
@@ -146,7 +160,14 @@ pub mod conv {
         /// Maps `inputs` channels to `outputs`.
         pub fn forward(&self, x: Tensor) -> Tensor {
             let ConvOptions { stride, padding, groups, .. } = self.options;
-            x.conv_transpose2d(self.weight.get(), self.bias.map(Param::get), stride, padding, 0, groups)
+            x.conv_transpose2d(
+                self.weight.get(),
+                self.bias.map(Param::get),
+                stride,
+                padding,
+                0,
+                groups,
+            )
         }
     }
 

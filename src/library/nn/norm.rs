@@ -66,7 +66,6 @@ pub mod norm {
         }
     }
 
-
     /// A [`LayerNorm`] over each of some groups of channels.
     #[derive(Clone, Debug)]
     #[non_exhaustive]

@@ -65,7 +65,11 @@ pub mod momentum {
             self.groups.descend(&grads, lr, false, |gradient, velocity| {
                 let Some(velocity) = velocity else { return gradient };
                 velocity.set(velocity.get() * self.momentum + gradient);
-                if self.nesterov { gradient + velocity.get() * self.momentum } else { velocity.get() }
+                if self.nesterov {
+                    gradient + velocity.get() * self.momentum
+                } else {
+                    velocity.get()
+                }
             });
         }
     }
@@ -84,7 +88,10 @@ pub mod momentum {
     fn matrices(params: impl IntoIterator<Item = Param>) -> Vec<(Param, Buffer)> {
         let start = |param: Param| {
             let shape = param.shape();
-            assert!(shape.len() >= 2, "Muon is for matrices and filters, not a parameter of {shape:?}");
+            assert!(
+                shape.len() >= 2,
+                "Muon is for matrices and filters, not a parameter of {shape:?}"
+            );
             (param, zeros(param))
         };
         params.into_iter().map(start).collect()

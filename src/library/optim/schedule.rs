@@ -64,13 +64,16 @@ pub mod schedule {
             let progress = |step: Tensor, steps: usize| (step / steps.max(1) as f64).clamp_max(1.0);
             let rate = match self.decay {
                 Decay::Constant => Tensor::full((), self.start),
-                Decay::Linear(end, steps) => self.start + progress(step, steps) * (end - self.start),
+                Decay::Linear(end, steps) => {
+                    self.start + progress(step, steps) * (end - self.start)
+                }
                 Decay::Cosine(end, steps) => {
                     let wave = (progress(step, steps) * std::f64::consts::PI).cos();
                     end + (wave + 1.0) * (0.5 * (self.start - end))
                 }
                 Decay::Steps(factor, steps) => {
-                    Tensor::full((), factor).pow(step.floor_divide(steps.max(1) as i64)) * self.start
+                    Tensor::full((), factor).pow(step.floor_divide(steps.max(1) as i64))
+                        * self.start
                 }
             };
             rate * progress(step + 1, self.warmup)

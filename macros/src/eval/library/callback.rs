@@ -62,7 +62,10 @@ impl Callback<'_, '_> {
 }
 
 impl Evaluator<'_> {
-    pub(super) fn calling_back<T>(&mut self, operation: impl FnOnce(&mut Callback) -> T) -> Flow<T> {
+    pub(super) fn calling_back<T>(
+        &mut self,
+        operation: impl FnOnce(&mut Callback) -> T,
+    ) -> Flow<T> {
         let mut callback = Callback { evaluator: self, exit: None };
         let result = operation(&mut callback);
         callback.exit.map_or(Ok(result), Err)
