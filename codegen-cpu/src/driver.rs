@@ -1,0 +1,114 @@
+//! A kernel's entry: it describes the problem to its skeleton's driver in the runtime.
+
+use tensorweld_ir::kernel::{Attention, AttentionGradients, Kernel, Skeleton, Store, Strided};
+use tensorweld_ir::{DType, Expr, Schema};
+
+use crate::text::{Text, block, emit};
+use crate::{body, scalar};
+
+/// How many rows that lie side by side are worth a task.
+const ROWS_ACROSS: i64 = 64;
+
+struct Describer<'a> {
+    schema: &'a Schema,
+    kernel: &'a Kernel,
+}
+
+pub fn write(text: &mut Text, schema: &Schema, kernel: &Kernel, number: usize) {
+    let call = Describer { schema, kernel }.call(&format!("body!(body_{number})"));
+    block!(text, "unsafe fn kernel_{number}(call: &Call)" => {
+        read_sizes(text, schema);
+        emit!(text, "unsafe {{ {call} }}");
+    });
+    if !matches!(kernel.skeleton, Skeleton::Attention(_) | Skeleton::AttentionBackward(..)) {
+        emit!(text, "\n#[inline(always)]");
+        block!(text, "unsafe fn body_{number}<const FMA: bool>(call: &Call, tile: &Tile)" => {
+            read_sizes(text, schema);
+            block!(text, "unsafe" => { body::write(text, schema, kernel) });
+        });
+    }
+}
+
+fn read_sizes(text: &mut Text, schema: &Schema) {
+    for number in 0..schema.sizes.len() {
+        emit!(text, "let s{number} = call.sizes[{number}];");
+    }
+}
+
+impl Describer<'_> {
+    fn call(&self, body: &str) -> String {
+        let kernel = self.kernel;
+        let space = format!("call, {}, {}", self.index(kernel.rows), self.index(kernel.cols));
+        let cost = kernel.body.iter().map(|value| scalar::cost(&value.op)).sum::<i64>() + 1;
+        let sums_columns = kernel.stores.iter().any(|store| matches!(store, Store::ColumnSum { .. }));
+        match &kernel.skeleton {
+            Skeleton::Map => format!("map({space}, {cost}, {body})"),
+            Skeleton::Row { .. } if sums_columns => {
+                format!("strips({space}, {}, {cost}, {body})", self.index(kernel.strips))
+            }
+            Skeleton::Row { across } => {
+                format!("rows({space}, {}, {cost}, {body})", if *across { ROWS_ACROSS } else { 1 })
+            }
+            Skeleton::Matmul(matmul) => {
+                let p = matmul.product;
+                let sizes = self.fields(&[("batch", p.batch), ("m", p.m), ("n", p.n), ("k", p.k), ("splits", p.splits.into())]);
+                let (a, b) = (self.matrices(&matmul.a), self.matrices(&matmul.b));
+                format!("matmul(call, &Matmul {{{sizes}\n    a: {a},\n    b: {b},\n}}, {body})")
+            }
+            Skeleton::Scatter(s) => {
+                let sizes = self.fields(&[("batch", s.batch), ("slots", s.slots), ("count", s.count), ("cols", kernel.cols)]);
+                let (index, source) = (self.matrices(&s.index), self.matrices(&s.source));
+                format!("scatter(call, &Scatter {{{sizes}\n    index: {index},\n    source: {source},\n}}, {body})")
+            }
+            Skeleton::Attention(attention) => format!("attention(call, &{})", self.attention(attention)),
+            Skeleton::AttentionBackward(attention, gradients) => {
+                let AttentionGradients { d_out, dq, dk, dv, .. } = &**gradients;
+                let tensors = self.heads(&[("d_out", d_out), ("dq", dq), ("dk", dk), ("dv", dv)]);
+                let attention = self.attention(attention);
+                format!("attention_backward(call, &{attention}, &AttentionGradients {{{tensors}\n}})")
+            }
+        }
+    }
+
+    fn attention(&self, Attention { shape: s, q, k, v, out, lse }: &Attention) -> String {
+        let sizes = self.fields(&[
+            ("batch", s.batch),
+            ("heads", s.heads.into()),
+            ("kv_heads", s.kv_heads.into()),
+            ("queries", s.queries),
+            ("keys", s.keys),
+            ("width", s.width.into()),
+        ]);
+        let (causal, scale) = (s.causal, scalar::literal(s.scale, DType::F32));
+        let tensors = self.heads(&[("q", q), ("k", k), ("v", v), ("out", out)]);
+        format!("Attention {{{sizes}\n    causal: {causal}, scale: {scale}, lse: {lse},{tensors}\n}}")
+    }
+
+    fn fields(&self, fields: &[(&str, Expr)]) -> String {
+        fields.iter().map(|&(name, value)| format!("\n    {name}: {},", self.index(value))).collect()
+    }
+
+    fn heads(&self, tensors: &[(&str, &Strided)]) -> String {
+        let field = |&(name, tensor): &(&str, &Strided)| {
+            let (layout, offset) = (self.layout(tensor, 3), self.index(tensor.offset));
+            format!("\n    {name}: Heads {{ {layout}, offset: {offset} }},")
+        };
+        tensors.iter().map(field).collect()
+    }
+
+    fn matrices(&self, matrices: &Strided) -> String {
+        let (layout, offset) = (self.layout(matrices, 2), self.index(matrices.offset));
+        format!("Matrices {{ {layout}, offset: &|batch: i64| {offset} }}")
+    }
+
+    /// The operand and exactly `rank` strides.
+    fn layout(&self, &Strided { buffer, ref strides, .. }: &Strided, rank: usize) -> String {
+        let strides: Vec<String> = (0..rank).map(|axis| self.index(strides.get(axis).copied().unwrap_or(Expr::ZERO))).collect();
+        let (dtype, strides) = (self.kernel.bindings[buffer].dtype, strides.join(", "));
+        format!("operand: Operand {{ buffer: {buffer}, dtype: DType::{dtype:?} }}, strides: [{strides}]")
+    }
+
+    fn index(&self, expr: Expr) -> String {
+        scalar::index(self.schema, expr)
+    }
+}
