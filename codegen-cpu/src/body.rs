@@ -63,7 +63,8 @@ pub fn write(text: &mut Text, schema: &Schema, kernel: &Kernel) {
     };
     let Lanes { kernel, period } = &Lanes::split(kernel, if across { Var::Row } else { Var::Col });
     let levels = levels(kernel, across);
-    let mut writer = Writer { text, schema, kernel, period: *period, across, levels, kept: Vec::new() };
+    let mut writer =
+        Writer { text, schema, kernel, period: *period, across, levels, kept: Vec::new() };
 
     let scope = writer.prologue();
     match kernel.skeleton {
@@ -81,7 +82,8 @@ fn levels(kernel: &Kernel, across: bool) -> Vec<Level> {
             Scalar::RowReduce(..) if !across => Level::Outer,
             Scalar::RowReduce(..) | Scalar::Accumulator => Level::Lane,
             op => {
-                let used = loops.iter().filter(|(var, _)| op.expressions().iter().any(|e| e.uses(*var)));
+                let used =
+                    loops.iter().filter(|(var, _)| op.expressions().iter().any(|e| e.uses(*var)));
                 let inherited = op.operands().into_iter().map(|id| levels[id as usize]);
                 used.map(|&(_, level)| level).chain(inherited).max().unwrap_or(Level::Tile)
             }
@@ -93,12 +95,19 @@ fn levels(kernel: &Kernel, across: bool) -> Vec<Level> {
 impl Writer<'_> {
     fn prologue(&mut self) -> Scope {
         for (number, binding) in self.kernel.bindings.iter().enumerate() {
-            emit!(self.text, "let b{number} = call.buffer::<{}>({number});", scalar::memory_type(binding.dtype));
+            emit!(
+                self.text,
+                "let b{number} = call.buffer::<{}>({number});",
+                scalar::memory_type(binding.dtype)
+            );
         }
         for store in &self.kernel.stores {
             if let Store::ColumnSum { buffer, .. } = store {
                 let cols = self.index(self.kernel.cols);
-                emit!(self.text, "let sums{buffer} = b{buffer}.offset((tile.strip * ({cols})) as isize);");
+                emit!(
+                    self.text,
+                    "let sums{buffer} = b{buffer}.offset((tile.strip * ({cols})) as isize);"
+                );
                 emit!(self.text, "sums{buffer}.write_bytes(0, ({cols}) as usize);");
             }
         }
@@ -152,7 +161,12 @@ impl Writer<'_> {
             _ => self.index(self.kernel.cols),
         };
         self.runs(["tile.rows.start", "tile.rows.end"], |writer| {
-            for sinks in writer.reductions().into_iter().chain([writer.point_sinks()]).filter(|s| !s.is_empty()) {
+            for sinks in writer
+                .reductions()
+                .into_iter()
+                .chain([writer.point_sinks()])
+                .filter(|s| !s.is_empty())
+            {
                 for (op, total, dtype) in totals(&sinks) {
                     let identity = scalar::literal(op.identity(dtype), dtype);
                     emit!(writer.text, "let mut total{total} = Run::filled({identity}, n);");
@@ -207,7 +221,8 @@ impl Writer<'_> {
                 let value = scalar::to_memory(sink.dtype, &format!("v{}", sink.value));
                 match sink.action {
                     Action::Reduce { op, total } if writer.across => {
-                        let combined = combine(op, sink.dtype, &format!("total{total}.get(i)"), &value);
+                        let combined =
+                            combine(op, sink.dtype, &format!("total{total}.get(i)"), &value);
                         emit!(writer.text, "total{total}.set(i, {combined});");
                     }
                     _ => emit!(writer.text, "run{number}.set(i, {value});"),
@@ -243,11 +258,16 @@ impl Writer<'_> {
             Action::Reduce { .. } if self.across => {}
             Action::Reduce { op, total } => {
                 let identity = scalar::literal(op.identity(sink.dtype), sink.dtype);
-                let (each, all) = (combine(op, sink.dtype, "a", "b"), combine(op, sink.dtype, &format!("v{total}"), "part"));
+                let (each, all) = (
+                    combine(op, sink.dtype, "a", "b"),
+                    combine(op, sink.dtype, &format!("v{total}"), "part"),
+                );
                 emit!(self.text, "let part = fold({source}.first(n), {identity}, |a, b| {each});");
                 emit!(self.text, "v{total} = {all};");
             }
-            Action::Keep { slot } => emit!(self.text, "scratch.keep({slot}, at, {source}.first(n));"),
+            Action::Keep { slot } => {
+                emit!(self.text, "scratch.keep({slot}, at, {source}.first(n));")
+            }
         }
     }
 
@@ -292,13 +312,20 @@ impl Writer<'_> {
     fn plan_keeping(&self, passes: &mut [Vec<Sink>]) -> usize {
         let mut kept = Vec::new();
         for pass in 0..passes.len() {
-            let later: Vec<ValueId> = passes[pass + 1..].iter().flat_map(|sinks| roots(sinks)).collect();
+            let later: Vec<ValueId> =
+                passes[pass + 1..].iter().flat_map(|sinks| roots(sinks)).collect();
             for id in self.needed(&roots(&passes[pass]), &Scope::new(), &kept).into_iter().rev() {
                 let costly = scalar::cost(&self.kernel.body[id as usize].op) >= WORTH_KEEPING;
-                if costly && self.levels[id as usize] == Level::Lane && !kept.contains(&id)
+                if costly
+                    && self.levels[id as usize] == Level::Lane
+                    && !kept.contains(&id)
                     && self.needed(&later, &Scope::new(), &kept).contains(&id)
                 {
-                    passes[pass].push(Sink { value: id, dtype: DType::F32, action: Action::Keep { slot: kept.len() } });
+                    passes[pass].push(Sink {
+                        value: id,
+                        dtype: DType::F32,
+                        action: Action::Keep { slot: kept.len() },
+                    });
                     kept.push(id);
                 }
             }
@@ -309,10 +336,15 @@ impl Writer<'_> {
     /// The reductions of each pass.
     fn reductions(&self) -> Vec<Vec<Sink>> {
         let stages = self.kernel.stages();
-        let mut passes: Vec<Vec<Sink>> = (0..stages.iter().copied().max().unwrap_or(0)).map(|_| Vec::new()).collect();
+        let mut passes: Vec<Vec<Sink>> =
+            (0..stages.iter().copied().max().unwrap_or(0)).map(|_| Vec::new()).collect();
         for ((total, reduction), stage) in (0..).zip(&self.kernel.body).zip(stages) {
             if let Scalar::RowReduce(op, value) = reduction.op {
-                passes[stage - 1].push(Sink { value, dtype: reduction.dtype, action: Action::Reduce { op, total } });
+                passes[stage - 1].push(Sink {
+                    value,
+                    dtype: reduction.dtype,
+                    action: Action::Reduce { op, total },
+                });
             }
         }
         passes

@@ -40,7 +40,8 @@ impl Describer<'_> {
         let kernel = self.kernel;
         let space = format!("call, {}, {}", self.index(kernel.rows), self.index(kernel.cols));
         let cost = kernel.body.iter().map(|value| scalar::cost(&value.op)).sum::<i64>() + 1;
-        let sums_columns = kernel.stores.iter().any(|store| matches!(store, Store::ColumnSum { .. }));
+        let sums_columns =
+            kernel.stores.iter().any(|store| matches!(store, Store::ColumnSum { .. }));
         match &kernel.skeleton {
             Skeleton::Map => format!("map({space}, {cost}, {body})"),
             Skeleton::Row { .. } if sums_columns => {
@@ -51,21 +52,38 @@ impl Describer<'_> {
             }
             Skeleton::Matmul(matmul) => {
                 let p = matmul.product;
-                let sizes = self.fields(&[("batch", p.batch), ("m", p.m), ("n", p.n), ("k", p.k), ("splits", p.splits.into())]);
+                let sizes = self.fields(&[
+                    ("batch", p.batch),
+                    ("m", p.m),
+                    ("n", p.n),
+                    ("k", p.k),
+                    ("splits", p.splits.into()),
+                ]);
                 let (a, b) = (self.matrices(&matmul.a), self.matrices(&matmul.b));
                 format!("matmul(call, &Matmul {{{sizes}\n    a: {a},\n    b: {b},\n}}, {body})")
             }
             Skeleton::Scatter(s) => {
-                let sizes = self.fields(&[("batch", s.batch), ("slots", s.slots), ("count", s.count), ("cols", kernel.cols)]);
+                let sizes = self.fields(&[
+                    ("batch", s.batch),
+                    ("slots", s.slots),
+                    ("count", s.count),
+                    ("cols", kernel.cols),
+                ]);
                 let (index, source) = (self.matrices(&s.index), self.matrices(&s.source));
-                format!("scatter(call, &Scatter {{{sizes}\n    index: {index},\n    source: {source},\n}}, {body})")
+                format!(
+                    "scatter(call, &Scatter {{{sizes}\n    index: {index},\n    source: {source},\n}}, {body})"
+                )
             }
-            Skeleton::Attention(attention) => format!("attention(call, &{})", self.attention(attention)),
+            Skeleton::Attention(attention) => {
+                format!("attention(call, &{})", self.attention(attention))
+            }
             Skeleton::AttentionBackward(attention, gradients) => {
                 let AttentionGradients { d_out, dq, dk, dv, .. } = &**gradients;
                 let tensors = self.heads(&[("d_out", d_out), ("dq", dq), ("dk", dk), ("dv", dv)]);
                 let attention = self.attention(attention);
-                format!("attention_backward(call, &{attention}, &AttentionGradients {{{tensors}\n}})")
+                format!(
+                    "attention_backward(call, &{attention}, &AttentionGradients {{{tensors}\n}})"
+                )
             }
         }
     }
@@ -81,11 +99,16 @@ impl Describer<'_> {
         ]);
         let (causal, scale) = (s.causal, scalar::literal(s.scale, DType::F32));
         let tensors = self.heads(&[("q", q), ("k", k), ("v", v), ("out", out)]);
-        format!("Attention {{{sizes}\n    causal: {causal}, scale: {scale}, lse: {lse},{tensors}\n}}")
+        format!(
+            "Attention {{{sizes}\n    causal: {causal}, scale: {scale}, lse: {lse},{tensors}\n}}"
+        )
     }
 
     fn fields(&self, fields: &[(&str, Expr)]) -> String {
-        fields.iter().map(|&(name, value)| format!("\n    {name}: {},", self.index(value))).collect()
+        fields
+            .iter()
+            .map(|&(name, value)| format!("\n    {name}: {},", self.index(value)))
+            .collect()
     }
 
     fn heads(&self, tensors: &[(&str, &Strided)]) -> String {
@@ -103,9 +126,13 @@ impl Describer<'_> {
 
     /// The operand and exactly `rank` strides.
     fn layout(&self, &Strided { buffer, ref strides, .. }: &Strided, rank: usize) -> String {
-        let strides: Vec<String> = (0..rank).map(|axis| self.index(strides.get(axis).copied().unwrap_or(Expr::ZERO))).collect();
+        let strides: Vec<String> = (0..rank)
+            .map(|axis| self.index(strides.get(axis).copied().unwrap_or(Expr::ZERO)))
+            .collect();
         let (dtype, strides) = (self.kernel.bindings[buffer].dtype, strides.join(", "));
-        format!("operand: Operand {{ buffer: {buffer}, dtype: DType::{dtype:?} }}, strides: [{strides}]")
+        format!(
+            "operand: Operand {{ buffer: {buffer}, dtype: DType::{dtype:?} }}, strides: [{strides}]"
+        )
     }
 
     fn index(&self, expr: Expr) -> String {

@@ -41,7 +41,8 @@ fn divisors(kernel: &Kernel, var: Var) -> Vec<Expr> {
         Store::Point { offset, .. } | Store::Row { offset, .. } => Some(offset),
         Store::ColumnSum { .. } | Store::Check { .. } => None,
     });
-    let mut pending: Vec<Expr> = kernel.body.iter().flat_map(|value| value.op.expressions()).chain(offsets).collect();
+    let mut pending: Vec<Expr> =
+        kernel.body.iter().flat_map(|value| value.op.expressions()).chain(offsets).collect();
     let mut divisors = Vec::new();
     while let Some(expr) = pending.pop() {
         for atom in expr.terms().into_iter().flat_map(|term| term.atoms) {

@@ -28,7 +28,10 @@ pub fn compile(module: &Module) -> Compiled {
     let Schedule { kernels, plan } = schedule(module, &Cpu);
     let mut text = Text::default();
     emit!(text, "pub use self::kernels::KERNELS;");
-    emit!(text, "#[allow(unused, clippy::all, clippy::pedantic, clippy::nursery, clippy::restriction)]");
+    emit!(
+        text,
+        "#[allow(unused, clippy::all, clippy::pedantic, clippy::nursery, clippy::restriction)]"
+    );
     block!(text, "mod kernels" => {
         emit!(text, "use super::*;");
         emit!(text, "pub static KERNELS: &[Kernel] = &[");

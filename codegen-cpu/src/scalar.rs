@@ -9,7 +9,9 @@ use tensorweld_ir::{Atom, BinaryOp, DType, Expr, Literal, Schema, UnaryOp, Var};
 pub fn index(schema: &Schema, expr: Expr) -> String {
     let index = |expr| index(schema, expr);
     let divide = |a: Expr, b: Expr, operator, function| match b.as_const() {
-        Some(b @ 1..) if a.is_non_negative() => format!("((({}) as u64 {operator} {b}) as i64)", index(a)),
+        Some(b @ 1..) if a.is_non_negative() => {
+            format!("((({}) as u64 {operator} {b}) as i64)", index(a))
+        }
         _ => format!("{function}({}, {})", index(a), index(b)),
     };
     if let Some(value) = expr.as_const() {
@@ -91,11 +93,19 @@ pub fn value(schema: &Schema, kernel: &Kernel, id: ValueId) -> String {
         Scalar::Load { buffer, offset, ref guard } => {
             let load = from_memory(dtype, &element(buffer, &index(schema, offset)));
             let zero = literal(Literal::Int(0), dtype);
-            if guard.is_empty() { load } else { format!("if {} {{ {load} }} else {{ {zero} }}", holds(guard)) }
+            if guard.is_empty() {
+                load
+            } else {
+                format!("if {} {{ {load} }} else {{ {zero} }}", holds(guard))
+            }
         }
-        Scalar::Position { index: a, extent } => format!("v{a}.min({}).max(0)", index(schema, extent - 1)),
+        Scalar::Position { index: a, extent } => {
+            format!("v{a}.min({}).max(0)", index(schema, extent - 1))
+        }
         Scalar::Unary(op, a) => rounded(unary(op, dtype, &format!("v{a}"))),
-        Scalar::Binary(op, a, b) => rounded(binary(op, dtype_of(a), &format!("v{a}"), &format!("v{b}"))),
+        Scalar::Binary(op, a, b) => {
+            rounded(binary(op, dtype_of(a), &format!("v{a}"), &format!("v{b}")))
+        }
         Scalar::MulAdd(a, b, c) => rounded(format!("mul_add::<FMA>(v{a}, v{b}, v{c})")),
         Scalar::Select(condition, a, b) => format!("if v{condition} {{ v{a} }} else {{ v{b} }}"),
         Scalar::Cast(a) => rounded(cast(dtype_of(a), dtype, &format!("v{a}"))),
@@ -134,7 +144,9 @@ fn unary(op: UnaryOp, dtype: DType, x: &str) -> String {
         UnaryOp::Not => format!("!{x}"),
         UnaryOp::Neg if dtype.is_float() => format!("-{x}"),
         UnaryOp::Neg if dtype != DType::Bool => method("wrapping_neg"),
-        UnaryOp::Abs if matches!(dtype, DType::I8 | DType::I32 | DType::I64) => method("wrapping_abs"),
+        UnaryOp::Abs if matches!(dtype, DType::I8 | DType::I32 | DType::I64) => {
+            method("wrapping_abs")
+        }
         _ if !dtype.is_float() => x.to_owned(),
         UnaryOp::Neg | UnaryOp::Abs => method("abs"),
         UnaryOp::Exp => function("exp"),

@@ -46,11 +46,12 @@ pub fn compile(module: &Module) -> Result<Option<Code>, String> {
 }
 
 fn generate(module: &Module) -> Code {
+    let cpu = tensorweld_codegen_cpu::compile(module);
     let empty = || CudaCode { plan: String::new(), units: Vec::new(), images: Vec::new() };
     Code {
         schema: json(&module.schema),
-        cpu_plan: String::new(),
-        cpu_source: "pub static KERNELS: &[Kernel] = &[];".into(),
+        cpu_plan: json(&cpu.plan),
+        cpu_source: cpu.source,
         portable: empty(),
         sm90a: empty(),
     }

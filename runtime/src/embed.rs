@@ -70,10 +70,18 @@ pub fn call<M, const N: usize>(
     entry: usize,
     arguments: &[Argument],
 ) -> Result<[Untyped; N]> {
-    let results = instance.machine.call(entry, arguments)?;
-    results
+    call_dynamic(instance, entry, arguments)?
         .try_into()
         .map_err(|_| Error::input(format!("the entry point does not have {N} results")))
+}
+
+/// Like [`call`], for a model that was recorded at run time.
+pub fn call_dynamic<M>(
+    instance: &mut Instance<M>,
+    entry: usize,
+    arguments: &[Argument],
+) -> Result<Vec<Untyped>> {
+    instance.machine.call(entry, arguments)
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {

@@ -51,6 +51,36 @@ fn two_to_the(n: i32) -> f32 {
 }
 
 #[inline(always)]
+pub fn log<const FMA: bool>(x: f32) -> f32 {
+    let subnormal = x < f32::MIN_POSITIVE;
+    let bits = (if subnormal { x * two_to_the(24) } else { x }).to_bits() as i32;
+    // `x` is `2^n * m`, with `m` within a factor of the square root of two of one.
+    let n = bits.wrapping_sub(std::f32::consts::FRAC_1_SQRT_2.to_bits() as i32) >> 23;
+    let m = f32::from_bits(bits.wrapping_sub(n << 23) as u32);
+    let s = (m - 1.0) / (m + 1.0);
+    let square = s * s;
+    let series = s * horner!(square; 2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0);
+    let n = (if subnormal { n - 24 } else { n }) as f32;
+    let usual = mul_add::<FMA>(n, std::f32::consts::LN_2, series);
+    let unusual = if x == 0.0 {
+        f32::NEG_INFINITY
+    } else if x < 0.0 {
+        f32::NAN
+    } else {
+        x
+    };
+    if (x > 0.0) & (x < f32::INFINITY) { usual } else { unusual }
+}
+
+#[inline(always)]
+pub fn log1p<const FMA: bool>(x: f32) -> f32 {
+    // The quotient undoes the rounding of the sum.
+    let sum = 1.0 + x;
+    let corrected = log::<FMA>(sum) * (x / (sum - 1.0));
+    if (sum == 1.0) | (sum == f32::INFINITY) { x } else { corrected }
+}
+
+#[inline(always)]
 pub fn sigmoid<const FMA: bool>(x: f32) -> f32 {
     let small = exp::<FMA>(-x.abs());
     (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
@@ -98,6 +128,12 @@ pub fn floor_div(a: i64, b: i64) -> i64 {
 #[inline(always)]
 pub fn floor_mod(a: i64, b: i64) -> i64 {
     if b == 0 { 0 } else { a.wrapping_rem_euclid(b) }
+}
+
+/// The quotient and remainder of a number that is not negative by one that is positive.
+#[inline(always)]
+pub fn divide(a: i64, b: i64) -> (i64, i64) {
+    ((a as u64 / b as u64) as i64, (a as u64 % b as u64) as i64)
 }
 
 #[inline(always)]
@@ -148,6 +184,8 @@ mod tests {
     #[test]
     fn transcendental_functions_are_accurate_everywhere() {
         assert_close("exp", [exp::<false>, exp::<true>], libm::exp);
+        assert_close("log", [log::<false>, log::<true>], libm::log);
+        assert_close("log1p", [log1p::<false>, log1p::<true>], libm::log1p);
         assert_close("tanh", [tanh::<false>, tanh::<true>], libm::tanh);
         assert_close("erf", [erf::<false>, erf::<true>], libm::erf);
         assert_close("sigmoid", [sigmoid::<false>, sigmoid::<true>], |x| {

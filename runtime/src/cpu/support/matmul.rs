@@ -48,7 +48,7 @@ pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
                 multiply(a, b, sums, start != inner.start);
             }
             let rows = problem * m + rows.start..problem * m + rows.end;
-            body(call, &Tile { rows, cols, strip: 0, accumulator: sums.as_ptr() });
+            body(call, &Tile::with_results(rows, cols.clone(), sums, span(&cols)));
         });
     });
 }

@@ -60,8 +60,25 @@ pub struct Tile {
     pub cols: Range<i64>,
     /// Which partial column sums these rows go to.
     pub strip: i64,
-    /// A matmul's or scatter's results for the tile, dense and row-major.
-    pub accumulator: *const f32,
+    /// A matmul's or scatter's results for the tile, and the distance between their rows.
+    accumulator: *const f32,
+    pitch: usize,
+}
+
+impl Tile {
+    fn new(rows: Range<i64>, cols: Range<i64>, strip: i64) -> Tile {
+        Tile { rows, cols, strip, accumulator: ptr::null(), pitch: 0 }
+    }
+
+    fn with_results(rows: Range<i64>, cols: Range<i64>, results: &[f32], pitch: usize) -> Tile {
+        Tile { rows, cols, strip: 0, accumulator: results.as_ptr(), pitch }
+    }
+
+    #[inline(always)]
+    pub fn accumulator_at(&self, row: i64, col: i64) -> *const f32 {
+        let (row, col) = ((row - self.rows.start) as usize, (col - self.cols.start) as usize);
+        self.accumulator.wrapping_add(row * self.pitch + col)
+    }
 }
 
 /// Evaluates a kernel's values, and does its stores, over a tile.

@@ -1,6 +1,7 @@
 //! Runs of values, and reductions over them in an order that no instruction set changes.
 
-use std::mem::MaybeUninit;
+use std::cell::Cell;
+use std::mem::{self, MaybeUninit};
 
 use super::RUN;
 
@@ -16,6 +17,13 @@ impl<T: Copy> Run<T> {
     #[inline(always)]
     pub const fn empty() -> Self {
         Run([MaybeUninit::uninit(); RUN])
+    }
+
+    #[inline(always)]
+    pub fn filled(value: T, count: i64) -> Self {
+        let mut run = Run::empty();
+        run.0[..count as usize].fill(MaybeUninit::new(value));
+        run
     }
 
     /// # Safety
@@ -40,6 +48,42 @@ impl<T: Copy> Run<T> {
     pub unsafe fn first(&self, count: i64) -> &[T] {
         // SAFETY: the elements were set, and so are in bounds.
         unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), count as usize) }
+    }
+}
+
+/// Rows of values that one pass of a row kernel keeps for the next.
+pub struct RowScratch {
+    values: Vec<f32>,
+    cols: i64,
+}
+
+thread_local!(static SPARE: Cell<Vec<f32>> = const { Cell::new(Vec::new()) });
+
+impl RowScratch {
+    pub fn new(slots: i64, cols: i64) -> RowScratch {
+        let mut values = SPARE.take();
+        values.resize(values.len().max((slots * cols) as usize), 0.0);
+        RowScratch { values, cols }
+    }
+
+    #[inline(always)]
+    pub fn keep(&mut self, slot: i64, col: i64, values: &[f32]) {
+        self.values[(slot * self.cols + col) as usize..][..values.len()].copy_from_slice(values);
+    }
+
+    /// # Safety
+    /// The slot and the column must be in range.
+    #[inline(always)]
+    pub unsafe fn get(&self, slot: i64, col: i64) -> f32 {
+        // SAFETY: the element is in range.
+        unsafe { *self.values.as_ptr().offset((slot * self.cols + col) as isize) }
+    }
+}
+
+impl Drop for RowScratch {
+    #[inline(always)]
+    fn drop(&mut self) {
+        SPARE.set(mem::take(&mut self.values));
     }
 }
 

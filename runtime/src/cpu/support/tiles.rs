@@ -1,7 +1,5 @@
 //! Drivers for the map and row skeletons. `cost` is about how many operations a point takes.
 
-use std::ptr;
-
 use super::{Body, Call, RUN, Tile, ceil_div, piece};
 
 /// More tasks than threads even out threads that start late or run slowly.
@@ -23,7 +21,7 @@ pub unsafe fn map(call: &Call, rows: i64, cols: i64, cost: i64, body: Body) {
     call.for_each(ceil_div(rows, height) * across, work, &|task| {
         let (rows, cols) = (piece(task / across, height, rows), piece(task % across, width, cols));
         // SAFETY: the tile is within the iteration space, and no other task has its points.
-        unsafe { body(call, &Tile { rows, cols, strip: 0, accumulator: ptr::null() }) }
+        unsafe { body(call, &Tile::new(rows, cols, 0)) }
     });
 }
 
@@ -45,7 +43,7 @@ pub unsafe fn strips(call: &Call, rows: i64, cols: i64, strips: i64, cost: i64, 
     call.for_each(strips, (rows * cols.max(1)).saturating_mul(cost), &|strip| {
         let rows = piece(strip, ceil_div(rows, strips), rows);
         // SAFETY: the tile is within the iteration space, and no other task has its rows or strip.
-        unsafe { body(call, &Tile { rows, cols: 0..cols, strip, accumulator: ptr::null() }) }
+        unsafe { body(call, &Tile::new(rows, 0..cols, strip)) }
     });
 }
 

@@ -1,0 +1,78 @@
+//! The devices that a test runs on.
+
+use std::sync::LazyLock;
+
+use tensorweld::{Builder, Device};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    Cpu,
+    /// The portable tier's CUDA C, run on the host.
+    Emulated,
+    /// The best tier that the GPU has.
+    Gpu,
+    GpuPortable,
+}
+
+impl Backend {
+    /// Panics if the device is missing: a test that is run must not pass without it.
+    pub fn device(self) -> Device {
+        static EMULATED: LazyLock<Device> =
+            LazyLock::new(|| Device::emulated_cuda(usize::MAX).unwrap());
+        match self {
+            Backend::Cpu => Device::cpu(),
+            Backend::Emulated => EMULATED.clone(),
+            Backend::Gpu | Backend::GpuPortable => Device::cuda(0).unwrap(),
+        }
+    }
+
+    pub fn build<M>(self, builder: Builder<M>) -> M {
+        builder.portable_tier(self == Backend::GpuPortable).build(&self.device()).unwrap()
+    }
+}
+
+/// For each function of a [`Backend`], a module of the same name with a test for each device.
+///
+/// Those that need a GPU are ignored; `cargo test -- --ignored ::gpu` runs them.
+#[macro_export]
+macro_rules! on_each_device {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn cpu() {
+                super::$test($crate::Backend::Cpu);
+            }
+
+            $crate::on_each_device!(@cuda $test);
+        }
+    )*};
+    (@cuda $test:ident) => {
+        #[test]
+        #[cfg_attr(not(emulator), ignore = "needs Linux and g++")]
+        fn emulated() {
+            super::$test($crate::Backend::Emulated);
+        }
+
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn gpu() {
+            super::$test($crate::Backend::Gpu);
+        }
+
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn gpu_portable() {
+            super::$test($crate::Backend::GpuPortable);
+        }
+    };
+}
+
+/// Like [`on_each_device`], without the CPU.
+#[macro_export]
+macro_rules! on_each_cuda_device {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            $crate::on_each_device!(@cuda $test);
+        }
+    )*};
+}

@@ -1,0 +1,243 @@
+//! Each skeleton, at awkward sizes, against the reference interpreter.
+
+use tensorweld::prelude::*;
+use tensorweld_ir::Precision;
+use tensorweld_tests::{Backend, Cases, on_each_device};
+
+on_each_device!(
+    maps,
+    views,
+    rows,
+    indexing,
+    products_f32,
+    products_tf32,
+    products_bf16,
+    attention,
+    state
+);
+
+const B: Dim = Dim::up_to(37).named("B");
+const T: Dim = Dim::up_to(70).named("T");
+
+/// The value, and the gradient of its sum, with uneven weights, for each input.
+fn with_gradients<const N: usize>(value: Tensor, inputs: [Tensor; N]) -> Vec<Tensor> {
+    let count = value.shape().into_iter().fold(Dim::from(1), |count, size| count * size);
+    let weights = (Tensor::arange(count) % 7 - 3).to_dtype(DType::F32).reshape(value.shape());
+    let loss = (value * weights).sum_all();
+    [value].into_iter().chain(inputs.map(|input| grad(loss, input))).collect()
+}
+
+fn maps(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    cases.add("functions", |inputs| {
+        let x = inputs.floats((B, 67));
+        let size = x.abs();
+        [
+            x.exp(),
+            x.log(),
+            size.log1p(),
+            x.sqrt(),
+            size.rsqrt(),
+            x.sin(),
+            x.cos(),
+            x.tanh(),
+            x.sigmoid(),
+            x.erf(),
+            size.pow(x),
+        ]
+    });
+    cases.add("rounding", |inputs| {
+        let x = inputs.floats(1000) * 4.0;
+        [x.floor(), x.ceil(), x.round(), x.trunc(), x % 1.5, x.clamp(-1.0, 0.5), x.log().maximum(x)]
+    });
+    cases.add("integers", |inputs| {
+        let (a, b) = (inputs.of(DType::I32, 300) - 50, inputs.of(DType::I8, 300) % 5 - 2);
+        let bytes = inputs.of(DType::U8, 300);
+        [
+            a.trunc_divide(b),
+            a % b,
+            (a * 1_000_000_007).abs(),
+            bytes * bytes,
+            a.minimum(b),
+            -b,
+            a ^ b,
+        ]
+    });
+    cases.add("casts", |inputs| {
+        let x = inputs.floats(260) * 100.0;
+        let x = x.gt(190.0).where_cond((-x).sqrt(), x);
+        [DType::Bool, DType::U8, DType::I8, DType::I32, DType::I64, DType::F16, DType::BF16]
+            .map(|dtype| x.to_dtype(dtype))
+    });
+    cases.add("narrow types", |inputs| {
+        let (a, b) = (inputs.of(DType::BF16, (B, 24)), inputs.of(DType::F16, 13));
+        let keep = inputs.of(DType::Bool, (B, 1));
+        [keep.where_cond(a * a + a, 0.5), b.silu(), !keep & a.lt(0.0)]
+    });
+    cases.add("broadcasts", |inputs| {
+        let (x, row, column) = (inputs.floats((B, T, 5)), inputs.floats(5), inputs.floats((T, 1)));
+        with_gradients((x * row + column).gelu(), [x, row, column])
+    });
+    cases.add("dropout", |inputs| {
+        let x = inputs.floats((B, 50));
+        with_gradients(x.dropout(0.3), [x])
+    });
+    cases.add("large", |inputs| [inputs.floats(100_003) * inputs.floats(()) + 1.0]);
+    cases.check(backend);
+}
+
+fn views(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    cases.add("transpose", |inputs| [inputs.floats((B, 3, T)).permute([2, 0, 1]) * 2.0]);
+    cases.add("heads", |inputs| [inputs.floats((B, 5, 48)).unflatten(-1, (3, 16)).transpose(1, 2)]);
+    cases.add("rotation", |inputs| {
+        let x = inputs.floats((T, 2, 16));
+        let halves = x.chunk(2, -1);
+        with_gradients(Tensor::cat([-halves[1], halves[0]], -1) * inputs.floats((T, 1, 16)), [x])
+    });
+    cases.add("shifts", |inputs| {
+        let x = inputs.floats((2, T, 12));
+        let padded = x.pad(1, 3, 0, 0.0);
+        with_gradients(padded.narrow(1, 0, T) + padded.narrow(1, 2, T) * x.flip(1), [x])
+    });
+    cases.add("many parts", |inputs| {
+        let x = inputs.floats((B, 7));
+        with_gradients(Tensor::cat([x.exp(), x, x.sin(), x.narrow(1, 2, 3)], 1), [x])
+    });
+    cases.add("triangle", |inputs| [inputs.floats((T, T)).tril(-1)]);
+    cases.check(backend);
+}
+
+fn rows(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    for width in [3, 130, 2500] {
+        cases.add(&format!("softmax {width}"), |inputs| {
+            let x = inputs.floats((B, width));
+            with_gradients(x.softmax(-1), [x])
+        });
+    }
+    cases.add("layer norm", |inputs| {
+        let (x, weight, bias) = (inputs.floats((3, T, 96)), inputs.floats(96), inputs.floats(96));
+        with_gradients(x.layer_norm(Some(weight), Some(bias), 1e-5), [x, weight, bias])
+    });
+    cases.add("cross entropy", |inputs| {
+        let x = inputs.floats((B, 1031));
+        with_gradients(x.cross_entropy(inputs.indices(B, 1031)), [x])
+    });
+    cases.add("run-time length", |inputs| {
+        let x = inputs.floats((5, T));
+        [x.sum(1), x.log_softmax(1), x.mean(1)]
+    });
+    cases.add("down columns", |inputs| {
+        let x = inputs.floats((B, 45, 33));
+        [x.sum(0), x.softmax(1), x.amax(1), x.argmin(1), x.sum([0, 1])]
+    });
+    cases.add("everything", |inputs| {
+        let x = inputs.floats((301, 333));
+        [
+            x.square().sum_all(),
+            x.sum(0),
+            x.flatten(0, 1).argmax(0),
+            x.gt(0.0).sum_all(),
+            x.log().amin(1),
+        ]
+    });
+    cases.add("bf16", |inputs| [inputs.of(DType::BF16, (B, 200)).rms_norm(None, 1e-6)]);
+    cases.check(backend);
+}
+
+fn indexing(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    for (ids, width) in [(5, 3), (700, 40)] {
+        cases.add(&format!("embedding {ids}"), |inputs| {
+            let table = inputs.floats((ids, width));
+            with_gradients(table.embedding(inputs.indices((4, T), ids)), [table])
+        });
+    }
+    cases.add("gather", |inputs| {
+        let x = inputs.floats((B, 9));
+        with_gradients(x.gather(1, inputs.indices((B, 4), 9)), [x])
+    });
+    cases.add("scatter", |inputs| {
+        [inputs.floats((6, 11)).scatter_add(0, inputs.indices((T, 11), 6), inputs.floats((T, 11)))]
+    });
+    cases.check(backend);
+}
+
+fn products(backend: Backend, precision: Precision) {
+    let mut cases = Cases::new(precision);
+    cases.add("linear", |inputs| {
+        let (x, weight, bias) =
+            (inputs.floats((B, 72)), inputs.floats((136, 72)), inputs.floats(136));
+        with_gradients((x.linear(weight, Some(bias)) * 0.1).gelu_tanh(), [x, weight, bias])
+    });
+    cases.add("odd", |inputs| {
+        let (a, b) = (inputs.floats((131, 19)), inputs.floats((19, 65)));
+        with_gradients(a.matmul(b), [a, b])
+    });
+    cases.add("batched", |inputs| {
+        let (a, b) = (inputs.floats((2, 3, T, 8)), inputs.floats((2, 1, T, 8)));
+        with_gradients(a.matmul(b.transpose(2, 3)), [a, b])
+    });
+    cases.add("deep", |inputs| [inputs.floats((9000, 5)).t().matmul(inputs.floats((9000, 7)))]);
+    cases.add("few rows", |inputs| {
+        let (x, weight) = (inputs.floats((1, 300)), inputs.floats((70, 300)));
+        [x.linear(weight, None), inputs.floats((2, 70)).matmul(weight), weight.matmul(x.t())]
+    });
+    cases.check(backend);
+}
+
+fn products_f32(backend: Backend) {
+    products(backend, Precision::F32);
+}
+
+fn products_tf32(backend: Backend) {
+    products(backend, Precision::Tf32);
+}
+
+fn products_bf16(backend: Backend) {
+    products(backend, Precision::Bf16);
+}
+
+fn attention(backend: Backend) {
+    for precision in [Precision::F32, Precision::Bf16] {
+        let mut cases = Cases::new(precision);
+        cases.add("causal", |inputs| {
+            let qkv = inputs.floats((2, T, 3, 2, 32));
+            let [q, k, v] = [0, 1, 2].map(|part| qkv.select(2, part).transpose(1, 2));
+            with_gradients(q.causal_attention(k, v), [qkv])
+        });
+        cases.add("grouped", |inputs| {
+            let q = inputs.floats((1, 4, B, 64));
+            let (k, v) = (inputs.floats((1, 2, 270, 64)), inputs.floats((1, 2, 270, 64)));
+            with_gradients(q.attention(k, v), [q, k, v])
+        });
+        cases.check(backend);
+    }
+}
+
+fn state(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    let [a, b] = [(); 2].map(|()| Buffer::new(Tensor::randn((150, 150))));
+    cases.weights([a.slot(), b.slot()]);
+    cases.add("in place", |inputs| {
+        let old = a.get();
+        a.set(old * 0.5 + inputs.floats(150));
+        [old.sum(0)]
+    });
+    cases.add("transposed in place", |_| {
+        a.set(a.get() + a.get().t() * 0.25);
+        []
+    });
+    cases.add("flipped in place", |_| {
+        b.set(b.get().flip(0).softmax(1) - b.get());
+        []
+    });
+    cases.add("swapped", |_| {
+        let (first, second) = (a.get(), b.get());
+        a.set(second);
+        b.set(first.matmul(second) * 0.01);
+        [a.get()]
+    });
+    cases.check(backend);
+}

@@ -1,0 +1,3 @@
+//! What must hold on every device: the CPU, emulated CUDA and a GPU.
+
+mod kernels;
