@@ -14,6 +14,8 @@ pub mod interpret;
 pub mod kernel;
 pub mod plan;
 pub mod record;
+#[cfg(feature = "compiler")]
+pub mod rewrite;
 pub mod scalar;
 #[cfg(feature = "compiler")]
 pub mod schedule;
