@@ -46,6 +46,7 @@ pub fn compile(module: &Module) -> Result<Option<Code>, String> {
 }
 
 fn generate(module: &Module) -> Code {
+    let module = &tensorweld_ir::rewrite::rewrite(module);
     let cpu = tensorweld_codegen_cpu::compile(module);
     let empty = || CudaCode { plan: String::new(), units: Vec::new(), images: Vec::new() };
     Code {

@@ -56,9 +56,10 @@ fn was_widened(rewriter: &Rewriter, node: &Form, dtype: DType, views: usize) -> 
     match &node.op {
         Op::Const(_) => true,
         Op::Cast => rewriter.form(node.inputs[0]).dtype == dtype && is_exact(dtype, node.dtype),
-        op if op.is_view() && views > 0 => {
-            node.inputs.iter().all(|&part| was_widened(rewriter, &rewriter.form(part), dtype, views - 1))
-        }
+        op if op.is_view() && views > 0 => node
+            .inputs
+            .iter()
+            .all(|&part| was_widened(rewriter, &rewriter.form(part), dtype, views - 1)),
         _ => false,
     }
 }

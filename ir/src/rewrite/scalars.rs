@@ -29,7 +29,11 @@ fn fold_constants(rewriter: &mut Rewriter, node: &Form) -> Option<Id> {
         Op::Binary(op) => op.apply(first, rewriter.constant(node.inputs[1])?, node.dtype),
         Op::Cast => first.cast(node.dtype),
         Op::Gather => first,
-        ref op if op.is_view() && node.inputs.iter().all(|&x| rewriter.constant(x) == Some(first)) => first,
+        ref op
+            if op.is_view() && node.inputs.iter().all(|&x| rewriter.constant(x) == Some(first)) =>
+        {
+            first
+        }
         _ => return None,
     };
     Some(rewriter.like(node, Op::Const(value), &[]))

@@ -129,8 +129,14 @@ impl<'a> Builder<'a> {
 
     fn operand(&self, id: NodeId, flat: Expr, guard: &Guard) -> Attempt {
         let (id, flat) = follow(&self.layout.graph, id, flat);
-        let is_safe = guard.is_empty() || flat.is_within(self.node(id).count());
-        let element = (id, flat, if is_safe { Vec::new() } else { guard.clone() });
+        let count = self.node(id).count();
+        let guard = if guard.is_empty() || !flat.is_within(count) {
+            guard.clone()
+        } else {
+            // Ranges are reckoned as if no size were zero.
+            Vec::from_iter(Some(count - 1).filter(|last| !last.is_non_negative()))
+        };
+        let element = (id, flat, guard);
         self.built.get(&element).copied().ok_or(element)
     }
 
@@ -179,7 +185,10 @@ impl<'a> Builder<'a> {
                 let index = self.operand(node.inputs[1], flat / node.shape[2], guard)?;
                 let position = self.push(Scalar::Position { index, extent: table[1] }, DType::I64);
                 at[1] = Expr::var(Var::Value(position), table[1]);
-                return self.operand(node.inputs[0], Expr::flatten(&at, table), guard);
+                // Clamping finds no row in an empty table.
+                let last = Some(table[1] - 1).filter(|last| !last.is_non_negative());
+                let guard = guard.iter().copied().chain(last).collect();
+                return self.operand(node.inputs[0], Expr::flatten(&at, table), &guard);
             }
             _ => unreachable!("{:?} is always in memory", node.op),
         };

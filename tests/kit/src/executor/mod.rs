@@ -53,9 +53,8 @@ impl<'a> Executor<'a> {
                 let mut pointers = Vec::new();
                 for (&location, binding) in call.buffers.iter().zip(&kernel.bindings) {
                     if let Location::State(state) = location {
-                        let is_read = binding.access == Access::Read;
-                        let declared = if is_read { &routine.reads } else { &routine.writes };
-                        assert!(declared.contains(&state), "state {state} is not declared");
+                        let is_read = binding.access == Access::Read && routine.reads.contains(&state);
+                        assert!(is_read || routine.writes.contains(&state), "state {state} is not declared");
                     }
                     let (buffer, start) = match location {
                         Location::Arena(offset) => (ARENA, sizes.eval(offset)),
