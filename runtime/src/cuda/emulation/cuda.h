@@ -161,6 +161,11 @@ TW_PURE unsigned pack_bf16(float low, float high) { return tw::to_bf16(low) | (u
 TW_PURE unsigned pack_f16(float low, float high) { return tw::to_f16(low) | (unsigned)tw::to_f16(high) << 16; }
 TW_PURE float f16_to_float(unsigned short bits) { return tw::from_f16(bits); }
 
+TW_PURE unsigned round_to_tf32(float x) { return __float_as_uint(x) + (x == x ? 0x1000 : 0); }
+TW_PURE void prefetch_to_l2(const void*) {}
+TW_PURE void await_predecessor() {}
+TW_PURE void release_successor() {}
+
 TW_PURE float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 TW_PURE float exp2_approx(float x) { return flushed(exp2f(x)); }
 TW_PURE float reciprocal_approx(float x) { return flushed(1 / flushed(x)); }

@@ -1,0 +1,111 @@
+//! Specialises `attention.cuh`.
+
+use tensorweld_ir::Expr;
+use tensorweld_ir::kernel::{Attention, AttentionGradients, Kernel, Strided};
+
+use crate::Tier;
+use crate::piece::{Family, Geometry, Piece, Writer};
+use crate::scalar::{literal, stored_type};
+use crate::target::Gpu;
+
+/// One of the functions of `attention.cuh`, and how it is cut.
+struct Pass {
+    function: &'static str,
+    /// How many tiles of its own rows a block keeps.
+    own_tiles: i64,
+    own: i64,
+    streamed: i64,
+    stages: i64,
+    resident: i64,
+}
+
+pub fn pieces(
+    kernel: &Kernel,
+    attention: &Attention,
+    gradients: Option<&AttentionGradients>,
+    gpu: Gpu,
+) -> Vec<Piece> {
+    let is_narrow = attention.shape.width <= 64;
+    let pass = |function, own_tiles, defaults: [i64; 4]| {
+        let mut defaults = defaults.into_iter();
+        let [own, streamed, stages, resident] = ["own", "streamed", "stages", "resident"]
+            .map(|name| gpu.tuning.constant(&format!("{function}.{name}"), defaults.next().unwrap_or(1)));
+        Pass { function, own_tiles, own, streamed, stages, resident }
+    };
+    let passes = match (gradients, is_narrow) {
+        (None, true) => vec![pass("forward", 1, [128, 64, 3, 2])],
+        (None, false) => vec![pass("forward", 1, [64, 64, 2, 2])],
+        (Some(_), true) => vec![pass("query_gradients", 3, [64, 64, 2, 3]), pass("key_gradients", 2, [64, 64, 2, 2])],
+        (Some(_), false) => vec![pass("query_gradients", 3, [64, 32, 2, 2]), pass("key_gradients", 2, [64, 32, 2, 2])],
+    };
+    passes.iter().map(|pass| piece(kernel, attention, gradients, pass, gpu)).collect()
+}
+
+fn piece(
+    kernel: &Kernel,
+    attention: &Attention,
+    gradients: Option<&AttentionGradients>,
+    pass: &Pass,
+    gpu: Gpu,
+) -> Piece {
+    let shape = attention.shape;
+    let mut out = Writer::new(kernel);
+    out.line(format!("using Element = {};", stored_type(shape.dtype)));
+    out.line(format!("static constexpr float SCALE = {};", literal(shape.scale)));
+    out.constants(&[("HEADS", shape.heads), ("KV_HEADS", shape.kv_heads), ("WIDTH", shape.width)]);
+    out.constants(&[("OWN", pass.own), ("STREAMED", pass.streamed), ("STAGES", pass.stages)]);
+    // The heads in flight together should fit in L2.
+    let head_bytes = 4 * shape.width * (shape.queries + shape.keys).typical().max(1);
+    let band = (gpu.tuning.constant("attention_band_bytes", 16 << 20) / head_bytes).clamp(1, 1024);
+    let holds = gpu.tuning.constant("holds_operands", (shape.width <= 64).into());
+    out.constants(&[("CAUSAL", shape.causal.into()), ("BAND", band), ("HOLDS_OPERANDS", holds)]);
+    for (name, size) in [("batch", shape.batch), ("queries", shape.queries), ("keys", shape.keys)] {
+        out.function(format!("Index {name}()"), out.size(size));
+    }
+
+    let mut rows = |name: &str, tensor: &Strided, count: Expr, is_written: bool| {
+        let [offset, batch, head, pitch] = [tensor.offset, tensor.strides[0], tensor.strides[1], tensor.strides[2]].map(|e| out.size(e));
+        let first = format!("b{} + ({offset} + batch * {batch} + head * {head})", tensor.buffer);
+        let element = if is_written { "Element" } else { "const Element" };
+        let signature = format!("Rows<{element}, Index> {name}(Index batch, Index head)");
+        out.function(signature, format!("{{{first}, {pitch}, {}}}", out.size(count)));
+    };
+    rows("q", &attention.q, shape.queries, false);
+    rows("k", &attention.k, shape.keys, false);
+    rows("v", &attention.v, shape.keys, false);
+    rows("out", &attention.out, shape.queries, gradients.is_none());
+    if let Some(gradients) = gradients {
+        rows("d_out", &gradients.d_out, shape.queries, false);
+        rows("dq", &gradients.dq, shape.queries, true);
+        rows("dk", &gradients.dk, shape.keys, true);
+        rows("dv", &gradients.dv, shape.keys, true);
+    }
+    let scratch = gradients.map(|gradients| ("scratch", gradients.scratch));
+    for (name, buffer) in [("lse", attention.lse)].into_iter().chain(scratch) {
+        let first = format!("b{buffer} + (batch * HEADS + head) * queries()");
+        out.function(format!("auto {name}(Index batch, Index head)"), first);
+    }
+    out.function("void run(int block)", format!("Attention<Self>::{}(*this, block)", pass.function));
+
+    let (heads, length) = match pass.function {
+        "key_gradients" => (shape.kv_heads, shape.keys),
+        _ => (shape.heads, shape.queries),
+    };
+    let row_bytes = (shape.width + 63) / 64 * 128;
+    let tiles = (pass.own_tiles * pass.own + 2 * pass.stages * pass.streamed) * row_bytes;
+    let (notes, alignment) = (8 * pass.stages * pass.streamed, 1024);
+    let geometry = Geometry {
+        threads: 2 * pass.own,
+        shared_bytes: tiles + notes + alignment,
+        resident: pass.resident,
+        is_sociable: false,
+        ..Geometry::light(shape.batch * heads * length.div_ceil(pass.own))
+    };
+    let is_hopper = gpu.tier == Tier::Sm90a;
+    let mut piece = out.finish(if is_hopper { Family::HopperAttention } else { Family::Attention }, geometry);
+    piece.name = format!("attention_{}", pass.function);
+    if is_hopper {
+        piece.products = vec![(shape.dtype, pass.streamed, true), (shape.dtype, shape.width, true)];
+    }
+    piece
+}

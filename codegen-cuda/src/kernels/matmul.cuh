@@ -1,0 +1,117 @@
+// The portable matrix product: cp.async into a ring of padded tiles, then mma.sync, or plain
+// multiply-adds for exact f32.
+
+// ROWS of an operand's m or n by DEPTH of its k. K_MAJOR says that k is the contiguous axis.
+template <class T, int ROWS, int DEPTH, bool K_MAJOR>
+struct OperandTile {
+  static constexpr int VECTOR = 16 / sizeof(T);
+  static constexpr int LINES = K_MAJOR ? ROWS : DEPTH, LENGTH = K_MAJOR ? DEPTH : ROWS;
+  // The padding spreads a fragment over all banks.
+  static constexpr int PITCH = LENGTH + (K_MAJOR ? VECTOR : 8);
+  T elements[LINES * PITCH];
+
+  TW_INLINE const T* at(int row, int k) const { return elements + (K_MAJOR ? row * PITCH + k : k * PITCH + row); }
+
+  // Starts loading from (row, k) of a matrix that ends at (rows, depth). Beyond that lie zeros.
+  template <int THREADS, class Index>
+  TW_INLINE void fill(const T* matrix, Index pitch, Index row, Index k, Index rows, Index depth) {
+    constexpr int PER_LINE = LENGTH / VECTOR, COUNT = LINES * PER_LINE;
+    EACH(i, (COUNT + THREADS - 1) / THREADS) {
+      const int number = i * THREADS + threadIdx.x, line = number / PER_LINE, along = number % PER_LINE * VECTOR;
+      const Index outer = (K_MAJOR ? row : k) + line, inner = (K_MAJOR ? k : row) + along;
+      const Index left = outer < (K_MAJOR ? rows : depth) ? (K_MAJOR ? depth : rows) - inner : 0;
+      const int count = greatest<Index>(least<Index>(left, VECTOR), 0);
+      if (COUNT % THREADS == 0 || number < COUNT) {
+        ptx::copy_async(elements + line * PITCH + along, count ? matrix + outer * pitch + inner : matrix, count * sizeof(T));
+      }
+    }
+  }
+
+  // 16 rows by one mma step, as the registers (row, k), (row + 8, k), (row, k'), (row + 8, k').
+  TW_INLINE void fragment(unsigned (&r)[4], int row, int k) const {
+    const int lane = threadIdx.x % 32;
+    if constexpr (sizeof(T) == 4) {
+      EACH(j, 4) r[j] = ptx::round_to_tf32(*at(row + lane / 4 + j % 2 * 8, k + lane % 4 + j / 2 * 4));
+    } else if constexpr (K_MAJOR) {
+      ptx::load_matrices(r, at(row + lane % 16, k + lane / 16 * 8));
+    } else {
+      ptx::load_matrices_transposed(r, at(row + (lane & 8), k + lane % 8 + lane / 16 * 8));
+    }
+  }
+};
+
+// Adds one step of k to a warp's accumulators, which are laid out as mma lays them out.
+template <class T, bool TF32, int DOWN, int ACROSS, class A, class B>
+TW_INLINE void multiply_step(float (&sums)[DOWN][ACROSS][4], const A& a, const B& b, int row, int col, int k) {
+  if constexpr (is_same<T, float> && !TF32) {
+    const int lane = threadIdx.x % 32;
+    EACH(step, 8) EACH(i, DOWN) EACH(j, ACROSS) EACH(r, 4) {
+      const float left = *a.at(row + 16 * i + lane / 4 + r / 2 * 8, k + step);
+      sums[i][j][r] = fmaf(left, *b.at(col + 8 * j + lane % 4 * 2 + r % 2, k + step), sums[i][j][r]);
+    }
+  } else {
+    unsigned left[DOWN][4], right[ACROSS / 2][4];
+    EACH(i, DOWN) a.fragment(left[i], row + 16 * i, k);
+    EACH(j, ACROSS / 2) b.fragment(right[j], col + 16 * j, k);
+    EACH(i, DOWN) EACH(j, ACROSS) {
+      const unsigned low = right[j / 2][j % 2], high = right[j / 2][j % 2 + 2];
+      if constexpr (is_same<T, bf16>) ptx::mma_bf16(sums[i][j], left[i], low, high);
+      else if constexpr (is_same<T, f16>) ptx::mma_f16(sums[i][j], left[i], low, high);
+      else ptx::mma_tf32(sums[i][j], left[i], low, high);
+    }
+  }
+}
+
+// One tile of the product. The warps divide its rows, its columns and its depth.
+template <class Kernel>
+TW_INLINE void matmul(const Kernel& kernel, int block) {
+  using T = typename Kernel::Element;
+  using Index = typename Kernel::Index;
+  constexpr int M = Kernel::TILE_M, N = Kernel::TILE_N, K = Kernel::TILE_K, STAGES = Kernel::STAGES;
+  constexpr int WARPS_M = Kernel::WARPS_M, WARPS_N = Kernel::WARPS_N, WARPS_K = Kernel::WARPS_K;
+  constexpr int THREADS = 32 * WARPS_M * WARPS_N * WARPS_K, MMA_K = 32 / sizeof(T);
+  struct Stage {
+    OperandTile<T, M, K, Kernel::A_K_MAJOR> a;
+    OperandTile<T, N, K, Kernel::B_K_MAJOR> b;
+  };
+  Stage* stages = (Stage*)ptx::dynamic_shared();
+
+  const Sizes<Index> size = kernel.sizes();
+  const TilePlace tile = place_tile<8>(block, count_of(size.m, M), count_of(size.n, N), size.batch);
+  const int all_steps = count_of(size.k, K), first = first_step(all_steps, tile.split, size.splits);
+  const int steps = first_step(all_steps, tile.split + 1, size.splits) - first;
+  const Index top = (Index)tile.m * M, left = (Index)tile.n * N;
+  const T *a = kernel.a(tile.batch), *b = kernel.b(tile.batch);
+  const auto fetch = [&](int step) {
+    if (step < steps) {
+      Stage& stage = stages[step % STAGES];
+      const Index k = (Index)(first + step) * K;
+      stage.a.template fill<THREADS, Index>(a, kernel.a_pitch(), top, k, size.m, size.k);
+      stage.b.template fill<THREADS, Index>(b, kernel.b_pitch(), left, k, size.n, size.k);
+    }
+    ptx::commit_copies();
+  };
+
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, part = warp / (WARPS_M * WARPS_N);
+  const int row = warp % WARPS_M * (M / WARPS_M), col = warp / WARPS_M % WARPS_N * (N / WARPS_N);
+  float sums[M / WARPS_M / 16][N / WARPS_N / 8][4] = {};
+  for (int step = 0; step < STAGES - 1; step++) fetch(step);
+  _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
+    ptx::wait_copies<STAGES - 2>();
+    __syncthreads();
+    fetch(step + STAGES - 1);
+    const Stage& stage = stages[step % STAGES];
+    EACH(k, K / MMA_K / WARPS_K) multiply_step<T, Kernel::TF32>(sums, stage.a, stage.b, row, col, (k * WARPS_K + part) * MMA_K);
+  }
+
+  constexpr int PITCH = N + 8;
+  float* result = (float*)ptx::dynamic_shared();
+  __syncthreads();
+  EACH(i, M / WARPS_M / 16) EACH(j, N / WARPS_N / 8) EACH(half, 2) {
+    float* pair = result + (part * M + row + 16 * i + 8 * half + lane / 4) * PITCH + col + 8 * j + lane % 4 * 2;
+    *(float2*)pair = make_float2(sums[i][j][2 * half], sums[i][j][2 * half + 1]);
+  }
+  __syncthreads();
+  const Index base = (tile.split * size.batch + tile.batch) * size.m;
+  finish_tile<THREADS, M, N, PITCH, WARPS_K>(kernel, result, base + top, base + size.m, left, tile.m);
+}

@@ -1,0 +1,44 @@
+// A block's threads as teams of SIZE, one for each row. ACROSS puts neighbouring threads on
+// neighbouring rows.
+template <int THREADS, int SIZE, bool ACROSS>
+struct Team {
+  static constexpr int ROWS = THREADS / SIZE;
+  static TW_INLINE int row() { return ACROSS ? threadIdx.x % ROWS : threadIdx.x / SIZE; }
+  static TW_INLINE int rank() { return ACROSS ? threadIdx.x / ROWS : threadIdx.x % SIZE; }
+
+  // Gives every member the team's result, with the same bits.
+  template <class Op, class T, int N>
+  static TW_INLINE void reduce(T (&values)[N]) {
+    constexpr int NEAREST = ACROSS ? ROWS : 1, SPAN = ACROSS ? THREADS : SIZE;
+    _Pragma("unroll") for (int step = NEAREST; step < (SPAN < 32 ? SPAN : 32); step *= 2) {
+      EACH(n, N) values[n] = Op::of(values[n], __shfl_xor_sync(~0u, values[n], step));
+    }
+    constexpr int APART = NEAREST < 32 ? 32 : NEAREST;
+    if constexpr (SPAN > APART) {
+      T* shared = (T*)ptx::dynamic_shared();
+      const int first = ACROSS ? row() : row() * SIZE;
+      __syncthreads();
+      EACH(n, N) shared[n * THREADS + threadIdx.x] = values[n];
+      __syncthreads();
+      EACH(n, N) {
+        values[n] = shared[n * THREADS + first];
+        EACH(other, SPAN / APART - 1) values[n] = Op::of(values[n], shared[n * THREADS + first + (other + 1) * APART]);
+      }
+    }
+  }
+
+  // Adds up the teams' column sums into `strip`.
+  template <int ITEMS, int LANES>
+  static TW_INLINE void store_strip(const float (&sums)[ITEMS][LANES], float* strip, int cols) {
+    constexpr int PITCH = ITEMS * SIZE * LANES;
+    float* shared = (float*)ptx::dynamic_shared();
+    __syncthreads();
+    EACH(i, ITEMS) packed<float>(sums[i]).write(shared + row() * PITCH + (i * SIZE + rank()) * LANES);
+    __syncthreads();
+    for (int col = threadIdx.x; col < cols; col += THREADS) {
+      float sum = 0;
+      for (int r = 0; r < ROWS; r++) sum += shared[r * PITCH + col];
+      strip[col] = sum;
+    }
+  }
+};

@@ -1,0 +1,62 @@
+// What the skeletons with an epilogue share.
+//
+// An epilogue has LANES and SUMS, and these functions, where `group` counts vectors of LANES columns:
+//   finish<ITEMS>(first, step, end, group, accumulator, sums) does the rows first + i * step
+//     that lie before `end`, asking accumulator(i, values) for each;
+//   store_sums(strip, group, sums) writes the column sums;
+//   prefetch(row, group) starts fetching what `finish` will load.
+
+// The sizes of a batch of products.
+template <class Index>
+struct Sizes {
+  Index batch, m, n, k;
+  int splits;
+};
+
+struct TilePlace {
+  int m, n, batch, split;
+};
+
+// Tiles go down a band of rows before they go right, so those in flight share operands in L2.
+template <int BAND>
+TW_INLINE TilePlace place_tile(int tile, int down, int across, int batches) {
+  const int problem = quotient(tile, down * across), own = tile - problem * down * across;
+  const int band = quotient(own, BAND * across), inside = own - band * BAND * across;
+  const int height = least(BAND, down - band * BAND);
+  return {band * BAND + remainder_of(inside, height), quotient(inside, height), remainder_of(problem, batches),
+          quotient(problem, batches)};
+}
+
+// The first of `steps` that belongs to `split`.
+TW_INLINE int first_step(int steps, int split, int splits) { return quotient<i64>((i64)steps * split, splits); }
+
+// Runs the epilogue over an f32 tile [PARTS][ROWS][PITCH] in shared memory, whose parts add up.
+template <int THREADS, int ROWS, int COLS, int PITCH, int PARTS, class Epilogue, class Index>
+TW_INLINE void finish_tile(const Epilogue& epilogue, float* tile, Index first_row, Index end_row, Index first_col, int strip) {
+  constexpr int LANES = Epilogue::LANES, WIDTH = COLS / LANES, STEP = THREADS / WIDTH;
+  constexpr int PASSES = (ROWS + STEP - 1) / STEP, ITEMS = PASSES < 4 ? PASSES : 4;
+  const int row = threadIdx.x / WIDTH, group = threadIdx.x % WIDTH;
+  float sums[Epilogue::SUMS + 1][LANES] = {};
+  end_row = least<Index>(end_row, first_row + ROWS);
+  _Pragma("unroll 1") for (int top = row; top < ROWS; top += ITEMS * STEP) {
+    const auto accumulator = [&](int i, float (&values)[LANES]) {
+      EACH(part, PARTS) {
+        Pack<float, LANES> pack;
+        pack.read(tile + (part * ROWS + top + i * STEP) * PITCH + group * LANES);
+        EACH(l, LANES) values[l] = part == 0 ? pack[l] : values[l] + pack[l];
+      }
+    };
+    epilogue.template finish<ITEMS>(first_row + top, STEP, end_row, first_col / LANES + group, accumulator, sums);
+  }
+  if constexpr (Epilogue::SUMS > 0) {
+    EACH(s, Epilogue::SUMS) {
+      __syncthreads();
+      if (row < ROWS) packed<float>(sums[s]).write(tile + row * PITCH + group * LANES);
+      __syncthreads();
+      for (int other = 1; row == 0 && other < least(STEP, ROWS); other++) {
+        EACH(l, LANES) sums[s][l] += tile[other * PITCH + group * LANES + l];
+      }
+    }
+    if (row == 0) epilogue.store_sums(strip, first_col / LANES + group, sums);
+  }
+}

@@ -1,0 +1,208 @@
+//! Joins each wave's pieces into launches, and their functions into translation units.
+//!
+//! On sm_90a every launch may start before the one ahead of it ends. A wave's first launch waits
+//! for that one before it touches memory. The others need nothing from it, so they fill the
+//! multiprocessors that it leaves idle, and wait only before they end.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use tensorweld_ir::Expr;
+use tensorweld_ir::plan::{Call, Cost, Launch, Wave};
+
+use crate::piece::{Family, Piece};
+use crate::target::Gpu;
+use crate::{Tier, hopper};
+
+/// Below the limit that drivers since CUDA 12.1 put on a kernel's parameters.
+const MOST_ARGUMENT_BYTES: usize = 30_000;
+/// Units compile side by side, and each pays for parsing its skeletons.
+const PIECES_PER_UNIT: usize = 6;
+
+/// A kernel, and which of its pieces.
+type PieceId = (usize, usize);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Function {
+    /// Each piece, and how many times it is called.
+    parts: Vec<(PieceId, usize)>,
+    is_first: bool,
+}
+
+#[derive(Default)]
+struct Unit {
+    pieces: BTreeSet<PieceId>,
+    functions: String,
+}
+
+pub struct Linker<'a> {
+    pieces: &'a [Vec<Piece>],
+    is_dependent: bool,
+    units: Vec<(Family, Unit)>,
+    /// Each function's unit and name.
+    functions: HashMap<Function, (usize, String)>,
+}
+
+impl<'a> Linker<'a> {
+    pub fn new(pieces: &'a [Vec<Piece>], gpu: Gpu) -> Linker<'a> {
+        let is_dependent = gpu.tier == Tier::Sm90a && gpu.tuning.constant("dependent", 1) == 1;
+        Linker { pieces, is_dependent, units: Vec::new(), functions: HashMap::new() }
+    }
+
+    fn piece(&self, (kernel, step): PieceId) -> &'a Piece {
+        &self.pieces[kernel][step]
+    }
+
+    pub fn launches(&mut self, waves: &[Wave]) -> Vec<Launch> {
+        let mut launches = Vec::new();
+        for wave in waves {
+            let steps = wave.iter().map(|call| self.pieces[call.kernel].len()).max().unwrap_or(0);
+            for step in 0..steps {
+                for (number, bundle) in self.bundles(wave, step).into_iter().enumerate() {
+                    launches.push(self.launch(&bundle, step, number == 0));
+                }
+            }
+        }
+        launches
+    }
+
+    /// The calls that share each launch. Those with few blocks go first, lest they make a tail.
+    fn bundles<'w>(&self, wave: &'w Wave, step: usize) -> Vec<Vec<&'w Call>> {
+        let mut calls: Vec<&Call> = wave.iter().filter(|call| step < self.pieces[call.kernel].len()).collect();
+        calls.sort_by_key(|call| (self.piece((call.kernel, step)).geometry.blocks.typical(), call.kernel));
+        let (mut bundles, mut open) = (Vec::<Vec<&Call>>::new(), BTreeMap::<_, (usize, usize)>::new());
+        for call in calls {
+            let piece = self.piece((call.kernel, step));
+            let class = (piece.family, (!piece.geometry.is_sociable).then_some(call.kernel));
+            match open.get_mut(&class) {
+                Some((bundle, bytes)) if *bytes + piece.argument_bytes() <= MOST_ARGUMENT_BYTES => {
+                    *bytes += piece.argument_bytes();
+                    bundles[*bundle].push(call);
+                }
+                _ => {
+                    // A persistent kernel counts on having the grid to itself.
+                    if piece.family != Family::HopperMatmul {
+                        open.insert(class, (bundles.len(), piece.argument_bytes()));
+                    }
+                    bundles.push(vec![call]);
+                }
+            }
+        }
+        bundles
+    }
+
+    fn launch(&mut self, calls: &[&Call], step: usize, is_first: bool) -> Launch {
+        let runs = calls.chunk_by(|a, b| a.kernel == b.kernel);
+        let parts = runs.map(|run| ((run[0].kernel, step), run.len())).collect();
+        let (unit, function) = self.function(Function { parts, is_first: is_first || !self.is_dependent });
+        let geometry = self.piece((calls[0].kernel, step)).geometry;
+        let mut launch = Launch {
+            unit,
+            function,
+            blocks: Expr::ZERO,
+            threads: geometry.threads as u32,
+            shared_bytes: 0,
+            cluster: geometry.cluster as u32,
+            dependent: self.is_dependent,
+            arguments: Vec::new(),
+            cost: Cost { bytes: Expr::ZERO, flops: Expr::ZERO, sites: Vec::new() },
+        };
+        for call in calls {
+            let (piece, steps) = (self.piece((call.kernel, step)), self.pieces[call.kernel].len() as i64);
+            launch.blocks = launch.blocks + piece.geometry.blocks;
+            launch.shared_bytes = launch.shared_bytes.max(piece.geometry.shared_bytes as u32);
+            launch.arguments.extend(piece.arguments(call));
+            launch.cost.bytes = launch.cost.bytes + call.cost.bytes / steps;
+            launch.cost.flops = launch.cost.flops + call.cost.flops / steps;
+            launch.cost.sites.extend(&call.cost.sites);
+        }
+        launch.cost.sites.sort_unstable();
+        launch.cost.sites.dedup();
+        launch
+    }
+
+    fn function(&mut self, function: Function) -> (usize, String) {
+        if let Some(known) = self.functions.get(&function) {
+            return known.clone();
+        }
+        let main = self.piece(function.parts[function.parts.len() - 1].0);
+        let others = if function.parts.len() > 1 { "_and_more" } else { "" };
+        let name = format!("{}{others}_{}", main.name, self.functions.len());
+        let has_room = |(family, unit): &(Family, Unit)| *family == main.family && unit.pieces.len() < PIECES_PER_UNIT;
+        let number = self.units.iter().position(has_room).unwrap_or_else(|| {
+            self.units.push((main.family, Unit::default()));
+            self.units.len() - 1
+        });
+        let source = self.source(&function, &name);
+        let unit = &mut self.units[number].1;
+        unit.pieces.extend(function.parts.iter().map(|&(piece, _)| piece));
+        unit.functions += &source;
+        self.functions.insert(function, (number, name.clone()));
+        (number, name)
+    }
+
+    fn source(&self, function: &Function, name: &str) -> String {
+        let pieces = || function.parts.iter().map(|&(id, _)| self.piece(id));
+        let threads = pieces().map(|piece| piece.geometry.threads).max().unwrap_or(0);
+        let resident = pieces().map(|piece| piece.geometry.resident).min().unwrap_or(1);
+        let (mut fields, mut lines) = (String::new(), Vec::new());
+        if pieces().any(|piece| piece.family == Family::HopperMatmul) {
+            lines.push("args.part0[0].prepare();".into());
+        }
+        if self.is_dependent {
+            lines.extend(function.is_first.then(|| "ptx::await_predecessor();".into()));
+            lines.push("ptx::release_successor();".into());
+        }
+        lines.push("int block = blockIdx.x;".into());
+        let calls = function.parts.iter().enumerate().map(|(number, &(id, _))| {
+            fields += &format!(" {} part{number}[{}];", self.type_name(id), function.parts[number].1);
+            format!("run_part(args.part{number}, block)")
+        });
+        lines.push(format!("{};", calls.collect::<Vec<_>>().join(" || ")));
+        if !function.is_first {
+            lines.push("if (blockIdx.x == gridDim.x - 1) ptx::await_predecessor();".into());
+        }
+        format!(
+            "\nstruct {name}_args {{{fields} }};\n\
+             extern \"C\" __global__ void __launch_bounds__({threads}, {resident}) \
+             {name}(const __grid_constant__ {name}_args args) {{\n  {}\n}}\n",
+            lines.join("\n  ")
+        )
+    }
+
+    fn type_name(&self, id: PieceId) -> String {
+        format!("{}_piece{}", self.piece(id).name, id.0)
+    }
+
+    pub fn into_units(self) -> Vec<String> {
+        let source = |(family, unit): &(Family, Unit)| {
+            let mut text = skeletons(*family).join("\n");
+            text += &hopper::wrappers(unit.pieces.iter().flat_map(|&id| self.piece(id).products.clone()));
+            for &id in &unit.pieces {
+                let (name, members) = (self.type_name(id), &self.piece(id).members);
+                text += &format!("\nstruct {name} {{\n  using Self = {name};\n{members}}};\n");
+            }
+            text + &unit.functions
+        };
+        self.units.iter().map(source).collect()
+    }
+}
+
+fn skeletons(family: Family) -> Vec<&'static str> {
+    macro_rules! files {
+        ($($name:literal),*) => {
+            vec![
+                include_str!("kernels/ptx.cuh"),
+                include_str!("kernels/element.cuh"),
+                include_str!("kernels/launch.cuh"),
+                $(include_str!(concat!("kernels/", $name, ".cuh"))),*
+            ]
+        };
+    }
+    match family {
+        Family::Light => files!("row"),
+        Family::Matmul => files!("tile", "matmul", "scatter"),
+        Family::HopperMatmul => files!("tile", "hopper", "matmul_hopper"),
+        Family::Attention => files!("tile", "attention_tile", "attention"),
+        Family::HopperAttention => files!("tile", "hopper", "attention_tile", "attention"),
+    }
+}

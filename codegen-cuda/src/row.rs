@@ -1,0 +1,228 @@
+//! The row skeleton: a team of threads takes a row through its reductions, stage by stage.
+//!
+//! A row that fits stays in registers. A longer one is walked once for each stage, from shared
+//! memory where there is room for it.
+
+use std::collections::BTreeMap;
+
+use tensorweld_ir::kernel::{Kernel, Scalar, Store, ValueId};
+use tensorweld_ir::{DType, Expr, ReduceOp, Var};
+
+use crate::body::{Body, choose_lanes};
+use crate::piece::{Family, Geometry, Piece, THREADS};
+use crate::scalar::{held_type, literal, stored_type};
+use crate::target::{Gpu, PROCESSORS};
+use crate::Tier;
+
+/// The most elements of a row that one thread holds.
+const MOST_HELD: i64 = 32;
+
+/// How many strips a row kernel sums its columns in, if a row fits in registers.
+pub fn strips(rows: Expr, cols: Expr, gpu: Gpu) -> Option<Expr> {
+    let (rows, cols) = (rows.typical(), cols.typical());
+    let most = PROCESSORS * gpu.tuning.constant("strips", if cols <= 1024 { 2 } else { 4 });
+    let per_block = (2048 / cols.max(1)).max(1);
+    (cols <= THREADS * MOST_HELD).then(|| ((rows + per_block - 1) / per_block).clamp(1, most).into())
+}
+
+/// How a block's threads are dealt out.
+struct Teams {
+    threads: i64,
+    size: i64,
+    items: i64,
+    /// A thread's items are its whole share of the row.
+    is_held: bool,
+}
+
+impl Teams {
+    fn new(kernel: &Kernel, lanes: i64, across: bool, gpu: Gpu) -> Teams {
+        let (rows, groups) = (kernel.rows.typical(), kernel.cols.div_ceil(lanes).typical().max(1));
+        let items = |size: i64| (groups + size - 1) / size;
+        // Across rows, a warp still has to cover whole sectors.
+        let largest = if across { THREADS / 8 } else { THREADS };
+        let comfortable = gpu.tuning.constant("row_elements", 16);
+        let mut size = 1;
+        while size < largest && size < groups {
+            let is_scattered = !across && size * lanes < 32;
+            let is_idle = rows * size < PROCESSORS * THREADS && kernel.strips == Expr::ZERO;
+            if items(size) * lanes <= comfortable && !is_scattered && !is_idle {
+                break;
+            }
+            size *= 2;
+        }
+        if items(size) * lanes <= MOST_HELD {
+            return Teams { threads: THREADS, size, items: items(size), is_held: true };
+        }
+        let has_stages = kernel.stages().contains(&2);
+        let threads = if has_stages && !across { gpu.tuning.constant("long_row_threads", 512) } else { THREADS };
+        let items = gpu.tuning.constant("long_row_items", 4) * if lanes == 1 { 4 } else { 1 };
+        Teams { threads, size: if across { size } else { threads }, items, is_held: false }
+    }
+}
+
+pub fn piece(kernel: &Kernel, across: bool, gpu: Gpu) -> Piece {
+    let lanes = if across { 1 } else { choose_lanes(kernel, 1) };
+    let teams = Teams::new(kernel, lanes, across, gpu);
+    let mut body = Body::new(kernel, lanes, Var::Col);
+    let (sums, rows) = (body.column_sums(), body.out.size(kernel.rows));
+    let per_block = teams.threads / teams.size;
+    body.out.constants(&[("LANES", lanes), ("ITEMS", teams.items), ("SIZE", teams.size)]);
+    body.out.line(format!("using Threads = Team<{}, SIZE, {across}>;", teams.threads));
+    body.out.open("TW_INLINE void run(int block) const");
+    body.read_fault();
+    let blocks = if sums.is_empty() {
+        body.out.open("");
+        body.out.line("const Index first = (Index)block * Threads::ROWS;");
+        kernel.rows.div_ceil(per_block)
+    } else {
+        let step = body.out.size(kernel.strips * per_block);
+        let unroll = if kernel.stores.len() == sums.len() { 4 } else { 1 };
+        body.out.line(format!("float sums[{}][ITEMS][LANES] = {{}};", sums.len()));
+        body.out.line(format!("_Pragma(\"unroll {unroll}\")"));
+        body.out.open(format!("for (Index first = block * Threads::ROWS; first < {rows}; first += {step})"));
+        kernel.strips
+    };
+    body.out.line("const Index row = first + Threads::row();");
+    body.out.line(format!("const bool has_row = row < {rows};"));
+    let base = if teams.is_held { "" } else { "base + " };
+    body.item = format!("const Index group = {base}i * SIZE + Threads::rank(); const int count = {};", body.count());
+
+    let mut row = Row { body, teams: &teams, shared_bytes: 0, to_stash: Vec::new() };
+    row.stages(gpu.tier);
+    let Row { mut body, mut shared_bytes, .. } = row;
+    body.out.close();
+    for (number, buffer) in sums.iter().enumerate() {
+        let cols = body.out.size(kernel.cols);
+        body.out.line(format!("Threads::store_strip(sums[{number}], b{buffer} + block * {cols}, {cols});"));
+        shared_bytes = shared_bytes.max(teams.threads * teams.items * lanes * 4);
+    }
+    body.out.close();
+    let is_sociable = teams.threads == THREADS && shared_bytes <= 32 << 10;
+    let resident = if teams.is_held && teams.items * lanes > 16 { 1 } else { 2 };
+    let geometry = Geometry { threads: teams.threads, shared_bytes, is_sociable, resident, ..Geometry::light(blocks) };
+    body.out.finish(Family::Light, geometry)
+}
+
+struct Row<'k> {
+    body: Body<'k>,
+    teams: &'k Teams,
+    shared_bytes: i64,
+    /// The loads that the next walk leaves in shared memory, each with its place there.
+    to_stash: Vec<(ValueId, String)>,
+}
+
+/// A stage's reductions, gathered by operation and type, each with its operand.
+type Reductions = BTreeMap<(ReduceOp, DType), Vec<(ValueId, ValueId)>>;
+
+impl Row<'_> {
+    fn stages(&mut self, tier: Tier) {
+        let kernel = self.body.kernel.clone();
+        let mut stages: BTreeMap<usize, Reductions> = BTreeMap::new();
+        for ((id, value), stage) in (0..).zip(&kernel.body).zip(kernel.stages()) {
+            if let Scalar::RowReduce(op, operand) = value.op {
+                stages.entry(stage).or_default().entry((op, value.dtype)).or_default().push((id, operand));
+            }
+        }
+        let batches = stages.values().flatten();
+        let widest = batches.map(|((_, dtype), members)| members.len() * dtype.size()).max();
+        self.shared_bytes = self.teams.threads * widest.unwrap_or(0) as i64;
+
+        let (points, all): (_, Vec<_>) = (self.body.point_roots(), kernel.stores.iter().map(Store::value).collect());
+        if self.teams.is_held {
+            self.body.fetch(&all, kernel.rows != Expr::ONE);
+        } else {
+            let mut per_row = self.body.needed(&all);
+            per_row.retain(|&id| !self.body.by_col[id as usize] && matches!(self.body.op(id), Scalar::Load { .. }));
+            per_row.retain(|&id| kernel.stages()[id as usize] == 0);
+            self.body.compute(&per_row);
+            if stages.len() + usize::from(!points.is_empty()) > 1 && self.teams.size == self.teams.threads {
+                self.plan_stash(stages.values().next(), tier);
+            }
+        }
+        for reductions in stages.values() {
+            self.reduce(reductions);
+        }
+        let row_stores = kernel.stores.iter().filter_map(|store| match *store {
+            Store::Row { buffer, offset, value } => Some((buffer, offset, value)),
+            _ => None,
+        });
+        self.body.compute(&row_stores.clone().map(|(.., value)| value).collect::<Vec<_>>());
+        if !points.is_empty() {
+            self.walk(&points, |body| body.store_item(&|number| format!("sums[{number}][i]")));
+        }
+        let is_loaded = |own| kernel.body.iter().any(|v| matches!(v.op, Scalar::Load { buffer, .. } if buffer == own));
+        if row_stores.clone().any(|(buffer, ..)| is_loaded(buffer)) {
+            self.body.out.line("__syncthreads();");
+        }
+        for (buffer, offset, value) in row_stores {
+            let body = &self.body;
+            let (allowed, place, value) = (body.may_write(buffer), body.index(offset), body.name(value));
+            self.body.out.line(format!("if ({allowed} && Threads::rank() == 0) store(b{buffer} + {place}, {value});"));
+        }
+    }
+
+    /// Finds room in shared memory for what the first stage streams.
+    fn plan_stash(&mut self, first: Option<&Reductions>, tier: Tier) {
+        // Two blocks fit on an H100's multiprocessor; one fits on any.
+        let room = if tier == Tier::Sm90a { 112 << 10 } else { 96 << 10 };
+        let operands: Vec<ValueId> = first.into_iter().flatten().flat_map(|(_, all)| all).map(|pair| pair.1).collect();
+        let length = self.body.kernel.cols.div_ceil(16).typical() * 16;
+        for id in self.body.needed(&operands) {
+            let dtype = self.body.dtype(id);
+            let end = self.shared_bytes + length * dtype.size() as i64;
+            if self.body.stream(id).is_some() && end <= room {
+                let start = format!("(ptx::dynamic_shared() + {})", self.shared_bytes);
+                self.to_stash.push((id, format!("({}*){start} + group * LANES", stored_type(dtype))));
+                self.shared_bytes = end;
+            }
+        }
+    }
+
+    fn reduce(&mut self, reductions: &Reductions) {
+        let name = |members: &[(ValueId, ValueId)]| format!("r{}", members[0].0);
+        for (&(op, dtype), members) in reductions {
+            let identities = vec![literal(op.identity(dtype)); members.len()].join(", ");
+            self.body.out.line(format!("{} {}[] = {{{identities}}};", held_type(dtype), name(members)));
+        }
+        let operands: Vec<ValueId> = reductions.values().flatten().map(|&(_, operand)| operand).collect();
+        let has_lane = if self.body.kernel.cols.is_multiple_of(self.body.lanes) { "count > 0" } else { "l < count" };
+        self.walk(&operands, |body| {
+            for ((op, _), members) in reductions {
+                for (number, &(_, operand)) in members.iter().enumerate() {
+                    let (result, operand) = (format!("{}[{number}]", name(members)), body.name(operand));
+                    body.out.line(format!("EACH(l, LANES) if ({has_lane}) {result} = {op:?}::of({result}, {operand});"));
+                }
+            }
+        });
+        for ((op, _), members) in reductions {
+            self.body.out.line(format!("Threads::reduce<{op:?}>({});", name(members)));
+            for (number, &(id, _)) in members.iter().enumerate() {
+                self.body.define(id, &format!("{}[{number}]", name(members)));
+            }
+        }
+    }
+
+    /// Computes `roots` at each of the thread's points, and has `then` use them.
+    fn walk(&mut self, roots: &[ValueId], then: impl FnOnce(&mut Body)) {
+        let body = &mut self.body;
+        if self.teams.is_held {
+            return body.for_items(roots, true, then);
+        }
+        let mut per_row = body.needed(roots);
+        per_row.retain(|&id| !body.by_col[id as usize]);
+        body.compute(&per_row);
+        let (outside, groups) = (body.scope.clone(), body.out.size(body.kernel.cols.div_ceil(body.lanes)));
+        body.out.line("_Pragma(\"unroll 1\")");
+        body.out.open(format!("for (Index base = 0; base < {groups}; base += ITEMS * SIZE)"));
+        body.fetch(roots, false);
+        body.for_items(roots, true, |body| {
+            for (id, place) in &self.to_stash {
+                body.out.line(format!("if (count > 0) {}.write({place});", body.pack(*id)));
+            }
+            then(body);
+        });
+        body.out.close();
+        body.stashed.append(&mut self.to_stash);
+        body.scope = outside;
+    }
+}

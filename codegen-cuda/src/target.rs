@@ -1,0 +1,64 @@
+//! What the scheduler needs to know about a GPU.
+
+use tensorweld_ir::kernel::{AttentionShape, Product, Skeleton};
+use tensorweld_ir::schedule::Target;
+use tensorweld_ir::{DType, Expr};
+
+use crate::{Tier, Tuning, matmul, row, scatter, tiles};
+
+/// The multiprocessors that work is divided for: an H100's. Any number gives the same bits.
+pub const PROCESSORS: i64 = 132;
+
+#[derive(Clone, Copy)]
+pub struct Gpu<'t> {
+    pub tier: Tier,
+    pub tuning: &'t Tuning,
+}
+
+impl Target for Gpu<'_> {
+    fn operand_alignment(&self) -> Option<i64> {
+        Some(16)
+    }
+
+    fn fuses_attention(&self, shape: &AttentionShape) -> bool {
+        matches!(shape.dtype, DType::BF16 | DType::F16) && shape.width % 16 == 0 && shape.width <= 128
+    }
+
+    fn matmul_splits(&self, product: &Product) -> i64 {
+        self.tuning.splits.unwrap_or_else(|| tiles::splits(product, self.tier))
+    }
+
+    fn reduction_splits(&self, outputs: i64, length: i64, across: bool) -> i64 {
+        // What one block reads in about the time of a launch, and how many blocks there are anyway.
+        let (piece, blocks) = if across { (512, outputs / 8) } else { (16_384, outputs) };
+        if length <= piece || blocks >= PROCESSORS {
+            return 1;
+        }
+        let wanted = (length / (piece / 2)).min(8 * PROCESSORS / blocks.max(1));
+        // Pieces that need no padding keep the reduction fused with its producer.
+        let is_even = |&splits: &i64| length % (splits * if across { 1 } else { 8 }) == 0;
+        (wanted / 3 + 2..=wanted).rev().find(is_even).unwrap_or(wanted)
+    }
+
+    fn scatter_splits(&self, outputs: i64, count: i64) -> i64 {
+        let tiles = (outputs / scatter::TILE_ELEMENTS).max(1);
+        let wanted = (2 * PROCESSORS / tiles).min(count / 256).max(1);
+        1 << wanted.ilog2()
+    }
+
+    fn strips(&self, skeleton: &Skeleton, rows: Expr, cols: Expr) -> Option<Expr> {
+        match skeleton {
+            Skeleton::Row { across: false } => row::strips(rows, cols, *self),
+            Skeleton::Matmul(product) => Some(matmul::strips(product, *self)),
+            _ => None,
+        }
+    }
+
+    fn operations_per_byte(&self) -> i64 {
+        8
+    }
+
+    fn launch_bytes(&self) -> i64 {
+        4 << 20
+    }
+}

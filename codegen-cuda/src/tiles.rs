@@ -1,0 +1,183 @@
+//! The tiles that a product can be cut into, and a model of how long each takes on an H100.
+
+use tensorweld_ir::DType;
+use tensorweld_ir::kernel::Product;
+
+use crate::Tier;
+use crate::target::PROCESSORS;
+
+/// A product's sizes at their bounds.
+#[derive(Clone, Copy, Debug)]
+pub struct Problem {
+    pub batch: i64,
+    pub m: i64,
+    pub n: i64,
+    pub k: i64,
+    pub dtype: DType,
+    pub tf32: bool,
+}
+
+/// What an epilogue does for each element.
+#[derive(Clone, Copy, Debug)]
+pub struct Epilogue {
+    pub operations: i64,
+    pub bytes: i64,
+}
+
+impl Epilogue {
+    /// Column sums fix the tile before the rest of the epilogue is known.
+    pub const WITH_SUMS: Epilogue = Epilogue { operations: 20, bytes: 4 };
+    const PLAIN: Epilogue = Epilogue { operations: 2, bytes: 2 };
+    const PARTIAL: Epilogue = Epilogue { operations: 1, bytes: 4 };
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Tile {
+    Portable(PortableTile),
+    Hopper(HopperTile),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PortableTile {
+    pub m: i64,
+    pub n: i64,
+    pub depth_bytes: i64,
+    pub stages: i64,
+    /// How the eight warps divide m, n and k.
+    pub warps: [i64; 3],
+}
+
+/// A tile of the sm_90a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HopperTile {
+    pub m: i64,
+    pub n: i64,
+    /// One, or two that take turns.
+    pub teams: i64,
+    /// The warpgroups that share a tile's rows.
+    pub team_groups: i64,
+    /// At most one of the two is more than one.
+    pub cluster_m: i64,
+    pub cluster_n: i64,
+}
+
+const PORTABLE: [PortableTile; 4] = [
+    PortableTile { m: 128, n: 128, depth_bytes: 64, stages: 4, warps: [2, 4, 1] },
+    PortableTile { m: 64, n: 64, depth_bytes: 128, stages: 4, warps: [2, 2, 2] },
+    PortableTile { m: 32, n: 32, depth_bytes: 256, stages: 5, warps: [2, 2, 2] },
+    PortableTile { m: 16, n: 16, depth_bytes: 512, stages: 6, warps: [1, 1, 8] },
+];
+
+/// Cycles that any launch takes beyond its work.
+const LAUNCH: f64 = 2500.0;
+/// Bytes that memory delivers in a cycle.
+const MEMORY_RATE: f64 = 1600.0;
+
+impl Problem {
+    pub fn of(product: &Product) -> Problem {
+        let [batch, m, n, k] = [product.batch, product.m, product.n, product.k].map(|size| size.typical().max(1));
+        Problem { batch, m, n, k, dtype: product.dtype, tf32: product.tf32 }
+    }
+}
+
+fn count_of(length: i64, piece: i64) -> i64 {
+    (length + piece - 1) / piece
+}
+
+impl PortableTile {
+    fn cycles(&self, problem: &Problem, splits: i64, epilogue: Epilogue) -> f64 {
+        let size = problem.dtype.size() as i64;
+        let tiles = problem.batch * splits * count_of(problem.m, self.m) * count_of(problem.n, self.n);
+        let steps = count_of(problem.k * size, self.depth_bytes * splits);
+        let rate = match (problem.dtype, problem.tf32) {
+            (DType::F32, false) => 70.0,
+            (DType::F32, true) => 400.0,
+            _ => 1000.0,
+        };
+        let multiplying = (self.m * self.n * self.depth_bytes / size) as f64 / rate;
+        let loading = ((self.m + self.n) * self.depth_bytes) as f64 / 32.0;
+        let finishing = (self.m * self.n) as f64 * (epilogue.operations as f64 / 100.0 + epilogue.bytes as f64 / 24.0);
+        count_of(tiles, PROCESSORS) as f64 * (steps as f64 * multiplying.max(loading) + finishing + 400.0)
+    }
+}
+
+impl HopperTile {
+    /// Every tile that fits in registers.
+    pub fn all() -> Vec<HopperTile> {
+        const SHAPES: [[i64; 4]; 12] = [
+            [128, 256, 1, 2],
+            [256, 128, 1, 2],
+            [192, 192, 1, 3],
+            [128, 192, 1, 2],
+            [192, 128, 1, 3],
+            [128, 128, 1, 2],
+            [128, 128, 2, 1],
+            [128, 128, 2, 2],
+            [64, 256, 2, 1],
+            [128, 64, 2, 1],
+            [64, 128, 2, 1],
+            [64, 64, 2, 1],
+        ];
+        let clustered = |[m, n, teams, team_groups]: [i64; 4]| {
+            [(1, 1), (2, 1), (1, 2)].map(|(cluster_m, cluster_n)| HopperTile { m, n, teams, team_groups, cluster_m, cluster_n })
+        };
+        SHAPES.into_iter().flat_map(clustered).collect()
+    }
+
+    /// The stages of the ring, the columns staged at a time, and the bytes of both.
+    pub(crate) fn shared_memory(&self) -> (i64, i64, i64) {
+        /// All but the barriers and the room to align.
+        const ROOM: i64 = 232_448 - 1280;
+        let consumers = self.teams * self.team_groups;
+        let chunk = if consumers > 2 { 32 } else { 64 };
+        let (staging, stage) = (consumers * 64 * chunk * 4, (self.m + self.n) * 128);
+        let stages = ((ROOM - staging) / stage).min(8);
+        (stages, chunk, stages * stage + staging + 1280)
+    }
+
+    fn cycles(&self, problem: &Problem, splits: i64, epilogue: Epilogue) -> f64 {
+        let cluster = self.cluster_m * self.cluster_n;
+        let down = count_of(problem.m, self.m * self.cluster_m);
+        let tiles = problem.batch * splits * down * count_of(problem.n, self.n * self.cluster_n) * cluster;
+        let (rounds, area) = (count_of(tiles, PROCESSORS) as f64, (self.m * self.n) as f64);
+        let loaded = 128 * (self.m / self.cluster_n + self.n / self.cluster_m);
+        let step = (area / 29.0).max(loaded as f64 / 40.0).max((self.m + self.n) as f64 * 2.0);
+        let multiplying = count_of(problem.k, 64 * splits) as f64 * step;
+        let per_element = (epilogue.operations + 4) as f64 / 80.0 + epilogue.bytes as f64 / 40.0;
+        let finishing = area * per_element;
+        let start = 1500.0 + 400.0 * (cluster - 1) as f64;
+        match self.teams {
+            1 => start + rounds * (multiplying + finishing),
+            _ => start + rounds * multiplying.max(finishing) + multiplying.min(finishing),
+        }
+    }
+}
+
+pub fn has_hopper_kernel(product: &Product, tier: Tier) -> bool {
+    tier == Tier::Sm90a && product.dtype.size() == 2
+}
+
+fn best(problem: &Problem, splits: i64, epilogue: Epilogue, may_use_hopper: bool) -> (f64, Tile) {
+    let portable = PORTABLE.map(|tile| (tile.cycles(problem, splits, epilogue), Tile::Portable(tile)));
+    let hopper = HopperTile::all().into_iter().filter(|_| may_use_hopper);
+    let hopper = hopper.map(|tile| (tile.cycles(problem, splits, epilogue), Tile::Hopper(tile)));
+    hopper.chain(portable).fold(portable[0], |best, own| if own.0 < best.0 { own } else { best })
+}
+
+pub fn choose(problem: &Problem, splits: i64, epilogue: Epilogue, may_use_hopper: bool) -> Tile {
+    best(problem, splits, epilogue, may_use_hopper).1
+}
+
+/// Into how many partial products to cut k. They cost a trip through memory and a launch.
+pub fn splits(product: &Product, tier: Tier) -> i64 {
+    let (problem, may_use_hopper) = (Problem::of(product), has_hopper_kernel(product, tier));
+    let cycles = |splits: i64| match splits {
+        1 => best(&problem, 1, Epilogue::PLAIN, may_use_hopper).0,
+        _ => {
+            let partial_bytes = (4 * splits * problem.batch * problem.m * problem.n) as f64;
+            best(&problem, splits, Epilogue::PARTIAL, may_use_hopper).0 + LAUNCH + partial_bytes / MEMORY_RATE
+        }
+    };
+    let choices = (1..=(problem.k / 256).clamp(1, 44)).map(|splits| (cycles(splits), splits));
+    choices.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(1, |(_, splits)| splits)
+}

@@ -1,0 +1,21 @@
+//! Choices that a sweep may make in place of the generator.
+
+use std::collections::BTreeMap;
+
+use crate::HopperTile;
+
+#[derive(Clone, Debug, Default)]
+pub struct Tuning {
+    /// The tile of every product that the sm_90a kernel can do.
+    pub tile: Option<HopperTile>,
+    /// Into how many parts every product is split.
+    pub splits: Option<i64>,
+    /// Other constants, by the names under which the generator asks for them.
+    pub constants: BTreeMap<String, i64>,
+}
+
+impl Tuning {
+    pub(crate) fn constant(&self, name: &str, default: i64) -> i64 {
+        self.constants.get(name).copied().unwrap_or(default)
+    }
+}
