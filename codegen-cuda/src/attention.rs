@@ -28,15 +28,23 @@ pub fn pieces(
     let is_narrow = attention.shape.width <= 64;
     let pass = |function, own_tiles, defaults: [i64; 4]| {
         let mut defaults = defaults.into_iter();
-        let [own, streamed, stages, resident] = ["own", "streamed", "stages", "resident"]
-            .map(|name| gpu.tuning.constant(&format!("{function}.{name}"), defaults.next().unwrap_or(1)));
+        let [own, streamed, stages, resident] =
+            ["own", "streamed", "stages", "resident"].map(|name| {
+                gpu.tuning.constant(&format!("{function}.{name}"), defaults.next().unwrap_or(1))
+            });
         Pass { function, own_tiles, own, streamed, stages, resident }
     };
     let passes = match (gradients, is_narrow) {
         (None, true) => vec![pass("forward", 1, [128, 64, 3, 2])],
         (None, false) => vec![pass("forward", 1, [64, 64, 2, 2])],
-        (Some(_), true) => vec![pass("query_gradients", 3, [64, 64, 2, 3]), pass("key_gradients", 2, [64, 64, 2, 2])],
-        (Some(_), false) => vec![pass("query_gradients", 3, [64, 32, 2, 2]), pass("key_gradients", 2, [64, 32, 2, 2])],
+        (Some(_), true) => vec![
+            pass("query_gradients", 3, [64, 64, 2, 3]),
+            pass("key_gradients", 2, [64, 64, 2, 2]),
+        ],
+        (Some(_), false) => vec![
+            pass("query_gradients", 3, [64, 32, 2, 2]),
+            pass("key_gradients", 2, [64, 32, 2, 2]),
+        ],
     };
     passes.iter().map(|pass| piece(kernel, attention, gradients, pass, gpu)).collect()
 }
@@ -64,7 +72,9 @@ fn piece(
     }
 
     let mut rows = |name: &str, tensor: &Strided, count: Expr, is_written: bool| {
-        let [offset, batch, head, pitch] = [tensor.offset, tensor.strides[0], tensor.strides[1], tensor.strides[2]].map(|e| out.size(e));
+        let [offset, batch, head, pitch] =
+            [tensor.offset, tensor.strides[0], tensor.strides[1], tensor.strides[2]]
+                .map(|e| out.size(e));
         let first = format!("b{} + ({offset} + batch * {batch} + head * {head})", tensor.buffer);
         let element = if is_written { "Element" } else { "const Element" };
         let signature = format!("Rows<{element}, Index> {name}(Index batch, Index head)");
@@ -85,7 +95,10 @@ fn piece(
         let first = format!("b{buffer} + (batch * HEADS + head) * queries()");
         out.function(format!("auto {name}(Index batch, Index head)"), first);
     }
-    out.function("void run(int block)", format!("Attention<Self>::{}(*this, block)", pass.function));
+    out.function(
+        "void run(int block)",
+        format!("Attention<Self>::{}(*this, block)", pass.function),
+    );
 
     let (heads, length) = match pass.function {
         "key_gradients" => (shape.kv_heads, shape.keys),
@@ -102,7 +115,8 @@ fn piece(
         ..Geometry::light(shape.batch * heads * length.div_ceil(pass.own))
     };
     let is_hopper = gpu.tier == Tier::Sm90a;
-    let mut piece = out.finish(if is_hopper { Family::HopperAttention } else { Family::Attention }, geometry);
+    let mut piece =
+        out.finish(if is_hopper { Family::HopperAttention } else { Family::Attention }, geometry);
     piece.name = format!("attention_{}", pass.function);
     if is_hopper {
         piece.products = vec![(shape.dtype, pass.streamed, true), (shape.dtype, shape.width, true)];

@@ -63,7 +63,8 @@ pub fn choose_lanes(kernel: &Kernel, fewest: i64) -> i64 {
 }
 
 fn in_vectors(kernel: &Kernel, lanes: i64) -> Kernel {
-    let col = Expr::var(Var::Col, kernel.cols.div_ceil(lanes)) * lanes + Expr::var(Var::Lane, lanes.into());
+    let col = Expr::var(Var::Col, kernel.cols.div_ceil(lanes)) * lanes
+        + Expr::var(Var::Lane, lanes.into());
     let bound = |e: Expr| {
         // A bound that falls between vectors is the same for all lanes.
         let coarse = e.with(Var::Col, col) / lanes;
@@ -141,7 +142,10 @@ impl<'k> Body<'k> {
         let Scalar::Load { buffer, offset, guard } = self.op(id) else { return None };
         let is_uniform = !guard.iter().any(|bound| bound.uses(Var::Lane))
             && self.op(id).operands().iter().all(|&named| !self.by_lane[named as usize]);
-        Some((*buffer, start(*offset, self.lanes).filter(|_| is_uniform && self.by_col[id as usize])?))
+        Some((
+            *buffer,
+            start(*offset, self.lanes).filter(|_| is_uniform && self.by_col[id as usize])?,
+        ))
     }
 
     /// Has `id`, which the skeleton computes, stand for `value`.
@@ -166,7 +170,8 @@ impl<'k> Body<'k> {
     /// what every row shares is left until it is used.
     pub fn fetch(&mut self, roots: &[ValueId], streams_only: bool) {
         let is_ready = |body: &Body, id: ValueId| {
-            let waits = |&v: &ValueId| matches!(body.op(v), Scalar::RowReduce(..) | Scalar::Accumulator);
+            let waits =
+                |&v: &ValueId| matches!(body.op(v), Scalar::RowReduce(..) | Scalar::Accumulator);
             !body.needed(&[id]).iter().any(waits)
         };
         let mut loads = self.needed(roots);
@@ -176,14 +181,19 @@ impl<'k> Body<'k> {
                 && (!streams_only || self.by_row[id as usize] || !self.by_col[id as usize])
                 && is_ready(self, id)
         });
-        let (vectors, singles): (Vec<_>, Vec<_>) = loads.iter().partition(|&&id| self.stream(id).is_some());
+        let (vectors, singles): (Vec<_>, Vec<_>) =
+            loads.iter().partition(|&&id| self.stream(id).is_some());
         let addresses = vectors.iter().flat_map(|&id| self.op(id).operands());
         let first: Vec<ValueId> = addresses.chain(singles).collect();
-        let (own, shared): (Vec<_>, Vec<_>) = vectors.iter().partition(|&&id| self.by_item[id as usize]);
+        let (own, shared): (Vec<_>, Vec<_>) =
+            vectors.iter().partition(|&&id| self.by_item[id as usize]);
         own.iter().for_each(|&id| self.declare_pack(id));
         let addressed = self.needed(&first);
-        let early: Vec<ValueId> = own.iter().copied().filter(|id| !addressed.contains(id)).collect();
-        self.for_items(&first, !early.is_empty(), |body| early.iter().for_each(|&id| body.read_pack(id)));
+        let early: Vec<ValueId> =
+            own.iter().copied().filter(|id| !addressed.contains(id)).collect();
+        self.for_items(&first, !early.is_empty(), |body| {
+            early.iter().for_each(|&id| body.read_pack(id))
+        });
         for id in shared {
             if !self.scope.known[id as usize] {
                 self.declare_pack(id);
@@ -222,7 +232,11 @@ impl<'k> Body<'k> {
 
     fn declare(&mut self, id: ValueId) {
         let lanes = if self.by_lane[id as usize] { "[LANES]" } else { "" };
-        self.out.line(format!("{} v{id}{}{lanes};", held_type(self.dtype(id)), self.dimensions(id)));
+        self.out.line(format!(
+            "{} v{id}{}{lanes};",
+            held_type(self.dtype(id)),
+            self.dimensions(id)
+        ));
         if self.stream(id).is_some() {
             self.declare_pack(id);
         }
@@ -236,7 +250,8 @@ impl<'k> Body<'k> {
     }
 
     fn read_pack(&mut self, id: ValueId) {
-        let (Some((buffer, offset)), Scalar::Load { guard, .. }) = (self.stream(id), self.op(id)) else {
+        let (Some((buffer, offset)), Scalar::Load { guard, .. }) = (self.stream(id), self.op(id))
+        else {
             return;
         };
         let (wanted, pack) = (self.condition(id, guard, "count > 0"), self.pack(id));
@@ -273,7 +288,9 @@ impl<'k> Body<'k> {
         }
         let name = |id: &ValueId| self.name(*id);
         let mut value = match self.op(id) {
-            Scalar::Accumulator => return self.out.line(format!("accumulator(i, {});", self.vector(id))),
+            Scalar::Accumulator => {
+                return self.out.line(format!("accumulator(i, {});", self.vector(id)));
+            }
             Scalar::Const(literal) => scalar::literal(*literal),
             Scalar::Immediate(number) => format!("immediate{number}"),
             Scalar::Index(e) => self.index(*e),
@@ -282,11 +299,16 @@ impl<'k> Body<'k> {
                 format!("{}[{}]", self.pack(id), if by_lane { "l" } else { "0" })
             }
             Scalar::Load { buffer, offset, guard } => {
-                let wanted = self.condition(id, guard, if by_lane { "l < count" } else { "count > 0" });
+                let wanted =
+                    self.condition(id, guard, if by_lane { "l < count" } else { "count > 0" });
                 format!("load(b{buffer} + {}, {wanted})", self.index(*offset))
             }
             Scalar::Position { index, extent } => {
-                format!("greatest<i64>(least<i64>({}, {}), 0)", name(index), self.index(*extent - 1))
+                format!(
+                    "greatest<i64>(least<i64>({}, {}), 0)",
+                    name(index),
+                    self.index(*extent - 1)
+                )
             }
             Scalar::Unary(op, x) => scalar::unary(*op, &name(x), dtype),
             Scalar::Binary(op, a, b) => scalar::binary(*op, &name(a), &name(b), self.dtype(*a)),
@@ -310,12 +332,17 @@ impl<'k> Body<'k> {
 
     /// The values of the stores that happen at each point.
     pub fn point_roots(&self) -> Vec<ValueId> {
-        let at_points = self.kernel.stores.iter().filter(|store| !matches!(store, Store::Row { .. }));
+        let at_points =
+            self.kernel.stores.iter().filter(|store| !matches!(store, Store::Row { .. }));
         at_points.map(Store::value).collect()
     }
 
     pub fn may_write(&self, buffer: usize) -> &'static str {
-        if self.kernel.bindings[buffer].access == Access::WriteState { "has_row && is_sound" } else { "has_row" }
+        if self.kernel.bindings[buffer].access == Access::WriteState {
+            "has_row && is_sound"
+        } else {
+            "has_row"
+        }
     }
 
     /// Writes an item's stores. Column sum `n` is added to the vector `sums(n)`.
@@ -352,7 +379,9 @@ impl<'k> Body<'k> {
         let name = self.name(value);
         let Some(first) = start(offset, self.lanes) else {
             let place = self.index(offset);
-            return format!("EACH(l, LANES) if ({allowed} && l < count) store(b{buffer} + {place}, {name});");
+            return format!(
+                "EACH(l, LANES) if ({allowed} && l < count) store(b{buffer} + {place}, {name});"
+            );
         };
         format!(
             "if ({allowed} && count > 0) {{ {} lanes[LANES]; EACH(l, LANES) lanes[l] = {name}; \
@@ -366,7 +395,9 @@ impl<'k> Body<'k> {
 
     /// The bindings of the column sums, in order.
     pub fn column_sums(&self) -> Vec<usize> {
-        let buffer = |store: &Store| if let Store::ColumnSum { buffer, .. } = store { Some(*buffer) } else { None };
+        let buffer = |store: &Store| {
+            if let Store::ColumnSum { buffer, .. } = store { Some(*buffer) } else { None }
+        };
         self.kernel.stores.iter().filter_map(buffer).collect()
     }
 }

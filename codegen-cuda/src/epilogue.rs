@@ -39,7 +39,9 @@ pub fn write(kernel: &Kernel, sizes: [Expr; 4], splits: i64) -> Writer<'_> {
     body.for_items(&roots, true, |body| body.store_item(&|number| format!("sums[{number}]")));
     body.out.close();
 
-    body.out.open("TW_INLINE void store_sums(Index strip, Index group, float (&sums)[SUMS + 1][LANES]) const");
+    body.out.open(
+        "TW_INLINE void store_sums(Index strip, Index group, float (&sums)[SUMS + 1][LANES]) const",
+    );
     for (number, buffer) in sums.into_iter().enumerate() {
         let (count, cols) = (body.count(), body.out.size(kernel.cols));
         let first = format!("b{buffer} + strip * {cols} + group * LANES");

@@ -14,22 +14,34 @@ pub fn wrappers(products: impl Iterator<Item = (DType, i64, bool)>) -> String {
     }
     let define = |((dtype, width), functions): ((DType, i64), BTreeMap<bool, String>)| {
         let functions: String = functions.into_values().collect();
-        format!("template <> struct ptx::Wgmma<{}, {width}> {{\n{functions}}};\n", stored_type(dtype))
+        format!(
+            "template <> struct ptx::Wgmma<{}, {width}> {{\n{functions}}};\n",
+            stored_type(dtype)
+        )
     };
     structs.into_iter().map(define).collect()
 }
 
 fn function(dtype: DType, width: i64, held: bool) -> String {
     let (element, count) = (stored_type(dtype), width / 2);
-    let list = |range: std::ops::Range<i64>| range.map(|i| format!("%{i}")).collect::<Vec<_>>().join(", ");
-    let sums: Vec<String> = (0..count).map(|i| format!("\"+f\"(sums[{}][{}])", i / 4, i % 4)).collect();
+    let list =
+        |range: std::ops::Range<i64>| range.map(|i| format!("%{i}")).collect::<Vec<_>>().join(", ");
+    let sums: Vec<String> =
+        (0..count).map(|i| format!("\"+f\"(sums[{}][{}])", i / 4, i % 4)).collect();
     let (flags, parameter, a_operand, a_inputs, b) = if held {
         let inputs = "\"r\"(a[0]), \"r\"(a[1]), \"r\"(a[2]), \"r\"(a[3])";
-        (&["B"][..], "const unsigned (&a)[4]", format!("{{{}}}", list(count..count + 4)), inputs, count + 4)
+        (
+            &["B"][..],
+            "const unsigned (&a)[4]",
+            format!("{{{}}}", list(count..count + 4)),
+            inputs,
+            count + 4,
+        )
     } else {
         (&["A", "B"][..], "u64 a", list(count..count + 1), "\"l\"(a)", count + 1)
     };
-    let each = |form: &dyn Fn(&&str) -> String| flags.iter().map(form).collect::<Vec<_>>().join(", ");
+    let each =
+        |form: &dyn Fn(&&str) -> String| flags.iter().map(form).collect::<Vec<_>>().join(", ");
     format!(
         "  template <{template}>
   static TW_INLINE void add(float (&sums)[{groups}][4], {parameter}, u64 b, bool keep) {{

@@ -67,9 +67,13 @@ impl<'a> Linker<'a> {
 
     /// The calls that share each launch. Those with few blocks go first, lest they make a tail.
     fn bundles<'w>(&self, wave: &'w Wave, step: usize) -> Vec<Vec<&'w Call>> {
-        let mut calls: Vec<&Call> = wave.iter().filter(|call| step < self.pieces[call.kernel].len()).collect();
-        calls.sort_by_key(|call| (self.piece((call.kernel, step)).geometry.blocks.typical(), call.kernel));
-        let (mut bundles, mut open) = (Vec::<Vec<&Call>>::new(), BTreeMap::<_, (usize, usize)>::new());
+        let mut calls: Vec<&Call> =
+            wave.iter().filter(|call| step < self.pieces[call.kernel].len()).collect();
+        calls.sort_by_key(|call| {
+            (self.piece((call.kernel, step)).geometry.blocks.typical(), call.kernel)
+        });
+        let (mut bundles, mut open) =
+            (Vec::<Vec<&Call>>::new(), BTreeMap::<_, (usize, usize)>::new());
         for call in calls {
             let piece = self.piece((call.kernel, step));
             let class = (piece.family, (!piece.geometry.is_sociable).then_some(call.kernel));
@@ -93,7 +97,8 @@ impl<'a> Linker<'a> {
     fn launch(&mut self, calls: &[&Call], step: usize, is_first: bool) -> Launch {
         let runs = calls.chunk_by(|a, b| a.kernel == b.kernel);
         let parts = runs.map(|run| ((run[0].kernel, step), run.len())).collect();
-        let (unit, function) = self.function(Function { parts, is_first: is_first || !self.is_dependent });
+        let (unit, function) =
+            self.function(Function { parts, is_first: is_first || !self.is_dependent });
         let geometry = self.piece((calls[0].kernel, step)).geometry;
         let mut launch = Launch {
             unit,
@@ -107,7 +112,8 @@ impl<'a> Linker<'a> {
             cost: Cost { bytes: Expr::ZERO, flops: Expr::ZERO, sites: Vec::new() },
         };
         for call in calls {
-            let (piece, steps) = (self.piece((call.kernel, step)), self.pieces[call.kernel].len() as i64);
+            let (piece, steps) =
+                (self.piece((call.kernel, step)), self.pieces[call.kernel].len() as i64);
             launch.blocks = launch.blocks + piece.geometry.blocks;
             launch.shared_bytes = launch.shared_bytes.max(piece.geometry.shared_bytes as u32);
             launch.arguments.extend(piece.arguments(call));
@@ -127,7 +133,9 @@ impl<'a> Linker<'a> {
         let main = self.piece(function.parts[function.parts.len() - 1].0);
         let others = if function.parts.len() > 1 { "_and_more" } else { "" };
         let name = format!("{}{others}_{}", main.name, self.functions.len());
-        let has_room = |(family, unit): &(Family, Unit)| *family == main.family && unit.pieces.len() < PIECES_PER_UNIT;
+        let has_room = |(family, unit): &(Family, Unit)| {
+            *family == main.family && unit.pieces.len() < PIECES_PER_UNIT
+        };
         let number = self.units.iter().position(has_room).unwrap_or_else(|| {
             self.units.push((main.family, Unit::default()));
             self.units.len() - 1
@@ -154,7 +162,8 @@ impl<'a> Linker<'a> {
         }
         lines.push("int block = blockIdx.x;".into());
         let calls = function.parts.iter().enumerate().map(|(number, &(id, _))| {
-            fields += &format!(" {} part{number}[{}];", self.type_name(id), function.parts[number].1);
+            fields +=
+                &format!(" {} part{number}[{}];", self.type_name(id), function.parts[number].1);
             format!("run_part(args.part{number}, block)")
         });
         lines.push(format!("{};", calls.collect::<Vec<_>>().join(" || ")));
@@ -176,7 +185,9 @@ impl<'a> Linker<'a> {
     pub fn into_units(self) -> Vec<String> {
         let source = |(family, unit): &(Family, Unit)| {
             let mut text = skeletons(*family).join("\n");
-            text += &hopper::wrappers(unit.pieces.iter().flat_map(|&id| self.piece(id).products.clone()));
+            text += &hopper::wrappers(
+                unit.pieces.iter().flat_map(|&id| self.piece(id).products.clone()),
+            );
             for &id in &unit.pieces {
                 let (name, members) = (self.type_name(id), &self.piece(id).members);
                 text += &format!("\nstruct {name} {{\n  using Self = {name};\n{members}}};\n");

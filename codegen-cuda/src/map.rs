@@ -15,7 +15,11 @@ pub fn piece(kernel: &Kernel) -> Piece {
     body.out.line(format!("const Index vector = (Index)block * {THREADS} + threadIdx.x;"));
     body.out.line(format!("if (vector >= {}) return;", body.out.size(vectors)));
     let groups = body.out.size(groups);
-    let row = if kernel.rows == Expr::ONE { "0".into() } else { format!("quotient<Index>(vector, {groups})") };
+    let row = if kernel.rows == Expr::ONE {
+        "0".into()
+    } else {
+        format!("quotient<Index>(vector, {groups})")
+    };
     body.out.line(format!("const Index row = {row}, group = vector - row * {groups};"));
     body.out.line("const bool has_row = true;");
     let count = if kernel.cols.is_multiple_of(body.lanes) { "LANES".into() } else { body.count() };

@@ -4,11 +4,11 @@ use tensorweld_ir::kernel::{Kernel, Matmul, Scalar, Store, Strided};
 use tensorweld_ir::plan::TensorMap;
 use tensorweld_ir::{DType, Expr, Var};
 
+use crate::epilogue;
 use crate::piece::{Family, Geometry, Piece, Writer};
 use crate::scalar::stored_type;
 use crate::target::{Gpu, PROCESSORS};
 use crate::tiles::{self, Epilogue, HopperTile, PortableTile, Problem, Tile};
-use crate::epilogue;
 
 /// One side of a product, as `rows` by `k`.
 struct Operand<'k> {
@@ -20,11 +20,13 @@ struct Operand<'k> {
 
 impl Operand<'_> {
     fn pair(matmul: &Matmul) -> [Operand<'_>; 2] {
-        [(&matmul.a, matmul.product.m, 1), (&matmul.b, matmul.product.n, 0)].map(|(strided, rows, k_axis)| {
-            let is_k_major = strided.strides[k_axis] == Expr::ONE;
-            let pitch = strided.strides[if is_k_major { 1 - k_axis } else { k_axis }];
-            Operand { strided, rows, is_k_major, pitch }
-        })
+        [(&matmul.a, matmul.product.m, 1), (&matmul.b, matmul.product.n, 0)].map(
+            |(strided, rows, k_axis)| {
+                let is_k_major = strided.strides[k_axis] == Expr::ONE;
+                let pitch = strided.strides[if is_k_major { 1 - k_axis } else { k_axis }];
+                Operand { strided, rows, is_k_major, pitch }
+            },
+        )
     }
 
     /// The first matrix's offset and the distance to the next, if that is always the same.
@@ -37,7 +39,8 @@ impl Operand<'_> {
 }
 
 fn tile(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Tile {
-    let is_mappable = Operand::pair(matmul).iter().all(|side| side.batch_stride(matmul.product.batch).is_some());
+    let is_mappable =
+        Operand::pair(matmul).iter().all(|side| side.batch_stride(matmul.product.batch).is_some());
     let problem = Problem::of(&matmul.product);
     let may_use_hopper = is_mappable && tiles::has_hopper_kernel(&matmul.product, gpu.tier);
     match gpu.tuning.tile {
@@ -69,13 +72,15 @@ fn weigh(kernel: &Kernel) -> Epilogue {
             _ => epilogue.operations += 1,
         }
     }
-    let stored = kernel.stores.iter().map(|store| kernel.body[store.value() as usize].dtype.size() as i64);
+    let stored =
+        kernel.stores.iter().map(|store| kernel.body[store.value() as usize].dtype.size() as i64);
     Epilogue { bytes: epilogue.bytes + stored.sum::<i64>(), ..epilogue }
 }
 
 pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     let product = &matmul.product;
-    let mut out = epilogue::write(kernel, [product.batch, product.m, product.n, product.k], product.splits);
+    let mut out =
+        epilogue::write(kernel, [product.batch, product.m, product.n, product.k], product.splits);
     let [a, b] = Operand::pair(matmul);
     out.line(format!("using Element = {};", stored_type(product.dtype)));
     out.constants(&[("A_K_MAJOR", a.is_k_major.into()), ("B_K_MAJOR", b.is_k_major.into())]);
@@ -95,15 +100,22 @@ fn portable(mut out: Writer, matmul: &Matmul, tile: PortableTile) -> Piece {
         let first = format!("b{} + {}", side.strided.buffer, out.size(side.strided.offset));
         out.function(format!("const Element* {name}(Index batch)"), first);
         out.function(format!("Index {name}_pitch()"), out.size(side.pitch));
-        stage_bytes += if side.is_k_major { rows * (depth * size + 16) } else { depth * (rows + 8) * size };
+        stage_bytes +=
+            if side.is_k_major { rows * (depth * size + 16) } else { depth * (rows + 8) * size };
     }
     let steps = product.k.div_ceil(depth * product.splits).typical();
     let stages = (SHARED_BYTES / stage_bytes).min(tile.stages).min(steps + 1).max(2);
     let [warps_m, warps_n, warps_k] = tile.warps;
     out.constants(&[("TILE_M", tile.m), ("TILE_N", tile.n), ("TILE_K", depth), ("STAGES", stages)]);
-    out.constants(&[("WARPS_M", warps_m), ("WARPS_N", warps_n), ("WARPS_K", warps_k), ("TF32", product.tf32.into())]);
+    out.constants(&[
+        ("WARPS_M", warps_m),
+        ("WARPS_N", warps_n),
+        ("WARPS_K", warps_k),
+        ("TF32", product.tf32.into()),
+    ]);
     out.function("void run(int block)", "matmul(*this, block)");
-    let blocks = product.batch * product.splits * product.m.div_ceil(tile.m) * product.n.div_ceil(tile.n);
+    let blocks =
+        product.batch * product.splits * product.m.div_ceil(tile.m) * product.n.div_ceil(tile.n);
     // Threads beyond a small tile's rows read past it, and drop what they read.
     let result_bytes = 4 * (warps_k * tile.m + 64) * (tile.n + 8);
     let geometry = Geometry {
@@ -117,10 +129,17 @@ fn portable(mut out: Writer, matmul: &Matmul, tile: PortableTile) -> Piece {
 
 fn hopper(mut out: Writer, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> Piece {
     let product = &matmul.product;
-    let sides = [("a_map", "A_BATCHED", tile.m, tile.cluster_n), ("b_map", "B_BATCHED", tile.n, tile.cluster_m)];
+    let sides = [
+        ("a_map", "A_BATCHED", tile.m, tile.cluster_n),
+        ("b_map", "B_BATCHED", tile.n, tile.cluster_m),
+    ];
     for (side, (name, flag, rows, sharers)) in Operand::pair(matmul).iter().zip(sides) {
         let (first, stride) = side.batch_stride(product.batch).unwrap_or((Expr::ZERO, Expr::ZERO));
-        let (sizes, lines) = if side.is_k_major { ([product.k, side.rows], rows) } else { ([side.rows, product.k], 64) };
+        let (sizes, lines) = if side.is_k_major {
+            ([product.k, side.rows], rows)
+        } else {
+            ([side.rows, product.k], 64)
+        };
         let batch = if stride == Expr::ZERO { Expr::ONE } else { product.batch };
         out.constants(&[(flag, (stride != Expr::ZERO).into())]);
         // A map cannot be empty, though a run-time size can.
@@ -129,20 +148,27 @@ fn hopper(mut out: Writer, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> Piece
             offset_bytes: first * 2,
             dtype: product.dtype,
             sizes: [sizes[0], sizes[1], batch].map(|size| size.greatest(Expr::ONE)).into(),
-            stride_bytes: [side.pitch, stride].map(|stride| (stride * 2).greatest(16.into())).into(),
+            stride_bytes: [side.pitch, stride]
+                .map(|stride| (stride * 2).greatest(16.into()))
+                .into(),
             tile: vec![64, (lines / sharers) as u32, 1],
             swizzle_bytes: 128,
         });
     }
     let (stages, chunk, shared_bytes) = tile.shared_memory();
     out.constants(&[("TILE_M", tile.m), ("TILE_N", tile.n), ("STAGES", stages), ("CHUNK", chunk)]);
-    out.constants(&[("TEAMS", tile.teams), ("TEAM_GROUPS", tile.team_groups), ("BAND", gpu.tuning.constant("band", 16))]);
+    out.constants(&[
+        ("TEAMS", tile.teams),
+        ("TEAM_GROUPS", tile.team_groups),
+        ("BAND", gpu.tuning.constant("band", 16)),
+    ]);
     out.constants(&[("CLUSTER_M", tile.cluster_m), ("CLUSTER_N", tile.cluster_n)]);
     out.function("void prepare()", "HopperMatmul<Self>::prepare(*this)");
     out.function("void run(int)", "HopperMatmul<Self>::run(*this)");
     let cluster = tile.cluster_m * tile.cluster_n;
     let down = product.m.div_ceil(tile.m * tile.cluster_m);
-    let clusters = product.batch * product.splits * down * product.n.div_ceil(tile.n * tile.cluster_n);
+    let clusters =
+        product.batch * product.splits * down * product.n.div_ceil(tile.n * tile.cluster_n);
     let geometry = Geometry {
         blocks: clusters.least((PROCESSORS / cluster).into()) * cluster,
         threads: 128 * (1 + tile.teams * tile.team_groups),

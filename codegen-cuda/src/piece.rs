@@ -38,7 +38,14 @@ pub struct Geometry {
 
 impl Geometry {
     pub fn light(blocks: Expr) -> Geometry {
-        Geometry { blocks, threads: THREADS, shared_bytes: 0, cluster: 1, resident: 2, is_sociable: true }
+        Geometry {
+            blocks,
+            threads: THREADS,
+            shared_bytes: 0,
+            cluster: 1,
+            resident: 2,
+            is_sociable: true,
+        }
     }
 }
 
@@ -92,7 +99,13 @@ pub struct Writer<'k> {
 
 impl<'k> Writer<'k> {
     pub fn new(kernel: &'k Kernel) -> Writer<'k> {
-        Writer { kernel, text: String::new(), depth: 1, maps: Vec::new(), sizes: RefCell::default() }
+        Writer {
+            kernel,
+            text: String::new(),
+            depth: 1,
+            maps: Vec::new(),
+            sizes: RefCell::default(),
+        }
     }
 
     pub fn line(&mut self, line: impl Display) {
@@ -121,7 +134,12 @@ impl<'k> Writer<'k> {
     }
 
     /// A member that describes a binding to the tensor memory accelerator. `map` needs no location.
-    pub fn tensor_map(&mut self, name: &'static str, buffer: usize, map: impl Fn(Location) -> TensorMap) {
+    pub fn tensor_map(
+        &mut self,
+        name: &'static str,
+        buffer: usize,
+        map: impl Fn(Location) -> TensorMap,
+    ) {
         self.maps.push((name, Field::Map(buffer, map(Location::Arena(Expr::ZERO)))));
     }
 
@@ -147,7 +165,11 @@ impl<'k> Writer<'k> {
             Atom::Mod(a, b) => call("floor_remainder", a, b),
             Atom::Min(a, b) => call("least", a, b),
         });
-        if e.as_atom().is_some() || e.as_const().is_some_and(|n| n >= 0) { text } else { format!("({text})") }
+        if e.as_atom().is_some() || e.as_const().is_some_and(|n| n >= 0) {
+            text
+        } else {
+            format!("({text})")
+        }
     }
 
     pub fn finish(mut self, family: Family, geometry: Geometry) -> Piece {
@@ -192,6 +214,8 @@ pub fn writes_state(kernel: &Kernel) -> bool {
 
 /// A size's name may hold characters that C's may not.
 fn size_field(name: &str) -> String {
-    let plain = |c: char| if c.is_ascii_alphanumeric() { c.into() } else { format!("_{:x}_", u32::from(c)) };
+    let plain = |c: char| {
+        if c.is_ascii_alphanumeric() { c.into() } else { format!("_{:x}_", u32::from(c)) }
+    };
     format!("size_{}", name.chars().map(plain).collect::<String>())
 }

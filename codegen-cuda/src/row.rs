@@ -8,11 +8,11 @@ use std::collections::BTreeMap;
 use tensorweld_ir::kernel::{Kernel, Scalar, Store, ValueId};
 use tensorweld_ir::{DType, Expr, ReduceOp, Var};
 
+use crate::Tier;
 use crate::body::{Body, choose_lanes};
 use crate::piece::{Family, Geometry, Piece, THREADS};
 use crate::scalar::{held_type, literal, stored_type};
 use crate::target::{Gpu, PROCESSORS};
-use crate::Tier;
 
 /// The most elements of a row that one thread holds.
 const MOST_HELD: i64 = 32;
@@ -22,7 +22,8 @@ pub fn strips(rows: Expr, cols: Expr, gpu: Gpu) -> Option<Expr> {
     let (rows, cols) = (rows.typical(), cols.typical());
     let most = PROCESSORS * gpu.tuning.constant("strips", if cols <= 1024 { 2 } else { 4 });
     let per_block = (2048 / cols.max(1)).max(1);
-    (cols <= THREADS * MOST_HELD).then(|| ((rows + per_block - 1) / per_block).clamp(1, most).into())
+    (cols <= THREADS * MOST_HELD)
+        .then(|| ((rows + per_block - 1) / per_block).clamp(1, most).into())
 }
 
 /// How a block's threads are dealt out.
@@ -54,7 +55,11 @@ impl Teams {
             return Teams { threads: THREADS, size, items: items(size), is_held: true };
         }
         let has_stages = kernel.stages().contains(&2);
-        let threads = if has_stages && !across { gpu.tuning.constant("long_row_threads", 512) } else { THREADS };
+        let threads = if has_stages && !across {
+            gpu.tuning.constant("long_row_threads", 512)
+        } else {
+            THREADS
+        };
         let items = gpu.tuning.constant("long_row_items", 4) * if lanes == 1 { 4 } else { 1 };
         Teams { threads, size: if across { size } else { threads }, items, is_held: false }
     }
@@ -79,13 +84,18 @@ pub fn piece(kernel: &Kernel, across: bool, gpu: Gpu) -> Piece {
         let unroll = if kernel.stores.len() == sums.len() { 4 } else { 1 };
         body.out.line(format!("float sums[{}][ITEMS][LANES] = {{}};", sums.len()));
         body.out.line(format!("_Pragma(\"unroll {unroll}\")"));
-        body.out.open(format!("for (Index first = block * Threads::ROWS; first < {rows}; first += {step})"));
+        body.out.open(format!(
+            "for (Index first = block * Threads::ROWS; first < {rows}; first += {step})"
+        ));
         kernel.strips
     };
     body.out.line("const Index row = first + Threads::row();");
     body.out.line(format!("const bool has_row = row < {rows};"));
     let base = if teams.is_held { "" } else { "base + " };
-    body.item = format!("const Index group = {base}i * SIZE + Threads::rank(); const int count = {};", body.count());
+    body.item = format!(
+        "const Index group = {base}i * SIZE + Threads::rank(); const int count = {};",
+        body.count()
+    );
 
     let mut row = Row { body, teams: &teams, shared_bytes: 0, to_stash: Vec::new() };
     row.stages(gpu.tier);
@@ -93,13 +103,21 @@ pub fn piece(kernel: &Kernel, across: bool, gpu: Gpu) -> Piece {
     body.out.close();
     for (number, buffer) in sums.iter().enumerate() {
         let cols = body.out.size(kernel.cols);
-        body.out.line(format!("Threads::store_strip(sums[{number}], b{buffer} + block * {cols}, {cols});"));
+        body.out.line(format!(
+            "Threads::store_strip(sums[{number}], b{buffer} + block * {cols}, {cols});"
+        ));
         shared_bytes = shared_bytes.max(teams.threads * teams.items * lanes * 4);
     }
     body.out.close();
     let is_sociable = teams.threads == THREADS && shared_bytes <= 32 << 10;
     let resident = if teams.is_held && teams.items * lanes > 16 { 1 } else { 2 };
-    let geometry = Geometry { threads: teams.threads, shared_bytes, is_sociable, resident, ..Geometry::light(blocks) };
+    let geometry = Geometry {
+        threads: teams.threads,
+        shared_bytes,
+        is_sociable,
+        resident,
+        ..Geometry::light(blocks)
+    };
     body.out.finish(Family::Light, geometry)
 }
 
@@ -120,22 +138,32 @@ impl Row<'_> {
         let mut stages: BTreeMap<usize, Reductions> = BTreeMap::new();
         for ((id, value), stage) in (0..).zip(&kernel.body).zip(kernel.stages()) {
             if let Scalar::RowReduce(op, operand) = value.op {
-                stages.entry(stage).or_default().entry((op, value.dtype)).or_default().push((id, operand));
+                stages
+                    .entry(stage)
+                    .or_default()
+                    .entry((op, value.dtype))
+                    .or_default()
+                    .push((id, operand));
             }
         }
         let batches = stages.values().flatten();
         let widest = batches.map(|((_, dtype), members)| members.len() * dtype.size()).max();
         self.shared_bytes = self.teams.threads * widest.unwrap_or(0) as i64;
 
-        let (points, all): (_, Vec<_>) = (self.body.point_roots(), kernel.stores.iter().map(Store::value).collect());
+        let (points, all): (_, Vec<_>) =
+            (self.body.point_roots(), kernel.stores.iter().map(Store::value).collect());
         if self.teams.is_held {
             self.body.fetch(&all, kernel.rows != Expr::ONE);
         } else {
             let mut per_row = self.body.needed(&all);
-            per_row.retain(|&id| !self.body.by_col[id as usize] && matches!(self.body.op(id), Scalar::Load { .. }));
+            per_row.retain(|&id| {
+                !self.body.by_col[id as usize] && matches!(self.body.op(id), Scalar::Load { .. })
+            });
             per_row.retain(|&id| kernel.stages()[id as usize] == 0);
             self.body.compute(&per_row);
-            if stages.len() + usize::from(!points.is_empty()) > 1 && self.teams.size == self.teams.threads {
+            if stages.len() + usize::from(!points.is_empty()) > 1
+                && self.teams.size == self.teams.threads
+            {
                 self.plan_stash(stages.values().next(), tier);
             }
         }
@@ -150,14 +178,19 @@ impl Row<'_> {
         if !points.is_empty() {
             self.walk(&points, |body| body.store_item(&|number| format!("sums[{number}][i]")));
         }
-        let is_loaded = |own| kernel.body.iter().any(|v| matches!(v.op, Scalar::Load { buffer, .. } if buffer == own));
+        let is_loaded = |own| {
+            kernel.body.iter().any(|v| matches!(v.op, Scalar::Load { buffer, .. } if buffer == own))
+        };
         if row_stores.clone().any(|(buffer, ..)| is_loaded(buffer)) {
             self.body.out.line("__syncthreads();");
         }
         for (buffer, offset, value) in row_stores {
             let body = &self.body;
-            let (allowed, place, value) = (body.may_write(buffer), body.index(offset), body.name(value));
-            self.body.out.line(format!("if ({allowed} && Threads::rank() == 0) store(b{buffer} + {place}, {value});"));
+            let (allowed, place, value) =
+                (body.may_write(buffer), body.index(offset), body.name(value));
+            self.body.out.line(format!(
+                "if ({allowed} && Threads::rank() == 0) store(b{buffer} + {place}, {value});"
+            ));
         }
     }
 
@@ -165,14 +198,16 @@ impl Row<'_> {
     fn plan_stash(&mut self, first: Option<&Reductions>, tier: Tier) {
         // Two blocks fit on an H100's multiprocessor; one fits on any.
         let room = if tier == Tier::Sm90a { 112 << 10 } else { 96 << 10 };
-        let operands: Vec<ValueId> = first.into_iter().flatten().flat_map(|(_, all)| all).map(|pair| pair.1).collect();
+        let operands: Vec<ValueId> =
+            first.into_iter().flatten().flat_map(|(_, all)| all).map(|pair| pair.1).collect();
         let length = self.body.kernel.cols.div_ceil(16).typical() * 16;
         for id in self.body.needed(&operands) {
             let dtype = self.body.dtype(id);
             let end = self.shared_bytes + length * dtype.size() as i64;
             if self.body.stream(id).is_some() && end <= room {
                 let start = format!("(ptx::dynamic_shared() + {})", self.shared_bytes);
-                self.to_stash.push((id, format!("({}*){start} + group * LANES", stored_type(dtype))));
+                self.to_stash
+                    .push((id, format!("({}*){start} + group * LANES", stored_type(dtype))));
                 self.shared_bytes = end;
             }
         }
@@ -182,15 +217,27 @@ impl Row<'_> {
         let name = |members: &[(ValueId, ValueId)]| format!("r{}", members[0].0);
         for (&(op, dtype), members) in reductions {
             let identities = vec![literal(op.identity(dtype)); members.len()].join(", ");
-            self.body.out.line(format!("{} {}[] = {{{identities}}};", held_type(dtype), name(members)));
+            self.body.out.line(format!(
+                "{} {}[] = {{{identities}}};",
+                held_type(dtype),
+                name(members)
+            ));
         }
-        let operands: Vec<ValueId> = reductions.values().flatten().map(|&(_, operand)| operand).collect();
-        let has_lane = if self.body.kernel.cols.is_multiple_of(self.body.lanes) { "count > 0" } else { "l < count" };
+        let operands: Vec<ValueId> =
+            reductions.values().flatten().map(|&(_, operand)| operand).collect();
+        let has_lane = if self.body.kernel.cols.is_multiple_of(self.body.lanes) {
+            "count > 0"
+        } else {
+            "l < count"
+        };
         self.walk(&operands, |body| {
             for ((op, _), members) in reductions {
                 for (number, &(_, operand)) in members.iter().enumerate() {
-                    let (result, operand) = (format!("{}[{number}]", name(members)), body.name(operand));
-                    body.out.line(format!("EACH(l, LANES) if ({has_lane}) {result} = {op:?}::of({result}, {operand});"));
+                    let (result, operand) =
+                        (format!("{}[{number}]", name(members)), body.name(operand));
+                    body.out.line(format!(
+                        "EACH(l, LANES) if ({has_lane}) {result} = {op:?}::of({result}, {operand});"
+                    ));
                 }
             }
         });
@@ -211,7 +258,8 @@ impl Row<'_> {
         let mut per_row = body.needed(roots);
         per_row.retain(|&id| !body.by_col[id as usize]);
         body.compute(&per_row);
-        let (outside, groups) = (body.scope.clone(), body.out.size(body.kernel.cols.div_ceil(body.lanes)));
+        let (outside, groups) =
+            (body.scope.clone(), body.out.size(body.kernel.cols.div_ceil(body.lanes)));
         body.out.line("_Pragma(\"unroll 1\")");
         body.out.open(format!("for (Index base = 0; base < {groups}; base += ITEMS * SIZE)"));
         body.fetch(roots, false);

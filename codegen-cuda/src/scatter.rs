@@ -18,12 +18,19 @@ pub fn piece(kernel: &Kernel, scatter: &Scatter) -> Piece {
     let mut out = epilogue::write(kernel, [*batch, *slots, kernel.cols, *count], 1);
     out.constants(&[("TILE_SLOTS", tile_slots), ("TILE_COLS", tile_cols)]);
     let (offset, step) = (out.size(index.offset), out.size(index.strides[0]));
-    out.function("i64 index(Index batch, Index row)", format!("b{}[{offset} + row * {step}]", index.buffer));
-    let [offset, down, across] = [source.offset, source.strides[0], source.strides[1]].map(|e| out.size(e));
+    out.function(
+        "i64 index(Index batch, Index row)",
+        format!("b{}[{offset} + row * {step}]", index.buffer),
+    );
+    let [offset, down, across] =
+        [source.offset, source.strides[0], source.strides[1]].map(|e| out.size(e));
     let element = format!("b{} + ({offset} + row * {down} + col * {across})", source.buffer);
     out.function("auto source(Index batch, Index row, Index col)", element);
     out.function("void run(int block)", "scatter(*this, block)");
     let blocks = *batch * slots.div_ceil(tile_slots) * kernel.cols.div_ceil(tile_cols);
     let shared_bytes = 4 * tile_slots * tile_cols + LIST_BYTES;
-    out.finish(Family::Matmul, Geometry { shared_bytes, resident: 4, is_sociable: false, ..Geometry::light(blocks) })
+    out.finish(
+        Family::Matmul,
+        Geometry { shared_bytes, resident: 4, is_sociable: false, ..Geometry::light(blocks) },
+    )
 }

@@ -21,7 +21,9 @@ impl Target for Gpu<'_> {
     }
 
     fn fuses_attention(&self, shape: &AttentionShape) -> bool {
-        matches!(shape.dtype, DType::BF16 | DType::F16) && shape.width % 16 == 0 && shape.width <= 128
+        matches!(shape.dtype, DType::BF16 | DType::F16)
+            && shape.width % 16 == 0
+            && shape.width <= 128
     }
 
     fn matmul_splits(&self, product: &Product) -> i64 {

@@ -75,7 +75,8 @@ const MEMORY_RATE: f64 = 1600.0;
 
 impl Problem {
     pub fn of(product: &Product) -> Problem {
-        let [batch, m, n, k] = [product.batch, product.m, product.n, product.k].map(|size| size.typical().max(1));
+        let [batch, m, n, k] =
+            [product.batch, product.m, product.n, product.k].map(|size| size.typical().max(1));
         Problem { batch, m, n, k, dtype: product.dtype, tf32: product.tf32 }
     }
 }
@@ -87,7 +88,8 @@ fn count_of(length: i64, piece: i64) -> i64 {
 impl PortableTile {
     fn cycles(&self, problem: &Problem, splits: i64, epilogue: Epilogue) -> f64 {
         let size = problem.dtype.size() as i64;
-        let tiles = problem.batch * splits * count_of(problem.m, self.m) * count_of(problem.n, self.n);
+        let tiles =
+            problem.batch * splits * count_of(problem.m, self.m) * count_of(problem.n, self.n);
         let steps = count_of(problem.k * size, self.depth_bytes * splits);
         let rate = match (problem.dtype, problem.tf32) {
             (DType::F32, false) => 70.0,
@@ -96,8 +98,10 @@ impl PortableTile {
         };
         let multiplying = (self.m * self.n * self.depth_bytes / size) as f64 / rate;
         let loading = ((self.m + self.n) * self.depth_bytes) as f64 / 32.0;
-        let finishing = (self.m * self.n) as f64 * (epilogue.operations as f64 / 100.0 + epilogue.bytes as f64 / 24.0);
-        count_of(tiles, PROCESSORS) as f64 * (steps as f64 * multiplying.max(loading) + finishing + 400.0)
+        let finishing = (self.m * self.n) as f64
+            * (epilogue.operations as f64 / 100.0 + epilogue.bytes as f64 / 24.0);
+        count_of(tiles, PROCESSORS) as f64
+            * (steps as f64 * multiplying.max(loading) + finishing + 400.0)
     }
 }
 
@@ -119,7 +123,14 @@ impl HopperTile {
             [64, 64, 2, 1],
         ];
         let clustered = |[m, n, teams, team_groups]: [i64; 4]| {
-            [(1, 1), (2, 1), (1, 2)].map(|(cluster_m, cluster_n)| HopperTile { m, n, teams, team_groups, cluster_m, cluster_n })
+            [(1, 1), (2, 1), (1, 2)].map(|(cluster_m, cluster_n)| HopperTile {
+                m,
+                n,
+                teams,
+                team_groups,
+                cluster_m,
+                cluster_n,
+            })
         };
         SHAPES.into_iter().flat_map(clustered).collect()
     }
@@ -138,7 +149,8 @@ impl HopperTile {
     fn cycles(&self, problem: &Problem, splits: i64, epilogue: Epilogue) -> f64 {
         let cluster = self.cluster_m * self.cluster_n;
         let down = count_of(problem.m, self.m * self.cluster_m);
-        let tiles = problem.batch * splits * down * count_of(problem.n, self.n * self.cluster_n) * cluster;
+        let tiles =
+            problem.batch * splits * down * count_of(problem.n, self.n * self.cluster_n) * cluster;
         let (rounds, area) = (count_of(tiles, PROCESSORS) as f64, (self.m * self.n) as f64);
         let loaded = 128 * (self.m / self.cluster_n + self.n / self.cluster_m);
         let step = (area / 29.0).max(loaded as f64 / 40.0).max((self.m + self.n) as f64 * 2.0);
@@ -158,7 +170,8 @@ pub fn has_hopper_kernel(product: &Product, tier: Tier) -> bool {
 }
 
 fn best(problem: &Problem, splits: i64, epilogue: Epilogue, may_use_hopper: bool) -> (f64, Tile) {
-    let portable = PORTABLE.map(|tile| (tile.cycles(problem, splits, epilogue), Tile::Portable(tile)));
+    let portable =
+        PORTABLE.map(|tile| (tile.cycles(problem, splits, epilogue), Tile::Portable(tile)));
     let hopper = HopperTile::all().into_iter().filter(|_| may_use_hopper);
     let hopper = hopper.map(|tile| (tile.cycles(problem, splits, epilogue), Tile::Hopper(tile)));
     hopper.chain(portable).fold(portable[0], |best, own| if own.0 < best.0 { own } else { best })
@@ -175,7 +188,9 @@ pub fn splits(product: &Product, tier: Tier) -> i64 {
         1 => best(&problem, 1, Epilogue::PLAIN, may_use_hopper).0,
         _ => {
             let partial_bytes = (4 * splits * problem.batch * problem.m * problem.n) as f64;
-            best(&problem, splits, Epilogue::PARTIAL, may_use_hopper).0 + LAUNCH + partial_bytes / MEMORY_RATE
+            best(&problem, splits, Epilogue::PARTIAL, may_use_hopper).0
+                + LAUNCH
+                + partial_bytes / MEMORY_RATE
         }
     };
     let choices = (1..=(problem.k / 256).clamp(1, 44)).map(|splits| (cycles(splits), splits));

@@ -3,12 +3,14 @@
 use std::any::TypeId;
 use std::hash::{Hash, Hasher};
 use std::path::PathBuf;
-use std::{env, fs};
+use std::{env, fs, panic, thread};
 
 use serde::{Deserialize, Serialize};
+use tensorweld_codegen_cuda::Tier;
 use tensorweld_ir::Module;
 use tensorweld_nvrtc::{Architecture, Cache, Nvrtc};
 
+use crate::driver::STACK_BYTES;
 use crate::error::with_help;
 
 /// What a model embeds. The schema and the plans are JSON.
@@ -47,15 +49,23 @@ pub fn compile(module: &Module) -> Result<Option<Code>, String> {
 
 fn generate(module: &Module) -> Code {
     let module = &tensorweld_ir::rewrite::rewrite(module);
-    let cpu = tensorweld_codegen_cpu::compile(module);
-    let empty = || CudaCode { plan: String::new(), units: Vec::new(), images: Vec::new() };
-    Code {
-        schema: json(&module.schema),
-        cpu_plan: json(&cpu.plan),
-        cpu_source: cpu.source,
-        portable: empty(),
-        sm90a: empty(),
-    }
+    let cuda = |tier| {
+        let compiled = tensorweld_codegen_cuda::compile(module, tier);
+        CudaCode { plan: json(&compiled.plan), units: compiled.units, images: Vec::new() }
+    };
+    thread::scope(|scope| {
+        let tiers = [Tier::Portable, Tier::Sm90a].map(|tier| {
+            let thread = thread::Builder::new().stack_size(STACK_BYTES);
+            (tier, thread.spawn_scoped(scope, move || cuda(tier)))
+        });
+        let cpu = tensorweld_codegen_cpu::compile(module);
+        let [portable, sm90a] = tiers.map(|(tier, thread)| match thread {
+            Ok(thread) => thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)),
+            Err(_) => cuda(tier),
+        });
+        let (schema, cpu_plan) = (json(&module.schema), json(&cpu.plan));
+        Code { schema, cpu_plan, cpu_source: cpu.source, portable, sm90a }
+    })
 }
 
 fn json(value: &impl Serialize) -> String {

@@ -3,6 +3,7 @@
 use std::ops::{Deref, DerefMut};
 
 use tensorweld::{Array, Builder, Instance, Result, bf16, f16};
+use tensorweld_codegen_cuda::Tier;
 use tensorweld_ir::plan::{Launch, Plan};
 use tensorweld_ir::{DType, Literal, Module, Schema};
 use tensorweld_runtime::embed::{self, CpuCode, CudaCode, Program, Untyped};
@@ -126,15 +127,21 @@ impl DerefMut for Recorded {
 
 /// The module, compiled as `#[model]` would compile it, but only for `backend`.
 pub fn program(module: &Module, backend: Backend) -> &'static Program {
+    let module = &tensorweld_ir::rewrite::rewrite(module);
     let mut program =
         Program { schema: serde_json::to_string(&module.schema).unwrap().leak(), ..Program::EMPTY };
+    let tier = |tier| {
+        let compiled = tensorweld_codegen_cuda::compile(module, tier);
+        cuda_code(&compiled.plan, compiled.units)
+    };
     match backend {
         Backend::Cpu => {
             let compiled = tensorweld_codegen_cpu::compile(module);
             let plan = serde_json::to_string(&compiled.plan).unwrap().leak();
             program.cpu = CpuCode { plan, kernels: rust_library::kernels(&compiled.source) };
         }
-        _ => {}
+        Backend::Gpu => program.sm90a = tier(Tier::Sm90a),
+        Backend::Emulated | Backend::GpuPortable => program.portable = tier(Tier::Portable),
     }
     Box::leak(Box::new(program))
 }
