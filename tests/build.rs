@@ -14,7 +14,7 @@ fn main() {
             println!("cargo::rustc-cfg={name}");
         }
     }
-    for variable in ENVIRONMENT {
+    for variable in ENVIRONMENT.iter().filter(|&&name| name != "CUDA_COMPUTE_CAP") {
         println!("cargo::rerun-if-env-changed={variable}");
     }
     println!("cargo::rustc-env=TENSORWELD_TESTS_RUSTC={}", env::var("RUSTC").unwrap());

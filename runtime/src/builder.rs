@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::backend::Options;
 use crate::embed::Program;
 use crate::machine::Machine;
-use crate::{Device, Instance, Result};
+use crate::{Device, Instance, Mapping, Result};
 
 /// Makes a model `M` with options. `Model::builder()` returns one.
 #[must_use]
@@ -14,7 +14,7 @@ pub struct Builder<M> {
     program: &'static Program,
     wrap: fn(Instance<M>) -> M,
     seed: u64,
-    checkpoint: Option<PathBuf>,
+    checkpoint: Option<(PathBuf, Mapping)>,
     options: Options,
 }
 
@@ -29,9 +29,14 @@ impl<M> Builder<M> {
         self
     }
 
-    /// Takes the weights from a safetensors file, without initialising them first.
-    pub fn checkpoint(mut self, path: impl AsRef<Path>) -> Self {
-        self.checkpoint = Some(path.as_ref().to_owned());
+    /// Takes the weights as [`Instance::load`] does, without initialising them first.
+    pub fn checkpoint(self, path: impl AsRef<Path>) -> Self {
+        self.checkpoint_with(path, &Mapping::new())
+    }
+
+    /// Takes the weights as [`Instance::load_with`] does.
+    pub fn checkpoint_with(mut self, path: impl AsRef<Path>, mapping: &Mapping) -> Self {
+        self.checkpoint = Some((path.as_ref().to_owned(), mapping.clone()));
         self
     }
 
@@ -60,8 +65,8 @@ impl<M> Builder<M> {
     pub fn build(self, device: &Device) -> Result<M> {
         let machine = Machine::new(self.program, device, self.seed, self.options)?;
         let mut instance = Instance { machine, wrap: self.wrap };
-        if let Some(path) = self.checkpoint {
-            instance.load(path)?;
+        if let Some((path, mapping)) = self.checkpoint {
+            instance.load_with(path, &mapping)?;
         }
         Ok((self.wrap)(instance))
     }

@@ -7,7 +7,7 @@ use tensorweld_ir::{Role, StateSpec};
 
 use crate::array::Untyped;
 use crate::backend::LaunchProfile;
-use crate::checkpoint::{self, Contents, convert};
+use crate::checkpoint::{self, Contents, Mapping, convert};
 use crate::machine::Machine;
 use crate::state::{shape_of, with_role};
 use crate::{Array, Device, Element, Error, Input, Result};
@@ -33,26 +33,37 @@ impl<M> Instance<M> {
 
     /// Writes the weights as a safetensors file. An old file is replaced only by a complete one.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        checkpoint::save(&mut self.machine, path.as_ref(), Contents::Weights)
+        self.save_with(path, &Mapping::new())
     }
 
-    /// Reads the weights from a safetensors file, which may be one that `save_state` wrote.
+    /// Like [`save`](Self::save), with weights left out, renamed or transposed.
+    pub fn save_with(&mut self, path: impl AsRef<Path>, mapping: &Mapping) -> Result<()> {
+        checkpoint::save(&mut self.machine, path.as_ref(), Contents::Weights, mapping)
+    }
+
+    /// Reads the weights from a safetensors file, which may be one that `save_state` wrote, from an
+    /// index of shards, or from a folder that holds either.
     ///
     /// Floating types are converted by value. If the file does not fit, nothing changes, and the
     /// error lists every tensor that is missing, unexpected or misshapen.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        checkpoint::load(&mut self.machine, path.as_ref(), Contents::Weights)
+        self.load_with(path, &Mapping::new())
+    }
+
+    /// Like [`load`](Self::load), for a checkpoint that is named or laid out differently.
+    pub fn load_with(&mut self, path: impl AsRef<Path>, mapping: &Mapping) -> Result<()> {
+        checkpoint::load(&mut self.machine, path.as_ref(), Contents::Weights, mapping)
     }
 
     /// Like [`save`](Self::save), but with all that it takes to resume bit for bit: the weights,
     /// the other state, the seed and the count of random draws.
     pub fn save_state(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        checkpoint::save(&mut self.machine, path.as_ref(), Contents::Everything)
+        checkpoint::save(&mut self.machine, path.as_ref(), Contents::Everything, &Mapping::new())
     }
 
     /// Resumes from a file that [`save_state`](Self::save_state) wrote, on any device.
     pub fn load_state(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        checkpoint::load(&mut self.machine, path.as_ref(), Contents::Everything)
+        checkpoint::load(&mut self.machine, path.as_ref(), Contents::Everything, &Mapping::new())
     }
 
     /// The name of each tensor of the weights and of the other state.

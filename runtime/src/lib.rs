@@ -25,6 +25,7 @@ pub use array::Array;
 #[doc(hidden)]
 pub use backend::LaunchProfile;
 pub use builder::Builder;
+pub use checkpoint::Mapping;
 pub use device::Device;
 pub use element::Element;
 pub use error::{Error, ErrorKind, Result};

@@ -14,14 +14,18 @@ use crate::{DType, Expr, Literal, ReduceOp, Tensor};
 const MOST_UNROLLED: i64 = 8;
 
 pub(super) fn lower(graph: &Graph, target: &dyn Target) -> Graph {
-    let mut extras: FxHashMap<NodeId, Vec<Tensor>> = FxHashMap::default();
+    let mut extras: FxHashMap<(NodeId, usize), Tensor> = FxHashMap::default();
     let graph = replacing(graph, |id, inputs| {
         let node = &graph.nodes[id];
         let (causal, scale) = match node.op {
             Op::Attention { causal, scale } | Op::AttentionGrad { causal, scale } => {
                 (causal, scale)
             }
-            Op::Extra(number) => return Ok(extras.get(&node.inputs[0]).map(|all| all[number])),
+            // A kernel writes each of its results once, however often it is asked for.
+            Op::Extra(number) => {
+                let fresh = || emit(node.op.clone(), inputs, node.dtype, &node.shape);
+                return Ok(Some(*extras.entry((node.inputs[0], number)).or_insert_with(fresh)));
+            }
             _ => return Ok(None),
         };
         let is_empty = node.inputs.iter().any(|&input| graph.nodes[input].count() == Expr::ZERO);
@@ -33,7 +37,7 @@ pub(super) fn lower(graph: &Graph, target: &dyn Target) -> Graph {
             [_, _, _, out, lse, g] => attention.decomposed_gradients(out, lse, g)?.to_vec(),
             _ => <[Tensor; 2]>::from(attention.decomposed(None)?).to_vec(),
         };
-        extras.insert(id, results[1..].to_vec());
+        extras.extend((0..).map(|number| (id, number)).zip(results[1..].iter().copied()));
         Ok(Some(results[0]))
     });
     replacing(&graph, |id, inputs| {

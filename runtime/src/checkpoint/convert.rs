@@ -63,6 +63,23 @@ pub(crate) fn apply(from: Dtype, to: DType, bytes: &[u8]) -> Cow<'_, [u8]> {
     Cow::Owned(converted)
 }
 
+/// The transpose of a matrix of this shape.
+pub(crate) fn transpose(bytes: &[u8], shape: &[usize]) -> Vec<u8> {
+    const BLOCK: usize = 32;
+    let (rows, cols) = (shape[0], shape[1]);
+    let size = bytes.len().checked_div(rows * cols).unwrap_or(0);
+    let mut turned = vec![0; bytes.len()];
+    for first in (0..rows).step_by(BLOCK) {
+        for col in 0..cols {
+            for row in first..rows.min(first + BLOCK) {
+                let element = &bytes[(row * cols + col) * size..][..size];
+                turned[(col * rows + row) * size..][..size].copy_from_slice(element);
+            }
+        }
+    }
+    turned
+}
+
 type Values<'a, T> = Box<dyn Iterator<Item = T> + 'a>;
 
 fn each<const N: usize, T: 'static>(bytes: &[u8], decode: fn([u8; N]) -> T) -> Values<'_, T> {

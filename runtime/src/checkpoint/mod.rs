@@ -1,19 +1,25 @@
 //! Saving and loading state as safetensors files.
 
 pub(crate) mod convert;
+mod files;
+mod mapping;
 mod read;
 mod write;
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::Path;
 
-use tensorweld_ir::Schema;
+use tensorweld_ir::{DType, Schema, StateSpec};
 
+pub use mapping::Mapping;
 pub(crate) use read::load;
 pub(crate) use write::save;
 
-use crate::state::{WEIGHTS, with_role};
+use crate::state::{WEIGHTS, shape_of, with_role};
 use crate::{Error, ErrorKind};
+
+const METADATA_KEY: &str = "__metadata__";
 
 /// The metadata key that marks a file of [`Contents::Everything`], and the layout that it names.
 const VERSION_KEY: &str = "tensorweld.state_version";
@@ -25,6 +31,16 @@ pub(crate) enum Contents {
     Everything,
 }
 
+/// A state, as a file holds it.
+struct Member {
+    state: usize,
+    /// A tied tensor has several, and is saved under the first.
+    keys: Vec<String>,
+    dtype: DType,
+    shape: Vec<usize>,
+    transposed: bool,
+}
+
 impl Contents {
     fn states(self, schema: &Schema) -> Vec<usize> {
         match self {
@@ -32,6 +48,39 @@ impl Contents {
             Contents::Everything => (0..schema.states.len()).collect(),
         }
     }
+
+    fn members(self, schema: &Schema, mapping: &Mapping) -> Result<Vec<Member>, String> {
+        let (states, mut members) = (self.states(schema), Vec::new());
+        let mut owners = BTreeMap::from([(METADATA_KEY.to_owned(), "the file's metadata".to_owned())]);
+        for &state in &states {
+            let spec = &schema.states[state];
+            let covered: Vec<&str> = names(spec).filter(|name| mapping.covers(name)).collect();
+            let Some(&name) = covered.first() else { continue };
+            let mut keys: Vec<String> = covered.iter().map(|name| mapping.key(name)).collect();
+            keys.dedup();
+            for key in &keys {
+                let owner = format!("`{name}`");
+                if let Some(other) = owners.insert(key.clone(), owner.clone()).filter(|o| *o != owner) {
+                    return Err(format!("the mapping gives {other} and {owner} the same key, `{key}`"));
+                }
+            }
+            let (mut shape, transposed) = (shape_of(&spec.tensor), mapping.transposes(name));
+            if transposed && shape.len() != 2 {
+                return Err(format!("the mapping transposes `{name}`, but {shape:?} is not a matrix"));
+            } else if transposed {
+                shape.reverse();
+            }
+            members.push(Member { state, keys, dtype: spec.tensor.dtype, shape, transposed });
+        }
+        if members.is_empty() && !states.is_empty() {
+            return Err("the mapping's `only` matches no weight; `names()` lists them".to_owned());
+        }
+        Ok(members)
+    }
+}
+
+fn names(state: &StateSpec) -> impl Iterator<Item = &str> {
+    [&state.tensor.name].into_iter().chain(&state.aliases).map(String::as_str)
 }
 
 fn failure(action: &str, path: &Path, why: impl Display) -> Error {

@@ -1,98 +1,84 @@
 //! Reading a checkpoint: all of it is checked before any of it is used.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::path::Path;
 
-use memmap2::Mmap;
-use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
-use tensorweld_ir::{Schema, StateSpec};
 
-use super::{Contents, VERSION, VERSION_KEY, convert, failure};
+use super::files::{self, Stored};
+use super::{Contents, Mapping, Member, VERSION, convert, failure};
 use crate::Result;
 use crate::machine::Machine;
-use crate::state::shape_of;
 
-type Tensors<'a> = BTreeMap<String, TensorView<'a>>;
+/// The file's tensors by stripped key, each with its key as written.
+type Tensors<'a> = BTreeMap<String, (String, TensorView<'a>)>;
 
-pub(crate) fn load(machine: &mut Machine, path: &Path, contents: Contents) -> Result<()> {
-    if path.is_dir() {
-        return Err(failure("load", path, "it is a folder"));
-    }
-    // SAFETY: the map is only read, and only until this function returns. Checkpoints are replaced
-    // by renaming, which leaves a mapped file as it is.
-    let map = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
-    let bytes = map.map_err(|error| failure("load", path, error))?;
+pub(crate) fn load(machine: &mut Machine, path: &Path, contents: Contents, mapping: &Mapping) -> Result<()> {
+    let failed = |why| failure("load", path, why);
+    let schema = machine.schema.clone();
+    let members = contents.members(&schema, mapping).map_err(failed)?;
+    let shards = files::open(path).map_err(failed)?;
+    let Stored { tensors, state_version } = files::read(&shards).map_err(failed)?;
+    let holds_more = holds_more(state_version.as_deref(), contents).map_err(failed)?;
 
-    let (schema, states) = (machine.schema.clone(), contents.states(&machine.schema));
-    let sources = parse(&bytes, &schema, contents)
-        .and_then(|tensors| assign(tensors, &schema, &states))
-        .map_err(|why| failure("load", path, why))?;
+    // A weight that the mapping leaves out is no surprise in the file.
+    let states = contents.states(&schema).into_iter().map(|state| &schema.states[state]);
+    let known: Vec<String> = states.flat_map(super::names).map(|name| mapping.key(name)).collect();
+    let allowed = |key: &str| holds_more || mapping.ignores(key) || known.iter().any(|k| mapping.stripped(k) == key);
+    let sources = assign(tensors, &members, mapping, &allowed).map_err(failed)?;
+
+    let states: Vec<usize> = members.iter().map(|member| member.state).collect();
     machine.write(&states, |place| {
-        let (source, spec) = (&sources[place], &schema.states[states[place]].tensor);
-        convert::apply(source.dtype(), spec.dtype, source.data())
+        let (source, member) = (&sources[place], &members[place]);
+        let bytes = convert::apply(source.dtype(), member.dtype, source.data());
+        if member.transposed { convert::transpose(&bytes, source.shape()).into() } else { bytes }
     })
 }
 
-/// Those of the file's tensors that must be accounted for.
-fn parse<'a>(bytes: &'a [u8], schema: &Schema, contents: Contents) -> Result<Tensors<'a>, String> {
-    let damaged = |error| format!("it is damaged, or not a safetensors file ({error})");
-    let (_, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
-    let mut tensors: Tensors =
-        SafeTensors::deserialize(bytes).map_err(damaged)?.tensors().into_iter().collect();
-    let version = header.metadata().as_ref().and_then(|metadata| metadata.get(VERSION_KEY));
-    match (version.map(String::as_str), contents) {
-        (None, Contents::Weights) | (Some(VERSION), Contents::Everything) => {}
-        (None, Contents::Everything) => {
-            return Err("it was not written by `save_state`; `load` reads weights alone".to_owned());
-        }
-        (Some(VERSION), Contents::Weights) => {
-            // Which of another model's tensors are weights is not recorded, so the rest is let be.
-            let weights = contents.states(schema);
-            let wanted: Vec<&String> =
-                weights.iter().flat_map(|&state| names(&schema.states[state])).collect();
-            tensors.retain(|name, _| wanted.contains(&name));
-        }
-        (Some(other), _) => {
-            return Err(format!(
-                "its state has format version {other}, but this release reads {VERSION}"
-            ));
-        }
+/// Whether the file has other state beside the weights that are wanted from it.
+fn holds_more(version: Option<&str>, contents: Contents) -> Result<bool, String> {
+    match (version, contents) {
+        (None, Contents::Everything) => Err("it was not written by `save_state`; `load` reads weights alone".to_owned()),
+        (None | Some(VERSION), _) => Ok(version.is_some() && contents == Contents::Weights),
+        (Some(other), _) => Err(format!("its state has format version {other}, but this release reads {VERSION}")),
     }
-    Ok(tensors)
 }
 
-/// The tensor for each of the states, or a list of everything that does not fit.
+/// The tensor for each member, or a list of everything that does not fit.
 fn assign<'a>(
-    mut tensors: Tensors<'a>,
-    schema: &Schema,
-    states: &[usize],
+    stored: BTreeMap<String, TensorView<'a>>,
+    members: &[Member],
+    mapping: &Mapping,
+    allowed: &dyn Fn(&str) -> bool,
 ) -> Result<Vec<TensorView<'a>>, String> {
-    let (mut sources, mut problems) = (Vec::new(), Vec::new());
-    for state in states.iter().map(|&state| &schema.states[state]) {
-        let shape = shape_of(&state.tensor);
-        let mut found = names(state).filter_map(|name| tensors.remove_entry(name));
-        let Some((name, source)) = found.next() else {
-            problems.push(format!("missing: `{}` {shape:?}", state.tensor.name));
+    let (mut tensors, mut problems) = (Tensors::new(), Vec::new());
+    for (key, tensor) in stored {
+        let stripped = mapping.stripped(&key);
+        if let Some((other, _)) = tensors.insert(stripped.to_owned(), (key.clone(), tensor)) {
+            problems.push(format!("ambiguous: `{other}` and `{key}` both stand for `{stripped}`"));
+        }
+    }
+
+    let (mut sources, mut missing) = (Vec::new(), Vec::new());
+    for member in members {
+        let mut found = member.keys.iter().filter_map(|key| tensors.remove(mapping.stripped(key)));
+        let Some((key, source)) = found.next() else {
+            missing.push(member);
             continue;
         };
-        if source.shape() != shape {
-            problems.push(format!(
-                "misshapen: `{name}` is {:?} in the file but {shape:?} in the model",
-                source.shape()
-            ));
-        } else if let Err(why) = convert::check(source.dtype(), state.tensor.dtype, source.data()) {
-            problems.push(format!("wrong type: `{name}` {why}"));
-        }
+        problems.extend(misfit(member, &key, &source));
         for (alias, _) in found.filter(|(_, other)| *other != source) {
-            problems.push(format!("not tied: `{name}` and `{alias}` are one tensor in the model but differ in the file"));
+            problems.push(format!("not tied: `{key}` and `{alias}` are one tensor in the model but differ in the file"));
         }
         sources.push(source);
     }
-    problems.extend(
-        tensors.iter().map(|(name, tensor)| format!("unexpected: `{name}` {:?}", tensor.shape())),
-    );
+
+    tensors.retain(|key, _| !allowed(key));
+    for Member { keys, shape, .. } in missing {
+        let hint = nearest(&keys[0], &tensors).map(|key| format!(" (the file has `{key}`)"));
+        problems.push(format!("missing: `{}` {shape:?}{}", keys[0], hint.unwrap_or_default()));
+    }
+    problems.extend(tensors.values().map(|(key, tensor)| format!("unexpected: `{key}` {:?}", tensor.shape())));
     if problems.is_empty() {
         Ok(sources)
     } else {
@@ -100,6 +86,24 @@ fn assign<'a>(
     }
 }
 
-fn names(state: &StateSpec) -> impl Iterator<Item = &String> {
-    [&state.tensor.name].into_iter().chain(&state.aliases)
+fn misfit(member: &Member, key: &str, source: &TensorView) -> Option<String> {
+    let (given, wanted) = (source.shape(), &member.shape);
+    if given == wanted {
+        let why = convert::check(source.dtype(), member.dtype, source.data()).err()?;
+        return Some(format!("wrong type: `{key}` {why}"));
+    }
+    let is_transpose = given.len() == 2 && given.iter().rev().eq(wanted);
+    let hint = if is_transpose { "; see `Mapping::transpose`" } else { "" };
+    Some(format!("misshapen: `{key}` is {given:?} in the file, where {wanted:?} is needed{hint}"))
+}
+
+/// The unexpected key that was most likely meant: one with a prefix more or less, or a similar one.
+fn nearest<'t>(wanted: &str, unexpected: &'t Tensors) -> Option<&'t str> {
+    let closeness = |key: &str| {
+        let (short, long) = if key.len() < wanted.len() { (key, wanted) } else { (wanted, key) };
+        let is_prefixed = long.strip_suffix(short).is_some_and(|prefix| prefix.ends_with('.'));
+        strsim::normalized_levenshtein(short, long) + f64::from(is_prefixed)
+    };
+    let scored = unexpected.iter().map(|(stripped, (key, _))| (closeness(stripped), key.as_str()));
+    scored.filter(|&(score, _)| score > 0.6).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, key)| key)
 }

@@ -8,15 +8,13 @@ use std::process;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde_json::json;
-use tensorweld_ir::Schema;
 
-use super::{Contents, VERSION, VERSION_KEY, convert, failure};
+use super::{Contents, METADATA_KEY, Mapping, Member, VERSION, VERSION_KEY, convert, failure};
 use crate::Result;
 use crate::input::byte_count;
 use crate::machine::Machine;
-use crate::state::shape_of;
 
-pub(crate) fn save(machine: &mut Machine, path: &Path, contents: Contents) -> Result<()> {
+pub(crate) fn save(machine: &mut Machine, path: &Path, contents: Contents, mapping: &Mapping) -> Result<()> {
     static SAVES: AtomicU64 = AtomicU64::new(0);
     machine.sync()?;
     let save = SAVES.fetch_add(1, Ordering::Relaxed);
@@ -26,14 +24,19 @@ pub(crate) fn save(machine: &mut Machine, path: &Path, contents: Contents) -> Re
     }
     let failed = |error| failure("save", path, error);
 
-    let mut states = contents.states(&machine.schema);
+    let members = contents.members(&machine.schema, mapping);
+ let mut members = members.map_err(|why| failure("save", path, why))?;
     // Widest first, so that every tensor is aligned.
-    states.sort_by_key(|&state| Reverse(machine.schema.states[state].tensor.dtype.size()));
+    members.sort_by_key(|member| Reverse(member.dtype.size()));
     let mut write = || {
         let mut file = BufWriter::new(File::create(&partial).map_err(failed)?);
-        file.write_all(&header(&machine.schema, &states, contents)).map_err(failed)?;
-        for &state in &states {
-            file.write_all(&machine.read(state)?).map_err(failed)?;
+        file.write_all(&header(&members, contents)).map_err(failed)?;
+        for member in &members {
+            let mut bytes = machine.read(member.state)?;
+            if member.transposed {
+                bytes = convert::transpose(&bytes, &[member.shape[1], member.shape[0]]);
+            }
+            file.write_all(&bytes).map_err(failed)?;
         }
         file.flush().and_then(|()| file.get_ref().sync_all()).map_err(failed)
     };
@@ -43,18 +46,16 @@ pub(crate) fn save(machine: &mut Machine, path: &Path, contents: Contents) -> Re
 }
 
 /// The header with its length in front, padded to a multiple of eight bytes.
-fn header(schema: &Schema, states: &[usize], contents: Contents) -> Vec<u8> {
+fn header(members: &[Member], contents: Contents) -> Vec<u8> {
     // transformers refuses a file that does not say that it is laid out as PyTorch's are.
-    let mut header = json!({ "__metadata__": { "format": "pt" } });
+    let mut header = json!({ METADATA_KEY: { "format": "pt" } });
     if contents == Contents::Everything {
-        header["__metadata__"][VERSION_KEY] = VERSION.into();
+        header[METADATA_KEY][VERSION_KEY] = VERSION.into();
     }
     let mut start = 0;
-    for &state in states {
-        let spec = &schema.states[state].tensor;
-        let shape = shape_of(spec);
-        let end = start + byte_count(spec.dtype, &shape);
-        header[&spec.name] = json!({ "dtype": convert::stored(spec.dtype), "shape": shape, "data_offsets": [start, end] });
+    for Member { keys, dtype, shape, .. } in members {
+        let (end, dtype) = (start + byte_count(*dtype, shape), convert::stored(*dtype));
+        header[&keys[0]] = json!({ "dtype": dtype, "shape": shape, "data_offsets": [start, end] });
         start = end;
     }
     let mut text = header.to_string().into_bytes();

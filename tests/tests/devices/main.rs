@@ -1,3 +1,8 @@
 //! What must hold on every device: the CPU, emulated CUDA and a GPU.
 
+mod calls;
+mod checkpoints;
+mod emulator;
 mod kernels;
+mod models;
+mod training;

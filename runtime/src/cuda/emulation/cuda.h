@@ -9,7 +9,8 @@
 #define __noinline__
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
-#define __shared__ static thread_local
+// Unless it is marked as used, an array that is never written is taken to hold zeros.
+#define __shared__ __attribute__((used)) static thread_local
 
 // For helpers that touch only their own variables, which need no checks.
 #define TW_PURE __attribute__((always_inline)) static inline

@@ -1,0 +1,97 @@
+//! How a checkpoint's tensors correspond to a model's.
+
+use std::fmt;
+use std::sync::Arc;
+
+type Test = Arc<dyn Fn(&str) -> bool + Send + Sync>;
+type Rename = Arc<dyn Fn(&str) -> String + Send + Sync>;
+
+/// How the tensors in a checkpoint differ from a model's weights. One mapping serves for both
+/// [`save_with`](crate::Instance::save_with) and [`load_with`](crate::Instance::load_with).
+///
+/// Each method may be called several times, and adds to what it was given before.
+///
+/// ```
+/// # use tensorweld_runtime::Mapping;
+/// let gpt2 = Mapping::new()
+///     .strip_prefix("transformer.")
+///     .rename(|name| name.replace("blocks.", "h."))
+///     .transpose(|name| name.ends_with("qkv.weight"))
+///     .ignore(|key| key.ends_with(".attn.bias"));
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Mapping {
+    filters: Vec<Test>,
+    renames: Vec<Rename>,
+    transposes: Vec<Test>,
+    prefixes: Vec<String>,
+    ignores: Vec<Test>,
+}
+
+impl Mapping {
+    /// Every weight, under its own name.
+    pub fn new() -> Mapping {
+        Mapping::default()
+    }
+
+    /// Covers only the weights whose names pass. Loading leaves the others as they are.
+    pub fn only(mut self, wanted: impl Fn(&str) -> bool + Send + Sync + 'static) -> Mapping {
+        self.filters.push(Arc::new(wanted));
+        self
+    }
+
+    /// Turns a weight's name in the model into its key in the file.
+    pub fn rename(mut self, key: impl Fn(&str) -> String + Send + Sync + 'static) -> Mapping {
+        self.renames.push(Arc::new(key));
+        self
+    }
+
+    /// The file holds the transposes of the matrices whose names in the model pass.
+    pub fn transpose(mut self, chosen: impl Fn(&str) -> bool + Send + Sync + 'static) -> Mapping {
+        self.transposes.push(Arc::new(chosen));
+        self
+    }
+
+    /// When loading, takes a wrapper's prefix, such as `module.`, off the keys that have it,
+    /// however such prefixes are nested.
+    pub fn strip_prefix(mut self, prefix: impl Into<String>) -> Mapping {
+        self.prefixes.extend(Some(prefix.into()).filter(|prefix| !prefix.is_empty()));
+        self
+    }
+
+    /// When loading, allows the file to hold further tensors whose keys, once stripped, pass.
+    pub fn ignore(mut self, extra: impl Fn(&str) -> bool + Send + Sync + 'static) -> Mapping {
+        self.ignores.push(Arc::new(extra));
+        self
+    }
+
+    pub(super) fn covers(&self, name: &str) -> bool {
+        self.filters.iter().all(|wanted| wanted(name))
+    }
+
+    pub(super) fn key(&self, name: &str) -> String {
+        self.renames.iter().fold(name.to_owned(), |name, rename| rename(&name))
+    }
+
+    pub(super) fn transposes(&self, name: &str) -> bool {
+        self.transposes.iter().any(|chosen| chosen(name))
+    }
+
+    pub(super) fn stripped<'k>(&self, mut key: &'k str) -> &'k str {
+        while let Some(rest) = self.prefixes.iter().find_map(|prefix| key.strip_prefix(prefix)) {
+            key = rest;
+        }
+        key
+    }
+
+    pub(super) fn ignores(&self, key: &str) -> bool {
+        self.ignores.iter().any(|extra| extra(key))
+    }
+}
+
+impl fmt::Debug for Mapping {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Mapping").field("prefixes", &self.prefixes).finish_non_exhaustive()
+    }
+}

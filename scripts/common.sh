@@ -1,0 +1,24 @@
+# Sourced by the other scripts: goes to the repository's root, and provides their tools.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+target=$(cargo metadata --no-deps --format-version 1 |
+    python3 -c 'import json, sys; print(json.load(sys.stdin)["target_directory"])')
+
+step() {
+    printf '\n== %s (at %d s)\n' "$1" "$SECONDS"
+}
+
+# Installs Python packages into an environment in the target directory.
+install() {
+    [ -x "$target/tools/bin/pip" ] || python3 -m venv "$target/tools"
+    "$target/tools/bin/pip" install --quiet --disable-pip-version-check "$@"
+}
+
+# Output of NVRTC 12.8 loads on the most drivers, and it knows every supported GPU.
+ensure_nvrtc() {
+    local find=(cargo run --quiet --package tensorweld-nvrtc --example find)
+    "${find[@]}" 2>/dev/null && return
+    [ -d "$target/nvrtc/nvidia" ] || install --target "$target/nvrtc" 'nvidia-cuda-nvrtc-cu12==12.8.*'
+    export CUDA_PATH="$target/nvrtc"
+    "${find[@]}"
+}
