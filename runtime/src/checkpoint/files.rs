@@ -35,7 +35,9 @@ pub(super) fn open(path: &Path) -> Result<Vec<Shard>, String> {
         let name = (file != path).then(|| file_name(&file));
         return Ok(vec![Shard::open(&file, name, None)?]);
     }
-    let shard = |(name, keys): (String, _)| Shard::open(&file.with_file_name(&name), Some(name), Some(keys));
+    let shard = |(name, keys): (String, _)| {
+        Shard::open(&file.with_file_name(&name), Some(name), Some(keys))
+    };
     read_index(&file)?.into_iter().map(shard).collect()
 }
 
@@ -44,14 +46,16 @@ pub(super) fn read(shards: &[Shard]) -> Result<Stored<'_>, String> {
     for shard in shards {
         let damaged = |error| about(&shard.name, diagnose(&shard.bytes, error));
         let (_, header) = SafeTensors::read_metadata(&shard.bytes).map_err(damaged)?;
-        stored.state_version = header.metadata().as_ref().and_then(|all| all.get(VERSION_KEY).cloned());
+        stored.state_version =
+            header.metadata().as_ref().and_then(|all| all.get(VERSION_KEY).cloned());
         let file = SafeTensors::deserialize(&shard.bytes).map_err(damaged)?;
         let Some(assigned) = &shard.assigned else {
             stored.tensors.extend(file.tensors());
             continue;
         };
         for key in assigned {
-            let absent = |_| about(&shard.name, format!("it lacks `{key}`, which the index assigns to it"));
+            let absent =
+                |_| about(&shard.name, format!("it lacks `{key}`, which the index assigns to it"));
             stored.tensors.insert(key.clone(), file.tensor(key).map_err(absent)?);
         }
     }
@@ -59,7 +63,11 @@ pub(super) fn read(shards: &[Shard]) -> Result<Stored<'_>, String> {
 }
 
 impl Shard {
-    fn open(path: &Path, name: Option<String>, assigned: Option<BTreeSet<String>>) -> Result<Shard, String> {
+    fn open(
+        path: &Path,
+        name: Option<String>,
+        assigned: Option<BTreeSet<String>>,
+    ) -> Result<Shard, String> {
         // SAFETY: the map is only read, and only during one load. Checkpoints are replaced by
         // renaming, which leaves a mapped file as it is.
         let map = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
@@ -76,11 +84,15 @@ fn choose_in(folder: &Path) -> Result<PathBuf, String> {
     }
     // The last three are never read, but `diagnose` says what to do about them.
     for suffix in [INDEX_SUFFIX, ".safetensors", ".bin", ".pt", ".gguf"] {
-        let found: Vec<&str> = names.iter().map(String::as_str).filter(|n| n.ends_with(suffix)).collect();
+        let found: Vec<&str> =
+            names.iter().map(String::as_str).filter(|n| n.ends_with(suffix)).collect();
         match found[..] {
             [] => {}
             [_, _, ..] if suffix.contains("safetensors") => {
-                return Err(format!("the folder holds {} and no index; name one", found.join(", ")));
+                return Err(format!(
+                    "the folder holds {} and no index; name one",
+                    found.join(", ")
+                ));
             }
             [first, ..] => return Ok(folder.join(first)),
         }
@@ -90,7 +102,9 @@ fn choose_in(folder: &Path) -> Result<PathBuf, String> {
 
 /// The keys of each shard.
 fn read_index(path: &Path) -> Result<BTreeMap<String, BTreeSet<String>>, String> {
-    let unreadable = |why: &dyn std::fmt::Display| format!("{} is not an index of shards: {why}", file_name(path));
+    let unreadable = |why: &dyn std::fmt::Display| {
+        format!("{} is not an index of shards: {why}", file_name(path))
+    };
     let text = fs::read_to_string(path).map_err(|error| unreadable(&error))?;
     let mut index: BTreeMap<String, serde_json::Value> =
         serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|e| unreadable(&e))?;
@@ -98,7 +112,10 @@ fn read_index(path: &Path) -> Result<BTreeMap<String, BTreeSet<String>>, String>
     let map: BTreeMap<String, String> = serde_json::from_value(map).map_err(|e| unreadable(&e))?;
     let mut shards: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
     for (key, shard) in map {
-        if !Path::new(&shard).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+        if !Path::new(&shard)
+            .components()
+            .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+        {
             return Err(unreadable(&format_args!("`{shard}` is outside its folder")));
         }
         shards.entry(shard).or_default().insert(key);
@@ -110,7 +127,9 @@ fn read_index(path: &Path) -> Result<BTreeMap<String, BTreeSet<String>>, String>
 fn diagnose(bytes: &[u8], error: safetensors::SafeTensorError) -> String {
     let advice = match bytes {
         [] => "it is empty",
-        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => return format!("it is damaged or cut short ({error})"),
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => {
+            return format!("it is damaged or cut short ({error})");
+        }
         [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
             "it is a PyTorch pickle, which can run code when it is read; use the model's \
              safetensors files, or convert it with `safetensors.torch.save_file`"

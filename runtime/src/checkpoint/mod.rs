@@ -51,7 +51,8 @@ impl Contents {
 
     fn members(self, schema: &Schema, mapping: &Mapping) -> Result<Vec<Member>, String> {
         let (states, mut members) = (self.states(schema), Vec::new());
-        let mut owners = BTreeMap::from([(METADATA_KEY.to_owned(), "the file's metadata".to_owned())]);
+        let mut owners =
+            BTreeMap::from([(METADATA_KEY.to_owned(), "the file's metadata".to_owned())]);
         for &state in &states {
             let spec = &schema.states[state];
             let covered: Vec<&str> = names(spec).filter(|name| mapping.covers(name)).collect();
@@ -60,13 +61,19 @@ impl Contents {
             keys.dedup();
             for key in &keys {
                 let owner = format!("`{name}`");
-                if let Some(other) = owners.insert(key.clone(), owner.clone()).filter(|o| *o != owner) {
-                    return Err(format!("the mapping gives {other} and {owner} the same key, `{key}`"));
+                if let Some(other) =
+                    owners.insert(key.clone(), owner.clone()).filter(|o| *o != owner)
+                {
+                    return Err(format!(
+                        "the mapping gives {other} and {owner} the same key, `{key}`"
+                    ));
                 }
             }
             let (mut shape, transposed) = (shape_of(&spec.tensor), mapping.transposes(name));
             if transposed && shape.len() != 2 {
-                return Err(format!("the mapping transposes `{name}`, but {shape:?} is not a matrix"));
+                return Err(format!(
+                    "the mapping transposes `{name}`, but {shape:?} is not a matrix"
+                ));
             } else if transposed {
                 shape.reverse();
             }

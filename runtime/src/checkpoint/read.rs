@@ -13,7 +13,12 @@ use crate::machine::Machine;
 /// The file's tensors by stripped key, each with its key as written.
 type Tensors<'a> = BTreeMap<String, (String, TensorView<'a>)>;
 
-pub(crate) fn load(machine: &mut Machine, path: &Path, contents: Contents, mapping: &Mapping) -> Result<()> {
+pub(crate) fn load(
+    machine: &mut Machine,
+    path: &Path,
+    contents: Contents,
+    mapping: &Mapping,
+) -> Result<()> {
     let failed = |why| failure("load", path, why);
     let schema = machine.schema.clone();
     let members = contents.members(&schema, mapping).map_err(failed)?;
@@ -24,7 +29,9 @@ pub(crate) fn load(machine: &mut Machine, path: &Path, contents: Contents, mappi
     // A weight that the mapping leaves out is no surprise in the file.
     let states = contents.states(&schema).into_iter().map(|state| &schema.states[state]);
     let known: Vec<String> = states.flat_map(super::names).map(|name| mapping.key(name)).collect();
-    let allowed = |key: &str| holds_more || mapping.ignores(key) || known.iter().any(|k| mapping.stripped(k) == key);
+    let allowed = |key: &str| {
+        holds_more || mapping.ignores(key) || known.iter().any(|k| mapping.stripped(k) == key)
+    };
     let sources = assign(tensors, &members, mapping, &allowed).map_err(failed)?;
 
     let states: Vec<usize> = members.iter().map(|member| member.state).collect();
@@ -38,9 +45,13 @@ pub(crate) fn load(machine: &mut Machine, path: &Path, contents: Contents, mappi
 /// Whether the file has other state beside the weights that are wanted from it.
 fn holds_more(version: Option<&str>, contents: Contents) -> Result<bool, String> {
     match (version, contents) {
-        (None, Contents::Everything) => Err("it was not written by `save_state`; `load` reads weights alone".to_owned()),
+        (None, Contents::Everything) => {
+            Err("it was not written by `save_state`; `load` reads weights alone".to_owned())
+        }
         (None | Some(VERSION), _) => Ok(version.is_some() && contents == Contents::Weights),
-        (Some(other), _) => Err(format!("its state has format version {other}, but this release reads {VERSION}")),
+        (Some(other), _) => {
+            Err(format!("its state has format version {other}, but this release reads {VERSION}"))
+        }
     }
 }
 
@@ -68,7 +79,9 @@ fn assign<'a>(
         };
         problems.extend(misfit(member, &key, &source));
         for (alias, _) in found.filter(|(_, other)| *other != source) {
-            problems.push(format!("not tied: `{key}` and `{alias}` are one tensor in the model but differ in the file"));
+            problems.push(format!(
+                "not tied: `{key}` and `{alias}` are one tensor in the model but differ in the file"
+            ));
         }
         sources.push(source);
     }
@@ -78,7 +91,9 @@ fn assign<'a>(
         let hint = nearest(&keys[0], &tensors).map(|key| format!(" (the file has `{key}`)"));
         problems.push(format!("missing: `{}` {shape:?}{}", keys[0], hint.unwrap_or_default()));
     }
-    problems.extend(tensors.values().map(|(key, tensor)| format!("unexpected: `{key}` {:?}", tensor.shape())));
+    problems.extend(
+        tensors.values().map(|(key, tensor)| format!("unexpected: `{key}` {:?}", tensor.shape())),
+    );
     if problems.is_empty() {
         Ok(sources)
     } else {

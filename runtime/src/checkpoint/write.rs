@@ -14,7 +14,12 @@ use crate::Result;
 use crate::input::byte_count;
 use crate::machine::Machine;
 
-pub(crate) fn save(machine: &mut Machine, path: &Path, contents: Contents, mapping: &Mapping) -> Result<()> {
+pub(crate) fn save(
+    machine: &mut Machine,
+    path: &Path,
+    contents: Contents,
+    mapping: &Mapping,
+) -> Result<()> {
     static SAVES: AtomicU64 = AtomicU64::new(0);
     machine.sync()?;
     let save = SAVES.fetch_add(1, Ordering::Relaxed);
@@ -25,7 +30,7 @@ pub(crate) fn save(machine: &mut Machine, path: &Path, contents: Contents, mappi
     let failed = |error| failure("save", path, error);
 
     let members = contents.members(&machine.schema, mapping);
- let mut members = members.map_err(|why| failure("save", path, why))?;
+    let mut members = members.map_err(|why| failure("save", path, why))?;
     // Widest first, so that every tensor is aligned.
     members.sort_by_key(|member| Reverse(member.dtype.size()));
     let mut write = || {

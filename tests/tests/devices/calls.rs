@@ -49,8 +49,15 @@ fn a_bad_label_changes_nothing(backend: Backend) {
         let mut labels = y.clone();
         labels[5] = label;
         // A GPU finds out later, and must not apply the good step that was queued meanwhile.
-        let error = model.learn(&x, &labels, 1e-2).and_then(|_| model.learn(&x, &y, 1e-2)?.item()).unwrap_err();
-        assert_mentions(error, ErrorKind::Index, &[&format!("{label} is out of range 0..5"), "models.rs:"]);
+        let error = model
+            .learn(&x, &labels, 1e-2)
+            .and_then(|_| model.learn(&x, &y, 1e-2)?.item())
+            .unwrap_err();
+        assert_mentions(
+            error,
+            ErrorKind::Index,
+            &[&format!("{label} is out of range 0..5"), "models.rs:"],
+        );
     }
     for model in [&mut model, &mut unharmed] {
         model.learn(&x, &y, 1e-2).unwrap();
@@ -60,7 +67,8 @@ fn a_bad_label_changes_nothing(backend: Backend) {
 
 fn results_are_never_overwritten(backend: Backend) {
     let (mut model, (x, _)) = (backend.build(mlp::Model::builder()), examples(3));
-    let results: Vec<_> = (0..8).map(|call| model.double(scaled(&x, call as f32)).unwrap()).collect();
+    let results: Vec<_> =
+        (0..8).map(|call| model.double(scaled(&x, call as f32)).unwrap()).collect();
     drop(model);
     for (call, result) in results.iter().enumerate() {
         assert_eq!(result.to_vec().unwrap(), scaled(&x, 2.0 * call as f32));
@@ -68,7 +76,8 @@ fn results_are_never_overwritten(backend: Backend) {
 }
 
 fn results_feed_other_calls_and_models(backend: Backend) {
-    let (mut models, (x, _)) = ([(); 2].map(|()| backend.build(mlp::Model::builder())), examples(50));
+    let (mut models, (x, _)) =
+        ([(); 2].map(|()| backend.build(mlp::Model::builder())), examples(50));
     let mut value = Array::new(&backend.device(), (&x, [50, INPUTS])).unwrap();
     for call in 0..12 {
         value = models[call / 3 % 2].double(&value).unwrap();
@@ -82,7 +91,10 @@ fn any_size_runs(backend: Backend) {
     for rows in (0..40).chain([30_000]).chain(0..40) {
         let (x, _) = examples(rows);
         let result = model.double(&x).unwrap();
-        assert_eq!((result.shape(), result.to_vec().unwrap()), (&[rows, INPUTS][..], scaled(&x, 2.0)));
+        assert_eq!(
+            (result.shape(), result.to_vec().unwrap()),
+            (&[rows, INPUTS][..], scaled(&x, 2.0))
+        );
     }
     // The arena moves as it grows, under the graphs of the smaller sizes.
     let (x, _) = examples(300);
@@ -99,7 +111,8 @@ fn steady_calls_allocate_nothing(backend: Backend) {
 
 fn forks_serve_from_threads(backend: Backend) {
     let (mut model, (x, y)) = (backend.build(mlp::Model::builder()), examples(9));
-    let alone: Vec<_> = (1..=4).map(|rows| model.logits(&x[..rows * INPUTS]).unwrap().to_vec().unwrap()).collect();
+    let alone: Vec<_> =
+        (1..=4).map(|rows| model.logits(&x[..rows * INPUTS]).unwrap().to_vec().unwrap()).collect();
     let forks: Vec<_> = alone.iter().map(|_| model.fork().unwrap()).collect();
     assert_mentions(model.learn(&x, &y, 1e-2).unwrap_err(), ErrorKind::Shared, &["fork"]);
     thread::scope(|scope| {
@@ -122,7 +135,10 @@ fn each_launch_is_profiled(backend: Backend) {
     assert_eq!(model.logits(&x).unwrap().to_vec().unwrap(), wanted);
     let launches = model.finish_profile();
     assert_eq!(Some(launches.len()), model.kernel_count("logits"));
-    assert_eq!(launches.iter().map(|launch| launch.flops).sum::<i64>(), 2 * 10 * (12 * 40 + 40 * 5));
+    assert_eq!(
+        launches.iter().map(|launch| launch.flops).sum::<i64>(),
+        2 * 10 * (12 * 40 + 40 * 5)
+    );
     assert!(launches.iter().all(|launch| !launch.sites.is_empty()));
 }
 
@@ -135,7 +151,8 @@ fn an_array_on_another_device_is_refused(backend: Backend) {
 /// Together they are several times the size of the pinned memory that they pass through.
 fn queued_calls_keep_their_inputs(backend: Backend) {
     let (mut model, (x, _)) = (backend.build(mlp::Model::builder()), examples(5000));
-    let results: Vec<_> = (0..20).map(|call| model.double(scaled(&x, call as f32)).unwrap()).collect();
+    let results: Vec<_> =
+        (0..20).map(|call| model.double(scaled(&x, call as f32)).unwrap()).collect();
     for (call, result) in results.iter().enumerate() {
         assert!(result.to_vec().unwrap() == scaled(&x, 2.0 * call as f32));
     }

@@ -75,7 +75,10 @@ struct Scene {
 
 impl Scene {
     fn new() -> Scene {
-        Scene { folder: tempfile::tempdir().unwrap(), model: tied::Model::new(&Device::cpu()).unwrap() }
+        Scene {
+            folder: tempfile::tempdir().unwrap(),
+            model: tied::Model::new(&Device::cpu()).unwrap(),
+        }
     }
 
     fn file(&self, name: &str, bytes: impl AsRef<[u8]>) -> PathBuf {
@@ -90,7 +93,8 @@ impl Scene {
 
     #[track_caller]
     fn loads(&self, path: &Path, mapping: &Mapping) -> tied::Model {
-        let mut model = tied::Model::builder().checkpoint_with(path, mapping).build(&Device::cpu()).unwrap();
+        let mut model =
+            tied::Model::builder().checkpoint_with(path, mapping).build(&Device::cpu()).unwrap();
         assert_eq!(model.get::<f32>("head").unwrap().to_vec().unwrap(), TABLE);
         assert_eq!(model.get::<f32>("bias").unwrap().to_vec().unwrap(), BIAS);
         model
@@ -109,10 +113,12 @@ impl Scene {
 fn tied_weights_load_under_either_name_or_both() {
     let (mut scene, plain) = (Scene::new(), Mapping::new());
     for names in [&["table"][..], &["head"], &["table", "head"]] {
-        let entries: Vec<Entry> = names.iter().map(|name| table(name)).chain([bias("bias")]).collect();
+        let entries: Vec<Entry> =
+            names.iter().map(|name| table(name)).chain([bias("bias")]).collect();
         scene.loads(&scene.checkpoint(&entries), &plain);
     }
-    let path = scene.checkpoint(&[table("table"), floats("head", &[2, 3], &[0.0; 6]), bias("bias")]);
+    let path =
+        scene.checkpoint(&[table("table"), floats("head", &[2, 3], &[0.0; 6]), bias("bias")]);
     scene.refuses(&path, &plain, &["not tied: `table` and `head`"]);
 }
 
@@ -122,11 +128,19 @@ fn nested_prefixes_are_stripped_unless_keys_then_collide() {
     let mapping = Mapping::new().strip_prefix("module.").strip_prefix("_orig_mod.");
     let path = scene.checkpoint(&[table("_orig_mod.module.table"), bias("module._orig_mod.bias")]);
     scene.loads(&path, &mapping);
-    scene.refuses(&path, &Mapping::new(), &["missing: `table` [2, 3] (the file has `_orig_mod.module.table`)"]);
+    scene.refuses(
+        &path,
+        &Mapping::new(),
+        &["missing: `table` [2, 3] (the file has `_orig_mod.module.table`)"],
+    );
 
     let path = scene.checkpoint(&[table("table"), bias("module.bias"), bias("bias")]);
     scene.refuses(&path, &mapping, &["ambiguous: `bias` and `module.bias`"]);
-    scene.refuses(&path, &Mapping::new().rename(|_| "all".into()), &["`table` and `bias` the same key"]);
+    scene.refuses(
+        &path,
+        &Mapping::new().rename(|_| "all".into()),
+        &["`table` and `bias` the same key"],
+    );
 }
 
 #[test]
@@ -149,7 +163,9 @@ fn a_misfit_lists_everything_and_changes_nothing() {
 #[test]
 fn floating_types_convert_by_value() {
     let mut scene = Scene::new();
-    let converted = |dtype, convert: fn(f32) -> Vec<u8>| ("table", dtype, &[2, 3][..], TABLE.map(convert).concat());
+    let converted = |dtype, convert: fn(f32) -> Vec<u8>| {
+        ("table", dtype, &[2, 3][..], TABLE.map(convert).concat())
+    };
     for entry in [
         converted("F64", |x| f64::from(x).to_le_bytes().into()),
         converted("F16", |x| f16::from_f32(x).to_le_bytes().into()),
@@ -174,7 +190,8 @@ fn shards_are_read_as_their_index_assigns() {
     scene.refuses(&folder, &plain, &["one.safetensors, stray.safetensors and no index"]);
 
     let index = |shard| json!({ "metadata": {}, "weight_map": { "table": "one.safetensors", "bias": shard } });
-    let path = scene.file("model.safetensors.index.json", format!("\u{feff}{}\r\n", index("two.safetensors")));
+    let path = scene
+        .file("model.safetensors.index.json", format!("\u{feff}{}\r\n", index("two.safetensors")));
     scene.refuses(&folder, &plain, &["two.safetensors: "]);
     scene.file("two.safetensors", encode(&[bias("other")]));
     scene.refuses(&folder, &plain, &["two.safetensors: it lacks `bias`"]);
@@ -221,7 +238,8 @@ fn a_mutated_file_loads_or_changes_nothing() {
                 _ => bytes.truncate(at.max(whole.len() - 9)),
             }
         }
-        let (path, before) = (scene.file("mutated", bytes), format!("{:?}", snapshot(&mut scene.model)));
+        let (path, before) =
+            (scene.file("mutated", bytes), format!("{:?}", snapshot(&mut scene.model)));
         if scene.model.load(&path).is_err() {
             assert_eq!(format!("{:?}", snapshot(&mut scene.model)), before);
             refused += 1;
@@ -233,8 +251,10 @@ fn a_mutated_file_loads_or_changes_nothing() {
 #[test]
 fn one_mapping_saves_and_loads() {
     let mut scene = Scene::new();
-    let mut model = scene.loads(&scene.checkpoint(&[table("table"), bias("bias")]), &Mapping::new());
-    let mapping = Mapping::new().rename(|name| format!("net.{name}")).transpose(|name| name == "table");
+    let mut model =
+        scene.loads(&scene.checkpoint(&[table("table"), bias("bias")]), &Mapping::new());
+    let mapping =
+        Mapping::new().rename(|name| format!("net.{name}")).transpose(|name| name == "table");
     let path = scene.folder.path().join("saved.safetensors");
     model.save_with(&path, &mapping).unwrap();
     scene.loads(&path, &mapping);
@@ -295,5 +315,9 @@ fn state_of_format_1_resumes() {
     assert_eq!(scene.model.draw().unwrap().to_vec().unwrap(), third);
 
     let weights = scene.checkpoint(&[table("table"), bias("bias")]);
-    assert_mentions(scene.model.load_state(weights).unwrap_err(), ErrorKind::Checkpoint, &["save_state"]);
+    assert_mentions(
+        scene.model.load_state(weights).unwrap_err(),
+        ErrorKind::Checkpoint,
+        &["save_state"],
+    );
 }

@@ -11,8 +11,14 @@ const THREADS: u32 = 64;
 
 /// Each kernel's body, and what the emulator must say of it.
 const KERNELS: &[(&str, &str)] = &[
-    ("s[t] = t; __syncthreads(); out[t] = __shfl_xor_sync(~0u, s[t ^ 32], 1);", "[33.0, 32.0, 35.0"),
-    ("s[t] = t; __syncwarp(); out[t] = s[t ^ 1] + __popc(__ballot_sync(~0u, t % 4));", "[25.0, 24.0"),
+    (
+        "s[t] = t; __syncthreads(); out[t] = __shfl_xor_sync(~0u, s[t ^ 32], 1);",
+        "[33.0, 32.0, 35.0",
+    ),
+    (
+        "s[t] = t; __syncwarp(); out[t] = s[t ^ 1] + __popc(__ballot_sync(~0u, t % 4));",
+        "[25.0, 24.0",
+    ),
     ("out[t] = s[t];", "[NaN, NaN"),
     ("out[t] = ((float*)ptx::dynamic_shared())[t];", "[NaN, NaN"),
     ("if (t) out[t] = 1;", "[NaN, 1.0"),
@@ -25,19 +31,33 @@ const KERNELS: &[(&str, &str)] = &[
     ("s[t] = t; __syncwarp(); out[t] = s[t ^ 32];", "race"),
     ("s[t] = t; __syncthreads(); out[t] = s[0]; s[t] = 0;", "race"),
     ("if (t % 2) __syncwarp(); __syncthreads();", "deadlock"),
-    ("out[t] = t; __syncthreads(); COPY; ptx::wait_copies<0>(); __syncthreads(); out[t] = s[t];", "[0.0, 1.0, 0.0, 0.0, 4.0"),
-    ("out[t] = t; __syncthreads(); COPY; ptx::wait_copies<1>(); __syncthreads(); out[t] = s[t];", "[NaN, NaN"),
-    ("out[t] = ptx::f16_to_float(ptx::pack_f16(t ? t * 40000.f : 1.5e-7f, 0));", "[1.7881393e-7, 40000.0, inf"),
+    (
+        "out[t] = t; __syncthreads(); COPY; ptx::wait_copies<0>(); __syncthreads(); out[t] = s[t];",
+        "[0.0, 1.0, 0.0, 0.0, 4.0",
+    ),
+    (
+        "out[t] = t; __syncthreads(); COPY; ptx::wait_copies<1>(); __syncthreads(); out[t] = s[t];",
+        "[NaN, NaN",
+    ),
+    (
+        "out[t] = ptx::f16_to_float(ptx::pack_f16(t ? t * 40000.f : 1.5e-7f, 0));",
+        "[1.7881393e-7, 40000.0, inf",
+    ),
 ];
 
 static MODEL: LazyLock<(Schema, Program)> = LazyLock::new(|| {
-    let out = TensorSpec { name: "out".into(), dtype: DType::F32, shape: vec![i64::from(THREADS).into()] };
+    let out = TensorSpec {
+        name: "out".into(),
+        dtype: DType::F32,
+        shape: vec![i64::from(THREADS).into()],
+    };
     let routine = |steps| Routine { steps, arena_bytes: Expr::ZERO, reads: vec![], writes: vec![] };
     let mut source = "struct Args { float* out; };\n\
         #define COPY if (t % 4 == 0) ptx::copy_async(s + t, out + t, 8); ptx::commit_copies()\n"
         .to_owned();
     let mut schema = Schema::default();
-    let mut plan = Plan { derived: vec![], inits: vec![], refresh: routine(vec![]), entries: vec![] };
+    let mut plan =
+        Plan { derived: vec![], inits: vec![], refresh: routine(vec![]), entries: vec![] };
     for (number, (body, _)) in KERNELS.iter().enumerate() {
         let name = format!("kernel{number}");
         source += &format!(
@@ -55,7 +75,12 @@ static MODEL: LazyLock<(Schema, Program)> = LazyLock::new(|| {
             arguments: vec![Argument::Pointer(Location::Output(0))],
             cost: Cost { bytes: Expr::ZERO, flops: Expr::ZERO, sites: vec![] },
         }]));
-        schema.entries.push(Signature { name, inputs: vec![], outputs: vec![out.clone()], requirements: vec![] });
+        schema.entries.push(Signature {
+            name,
+            inputs: vec![],
+            outputs: vec![out.clone()],
+            requirements: vec![],
+        });
     }
     let json = serde_json::to_string(&schema).unwrap().leak();
     (schema, Program { schema: json, portable: cuda_code(&plan, vec![source]), ..Program::EMPTY })
@@ -66,10 +91,11 @@ static MODEL: LazyLock<(Schema, Program)> = LazyLock::new(|| {
 fn planted_faults_are_found() {
     let (schema, program) = &*MODEL;
     for (entry, (body, wanted)) in KERNELS.iter().enumerate() {
-        let outcome = match Backend::Emulated.build(Recorded::builder(program)).call(schema, entry, &[]) {
-            Ok(results) => format!("{:?}", results[0].elements),
-            Err(error) => error.to_string(),
-        };
+        let outcome =
+            match Backend::Emulated.build(Recorded::builder(program)).call(schema, entry, &[]) {
+                Ok(results) => format!("{:?}", results[0].elements),
+                Err(error) => error.to_string(),
+            };
         assert!(outcome.contains(wanted), "`{body}` gave: {outcome}");
     }
 }

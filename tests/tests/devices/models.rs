@@ -31,7 +31,13 @@ pub mod mlp {
     }
 
     #[train]
-    fn learn(net: &Net, optimizer: &AdamW, x: Tensor![f32; B, 12], y: Tensor![i64; B], lr: Tensor![f32]) -> Tensor {
+    fn learn(
+        net: &Net,
+        optimizer: &AdamW,
+        x: Tensor![f32; B, 12],
+        y: Tensor![i64; B],
+        lr: Tensor![f32],
+    ) -> Tensor {
         let loss = net.out.forward(net.hidden.forward(x).gelu().dropout(0.25)).cross_entropy(y);
         optimizer.step(loss.backward().clip_norm(1.0), lr);
         loss
@@ -62,13 +68,26 @@ macro_rules! gpt {
 
             #[init]
             fn init() -> (Gpt, AdamW) {
-                let gpt = Gpt::new(Config { vocab: 37, context: 48, layers: 1, heads: 2, width: 64, dropout: 0.1 });
+                let gpt = Gpt::new(Config {
+                    vocab: 37,
+                    context: 48,
+                    layers: 1,
+                    heads: 2,
+                    width: 64,
+            dropout: 0.1,
+                });
                 let optimizer = AdamW::new(gpt.params());
                 (gpt, optimizer)
             }
 
             #[train]
-            fn learn(gpt: &Gpt, optimizer: &AdamW, ids: Tensor![i64; B, T], targets: Tensor![i64; B, T], lr: Tensor![f32]) -> Tensor {
+            fn learn(
+                gpt: &Gpt,
+                optimizer: &AdamW,
+                ids: Tensor![i64; B, T],
+                targets: Tensor![i64; B, T],
+                lr: Tensor![f32],
+            ) -> Tensor {
                 let loss = gpt.loss(ids, targets);
                 optimizer.step(loss.backward().clip_norm(1.0), lr);
                 loss
@@ -90,7 +109,8 @@ pub fn examples(rows: usize) -> (Vec<f32>, Vec<i64>) {
 
 /// Every floating-point tensor of the weights and other state.
 pub fn snapshot<M>(model: &mut Instance<M>) -> BTreeMap<String, Vec<f32>> {
-    let names: Vec<String> = model.names().filter(|name| !name.ends_with("steps")).map(str::to_owned).collect();
+    let names: Vec<String> =
+        model.names().filter(|name| !name.ends_with("steps")).map(str::to_owned).collect();
     let read = |name: String| (name.clone(), model.get::<f32>(&name).unwrap().to_vec().unwrap());
     names.into_iter().map(read).collect()
 }

@@ -15,7 +15,11 @@ on_each_device!(
     a_resumed_run_is_bit_equal,
     loading_weights_refreshes_their_narrow_copies,
 );
-on_each_cuda_device!(f32_matches_the_cpu, bf16_matches_the_cpu, replay_is_bit_equal_to_plain_launches);
+on_each_cuda_device!(
+    f32_matches_the_cpu,
+    bf16_matches_the_cpu,
+    replay_is_bit_equal_to_plain_launches
+);
 
 /// The loss of each step, and the state after the last.
 type History = (Vec<f32>, BTreeMap<String, Vec<f32>>);
@@ -39,7 +43,8 @@ const SHAPES: [[usize; 2]; 4] = [[2, 20], [2, 20], [3, 7], [2, 20]];
 
 fn a_network_learns(backend: Backend) {
     let (mut model, (x, y)) = (backend.build(mlp::Model::builder()), examples(32));
-    let losses: Vec<f32> = (0..30).map(|_| model.learn(&x, &y, 3e-2).unwrap().item().unwrap()).collect();
+    let losses: Vec<f32> =
+        (0..30).map(|_| model.learn(&x, &y, 3e-2).unwrap().item().unwrap()).collect();
     assert!(losses[0] > 1.4 && losses[29] < 0.2, "{losses:?}");
     let steps = model.names().find(|name| name.ends_with("steps")).unwrap().to_owned();
     assert_eq!(model.get::<i64>(&steps).unwrap().item().unwrap(), 30);
@@ -49,27 +54,38 @@ fn a_network_learns(backend: Backend) {
 fn assert_same_gradients(got: &History, wanted: &History, tolerance: f32) {
     assert_close("losses", &got.0, &wanted.0, tolerance / 10.0);
     for (name, wanted) in &wanted.1 {
-        assert_close(name, &got.1[name], wanted, if name.ends_with("square") { 2.0 * tolerance } else { tolerance });
+        assert_close(
+            name,
+            &got.1[name],
+            wanted,
+            if name.ends_with("square") { 2.0 * tolerance } else { tolerance },
+        );
     }
 }
 
 fn f32_matches_the_cpu(backend: Backend) {
-    let history = |backend: Backend| train!(backend.build(gpt_f32::Model::builder()), [[3, 48], [1, 5]], 0.0);
+    let history =
+        |backend: Backend| train!(backend.build(gpt_f32::Model::builder()), [[3, 48], [1, 5]], 0.0);
     assert_same_gradients(&history(backend), &history(Backend::Cpu), 1e-4);
 }
 
 fn bf16_matches_the_cpu(backend: Backend) {
-    let history = |backend: Backend| train!(backend.build(gpt_bf16::Model::builder()), [[3, 48], [1, 5]], 0.0);
+    let history = |backend: Backend| {
+        train!(backend.build(gpt_bf16::Model::builder()), [[3, 48], [1, 5]], 0.0)
+    };
     assert_same_gradients(&history(backend), &history(Backend::Cpu), 5e-2);
 }
 
 fn replay_is_bit_equal_to_plain_launches(backend: Backend) {
-    let history = |plain| train!(backend.build(gpt_bf16::Model::builder().plain_launches(plain)), SHAPES, 1e-2);
+    let history = |plain| {
+        train!(backend.build(gpt_bf16::Model::builder().plain_launches(plain)), SHAPES, 1e-2)
+    };
     assert!(history(false) == history(true));
 }
 
 fn one_seed_gives_the_same_bits(backend: Backend) {
-    let history = |seed| train!(backend.build(gpt_bf16::Model::builder().seed(seed)), [[2, 9]; 2], 1e-2);
+    let history =
+        |seed| train!(backend.build(gpt_bf16::Model::builder().seed(seed)), [[2, 9]; 2], 1e-2);
     let first = history(1);
     assert!(first == history(1));
     assert_ne!(first.0, history(2).0);
@@ -77,7 +93,13 @@ fn one_seed_gives_the_same_bits(backend: Backend) {
 
 #[test]
 fn the_number_of_threads_changes_no_bit() {
-    let history = |threads| train!(gpt_f32::Model::new(&Device::cpu_with_threads(threads)).unwrap(), [[8, 48], [5, 31]], 1e-2);
+    let history = |threads| {
+        train!(
+            gpt_f32::Model::new(&Device::cpu_with_threads(threads)).unwrap(),
+            [[8, 48], [5, 31]],
+            1e-2
+        )
+    };
     let alone = history(1);
     assert!([2, 3, 7].into_iter().all(|threads| history(threads) == alone));
 }
@@ -88,7 +110,8 @@ fn each_step_sees_its_learning_rate(backend: Backend) {
     for lr in [1e-2, 1e-2, 0.0, 1e-4, 0.0, 1e-2] {
         model.learn(&x, &y, lr).unwrap();
         let updated = model.get::<f32>("out.weight").unwrap().to_vec().unwrap();
-        let moved = updated.iter().zip(&weights).map(|(new, old)| (new - old).abs()).fold(0.0, f32::max);
+        let moved =
+            updated.iter().zip(&weights).map(|(new, old)| (new - old).abs()).fold(0.0, f32::max);
         assert!((0.5 * lr..=1.5 * lr).contains(&moved), "a rate of {lr} moved a weight by {moved}");
         weights = updated;
     }
