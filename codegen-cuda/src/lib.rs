@@ -26,7 +26,7 @@ use tensorweld_ir::schedule::schedule;
 
 use piece::Piece;
 use target::Gpu;
-pub use tiles::{HopperTile, Problem};
+pub use tiles::HopperTile;
 pub use tuning::Tuning;
 
 /// A family of GPUs that run the same source.

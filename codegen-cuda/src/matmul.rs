@@ -41,12 +41,8 @@ impl Operand<'_> {
 fn tile(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Tile {
     let is_mappable =
         Operand::pair(matmul).iter().all(|side| side.batch_stride(matmul.product.batch).is_some());
-    let problem = Problem::of(&matmul.product);
-    let may_use_hopper = is_mappable && tiles::has_hopper_kernel(&matmul.product, gpu.tier);
-    match gpu.tuning.tile {
-        Some(tile) if may_use_hopper => Tile::Hopper(tile),
-        _ => tiles::choose(&problem, matmul.product.splits, epilogue, may_use_hopper),
-    }
+    let hopper = if is_mappable { tiles::hopper_tiles(&matmul.product, gpu) } else { Vec::new() };
+    tiles::choose(&Problem::of(&matmul.product), matmul.product.splits, epilogue, &hopper).1
 }
 
 /// How many strips the product's column sums have.

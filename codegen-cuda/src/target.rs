@@ -27,7 +27,7 @@ impl Target for Gpu<'_> {
     }
 
     fn matmul_splits(&self, product: &Product) -> i64 {
-        self.tuning.splits.unwrap_or_else(|| tiles::splits(product, self.tier))
+        self.tuning.splits.unwrap_or_else(|| tiles::splits(product, *self))
     }
 
     fn reduction_splits(&self, outputs: i64, length: i64, across: bool) -> i64 {

@@ -4,7 +4,7 @@ use tensorweld_ir::DType;
 use tensorweld_ir::kernel::Product;
 
 use crate::Tier;
-use crate::target::PROCESSORS;
+use crate::target::{Gpu, PROCESSORS};
 
 /// A product's sizes at their bounds.
 #[derive(Clone, Copy, Debug)]
@@ -165,32 +165,37 @@ impl HopperTile {
     }
 }
 
-pub fn has_hopper_kernel(product: &Product, tier: Tier) -> bool {
-    tier == Tier::Sm90a && product.dtype.size() == 2
+/// The sm_90a tiles that may do this product.
+pub fn hopper_tiles(product: &Product, gpu: Gpu) -> Vec<HopperTile> {
+    match gpu.tuning.tile {
+        _ if gpu.tier != Tier::Sm90a || product.dtype.size() != 2 => Vec::new(),
+        Some(tile) => vec![tile],
+        None => HopperTile::all(),
+    }
 }
 
-fn best(problem: &Problem, splits: i64, epilogue: Epilogue, may_use_hopper: bool) -> (f64, Tile) {
-    let portable =
-        PORTABLE.map(|tile| (tile.cycles(problem, splits, epilogue), Tile::Portable(tile)));
-    let hopper = HopperTile::all().into_iter().filter(|_| may_use_hopper);
-    let hopper = hopper.map(|tile| (tile.cycles(problem, splits, epilogue), Tile::Hopper(tile)));
-    hopper.chain(portable).fold(portable[0], |best, own| if own.0 < best.0 { own } else { best })
-}
-
-pub fn choose(problem: &Problem, splits: i64, epilogue: Epilogue, may_use_hopper: bool) -> Tile {
-    best(problem, splits, epilogue, may_use_hopper).1
+/// The fastest of the portable tiles and these, and its cycles. A lone one is there to be measured.
+pub fn choose(problem: &Problem, splits: i64, epilogue: Epilogue, hopper: &[HopperTile]) -> (f64, Tile) {
+    let timed = |tile: Tile| match tile {
+        Tile::Portable(own) => (own.cycles(problem, splits, epilogue), tile),
+        Tile::Hopper(own) => (own.cycles(problem, splits, epilogue), tile),
+    };
+    let first = match hopper {
+        &[only] => return timed(Tile::Hopper(only)),
+        _ => timed(Tile::Portable(PORTABLE[0])),
+    };
+    let all = PORTABLE.into_iter().map(Tile::Portable).chain(hopper.iter().copied().map(Tile::Hopper));
+    all.map(timed).fold(first, |best, own| if own.0 < best.0 { own } else { best })
 }
 
 /// Into how many partial products to cut k. They cost a trip through memory and a launch.
-pub fn splits(product: &Product, tier: Tier) -> i64 {
-    let (problem, may_use_hopper) = (Problem::of(product), has_hopper_kernel(product, tier));
+pub fn splits(product: &Product, gpu: Gpu) -> i64 {
+    let (problem, hopper) = (Problem::of(product), hopper_tiles(product, gpu));
     let cycles = |splits: i64| match splits {
-        1 => best(&problem, 1, Epilogue::PLAIN, may_use_hopper).0,
+        1 => choose(&problem, 1, Epilogue::PLAIN, &hopper).0,
         _ => {
             let partial_bytes = (4 * splits * problem.batch * problem.m * problem.n) as f64;
-            best(&problem, splits, Epilogue::PARTIAL, may_use_hopper).0
-                + LAUNCH
-                + partial_bytes / MEMORY_RATE
+            choose(&problem, splits, Epilogue::PARTIAL, &hopper).0 + LAUNCH + partial_bytes / MEMORY_RATE
         }
     };
     let choices = (1..=(problem.k / 256).clamp(1, 44)).map(|splits| (cycles(splits), splits));

@@ -211,7 +211,10 @@ impl Groups {
     /// Moves the members of `other`, which `host` reads, into `host` if one kernel can do both.
     fn merge(&mut self, graph: &Graph, other: GroupId, host: GroupId) {
         let Some(space) = self.all[host].space.joined(self.all[other].space) else { return };
-        if !self.all[host].members.iter().all(|&id| self.is_at_hand(graph, id, other, space))
+        // A reduction cannot be recomputed, so its other users must not be made to wait.
+        let is_later = |&group: &GroupId| group != other && self.all[group].level >= self.all[other].level;
+        if (self.all[other].space.kind != Kind::Map && self.all[host].producers.iter().any(is_later))
+            || !self.all[host].members.iter().all(|&id| self.is_at_hand(graph, id, other, space))
             || self.feeds(other, host, true)
         {
             return;

@@ -1,0 +1,44 @@
+//! A line of the sweep: a subject, then `name=value` settings.
+
+use std::collections::BTreeMap;
+
+use tensorweld_codegen_cuda::{HopperTile, Tier, Tuning};
+
+use crate::Result;
+
+pub struct Job {
+    pub line: String,
+    pub subject: String,
+    /// Its constants also hold the subject's sizes.
+    pub tuning: Tuning,
+}
+
+impl Job {
+    pub fn parse(line: &str) -> Result<Job> {
+        let mut words = line.split_whitespace();
+        let subject = words.next().unwrap_or_default().to_owned();
+        let (mut tile, mut constants) = (None, BTreeMap::new());
+        for word in words {
+            let misfit = || format!("`{word}` in `{line}` is not a setting");
+            let (name, value) = word.split_once('=').ok_or_else(misfit)?;
+            let numbers = value.split('x').map(|number| number.parse().map_err(|_| misfit()));
+            match (name, &numbers.collect::<std::result::Result<Vec<i64>, _>>()?[..]) {
+                ("tile", &[m, n, teams, team_groups, cluster_m, cluster_n]) => {
+                    tile = Some(HopperTile { m, n, teams, team_groups, cluster_m, cluster_n });
+                }
+                (_, &[number]) if name != "tile" => drop(constants.insert(name.to_owned(), number)),
+                _ => return Err(misfit().into()),
+            }
+        }
+        let splits = constants.remove("splits");
+        Ok(Job { line: line.to_owned(), subject, tuning: Tuning { tile, splits, constants } })
+    }
+
+    pub fn get(&self, name: &str, default: i64) -> i64 {
+        self.tuning.constants.get(name).copied().unwrap_or(default)
+    }
+
+    pub fn tier(&self) -> Tier {
+        if self.get("portable", 0) == 1 { Tier::Portable } else { Tier::Sm90a }
+    }
+}

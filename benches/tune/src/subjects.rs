@@ -1,0 +1,143 @@
+//! What can be timed. Each subject keeps its data as state, so its entry points take no arguments:
+//! `step` does the work, and `digest` sums up what it left, for comparing variants.
+
+use tensorweld::__private::named_slots;
+use tensorweld::models::gpt::{Config, Gpt};
+use tensorweld::nn::Linear;
+use tensorweld::optim::AdamW;
+use tensorweld::prelude::*;
+use tensorweld_ir::{Module, Precision, Recording};
+
+use crate::Result;
+use crate::job::Job;
+
+/// A subject's step, and the tensors that it changes.
+type Step = (Box<dyn Fn()>, Vec<Buffer>);
+
+pub fn record(job: &Job) -> Result<Module> {
+    let precision = match &*job.subject {
+        "gpt" => Precision::Bf16,
+        "mlp" => Precision::Tf32,
+        _ => Precision::F32,
+    };
+    let mut state = Setup { recording: Recording::begin(precision), slots: Vec::new() };
+    let (step, results) = match &*job.subject {
+        "product" => product(job, &mut state),
+        "attention" => attention(job, &mut state),
+        "gpt" => gpt(job, &mut state),
+        "mlp" => mlp(job, &mut state),
+        "mixer" => mixer(job, &mut state),
+        other => return Err(format!("`{other}` is not a subject").into()),
+    };
+    let Setup { mut recording, slots } = state;
+    recording.name_state(vec![slots]);
+    recording.begin_entry("step", true);
+    step();
+    recording.end_entry(&[]);
+    recording.begin_entry("digest", false);
+    let digests = results.iter().map(|result| {
+        let values = result.get().to_dtype(DType::F32).reshape(-1);
+        (values.abs() * (Tensor::arange(values.size(0)) % 13 + 1).to_dtype(DType::F32)).mean_all() / 7.0
+    });
+    recording.end_entry(&[Tensor::stack(digests, 0)]);
+    Ok(recording.finish(vec![job.subject.clone()]).map_err(|mistakes| format!("{mistakes:?}"))?)
+}
+
+struct Setup {
+    recording: Recording,
+    slots: Vec<(String, tensorweld_ir::Slot)>,
+}
+
+impl Setup {
+    fn keep<T: State>(&mut self, value: T) -> T {
+        self.slots.extend(named_slots(1, &format!("s{}", self.slots.len()), &value));
+        value
+    }
+
+    fn normal(&mut self, dtype: DType, shape: impl Into<Shape>) -> Buffer {
+        self.keep(Buffer::new(Tensor::randn(shape).to_dtype(dtype)))
+    }
+}
+
+/// `transposed` has a bit for each operand whose k is not its last axis.
+fn product(job: &Job, state: &mut Setup) -> Step {
+    let [m, n, k] = ["m", "n", "k"].map(|name| job.get(name, 4096));
+    let flipped = [2, 1].map(|bit| job.get("transposed", 0) & bit != 0);
+    let a = state.normal(DType::BF16, if flipped[0] { (k, m) } else { (m, k) });
+    let b = state.normal(DType::BF16, if flipped[1] { (k, n) } else { (n, k) });
+    let result = state.normal(DType::BF16, (m, n));
+    let step = move || {
+        let a = if flipped[0] { a.get().t() } else { a.get() };
+        result.set(a.matmul(if flipped[1] { b.get() } else { b.get().t() }));
+    };
+    (Box::new(step), vec![result])
+}
+
+fn attention(job: &Job, state: &mut Setup) -> Step {
+    let shape = (job.get("batch", 16), job.get("length", 1024), job.get("heads", 12), job.get("width", 64));
+    let [q, k, v, upstream, results @ ..] = [(); 8].map(|()| state.normal(DType::BF16, shape));
+    let is_causal = job.get("causal", 1) == 1;
+    let step = move || {
+        let [q, k, v, upstream] = [q, k, v, upstream].map(|tensor| tensor.get().transpose(1, 2));
+        let out = if is_causal { q.causal_attention(k, v) } else { q.attention(k, v) };
+        let (dq, dk, dv) = grad((out * upstream).sum_all(), (q, k, v));
+        for (result, value) in results.iter().zip([out, dq, dk, dv]) {
+            result.set(value.transpose(1, 2));
+        }
+    };
+    (Box::new(step), results.into())
+}
+
+fn gpt(job: &Job, state: &mut Setup) -> Step {
+    let size = |name, default| job.get(name, default) as usize;
+    let (vocab, context, width) = (size("vocab", 50304), size("length", 1024), size("width", 768));
+    let dropout = job.get("dropout_percent", 0) as f64 / 100.0;
+    let config = Config { vocab, context, layers: size("layers", 12), heads: width / 64, width, dropout };
+    let net = state.keep(Gpt::new(config));
+    let optimizer = state.keep(AdamW::new(net.params()));
+    let [ids, targets] = [(); 2].map(|()| {
+        let tokens = Tensor::rand((size("batch", 16), context)) * vocab as f64;
+        state.keep(Buffer::new(tokens.to_dtype(DType::I64).minimum(vocab as i64 - 1)))
+    });
+    let result = state.normal(DType::F32, ());
+    let step = move || {
+        let loss = net.loss(ids.get(), targets.get());
+        optimizer.step(loss.backward().clip_norm(1.0), 3e-4);
+        result.set(loss);
+    };
+    (Box::new(step), vec![result])
+}
+
+fn mlp(job: &Job, state: &mut Setup) -> Step {
+    let [batch, inputs, width] = [("batch", 64), ("inputs", 768), ("width", 256)].map(|(name, n)| job.get(name, n) as usize);
+    let layers = [(inputs, width), (width, width), (width, 1)].map(|(from, to)| state.keep(Linear::new(from, to)));
+    let optimizer = state.keep(AdamW::new(layers.iter().flat_map(Linear::params)));
+    let [x, y] = [inputs, 1].map(|width| state.normal(DType::F32, (batch, width)));
+    let result = state.normal(DType::F32, ());
+    let step = move || {
+        let hidden = layers[1].forward(layers[0].forward(x.get()).gelu()).gelu();
+        let loss = layers[2].forward(hidden).mse_loss(y.get());
+        optimizer.step(loss.backward(), 3e-4);
+        result.set(loss);
+    };
+    (Box::new(step), vec![result])
+}
+
+fn mixer(job: &Job, state: &mut Setup) -> Step {
+    let width = job.get("width", 2048);
+    let shape = (job.get("batch", 8), job.get("length", 2048), width);
+    let [x, gate, upstream, out, dx, d_gate] = [(); 6].map(|()| state.normal(DType::BF16, shape));
+    let [scale, d_scale] = [(); 2].map(|()| state.normal(DType::F32, width));
+    let [taps, d_taps] = [(); 2].map(|()| state.normal(DType::F32, (4, width)));
+    let results = vec![out, dx, d_gate, d_scale, d_taps];
+    let step = move || {
+        let (x, gate, scale, taps) = (x.get(), gate.get(), scale.get(), taps.get());
+        let mixed = x.to_dtype(DType::F32).rms_norm(Some(scale), 1e-5).causal_conv1d(taps);
+        let y = (x + mixed.silu() * gate).to_dtype(DType::BF16);
+        let gradients = grad((y * upstream.get()).sum_all(), (x, gate, scale, taps));
+        for (result, value) in [(out, y), (dx, gradients.0), (d_gate, gradients.1), (d_scale, gradients.2), (d_taps, gradients.3)] {
+            result.set(value);
+        }
+    };
+    (Box::new(step), results)
+}
