@@ -58,7 +58,8 @@ pub use tensorweld_macros::model;
 /// What the code inside a `#[model]` module is written in.
 pub mod prelude {
     pub use tensorweld_ir::{
-        Axes, Buffer, DType, Dim, Grads, Operand, Param, Shape, Tensor, Tensors, grad, is_training,
+        Axes, Buffer, DType, Dim, Grads, Json, Operand, Param, Shape, Tensor, Tensors, checkpoint,
+        grad, is_training, scan,
     };
 
     #[doc(inline)]

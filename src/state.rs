@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Display;
 
 use tensorweld_ir::record::state_name;
-use tensorweld_ir::{Buffer, DType, Dim, Grads, Param, Slot, Tensor};
+use tensorweld_ir::{Buffer, DType, Dim, Grads, Json, Param, Slot, Tensor};
 
 /// A value that may hold [`Param`]s and [`Buffer`]s.
 ///
@@ -98,7 +98,7 @@ macro_rules! stateless {
 }
 
 stateless!(i8, i16, i32, i64, isize, u8, u16, u32, u64, usize, f32, f64, bool, str, String, ());
-stateless!(Tensor, Dim, DType, Grads);
+stateless!(Tensor, Dim, DType, Grads, Json);
 
 impl<T> State for std::ops::Range<T> {
     fn visit(&self, _: &mut Visitor) {}

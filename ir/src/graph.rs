@@ -1,6 +1,7 @@
 //! The tensor graph: primitives in topological order, with state as explicit reads and writes.
 
 use std::fmt;
+use std::sync::Arc;
 
 use crate::{BinaryOp, DType, Expr, Literal, ReduceOp, Schema, UnaryOp};
 
@@ -22,18 +23,18 @@ pub struct Module {
 }
 
 /// A pure function from inputs and state to outputs and new state.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Graph {
     /// Inputs come before their users.
     pub nodes: Vec<Node>,
     pub outputs: Vec<NodeId>,
     /// Each changed state and its final value.
     pub writes: Vec<(usize, NodeId)>,
-    /// The [`Op::Check`] nodes.
+    /// The [`Op::Check`] nodes, and the loops that hold some.
     pub checks: Vec<NodeId>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Node {
     pub op: Op,
     pub inputs: Vec<NodeId>,
@@ -104,6 +105,8 @@ pub enum Op {
         causal: bool,
         scale: Literal,
     },
+    /// A loop. It has no value; its extras are its results.
+    Scan(Arc<Scan>),
     /// A further result of its input.
     Extra(usize),
     /// Raises this check's fault if an index is outside `0..bound`. Has no value.
@@ -122,7 +125,34 @@ pub enum Op {
     Rule(usize),
 }
 
+/// Runs `body` once for each of the first axis's `length` slices.
+///
+/// The operands, which are also the body's inputs, are the first carries, the sequences, and then
+/// what every turn sees whole. The body's outputs are the next carries and then the turn's other
+/// results. The loop's are the last carries and then those results, a row for each turn.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Scan {
+    /// It has no state and no loop of its own.
+    pub body: Graph,
+    pub length: Expr,
+    pub carries: usize,
+    pub sequences: usize,
+}
+
+impl fmt::Debug for Scan {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Scan { body, length, carries, sequences } = self;
+        writeln!(f, "{length} turns, {carries} carries, {sequences} sequences")?;
+        body.to_string().lines().try_for_each(|line| writeln!(f, "    {line}"))
+    }
+}
+
 impl Op {
+    /// Is a view or a pattern, which a reader has for free.
+    pub fn costs_nothing(&self) -> bool {
+        self.is_view() || matches!(self, Op::Const(_) | Op::Size(_) | Op::Iota)
+    }
+
     /// Only rearranges its inputs' elements.
     pub fn is_view(&self) -> bool {
         matches!(

@@ -11,12 +11,14 @@ mod expr;
 pub mod graph;
 #[cfg(feature = "compiler")]
 pub mod interpret;
+mod json;
 pub mod kernel;
 pub mod plan;
 pub mod record;
 #[cfg(feature = "compiler")]
 pub mod rewrite;
 pub mod scalar;
+mod scan;
 #[cfg(feature = "compiler")]
 pub mod schedule;
 mod schema;
@@ -28,8 +30,10 @@ pub use dim::{Axes, Dim, Shape};
 pub use dtype::{DType, Precision};
 pub use expr::{Atom, Expr, Name, Term, Var};
 pub use graph::{Module, Site};
+pub use json::Json;
 pub use record::{Diagnostic, Recording, is_training};
 pub use scalar::{BinaryOp, Literal, ReduceOp, UnaryOp};
+pub use scan::{checkpoint, scan};
 pub use schema::*;
 pub use state::{Buffer, Param, Slot};
 pub use tensor::{Operand, Tensor, Tensors};

@@ -1,5 +1,7 @@
 //! What the runtime executes: data, made once per target.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{DType, Expr, TensorSpec};
@@ -24,10 +26,53 @@ pub struct Plan<S> {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Routine<S> {
     pub steps: Vec<S>,
+    /// In order, and not overlapping.
+    pub repeats: Vec<Repeat>,
     pub arena_bytes: Expr,
     /// The states it reads and those it writes, derived ones included.
     pub reads: Vec<usize>,
     pub writes: Vec<usize>,
+}
+
+/// Steps that run `count` times in a row. Their offsets into the arena may use
+/// [`Var::Turn`](crate::Var::Turn).
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Repeat {
+    pub steps: Range<usize>,
+    pub count: Expr,
+}
+
+impl<S> Routine<S> {
+    /// The steps in stretches, each with its count if it repeats.
+    fn stretches(&self) -> impl Iterator<Item = (Range<usize>, Option<Expr>)> {
+        let ends = [0].into_iter().chain(self.repeats.iter().map(|repeat| repeat.steps.end));
+        let repeats = self.repeats.iter().map(Some).chain([None]);
+        ends.zip(repeats).flat_map(|(start, repeat)| {
+            let end = repeat.map_or(self.steps.len(), |repeat| repeat.steps.start);
+            let repeated = repeat.map(|repeat| (repeat.steps.clone(), Some(repeat.count)));
+            [(start..end, None)].into_iter().chain(repeated)
+        })
+    }
+
+    /// The place and the turn of each step that runs, in order.
+    pub fn unrolled(&self, eval: impl Fn(Expr) -> i64) -> impl Iterator<Item = (usize, i64)> {
+        self.stretches().flat_map(move |(places, count)| {
+            let turns = 0..count.map_or(1, &eval);
+            turns.flat_map(move |turn| places.clone().map(move |place| (place, turn)))
+        })
+    }
+
+    fn map_steps<T>(self, translate: &mut impl FnMut(Vec<S>) -> Vec<T>) -> Routine<T> {
+        let stretches: Vec<_> = self.stretches().collect();
+        let (mut old, mut steps, mut repeats) = (self.steps.into_iter(), Vec::new(), Vec::new());
+        for (places, count) in stretches {
+            let start = steps.len();
+            steps.extend(translate(old.by_ref().take(places.len()).collect()));
+            repeats.extend(count.map(|count| Repeat { steps: start..steps.len(), count }));
+        }
+        let Routine { arena_bytes, reads, writes, .. } = self;
+        Routine { steps, repeats, arena_bytes, reads, writes }
+    }
 }
 
 /// Where a buffer starts.
@@ -108,14 +153,9 @@ pub struct TensorMap {
 }
 
 impl<S> Plan<S> {
-    /// The same plan with each routine's steps translated.
+    /// The same plan with its steps translated, one straight stretch at a time.
     pub fn map_steps<T>(self, mut translate: impl FnMut(Vec<S>) -> Vec<T>) -> Plan<T> {
-        let mut routine = |Routine { steps, arena_bytes, reads, writes }| Routine {
-            steps: translate(steps),
-            arena_bytes,
-            reads,
-            writes,
-        };
+        let mut routine = |routine: Routine<S>| routine.map_steps(&mut translate);
         Plan {
             derived: self.derived,
             inits: self.inits.into_iter().map(&mut routine).collect(),

@@ -119,6 +119,10 @@ impl Slot {
     fn set(self, value: Tensor) {
         try_attempt("set", || {
             let slot = self.edit(|slot| slot.clone())?;
+            if with(|recorder| recorder.turn.is_some()) {
+                return Err(mistake("state cannot change inside a `scan` or a `checkpoint`")
+                    .help("return the value, and `set` it afterwards"));
+            }
             let (dtype, shape) = value.layout()?;
             if shape != slot.shape {
                 return Err(mistake(format!(
@@ -230,8 +234,18 @@ impl Buffer {
     }
 }
 
-/// The key of this call's random numbers. `#[init]` has draw zero, whenever it runs.
+/// The key of the random numbers that are drawn here. Each turn of a loop has its own.
 pub(crate) fn random_key() -> Tensor {
+    /// More than the calls that a model will ever get.
+    const TURN: i64 = 1 << 44;
+    let turn = with(|recorder| recorder.turn.take());
+    let key = key_of_call();
+    with(|recorder| recorder.turn = turn);
+    turn.map_or(key, |turn| key + turn * TURN)
+}
+
+/// `#[init]` has draw zero, whenever it runs.
+fn key_of_call() -> Tensor {
     if let Some(key) = with(|recorder| recorder.random_key) {
         return key;
     }

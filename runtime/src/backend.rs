@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use tensorweld_ir::plan::{Cost, Location, Plan, Routine};
-use tensorweld_ir::{Expr, Schema};
+use tensorweld_ir::{Atom, Expr, Schema};
 
 use crate::Result;
 use crate::embed::Program;
@@ -126,7 +126,11 @@ impl Sizes<'_> {
     }
 
     pub fn eval(self, expr: Expr) -> i64 {
-        expr.eval_sizes(&|name| Sizes::index(self.schema, name).map_or(0, |i| self.values[i]))
+        expr.eval_sizes(&|name| self.of(name))
+    }
+
+    fn of(self, name: &str) -> i64 {
+        Sizes::index(self.schema, name).map_or(0, |i| self.values[i])
     }
 
     /// The value of something that cannot be negative.
@@ -136,6 +140,7 @@ impl Sizes<'_> {
 }
 
 /// Everything that one run of a routine works on.
+#[derive(Clone, Copy)]
 pub(crate) struct Frame<'a> {
     pub sizes: Sizes<'a>,
     pub inputs: &'a [Address],
@@ -143,6 +148,8 @@ pub(crate) struct Frame<'a> {
     pub states: &'a [Address],
     pub arena: Address,
     pub fault: Address,
+    /// Which turn of a loop is running.
+    pub turn: i64,
 }
 
 impl Frame<'_> {
@@ -151,7 +158,13 @@ impl Frame<'_> {
             Location::Input(index) => self.inputs[index],
             Location::Output(index) => self.outputs[index],
             Location::State(index) => self.states[index],
-            Location::Arena(offset) => self.arena + self.sizes.count(offset),
+            Location::Arena(offset) => {
+                let leaf = |atom| match atom {
+                    Atom::Size { name, .. } => self.sizes.of(name.0),
+                    _ => self.turn,
+                };
+                self.arena + offset.eval(&leaf) as usize
+            }
         }
     }
 }

@@ -150,6 +150,7 @@ impl Machine {
         outputs: &[Address],
     ) -> Result<Verdict> {
         let frame = Frame {
+            turn: 0,
             sizes: Sizes { schema: &self.schema, values: sizes },
             inputs,
             outputs,

@@ -61,6 +61,7 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
         Op::Slice { .. }
         | Op::AttentionGrad { .. }
         | Op::Extra(_)
+        | Op::Scan(_)
         | Op::Input(_)
         | Op::Read(_)
         | Op::Const(_)

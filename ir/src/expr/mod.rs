@@ -55,6 +55,8 @@ pub enum Var {
     Lane,
     /// An index read from memory: the kernel body's value with this number.
     Value(u32),
+    /// Which turn of a plan's loop this is.
+    Turn,
     /// A stand-in, for a pass that takes an address apart.
     Probe(u32),
 }

@@ -2,7 +2,7 @@
 
 mod attention;
 
-use crate::graph::{Graph, Module, Node, Op};
+use crate::graph::{Graph, Module, Node, Op, Scan};
 use crate::scalar::uniform;
 use crate::{DType, Expr, Literal, ReduceOp, Role, encode_fault};
 
@@ -59,6 +59,10 @@ pub fn evaluate(
                 extras = attention::evaluate(&operands, causal, scale, node.dtype);
                 extras.remove(0)
             }
+            Op::Scan(ref scan) => {
+                extras = run_loop(scan, &operands, sizes)?;
+                Vec::new()
+            }
             Op::Extra(number) => operands[0].extras[number].clone(),
             Op::Check { check, bound } => {
                 let mut indices = operands[0].elements.iter().map(|index| index.as_i64());
@@ -78,6 +82,27 @@ pub fn evaluate(
         states[state].clone_from(&values[node].elements);
     }
     Ok(graph.outputs.iter().map(|&node| values[node].elements.clone()).collect())
+}
+
+fn run_loop(
+    scan: &Scan,
+    operands: &[&Value],
+    sizes: &dyn Fn(&str) -> i64,
+) -> Result<Vec<Elements>, u64> {
+    let length = scan.length.eval_sizes(sizes) as usize;
+    let mut inputs: Vec<Elements> = operands.iter().map(|x| x.elements.clone()).collect();
+    let mut stacked = vec![Vec::new(); scan.body.outputs.len() - scan.carries];
+    for turn in 0..length {
+        for number in scan.carries..scan.carries + scan.sequences {
+            let count = operands[number].elements.len() / length;
+            inputs[number] = operands[number].elements[turn * count..][..count].to_vec();
+        }
+        let mut outputs = evaluate(&scan.body, sizes, &inputs, &mut [])?;
+        stacked.iter_mut().zip(outputs.drain(scan.carries..)).for_each(|(all, y)| all.extend(y));
+        inputs.splice(..scan.carries, outputs);
+    }
+    inputs.truncate(scan.carries);
+    Ok([inputs, stacked].concat())
 }
 
 struct Value {

@@ -61,6 +61,8 @@ pub(crate) struct Recorder {
     pub random_slots: Option<[usize; 2]>,
     pub random_key: Option<Tensor>,
     pub streams: i64,
+    /// While the body of a loop is being recorded, the number of its turn.
+    pub turn: Option<Tensor>,
 }
 
 thread_local! {
@@ -115,9 +117,7 @@ pub(crate) fn try_attempt<T>(
         if let Err(Problem::Mistake { message, help }) = &outcome {
             let message = format!("{}: {message}", outer.unwrap_or(name));
             let diagnostic = Diagnostic { message, help: help.clone(), site: recorder.site };
-            if !recorder.diagnostics.contains(&diagnostic) {
-                recorder.diagnostics.push(diagnostic);
-            }
+            recorder.diagnostics.push(diagnostic);
         }
     });
     outcome.ok()

@@ -153,7 +153,11 @@ impl Recording {
                 });
             }
         }
-        for node in &graph.nodes {
+        let bodies = graph.nodes.iter().flat_map(|node| match &node.op {
+            Op::Scan(scan) => &scan.body.nodes[..],
+            _ => &[],
+        });
+        for node in graph.nodes.iter().chain(bodies) {
             let own = match node.op {
                 Op::Size(e) | Op::Slice { start: e, .. } => e,
                 _ => Expr::ZERO,

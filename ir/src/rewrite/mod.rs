@@ -14,7 +14,7 @@ use std::rc::Rc;
 use egg::{EGraph, Id, Language};
 use rustc_hash::FxHashMap;
 
-use crate::graph::{Graph, Module, Node, Op};
+use crate::graph::{Graph, Module, Node, Op, Scan};
 use crate::{DType, Expr, Literal, Site};
 
 /// A rule gives a simpler equal of a node, if it knows one.
@@ -40,7 +40,11 @@ fn simplified(graph: &Graph) -> Graph {
     for node in &graph.nodes {
         rewriter.site = node.site;
         let inputs: Vec<Id> = node.inputs.iter().map(|&input| classes[input]).collect();
-        classes.push(rewriter.add(node.op.clone(), &inputs, node.dtype, &node.shape));
+        let op = match &node.op {
+            Op::Scan(scan) => Op::Scan(Scan { body: simplified(&scan.body), ..**scan }.into()),
+            op => op.clone(),
+        };
+        classes.push(rewriter.add(op, &inputs, node.dtype, &node.shape));
     }
     let node = |(form, site): (Form, Site)| Node {
         op: form.op.clone(),

@@ -12,6 +12,7 @@ mod derived;
 mod group;
 mod index;
 mod layout;
+mod loops;
 mod lower;
 mod order;
 mod target;
@@ -57,6 +58,9 @@ struct Scheduler<'t> {
 
 impl Scheduler<'_> {
     fn routine(&mut self, graph: &Graph) -> Routine<Wave> {
+        if loops::has_loops(graph) {
+            return loops::routine(graph, &mut |straight| self.routine(straight));
+        }
         let graph = lower::lower(graph, self.target);
         // State is updated in place, except where that turns out to overwrite what is still needed.
         let mut staged = BTreeSet::new();
@@ -107,6 +111,7 @@ impl Scheduler<'_> {
             waves.iter().map(|wave| wave.iter().map(|&t| call(&tasks[t])).collect()).collect();
         Routine {
             steps,
+            repeats: Vec::new(),
             arena_bytes,
             reads: reads.into_iter().collect(),
             writes: writes.into_iter().collect(),

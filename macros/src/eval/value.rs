@@ -8,7 +8,7 @@ use std::cmp::Ordering;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use tensorweld_ir::{Buffer, DType, Dim, Grads, Param, Tensor};
+use tensorweld_ir::{Buffer, DType, Dim, Grads, Json, Param, Tensor};
 
 use super::call::Callable;
 use super::iter::Iter;
@@ -33,6 +33,7 @@ pub enum Value {
     Grads(Rc<Grads>),
     Dim(Dim),
     DType(DType),
+    Json(Rc<Json>),
     /// `Default::default()`, until it meets a declared type.
     Default,
     /// The value of a variable whose initialiser failed. Reading it fails without a new error.
@@ -132,6 +133,7 @@ impl Value {
             Self::Grads(_) => "Grads",
             Self::Dim(_) => "Dim",
             Self::DType(_) => "DType",
+            Self::Json(_) => "Json",
             Self::Default => "Default::default()",
             Self::Failed => "{unknown}",
         };

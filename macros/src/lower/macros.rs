@@ -1,5 +1,8 @@
 //! The standard macros, rewritten as the expressions they stand for.
 
+use std::path::PathBuf;
+use std::{env, fs};
+
 use proc_macro2::Span;
 use quote::ToTokens;
 use syn::parse::ParseStream;
@@ -38,6 +41,9 @@ impl Lowering<'_> {
                 };
                 return Ok(ExprKind::Panic(Box::new(self.at(span, message))));
             }
+            "concat" | "env" | "include_str" => {
+                return Ok(ExprKind::Str(text_of(invocation)?.into()));
+            }
             "vec" => syn::parse2(quote::quote_spanned!(span=> [#tokens]))?,
             "matches" => invocation.parse_body_with(|input: ParseStream| matches(input, span))?,
             "assert" => assert(&arguments()?, span)?,
@@ -46,7 +52,7 @@ impl Lowering<'_> {
             _ => {
                 let message = format!("a model cannot contain `{name}!`");
                 let help = "its macros are `vec!`, `matches!`, `format!`, `panic!`, \
-                            `unreachable!` and the assertions";
+                            `unreachable!`, `include_str!`, `concat!`, `env!` and the assertions";
                 return Err(syn::Error::new(span, with_help(message, help)));
             }
         };
@@ -93,6 +99,32 @@ impl Lowering<'_> {
         parts.push((self.at(span, ExprKind::Str(rest.into())), false));
         Ok(ExprKind::Format(parts))
     }
+}
+
+/// What a macro that makes a string literal stands for. rustc expands it too, and so has cargo
+/// watch the file or the variable.
+fn text_of(invocation: &syn::Macro) -> syn::Result<String> {
+    let parts = invocation.parse_body_with(Punctuated::<syn::Expr, Token![,]>::parse_terminated)?;
+    let parts = parts.iter().map(|part| match syn::parse2::<syn::LitStr>(part.to_token_stream()) {
+        Ok(literal) => Ok(literal.value()),
+        Err(error) => text_of(&syn::parse2(part.to_token_stream()).map_err(|_| error)?),
+    });
+    let parts = parts.collect::<syn::Result<Vec<String>>>()?;
+    let span = invocation.path.span();
+    let text = match (last_name(&invocation.path).as_str(), &parts[..]) {
+        ("concat", _) => Ok(parts.concat()),
+        ("env", [name, ..]) => env::var(name).map_err(|error| format!("`{name}`: {error}")),
+        ("include_str", [path]) => {
+            // An editor may not say where the source is; most models are directly under `src`.
+            let source = span.unwrap().local_file().unwrap_or_else(|| {
+                PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").unwrap_or_default()).join("src/_")
+            });
+            let path = source.with_file_name("").join(path);
+            fs::read_to_string(&path).map_err(|error| format!("{}: {error}", path.display()))
+        }
+        _ => Err("expected a string literal".to_owned()),
+    };
+    text.map_err(|message| syn::Error::new(span, message))
 }
 
 fn matches(input: ParseStream, span: Span) -> syn::Result<syn::Expr> {

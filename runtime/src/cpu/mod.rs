@@ -102,7 +102,9 @@ impl CpuExecutor {
         // SAFETY: the fault word is an aligned u64 that outlives the run, and the host reads it
         // only between runs.
         let fault = unsafe { AtomicU64::from_ptr(ptr::with_exposed_provenance_mut(frame.fault)) };
-        for step in &routine.of(&self.plan).steps {
+        let routine = routine.of(&self.plan);
+        for (place, turn) in routine.unrolled(|count| frame.sizes.eval(count)) {
+            let (step, frame) = (&routine.steps[place], Frame { turn, ..*frame });
             self.buffers.clear();
             self.buffers.extend(step.buffers.iter().map(|&location| frame.address(location)));
             let kernel = &self.kernels[step.kernel];

@@ -106,6 +106,7 @@ impl Code {
         let Plan { derived, inits, refresh, entries } = &self.plan;
         let outline = |routine: &Routine<Step>| Routine {
             steps: vec![(); routine.steps.len()],
+            repeats: routine.repeats.clone(),
             arena_bytes: routine.arena_bytes,
             reads: routine.reads.clone(),
             writes: routine.writes.clone(),

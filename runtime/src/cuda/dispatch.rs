@@ -1,6 +1,6 @@
 //! Filling in a routine's launches for one frame.
 
-use tensorweld_ir::plan::{Argument, Location, TensorMap};
+use tensorweld_ir::plan::{Argument, Location, Routine, TensorMap};
 
 use super::code::Step;
 use super::driver::{Dispatch, Driver, Tiling};
@@ -10,14 +10,15 @@ use crate::{Error, Result};
 const MOST_BLOCKS: i64 = i32::MAX as i64;
 const TENSOR_MAP_ALIGNMENT: usize = 64;
 
-/// The launches that have any blocks, and the place of each among `steps`.
+/// The launches that have any blocks, and the place and the turn of each in the routine.
 pub(super) fn dispatches(
     driver: &dyn Driver,
-    steps: &[Step],
+    routine: &Routine<Step>,
     frame: &Frame,
-) -> Result<(Vec<Dispatch>, Vec<usize>)> {
+) -> Result<(Vec<Dispatch>, Vec<(usize, i64)>)> {
     let (mut dispatches, mut places) = (Vec::new(), Vec::new());
-    for (place, step @ Step { launch, function }) in steps.iter().enumerate() {
+    for (place, turn) in routine.unrolled(|count| frame.sizes.eval(count)) {
+        let step @ Step { launch, function } = &routine.steps[place];
         let blocks = frame.sizes.eval(launch.blocks);
         if blocks > MOST_BLOCKS {
             return Err(step.blame(Error::input(format!("{blocks} blocks are too many for a GPU"))));
@@ -29,10 +30,11 @@ pub(super) fn dispatches(
                 shared_bytes: launch.shared_bytes,
                 cluster: launch.cluster,
                 // What a kernel does before its wait is safe only after its planned predecessor.
-                early: launch.dependent && places.last().is_some_and(|last| last + 1 == place),
-                parameter: step.parameter(driver, frame)?,
+                early: launch.dependent
+                    && places.last().is_some_and(|&(last, _)| last + 1 == place),
+                parameter: step.parameter(driver, &Frame { turn, ..*frame })?,
             });
-            places.push(place);
+            places.push((place, turn));
         }
     }
     Ok((dispatches, places))

@@ -38,37 +38,37 @@ impl Executor for CudaExecutor {
     }
 
     unsafe fn run(&mut self, routine: RoutineId, frame: &Frame) -> Result<()> {
-        let (steps, driver) = (&routine.of(&self.code.plan).steps, &*self.stream.driver);
+        let (own, driver) = (routine.of(&self.code.plan), &*self.stream.driver);
         if let (RoutineId::Entry(entry), Some(replays)) = (routine, &mut self.replays) {
             // SAFETY: the contract is the same.
-            return unsafe { replays.run(&self.stream, entry, steps, frame) };
+            return unsafe { replays.run(&self.stream, entry, own, frame) };
         }
-        let (dispatches, places) = dispatches(driver, steps, frame)?;
-        for (mut dispatch, place) in dispatches.into_iter().zip(places) {
+        let (dispatches, places) = dispatches(driver, own, frame)?;
+        for (mut dispatch, (place, _)) in dispatches.into_iter().zip(places) {
             // With nothing overlapped, these launches are a reference for the graph.
             dispatch.early = false;
             // SAFETY: the parameter was made from the frame, which the caller vouches for.
             unsafe { driver.launch(self.stream.id, &dispatch) }
-                .map_err(|e| steps[place].blame(e))?;
+                .map_err(|e| own.steps[place].blame(e))?;
         }
         Ok(())
     }
 
     unsafe fn profile(&mut self, routine: RoutineId, frame: &Frame) -> Result<Vec<LaunchProfile>> {
-        let (steps, driver) = (&routine.of(&self.code.plan).steps, &self.stream.driver);
-        let (mut dispatches, places) = dispatches(&**driver, steps, frame)?;
+        let (own, driver) = (routine.of(&self.code.plan), &self.stream.driver);
+        let (mut dispatches, places) = dispatches(&**driver, own, frame)?;
         let marks: Vec<Event> =
             (0..=places.len()).map(|_| Event::new(driver, true)).collect::<Result<_>>()?;
         driver.record(marks[0].id, self.stream.id)?;
-        for ((dispatch, &place), end) in dispatches.iter_mut().zip(&places).zip(&marks[1..]) {
+        for ((dispatch, &(place, _)), end) in dispatches.iter_mut().zip(&places).zip(&marks[1..]) {
             dispatch.early = false;
             // SAFETY: the parameter was made from the frame, which the caller vouches for.
             unsafe { driver.launch(self.stream.id, dispatch) }
                 .and_then(|()| driver.record(end.id, self.stream.id))
-                .map_err(|error| steps[place].blame(error))?;
+                .map_err(|error| own.steps[place].blame(error))?;
         }
-        let timed = |(&place, pair): (&usize, &[Event])| {
-            let (step, launch) = (&steps[place], &steps[place].launch);
+        let timed = |(&(place, _), pair): (&(usize, i64), &[Event])| {
+            let (step, launch) = (&own.steps[place], &own.steps[place].launch);
             driver.wait(pair[1].id).map_err(|error| step.blame(error))?;
             let microseconds = driver.microseconds_between(pair[0].id, pair[1].id)?;
             Ok(LaunchProfile::new(&launch.function, microseconds, &launch.cost, frame.sizes))

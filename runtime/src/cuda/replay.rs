@@ -1,5 +1,7 @@
 //! A model's graphs, kept for the sizes that it has met most recently.
 
+use tensorweld_ir::plan::Routine;
+
 use super::code::Step;
 use super::dispatch::dispatches;
 use super::driver::{Dispatch, Driver, Graph};
@@ -25,8 +27,8 @@ struct Replay {
     outputs: Vec<Address>,
     arena: Address,
     dispatches: Vec<Dispatch>,
-    /// The step that each dispatch was made from.
-    places: Vec<usize>,
+    /// The step and the turn that each dispatch was made from.
+    places: Vec<(usize, i64)>,
     /// The dispatches that are given an input or a result.
     movable: Vec<usize>,
     /// None if there is nothing to launch.
@@ -40,7 +42,7 @@ impl Replays {
         &mut self,
         stream: &Stream,
         entry: usize,
-        steps: &[Step],
+        routine: &Routine<Step>,
         frame: &Frame,
     ) -> Result<()> {
         let same_sizes =
@@ -51,8 +53,8 @@ impl Replays {
                 let mut similar = (0..self.0.len()).filter(|&index| same_sizes(&self.0[index]));
                 // It is out of the cache while it changes, so a failure leaves nothing half made.
                 let replay = match similar.nth(GRAPHS_PER_SIZES - 1) {
-                    Some(index) => self.0.remove(index).moved(&*stream.driver, steps, frame)?,
-                    None => Replay::new(&*stream.driver, entry, steps, frame)?,
+                    Some(index) => self.0.remove(index).moved(&*stream.driver, routine, frame)?,
+                    None => Replay::new(&*stream.driver, entry, routine, frame)?,
                 };
                 self.0.truncate(CAPACITY - 1);
                 self.0.insert(0, replay);
@@ -64,8 +66,13 @@ impl Replays {
 }
 
 impl Replay {
-    fn new(driver: &dyn Driver, entry: usize, steps: &[Step], frame: &Frame) -> Result<Replay> {
-        let (dispatches, places) = dispatches(driver, steps, frame)?;
+    fn new(
+        driver: &dyn Driver,
+        entry: usize,
+        routine: &Routine<Step>,
+        frame: &Frame,
+    ) -> Result<Replay> {
+        let (dispatches, places) = dispatches(driver, routine, frame)?;
         Ok(Replay {
             entry,
             sizes: frame.sizes.values.to_vec(),
@@ -73,7 +80,9 @@ impl Replay {
             outputs: frame.outputs.to_vec(),
             arena: frame.arena,
             graph: (!dispatches.is_empty()).then(|| driver.graph(&dispatches)).transpose()?,
-            movable: (0..places.len()).filter(|&i| steps[places[i]].touches_arguments()).collect(),
+            movable: (0..places.len())
+                .filter(|&i| routine.steps[places[i].0].touches_arguments())
+                .collect(),
             dispatches,
             places,
         })
@@ -84,13 +93,19 @@ impl Replay {
     }
 
     /// The same graph with the frame's addresses.
-    fn moved(mut self, driver: &dyn Driver, steps: &[Step], frame: &Frame) -> Result<Replay> {
+    fn moved(
+        mut self,
+        driver: &dyn Driver,
+        routine: &Routine<Step>,
+        frame: &Frame,
+    ) -> Result<Replay> {
         if self.arena != frame.arena {
-            return Replay::new(driver, self.entry, steps, frame);
+            return Replay::new(driver, self.entry, routine, frame);
         }
         for &index in &self.movable {
-            let (step, dispatch) = (&steps[self.places[index]], &mut self.dispatches[index]);
-            let parameter = step.parameter(driver, frame)?;
+            let (place, turn) = self.places[index];
+            let (step, dispatch) = (&routine.steps[place], &mut self.dispatches[index]);
+            let parameter = step.parameter(driver, &Frame { turn, ..*frame })?;
             if let Some(graph) = self.graph.as_mut().filter(|_| parameter != dispatch.parameter) {
                 dispatch.parameter = parameter;
                 graph.update(index, dispatch).map_err(|error| step.blame(error))?;

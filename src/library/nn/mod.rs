@@ -4,6 +4,7 @@ mod init;
 mod layer;
 mod linear;
 mod norm;
+mod recurrent;
 
 /// Layers, with PyTorch's parameter names, shapes and initial values.
 ///
@@ -39,4 +40,5 @@ pub mod nn {
     pub use super::layer::layer::*;
     pub use super::linear::linear::*;
     pub use super::norm::norm::*;
+    pub use super::recurrent::recurrent::*;
 }

@@ -67,7 +67,8 @@ pub fn compare(module: &Module, subject: &mut dyn Subject, seed: u64) {
     let tolerance = if is_narrow { 4e-2 } else { 5e-4 };
     for round in 0..4 {
         let choose = |size: &tensorweld_ir::SizeSpec| {
-            let choices = [size.max, rng.i64(1..=size.max), rng.i64(1..=2.min(size.max)), rng.i64(0..=1)];
+            let choices =
+                [size.max, rng.i64(1..=size.max), rng.i64(1..=2.min(size.max)), rng.i64(0..=1)];
             (size.name.clone(), choices[round])
         };
         let sizes = Sizes(module.schema.sizes.iter().map(choose).collect());
@@ -80,11 +81,14 @@ pub fn compare(module: &Module, subject: &mut dyn Subject, seed: u64) {
             let got = subject.call(entry, &sizes, &inputs);
             let call = format!("`{}` in round {round} with {sizes:?}", signature.name);
             assert_eq!(got.is_some(), wanted.is_some(), "the verdicts on indices of {call} differ");
-            for (number, (got, wanted)) in got.iter().flatten().zip(wanted.iter().flatten()).enumerate() {
+            for (number, (got, wanted)) in
+                got.iter().flatten().zip(wanted.iter().flatten()).enumerate()
+            {
                 assert_close(got, wanted, tolerance, &format!("output {number} of {call}"));
             }
             for (number, state) in module.schema.states.iter().enumerate() {
-                let (got, what) = (subject.state(number), format!("`{}` after {call}", state.tensor.name));
+                let (got, what) =
+                    (subject.state(number), format!("`{}` after {call}", state.tensor.name));
                 assert_close(&got, &reference.states[number], tolerance, &what);
                 // Starting each call alike keeps rounding from growing over the calls.
                 reference.states[number] = got;

@@ -1,10 +1,12 @@
-//! Seeded random models: views, broadcasts, reductions, products, indices, gradients and state,
+//! Seeded random models: views, broadcasts, reductions, products, indices, loops, gradients and state,
 //! over constant and run-time sizes.
 
 use fastrand::Rng;
 use tensorweld_ir::graph::Module;
 use tensorweld_ir::record::mistakes;
-use tensorweld_ir::{Buffer, DType, Dim, Param, Precision, Recording, Tensor, grad};
+use tensorweld_ir::{
+    Buffer, DType, Dim, Param, Precision, Recording, Tensor, checkpoint, grad, scan,
+};
 
 const B: Dim = Dim::up_to(5).named("B");
 const T: Dim = Dim::up_to(11).named("T");
@@ -16,11 +18,13 @@ pub fn random_module(seed: u64) -> Module {
     let mut rng = Rng::with_seed(seed);
     let precision = if rng.usize(..5) == 0 { Precision::Bf16 } else { Precision::F32 };
     let mut recording = Recording::begin(precision);
-    let mut maker = Maker { rng, pool: Vec::new(), is_smooth: false };
-    let params: Vec<Param> = (0..2).map(|_| Param::new(Tensor::randn(maker.shape(false)))).collect();
+    let mut maker = Maker { rng, pool: Vec::new(), is_smooth: false, is_in_loop: false };
+    let params: Vec<Param> =
+        (0..2).map(|_| Param::new(Tensor::randn(maker.shape(false)))).collect();
     let buffer = Buffer::new(Tensor::rand(params[0].shape()));
     let slots = params.iter().map(|param| param.slot()).chain([buffer.slot()]);
-    recording.name_state(vec![slots.enumerate().map(|(n, slot)| (format!("s{n}"), slot)).collect()]);
+    recording
+        .name_state(vec![slots.enumerate().map(|(n, slot)| (format!("s{n}"), slot)).collect()]);
 
     recording.begin_entry("step", true);
     maker.pool.extend(params.iter().map(|param| param.get()).chain([buffer.get()]));
@@ -53,7 +57,8 @@ pub fn random_module(seed: u64) -> Module {
 /// input. With `second_order`, that number is itself made from a gradient.
 pub fn random_smooth_module(seed: u64, second_order: bool) -> Module {
     let mut recording = Recording::begin(Precision::F32);
-    let mut maker = Maker { rng: Rng::with_seed(seed), pool: Vec::new(), is_smooth: true };
+    let mut maker =
+        Maker { rng: Rng::with_seed(seed), pool: Vec::new(), is_smooth: true, is_in_loop: false };
     recording.begin_entry("slope", false);
     let inputs = maker.inputs(&mut recording);
     maker.grow(5);
@@ -74,6 +79,7 @@ struct Maker {
     /// Floating tensors with at least one axis.
     pool: Vec<Tensor>,
     is_smooth: bool,
+    is_in_loop: bool,
 }
 
 impl Maker {
@@ -99,7 +105,8 @@ impl Maker {
     fn grow(&mut self, steps: usize) {
         for _ in 0..steps {
             let x = self.pick();
-            let y = match self.rng.usize(..10) {
+            let y = match self.rng.usize(..if self.is_in_loop { 10 } else { 11 }) {
+                10 => self.looped(x),
                 0..=2 => self.elementwise(x),
                 3..=5 => self.view(x),
                 6 | 7 => self.reduction(x),
@@ -107,7 +114,9 @@ impl Maker {
             };
             assert_eq!(mistakes(), 0, "the generator made a mistake on {:?}", x.shape());
             let y = if y.rank() == 0 { y.unsqueeze(0) } else { y };
-            if y.rank() < 6 && y.shape().iter().map(|size| size.bound()).product::<usize>() <= MOST_ELEMENTS {
+            if y.rank() < 6
+                && y.shape().iter().map(|size| size.bound()).product::<usize>() <= MOST_ELEMENTS
+            {
                 self.pool.push(y);
             }
         }
@@ -134,7 +143,8 @@ impl Maker {
         if !same.is_empty() && self.rng.usize(..4) > 0 {
             return same[self.rng.usize(..same.len())];
         }
-        let (flat, count) = (self.pick().reshape(-1), shape.iter().fold(Dim::from(1), |n, &size| n * size));
+        let (flat, count) =
+            (self.pick().reshape(-1), shape.iter().fold(Dim::from(1), |n, &size| n * size));
         let padded = flat.pad(0, 0, count, 0.25).narrow(0, 0, count).reshape(shape.to_vec());
         padded + ramp(shape)
     }
@@ -177,7 +187,8 @@ impl Maker {
             5 => x.flip(axis),
             6 => x.pad(axis, self.rng.i64(0..3), self.rng.i64(0..3), 0.5),
             7 => {
-                let parts: Vec<Tensor> = (0..self.rng.usize(1..4)).map(|_| self.shaped(&x.shape())).collect();
+                let parts: Vec<Tensor> =
+                    (0..self.rng.usize(1..4)).map(|_| self.shaped(&x.shape())).collect();
                 Tensor::cat([x].into_iter().chain(parts), axis)
             }
             8 => x.repeat_interleave(2, axis),
@@ -207,6 +218,30 @@ impl Maker {
         }
     }
 
+    fn looped(&mut self, x: Tensor) -> Tensor {
+        let (outside, first) = (self.pool.len(), self.pick());
+        self.is_in_loop = true;
+        let (kind, axis) = (self.rng.usize(..4), self.axis(x));
+        let mut body = |inputs: &[Tensor]| {
+            self.pool.extend(inputs);
+            self.grow(2);
+            let results = (self.shaped(&first.shape()).tanh(), self.pool[self.pool.len() - 1]);
+            self.pool.truncate(outside);
+            results
+        };
+        let result = if kind == 0 {
+            checkpoint(x, |x| body(&[x]).1)
+        } else {
+            let (last, all) = scan(first, x.movedim(axis, 0), |carry, x| {
+                let (next, y) = body(&[carry, x.unsqueeze(0)]);
+                (next + carry * 0.5, y + carry.sum_all().tanh())
+            });
+            if kind == 1 { last } else { all }
+        };
+        self.is_in_loop = false;
+        result
+    }
+
     fn heavy(&mut self, x: Tensor) -> Tensor {
         let (axis, width, other) = (self.axis(x), x.size(-1), self.size(true));
         let scramble = |count: Dim, bound: Dim| (Tensor::arange(count) * 5 + 3).fmod(bound);
@@ -229,8 +264,10 @@ impl Maker {
                 let (length, heads) = (self.size(true), self.rng.usize(1..3));
                 let parts = self.shaped(&[2.into(), length, Dim::from(8 * (2 + 2 * heads))]);
                 let parts = parts.tanh().split((16, 8 * heads, 8 * heads), -1);
-                let [q, k, v] = [0, 1, 2].map(|at| parts[at].unflatten(-1, (-1, 8)).transpose(1, 2));
-                let mixed = if self.rng.bool() { q.causal_attention(k, v) } else { q.attention(k, v) };
+                let [q, k, v] =
+                    [0, 1, 2].map(|at| parts[at].unflatten(-1, (-1, 8)).transpose(1, 2));
+                let mixed =
+                    if self.rng.bool() { q.causal_attention(k, v) } else { q.attention(k, v) };
                 mixed.transpose(1, 2).flatten(2, 3)
             }
             _ => {

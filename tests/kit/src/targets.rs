@@ -16,11 +16,39 @@ pub struct ToyTarget {
 
 pub const TARGETS: [ToyTarget; 4] = [
     // Launches are free and arithmetic is dear, so nearly everything is stored.
-    ToyTarget { alignment: None, fuses_attention: false, splits: 1, strips: None, operations_per_byte: 1, launch_bytes: 0 },
+    ToyTarget {
+        alignment: None,
+        fuses_attention: false,
+        splits: 1,
+        strips: None,
+        operations_per_byte: 1,
+        launch_bytes: 0,
+    },
     // The opposite, with the demands of a GPU.
-    ToyTarget { alignment: Some(16), fuses_attention: true, splits: 3, strips: Some(2), operations_per_byte: 64, launch_bytes: 1 << 22 },
-    ToyTarget { alignment: Some(16), fuses_attention: true, splits: 1, strips: Some(1), operations_per_byte: 1 << 20, launch_bytes: 200 },
-    ToyTarget { alignment: None, fuses_attention: true, splits: 2, strips: Some(3), operations_per_byte: 4, launch_bytes: 2000 },
+    ToyTarget {
+        alignment: Some(16),
+        fuses_attention: true,
+        splits: 3,
+        strips: Some(2),
+        operations_per_byte: 64,
+        launch_bytes: 1 << 22,
+    },
+    ToyTarget {
+        alignment: Some(16),
+        fuses_attention: true,
+        splits: 1,
+        strips: Some(1),
+        operations_per_byte: 1 << 20,
+        launch_bytes: 200,
+    },
+    ToyTarget {
+        alignment: None,
+        fuses_attention: true,
+        splits: 2,
+        strips: Some(3),
+        operations_per_byte: 4,
+        launch_bytes: 2000,
+    },
 ];
 
 impl ToyTarget {

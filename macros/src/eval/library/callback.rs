@@ -12,6 +12,8 @@ use crate::eval::{Evaluator, Exit, Flow};
 #[derive(Clone)]
 pub struct Group(Value);
 
+const POISON: Group = Group(Value::Tensor(Tensor::POISON));
+
 impl FromValue for Group {
     fn from_value(value: Value) -> Flow<Self> {
         match value.load() {
@@ -52,12 +54,17 @@ pub struct Callback<'e, 'p> {
 impl Callback<'_, '_> {
     /// The closure's result, or poison if it failed.
     pub fn call(&mut self, closure: &Value, arguments: Vec<Value>) -> Group {
+        self.attempt(closure, arguments).unwrap_or(POISON)
+    }
+
+    pub fn call_for_pair(&mut self, closure: &Value, arguments: Vec<Value>) -> (Group, Group) {
+        self.attempt(closure, arguments).unwrap_or((POISON, POISON))
+    }
+
+    fn attempt<T: FromValue>(&mut self, closure: &Value, arguments: Vec<Value>) -> Option<T> {
         let result = self.evaluator.call(closure, arguments).and_then(Value::get);
         self.evaluator.stamp();
-        result.unwrap_or_else(|exit| {
-            self.exit = Some(exit);
-            Group(Tensor::POISON.into())
-        })
+        result.map_err(|exit| self.exit = Some(exit)).ok()
     }
 }
 

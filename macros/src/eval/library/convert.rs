@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use tensorweld_ir::{Axes, Buffer, DType, Dim, Grads, Operand, Param, Shape, Tensor};
+use tensorweld_ir::{Axes, Buffer, DType, Dim, Grads, Json, Operand, Param, Shape, Tensor};
 
 use crate::ast::{IntType, Name};
 use crate::eval::iter::Iter;
@@ -39,6 +39,7 @@ variants! {
     Param(Param): "a `Param`",
     Buffer(Buffer): "a `Buffer`",
     DType(DType): "a `DType`",
+    Json(Rc<Json>): "`Json`",
 }
 
 macro_rules! wrap {
@@ -51,7 +52,7 @@ macro_rules! wrap {
     )*};
 }
 
-wrap!(Bool(bool), Float(f64), Str(String), Iter(Iter), Ref(Place));
+wrap!(Bool(bool), Float(f64), Str(String), Iter(Iter), Ref(Place), Json(Json));
 wrap!(Tensor(Tensor), Param(Param), Buffer(Buffer), Grads(Grads), Dim(Dim), DType(DType));
 
 macro_rules! integers {

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use tensorweld_ir::{Axes, Buffer, DType, Dim, Grads, Operand, Param, Shape, Tensor};
+use tensorweld_ir::{Axes, Buffer, DType, Dim, Grads, Json, Operand, Param, Shape, Tensor};
 
 use super::callback::Group;
 use crate::ast::Name;
@@ -222,6 +222,12 @@ table!(NEW_TENSOR in Tensor, |evaluator| {
 
 table!(FREE in Tensor, |evaluator| {
     grad(of: Tensor, wrt: Group) => tensorweld_ir::grad(of, wrt);
+    scan(carry: Group, xs: Group, body: Value) => evaluator.calling_back(|back| {
+        tensorweld_ir::scan(carry, xs, |carry, x| back.call_for_pair(&body, vec![carry.into(), x.into()]))
+    })?;
+    checkpoint(inputs: Group, block: Value) => evaluator.calling_back(|back| {
+        tensorweld_ir::checkpoint(inputs, |inputs| back.call(&block, vec![inputs.into()]))
+    })?;
     is_training() => tensorweld_ir::is_training();
 });
 
@@ -280,6 +286,20 @@ table!(DTYPE for DType, |evaluator, dtype| {
     size();
 });
 
+table!(NEW_JSON in Json, |evaluator| {
+    parse(text: Name) => soundly(|| Json::parse(&text))?;
+});
+
+table!(JSON for Rc<Json>, |evaluator, json| {
+    get(key: Name) => Json::get(&json, &key);
+    at(key: Name) => soundly(|| json.at(&key))?;
+    items() => soundly(|| json.items())?;
+    usize() => soundly(|| json.usize())?;
+    f64() => soundly(|| json.f64())?;
+    bool() => soundly(|| json.bool())?;
+    string() => soundly(|| json.string())?;
+});
+
 // What `#[model]` derives for every struct; it mirrors the `State` trait.
 table!(STATE for Value, |evaluator, value| {
     params() => {
@@ -312,10 +332,13 @@ impl Evaluator<'_> {
 /// Asks for something that cannot be poisoned. After a mistake the answer would be made up, and
 /// lead to false errors, so evaluation stops instead.
 fn inspect<T>(tensor: Tensor, ask: impl FnOnce(Tensor) -> T) -> Flow<T> {
+    if tensor.is_poisoned() { Err(Exit::Reported) } else { soundly(|| ask(tensor)) }
+}
+
+fn soundly<T>(ask: impl FnOnce() -> T) -> Flow<T> {
     let mistakes = tensorweld_ir::record::mistakes();
-    let answer = ask(tensor);
-    let failed = tensor.is_poisoned() || tensorweld_ir::record::mistakes() > mistakes;
-    if failed { Err(Exit::Reported) } else { Ok(answer) }
+    let answer = ask();
+    if tensorweld_ir::record::mistakes() > mistakes { Err(Exit::Reported) } else { Ok(answer) }
 }
 
 pub(super) fn pairs(grads: &Grads) -> Iter {

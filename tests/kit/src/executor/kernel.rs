@@ -51,7 +51,8 @@ impl Launch<'_> {
 
     fn points(&mut self) -> bool {
         let kernel = self.kernel;
-        let [rows, cols, strips] = [kernel.rows, kernel.cols, kernel.strips].map(|e| self.sizes.eval(e));
+        let [rows, cols, strips] =
+            [kernel.rows, kernel.cols, kernel.strips].map(|e| self.sizes.eval(e));
         let is_by_rows = matches!(kernel.skeleton, Skeleton::Row { .. });
         let varies = kernel.varies_with(Var::Col);
         let mut sums = vec![vec![0.0; (strips * cols) as usize]; kernel.stores.len()];
@@ -68,10 +69,16 @@ impl Launch<'_> {
                     let value = row.get(store.value(), col);
                     match *store {
                         Store::Point { buffer, offset, .. } | Store::Row { buffer, offset, .. } => {
-                            self.store(buffer, self.eval(offset, &row, col), value, self.worker(&row, col));
+                            self.store(
+                                buffer,
+                                self.eval(offset, &row, col),
+                                value,
+                                self.worker(&row, col),
+                            );
                         }
                         Store::ColumnSum { .. } => {
-                            sums[(index % strips * cols + col) as usize] += f64::from(value.as_f32());
+                            sums[(index % strips * cols + col) as usize] +=
+                                f64::from(value.as_f32());
                         }
                         Store::Check { bound, .. } => {
                             is_sound &= (0..self.sizes.eval(bound)).contains(&value.as_i64());
@@ -101,7 +108,12 @@ impl Launch<'_> {
 
     fn store(&mut self, buffer: usize, at: i64, value: Literal, worker: Worker) {
         let access = self.kernel.bindings[buffer].access;
-        assert_ne!(access, Access::Read, "{} writes a binding that it may only read", self.kernel.name);
+        assert_ne!(
+            access,
+            Access::Read,
+            "{} writes a binding that it may only read",
+            self.kernel.name
+        );
         if !(access == Access::WriteState && self.is_faulty) {
             self.memory.store(self.pointers[buffer], at, value, worker);
         }
@@ -140,18 +152,23 @@ impl Launch<'_> {
             }
             Scalar::Select(holds, a, b) => get(if get(holds).as_i64() != 0 { a } else { b }),
             Scalar::Cast(x) => get(x).cast(dtype),
-            Scalar::Random(key, stream, counter) => {
-                Literal::Float(uniform(get(key).as_i64(), get(stream).as_i64(), get(counter).as_i64()))
-            }
+            Scalar::Random(key, stream, counter) => Literal::Float(uniform(
+                get(key).as_i64(),
+                get(stream).as_i64(),
+                get(counter).as_i64(),
+            )),
             Scalar::Accumulator => Literal::of(self.accumulator(row.index, col), DType::F32),
-            Scalar::RowReduce(op, x) => (0..row.cols)
-                .fold(op.identity(dtype), |all, col| op.combiner().apply(all, row.get(*x, col), dtype)),
+            Scalar::RowReduce(op, x) => (0..row.cols).fold(op.identity(dtype), |all, col| {
+                op.combiner().apply(all, row.get(*x, col), dtype)
+            }),
         }
     }
 
     fn address(&self, tensor: &Strided, batch: i64, at: &[i64]) -> i64 {
-        let leaf = |atom| if let Atom::Size { name, .. } = atom { self.sizes.get(name.0) } else { batch };
-        let steps = at.iter().zip(&tensor.strides).map(|(at, &stride)| at * self.sizes.eval(stride));
+        let leaf =
+            |atom| if let Atom::Size { name, .. } = atom { self.sizes.get(name.0) } else { batch };
+        let steps =
+            at.iter().zip(&tensor.strides).map(|(at, &stride)| at * self.sizes.eval(stride));
         tensor.offset.eval(&leaf) + steps.sum::<i64>()
     }
 
@@ -165,7 +182,8 @@ impl Launch<'_> {
         match &self.kernel.skeleton {
             Skeleton::Matmul(matmul) => {
                 let product = matmul.product;
-                let [batches, m, k] = [product.batch, product.m, product.k].map(|e| self.sizes.eval(e));
+                let [batches, m, k] =
+                    [product.batch, product.m, product.k].map(|e| self.sizes.eval(e));
                 let (split, batch) = (row / m / batches, row / m % batches);
                 let terms = (split..k).step_by(product.splits as usize).map(|k| {
                     number(self.element(&matmul.a, batch, &[row % m, k]))
@@ -176,8 +194,13 @@ impl Launch<'_> {
             Skeleton::Scatter(scatter) => {
                 let [slots, count] = [scatter.slots, scatter.count].map(|e| self.sizes.eval(e));
                 (0..count).fold(0.0, |sum, i| {
-                    let is_hit = self.element(&scatter.index, row / slots, &[i]).as_i64() == row % slots;
-                    if is_hit { sum + number(self.element(&scatter.source, row / slots, &[i, col])) } else { sum }
+                    let is_hit =
+                        self.element(&scatter.index, row / slots, &[i]).as_i64() == row % slots;
+                    if is_hit {
+                        sum + number(self.element(&scatter.source, row / slots, &[i, col]))
+                    } else {
+                        sum
+                    }
                 })
             }
             _ => panic!("{} has no accumulator", self.kernel.name),
@@ -187,10 +210,17 @@ impl Launch<'_> {
     /// Hands the operands to the reference interpreter, and scatters its results.
     fn attention(&mut self, attention: &Attention, gradients: Option<&AttentionGradients>) {
         let Attention { shape, q, k, v, out, lse } = attention;
-        let [batch, queries, keys] = [shape.batch, shape.queries, shape.keys].map(|e| self.sizes.eval(e));
-        let (own, other) = ([batch, shape.heads, queries, shape.width], [batch, shape.kv_heads, keys, shape.width]);
+        let [batch, queries, keys] =
+            [shape.batch, shape.queries, shape.keys].map(|e| self.sizes.eval(e));
+        let (own, other) = (
+            [batch, shape.heads, queries, shape.width],
+            [batch, shape.kv_heads, keys, shape.width],
+        );
         let strides = [shape.heads * queries, queries, 1, 0].map(Expr::from).into();
-        let lse = (&Strided { buffer: *lse, offset: Expr::ZERO, strides }, [batch, shape.heads, queries, 1]);
+        let lse = (
+            &Strided { buffer: *lse, offset: Expr::ZERO, strides },
+            [batch, shape.heads, queries, 1],
+        );
         let (causal, scale) = (shape.causal, shape.scale);
         let mut operands = vec![(q, own), (k, other), (v, other)];
         let (op, results) = match gradients {
@@ -201,8 +231,12 @@ impl Launch<'_> {
             }
         };
 
-        let node = |op, inputs, sizes: [i64; 4]| {
-            Node { op, inputs, dtype: shape.dtype, shape: sizes.map(Expr::from).into(), site: Site(0) }
+        let node = |op, inputs, sizes: [i64; 4]| Node {
+            op,
+            inputs,
+            dtype: shape.dtype,
+            shape: sizes.map(Expr::from).into(),
+            site: Site(0),
         };
         let (mut graph, mut inputs, count) = (Graph::default(), Vec::new(), operands.len());
         for (number, &(tensor, sizes)) in operands.iter().enumerate() {
@@ -210,12 +244,19 @@ impl Launch<'_> {
             inputs.push(coordinates(sizes).map(|at| self.element(tensor, 0, &at)).collect());
         }
         graph.nodes.push(node(op, (0..count).collect(), own));
-        graph.nodes.extend((1..results.len()).map(|at| node(Op::Extra(at - 1), vec![count], results[at].1)));
+        graph.nodes.extend(
+            (1..results.len()).map(|at| node(Op::Extra(at - 1), vec![count], results[at].1)),
+        );
         graph.outputs = (count..graph.nodes.len()).collect();
         let values = evaluate(&graph, &|_| 0, &inputs, &mut []).expect("attention checks nothing");
         for ((tensor, sizes), elements) in results.into_iter().zip(values) {
             for (at, element) in coordinates(sizes).zip(elements) {
-                self.store(tensor.buffer, self.address(tensor, 0, &at), element, (self.number, -2, -2));
+                self.store(
+                    tensor.buffer,
+                    self.address(tensor, 0, &at),
+                    element,
+                    (self.number, -2, -2),
+                );
             }
         }
     }

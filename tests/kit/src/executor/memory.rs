@@ -55,7 +55,9 @@ impl Memory {
         let size = pointer.dtype.size();
         let buffer = self.buffers.get_mut(&pointer.buffer).expect("the buffer exists");
         let at = usize::try_from(pointer.start + element * size as i64).ok();
-        let bytes = at.filter(|at| element >= 0 && at % size == 0).and_then(|at| buffer.get_mut(at..at + size));
+        let bytes = at
+            .filter(|at| element >= 0 && at % size == 0)
+            .and_then(|at| buffer.get_mut(at..at + size));
         bytes.unwrap_or_else(|| panic!("element {element} of {pointer:?} is outside its buffer"))
     }
 

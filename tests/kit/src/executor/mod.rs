@@ -10,7 +10,7 @@ use tensorweld_ir::interpret::Elements;
 use tensorweld_ir::kernel::Access;
 use tensorweld_ir::plan::{Location, Routine, Wave};
 use tensorweld_ir::schedule::Schedule;
-use tensorweld_ir::{Expr, Literal, Role};
+use tensorweld_ir::{Expr, Literal, Role, Var};
 
 use crate::{Sizes, Subject};
 
@@ -46,24 +46,32 @@ impl<'a> Executor<'a> {
     fn run(&mut self, routine: &Routine<Wave>, sizes: &Sizes) -> bool {
         self.memory.allocate(ARENA, sizes.eval(routine.arena_bytes) as usize);
         let mut is_faulty = false;
-        for wave in &routine.steps {
+        for (place, turn) in routine.unrolled(|count| sizes.eval(count)) {
+            let wave = &routine.steps[place];
             self.memory.wave += 1;
             for (number, call) in wave.iter().enumerate() {
                 let kernel = &self.schedule.kernels[call.kernel];
                 let mut pointers = Vec::new();
                 for (&location, binding) in call.buffers.iter().zip(&kernel.bindings) {
                     if let Location::State(state) = location {
-                        let is_read = binding.access == Access::Read && routine.reads.contains(&state);
-                        assert!(is_read || routine.writes.contains(&state), "state {state} is not declared");
+                        let is_read =
+                            binding.access == Access::Read && routine.reads.contains(&state);
+                        assert!(
+                            is_read || routine.writes.contains(&state),
+                            "state {state} is not declared"
+                        );
                     }
                     let (buffer, start) = match location {
-                        Location::Arena(offset) => (ARENA, sizes.eval(offset)),
+                        Location::Arena(offset) => {
+                            (ARENA, sizes.eval(offset.with(Var::Turn, turn.into())))
+                        }
                         _ => (location, 0),
                     };
                     pointers.push(Pointer { buffer, start, dtype: binding.dtype });
                 }
                 let (memory, immediates) = (&mut self.memory, &call.immediates);
-                let launch = Launch { kernel, number, pointers, immediates, sizes, memory, is_faulty };
+                let launch =
+                    Launch { kernel, number, pointers, immediates, sizes, memory, is_faulty };
                 is_faulty |= !launch.run();
             }
         }
@@ -82,7 +90,9 @@ impl Subject for Executor<'_> {
             self.memory.allocate(Location::Output(number), sizes.count(spec) * spec.dtype.size());
         }
         self.run(&self.schedule.plan.entries[entry], sizes).then(|| {
-            outputs().map(|(at, spec)| self.memory.download(Location::Output(at), spec.dtype)).collect()
+            outputs()
+                .map(|(at, spec)| self.memory.download(Location::Output(at), spec.dtype))
+                .collect()
         })
     }
 

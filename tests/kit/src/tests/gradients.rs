@@ -14,7 +14,10 @@ fn check(seed: u64, second_order: bool) {
     let mut model = Interpreter::new(&module, 0).unwrap();
     let mut at = |distance: f32| {
         let moved = |(x, d): (&Elements, &Elements)| {
-            x.iter().zip(d).map(|(x, d)| Literal::Float(x.as_f32() + d.as_f32() * distance)).collect()
+            x.iter()
+                .zip(d)
+                .map(|(x, d)| Literal::Float(x.as_f32() + d.as_f32() * distance))
+                .collect()
         };
         let inputs: Vec<Elements> = point.iter().zip(&direction).map(moved).collect();
         Subject::call(&mut model, 0, &sizes, &inputs).unwrap()

@@ -10,7 +10,8 @@ use crate::{Sizes, Subject, random_inputs, random_module};
 
 /// Requires the same bits, though any NaN will do for another.
 fn assert_same_bits(module: &Module, rewritten: &Module, seed: u64) {
-    const AWKWARD: [f32; 8] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0, -0.0, 3e38, 1e-40, 1.0];
+    const AWKWARD: [f32; 8] =
+        [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0, -0.0, 3e38, 1e-40, 1.0];
     let (sizes, mut rng) = (Sizes(vec![("B".into(), 3), ("T".into(), 7)]), Rng::with_seed(seed));
     let mut inputs = random_inputs(&module.schema.entries[0], &sizes, &mut rng);
     for input in inputs.iter_mut().filter(|_| seed.is_multiple_of(2)) {
