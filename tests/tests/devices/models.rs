@@ -74,7 +74,7 @@ macro_rules! gpt {
                     layers: 1,
                     heads: 2,
                     width: 64,
-            dropout: 0.1,
+                    dropout: 0.1,
                 });
                 let optimizer = AdamW::new(gpt.params());
                 (gpt, optimizer)
@@ -84,8 +84,8 @@ macro_rules! gpt {
             fn learn(
                 gpt: &Gpt,
                 optimizer: &AdamW,
-                ids: Tensor![i64; B, T],
-                targets: Tensor![i64; B, T],
+        ids: Tensor![i64; B, T],
+        targets: Tensor![i64; B, T],
                 lr: Tensor![f32],
             ) -> Tensor {
                 let loss = gpt.loss(ids, targets);
