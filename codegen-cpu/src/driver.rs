@@ -15,7 +15,7 @@ struct Describer<'a> {
 }
 
 pub fn write(text: &mut Text, schema: &Schema, kernel: &Kernel, number: usize) {
-    let call = Describer { schema, kernel }.call(&format!("body!(body_{number})"));
+    let call = Describer { schema, kernel }.call(&format!("body!(call, body_{number})"));
     block!(text, "unsafe fn kernel_{number}(call: &Call)" => {
         read_sizes(text, schema);
         emit!(text, "unsafe {{ {call} }}");

@@ -52,10 +52,10 @@ impl Device {
         self.0.name()
     }
 
-    /// The CPU with a pool of its own.
+    /// The CPU with a pool of its own, and `isa_cap` in place of `TENSORWELD_CPU_ISA`.
     #[doc(hidden)]
-    pub fn cpu_with_threads(threads: usize) -> Device {
-        Device(Arc::new(Cpu::new(Ok(threads))))
+    pub fn cpu_with(threads: usize, isa_cap: &str) -> Device {
+        Device(Arc::new(Cpu::new(Ok(threads), isa_cap)))
     }
 
     /// A new stand-in for a GPU with this much memory. It runs the portable tier on the host.

@@ -1,5 +1,6 @@
 //! The CPU backend: it calls the kernels that were generated as Rust.
 
+mod isa;
 mod pool;
 pub mod support;
 
@@ -12,6 +13,7 @@ use std::{env, ptr, thread};
 
 use tensorweld_ir::plan::{self, ALIGNMENT, Plan, Wave};
 
+pub(crate) use self::isa::Isa;
 use self::pool::Pool;
 use self::support::{Call, Kernel};
 use crate::backend::{
@@ -25,8 +27,9 @@ const THREADS_SETTING: &str = "TENSORWELD_THREADS";
 
 pub(crate) struct Cpu {
     name: String,
-    /// A bad thread count is reported when a model is made, since `Device::cpu` cannot fail.
+    /// A bad setting is reported when a model is made, since `Device::cpu` cannot fail.
     pool: Result<Arc<Pool>>,
+    isa: Result<Isa>,
     memory: Arc<Memory>,
 }
 
@@ -37,22 +40,24 @@ struct CpuExecutor {
     plan: Plan<plan::Call>,
     kernels: &'static [Kernel],
     pool: Arc<Pool>,
+    isa: Isa,
     buffers: Vec<Address>,
 }
 
 impl Cpu {
-    pub fn new(threads: Result<usize>) -> Cpu {
+    pub fn new(threads: Result<usize>, isa_cap: &str) -> Cpu {
         let pool = threads.map(|threads| Arc::new(Pool::new(threads)));
         let name = match pool.as_ref().map(|pool| pool.threads()) {
             Ok(1) => "CPU (1 thread)".to_owned(),
             Ok(threads) => format!("CPU ({threads} threads)"),
             Err(_) => "CPU".to_owned(),
         };
-        Cpu { name, pool, memory: Memory::new(Arc::new(Host)) }
+        Cpu { name, pool, isa: Isa::best(isa_cap), memory: Memory::new(Arc::new(Host)) }
     }
 
     pub fn from_environment() -> Cpu {
-        Cpu::new(match env::var_os(THREADS_SETTING).unwrap_or_default().to_string_lossy().trim() {
+        let setting = |name| env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
+ let threads = match setting(THREADS_SETTING).trim() {
             "" => Ok(thread::available_parallelism().map_or(1, NonZero::get)),
             text => {
                 text.parse().ok().filter(|threads| (1..=4096).contains(threads)).ok_or_else(|| {
@@ -61,7 +66,8 @@ impl Cpu {
                     ))
                 })
             }
-        })
+        };
+        Cpu::new(threads, setting(isa::SETTING).trim())
     }
 }
 
@@ -82,8 +88,8 @@ impl Backend for Cpu {
         let plan = parse::<Plan<Wave>>(program.cpu.plan)?
             .map_steps(|waves| waves.into_iter().flatten().collect());
         let outline = plan.clone().map_steps(|calls| vec![(); calls.len()]);
-        let (kernels, pool) = (program.cpu.kernels, self.pool.clone()?);
-        let executor = Box::new(CpuExecutor { plan, kernels, pool, buffers: Vec::new() });
+        let (kernels, pool, isa) = (program.cpu.kernels, self.pool.clone()?, self.isa.clone()?);
+        let executor = Box::new(CpuExecutor { plan, kernels, pool, isa, buffers: Vec::new() });
         Ok(Loaded { executor, memory: Memory::new(Arc::new(Host)), outline })
     }
 }
@@ -109,7 +115,7 @@ impl CpuExecutor {
             self.buffers.extend(step.buffers.iter().map(|&location| frame.address(location)));
             let kernel = &self.kernels[step.kernel];
             let call =
-                Call::new(&self.buffers, &step.immediates, frame.sizes.values, fault, &self.pool);
+                Call::new(&self.buffers, &step.immediates, frame.sizes.values, fault, &self.pool, self.isa);
             // SAFETY: the buffers are those that the plan gives this kernel, at these sizes.
             unsafe { (kernel.run)(&call) };
             finished(kernel, step);

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use tensorweld::Device;
+use tensorweld::{Device, ErrorKind};
 use tensorweld_tests::{Backend, assert_close, on_each_cuda_device, on_each_device};
 
-use crate::models::{examples, gpt_bf16, gpt_f32, mlp, snapshot};
+use crate::models::{assert_mentions, examples, gpt_bf16, gpt_f32, mlp, snapshot};
 
 on_each_device!(
     a_network_learns,
@@ -95,13 +95,24 @@ fn one_seed_gives_the_same_bits(backend: Backend) {
 fn the_number_of_threads_changes_no_bit() {
     let history = |threads| {
         train!(
-            gpt_f32::Model::new(&Device::cpu_with_threads(threads)).unwrap(),
+            gpt_f32::Model::new(&Device::cpu_with(threads, "")).unwrap(),
             [[8, 48], [5, 31]],
             1e-2
         )
     };
     let alone = history(1);
     assert!([2, 3, 7].into_iter().all(|threads| history(threads) == alone));
+}
+
+#[test]
+fn every_instruction_set_gives_the_same_gradients() {
+    let history = |cap| train!(gpt_f32::Model::new(&Device::cpu_with(2, cap)).unwrap(), [[3, 48], [1, 3]], 0.0);
+    let baseline = history("baseline");
+    for cap in ["avx2", "avx512"] {
+        assert_same_gradients(&history(cap), &baseline, 1e-4);
+    }
+    let error = gpt_f32::Model::new(&Device::cpu_with(1, "sse")).unwrap_err();
+    assert_mentions(error, ErrorKind::Device, &["TENSORWELD_CPU_ISA", "`sse`"]);
 }
 
 fn each_step_sees_its_learning_rate(backend: Backend) {

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::matrix::{Stored, View, multiply, sized, with_scratch};
+use super::gemm::multiply;
+use super::matrix::{Stored, View, sized, with_scratch};
+use super::vector::vectorised;
 use super::{Call, Operand, ceil_div, exp, fold, maximum, piece, span};
 
 /// The sides of a block of scores.
@@ -94,10 +96,10 @@ pub unsafe fn attention(call: &Call, a: &Attention) {
                 let v = a.v.of(call, batch, kv_head).block(keys.clone(), 0..a.width, v);
                 let shape = [span(&queries), span(&keys)];
                 let scores = sized(scores, shape[0] * shape[1]);
-                multiply(q, k.transposed(), scores, false);
+                multiply(call.isa, q, k.transposed(), scores, false);
                 for (row, scores) in scores.chunks_mut(shape[1]).enumerate() {
                     let visible = a.visible(queries.start + row as i64, &keys);
-                    absorb(
+                    absorb(call.isa, 
                         &mut softmaxes[row],
                         scores,
                         visible,
@@ -105,7 +107,7 @@ pub unsafe fn attention(call: &Call, a: &Attention) {
                         &mut out[row * width..][..width],
                     );
                 }
-                multiply(View::dense(scores, shape), v, out, true);
+                multiply(call.isa, View::dense(scores, shape), v, out, true);
             }
             for (row, query) in queries.clone().enumerate() {
                 let RunningSoftmax { peak, total } = softmaxes[row];
@@ -154,20 +156,20 @@ pub unsafe fn attention_backward(call: &Call, a: &Attention, gradients: &Attenti
                     let shape = [span(&queries), span(&keys)];
                     let [weights, slopes] =
                         [&mut *weights, &mut *slopes].map(|s| sized(s, shape[0] * shape[1]));
-                    multiply(q, k.transposed(), weights, false);
-                    multiply(d_out, v.transposed(), slopes, false);
+                    multiply(call.isa, q, k.transposed(), weights, false);
+                    multiply(call.isa, d_out, v.transposed(), slopes, false);
                     let pairs = weights.chunks_mut(shape[1]).zip(slopes.chunks_mut(shape[1]));
                     for (((weights, slopes), query), (lse, mean)) in
                         pairs.zip(queries.clone()).zip(rows)
                     {
-                        differentiate(weights, slopes, a.visible(query, &keys), a.scale, lse, mean);
+                        differentiate(call.isa, weights, slopes, a.visible(query, &keys), a.scale, lse, mean);
                     }
                     let (weights, slopes) =
                         (View::dense(weights, shape), View::dense(slopes, shape));
                     let first = keys.start as usize * width;
-                    multiply(weights.transposed(), d_out, &mut dv[first..], true);
-                    multiply(slopes.transposed(), q, &mut dk[first..], true);
-                    multiply(slopes, k, dq, true);
+                    multiply(call.isa, weights.transposed(), d_out, &mut dv[first..], true);
+                    multiply(call.isa, slopes.transposed(), q, &mut dk[first..], true);
+                    multiply(call.isa, slopes, k, dq, true);
                 }
                 gradients.dq.of(call, batch, head).store(queries.start, width, dq);
             }
@@ -188,32 +190,10 @@ impl RunningSoftmax {
     const EMPTY: RunningSoftmax = RunningSoftmax { peak: f32::NEG_INFINITY, total: 0.0 };
 }
 
-/// Defines a function whose body is compiled for each instruction set, and may use `FMA`.
-macro_rules! vectorised {
-    ($(#[$doc:meta])* fn $name:ident($($argument:ident: $type:ty),*) $body:block) => {
-        $(#[$doc])*
-        fn $name($($argument: $type),*) {
-            #[inline(always)]
-            fn generic<const FMA: bool>($($argument: $type),*) $body
-
-            #[cfg(target_arch = "x86_64")]
-            if super::has_avx2() {
-                #[target_feature(enable = "avx2,fma")]
-                fn avx2($($argument: $type),*) {
-                    generic::<true>($($argument),*)
-                }
-                // SAFETY: the processor has these features.
-                return unsafe { avx2($($argument),*) };
-            }
-            generic::<{ cfg!(target_arch = "aarch64") }>($($argument),*)
-        }
-    };
-}
-
 vectorised! {
     /// Turns one query's products with a block of keys into weights, and rescales `out`, the
     /// weighted sum of the earlier blocks' values, to match them.
-    fn absorb(softmax: &mut RunningSoftmax, scores: &mut [f32], visible: usize, scale: f32, out: &mut [f32]) {
+    unsafe fn absorb(softmax: &mut RunningSoftmax, scores: &mut [f32], visible: usize, scale: f32, out: &mut [f32]) {
         for score in &mut scores[..visible] {
             *score *= scale;
         }
@@ -235,7 +215,7 @@ vectorised! {
 vectorised! {
     /// Turns one query's products with a block of keys into weights, and the gradients of those
     /// weights, whose weighted mean is `mean`, into the gradients of the products.
-    fn differentiate(weights: &mut [f32], slopes: &mut [f32], visible: usize, scale: f32, lse: f32, mean: f32) {
+    unsafe fn differentiate(weights: &mut [f32], slopes: &mut [f32], visible: usize, scale: f32, lse: f32, mean: f32) {
         let visible = if lse == f32::NEG_INFINITY { 0 } else { visible };
         // Whole vectors are quicker than a ragged end, and the excess is cleared below.
         let padded = visible.next_multiple_of(32).min(weights.len());

@@ -1,14 +1,23 @@
 //! The matmul skeleton: each tile is multiplied and then, while it is in cache, given to the body.
 
-use super::matrix::{multiply, sized, with_scratch};
+use std::ops::Range;
+
+use super::gemm::{PANEL, Panels, ROWS, multiply_panels};
+use super::matrix::{Stored, sized, with_scratch};
+use super::matvec::{FEW, dots};
 use super::{Body, Call, Matrices, Tile, ceil_div, piece, span};
 
-/// The largest side of a tile, and the smallest that is worth halving.
-const TILE: i64 = 256;
-const SMALL_TILE: i64 = 32;
+/// The most rows and columns of a tile, and how much of the inner axis is multiplied at once. A
+/// packed block of the right operand then takes half of a small second-level cache.
+const HEIGHT: i64 = 512;
+const WIDTH: i64 = 192;
+const DEPTH: i64 = 384;
 
-/// How much of the inner axis is multiplied at once. It bounds the space for converted operands.
-const DEPTH: i64 = 1024;
+/// A right operand that is read where it lies is walked in this many streams.
+const STREAMS: i64 = 32;
+
+/// How many rows of a tile are finished, and given to the body, at a time.
+const STRIP: i64 = 8 * ROWS as i64;
 
 pub struct Matmul<'a> {
     pub batch: i64,
@@ -20,6 +29,19 @@ pub struct Matmul<'a> {
     pub b: Matrices<'a>,
 }
 
+/// One tile of one problem.
+struct Task<'a> {
+    call: &'a Call<'a>,
+    body: Body,
+    a: Stored,
+    b: Stored,
+    /// The kernel's row for the problem's first.
+    first_row: i64,
+    rows: Range<i64>,
+    cols: Range<i64>,
+    inner: Range<i64>,
+}
+
 /// # Safety
 /// See the [module](super).
 pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
@@ -27,39 +49,93 @@ pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
     if batch <= 0 || m <= 0 || n <= 0 {
         return;
     }
-    let (problems, work) = (splits * batch, (batch * m * n).saturating_mul(k / 2 + 1));
+    // With few rows, the time goes on reading the other operand.
+    let (problems, work) = (splits * batch, (batch * m.max(8) * n.max(8)).saturating_mul(k / 2 + 1));
     let (height, width) = tile_shape(m, n, ceil_div(call.threads_for(work), problems));
     let (down, across) = (ceil_div(m, height), ceil_div(n, width));
-    call.for_each(problems * down * across, work, &|task| {
-        let problem = task / (down * across);
-        let (rows, cols) = (piece(task / across % down, height, m), piece(task % across, width, n));
-        let inner = piece(problem / batch, ceil_div(k, splits), k);
-        let (a, b) = (a.of(call, problem % batch), b.of(call, problem % batch));
-        // SAFETY: the blocks are within the operands, and no other task has the tile's points.
-        with_scratch(|[sums, left, right, ..]| unsafe {
-            let sums = sized(sums, span(&rows) * span(&cols));
-            if inner.is_empty() {
-                sums.fill(0.0);
-            }
-            for start in inner.clone().step_by(DEPTH as usize) {
-                let part = start..inner.end.min(start + DEPTH);
-                let (a, b) =
-                    (a.block(rows.clone(), part.clone(), left), b.block(part, cols.clone(), right));
-                multiply(a, b, sums, start != inner.start);
-            }
-            let rows = problem * m + rows.start..problem * m + rows.end;
-            body(call, &Tile::with_results(rows, cols.clone(), sums, span(&cols)));
-        });
+    call.for_each(problems * down * across, work, &|number| {
+        let problem = number / (down * across);
+        let task = Task {
+            call,
+            body,
+            a: a.of(call, problem % batch),
+            b: b.of(call, problem % batch),
+            first_row: problem * m,
+            rows: piece(number / across % down, height, m),
+            cols: piece(number % across, width, n),
+            inner: piece(problem / batch, ceil_div(k, splits), k),
+        };
+        // SAFETY: the tile is within the operands, and no other task has its points.
+        unsafe { task.run(m, n) };
     });
 }
 
-/// Tiles as large as will keep `threads` evenly busy, since each packs its own operands.
-fn tile_shape(m: i64, n: i64, threads: i64) -> (i64, i64) {
-    let (mut down, mut across) = (ceil_div(m, TILE), ceil_div(n, TILE));
-    let is_even = |tiles: i64| tiles % threads == 0 || tiles >= 4 * threads;
-    while !is_even(down * across) && (m / down).max(n / across) > SMALL_TILE {
-        *(if m / down >= n / across { &mut down } else { &mut across }) += 1;
+impl Task<'_> {
+    /// The method depends on the whole problem's size and not the tile's, which threads change.
+    unsafe fn run(&self, m: i64, n: i64) {
+        let Task { call, a, b, ref rows, ref cols, ref inner, .. } = *self;
+        let (width, length) = (span(cols), span(inner));
+        // SAFETY: every block is within the tile's part of its operand.
+        with_scratch(|[sums, left, right, packed, ..]| unsafe {
+            let sums = sized(sums, span(rows) * width);
+            if length == 0 {
+                sums.fill(0.0);
+            } else if let Some(matrix) = b.transposed().rows(cols, inner).filter(|_| m <= FEW) {
+                dots(call.isa, matrix, a.copy(rows, inner, left), length, sums, [1, width]);
+            } else if let Some(matrix) = a.rows(rows, inner).filter(|_| n <= FEW) {
+                let vectors = b.transposed().copy(cols, inner, right);
+                dots(call.isa, matrix, vectors, length, sums, [width, 1]);
+            } else {
+                return self.run_blocked(m <= ROWS as i64, sums, [left, right, packed]);
+            }
+            self.finish(rows.clone(), sums);
+        });
     }
-    let side = |length, pieces| ceil_div(ceil_div(length, pieces), 16) * 16;
-    (side(m, down), side(n, across))
+
+    unsafe fn run_blocked(&self, is_flat: bool, sums: &mut [f32], [left, right, packed]: [&mut Vec<f32>; 3]) {
+        let Task { call, a, b, ref rows, ref cols, ref inner, .. } = *self;
+        let length = span(inner) as i64;
+        let depth = if is_flat { STREAMS } else { ceil_div(length, ceil_div(length, DEPTH) * 8) * 8 };
+        for start in inner.clone().step_by(depth as usize) {
+            let part = start..inner.end.min(start + depth);
+            // SAFETY: every block is within its operand, and is used before its scratch is reused.
+            unsafe {
+                let block = b.block(part.clone(), cols.clone(), right);
+                let in_place = Panels::in_place(block).filter(|_| is_flat);
+                let panels = in_place.unwrap_or_else(|| Panels::pack(call.isa, block, packed));
+                let strips = sums.chunks_mut(STRIP as usize * span(cols));
+                for (first, sums) in rows.clone().step_by(STRIP as usize).zip(strips) {
+                    let strip = first..rows.end.min(first + STRIP);
+                    let block = a.compact_block(strip.clone(), part.clone(), left);
+                    multiply_panels(call.isa, block, panels, sums, start != inner.start);
+                    if part.end == inner.end {
+                        self.finish(strip, sums);
+                    }
+                }
+            }
+        }
+    }
+
+    unsafe fn finish(&self, rows: Range<i64>, sums: &[f32]) {
+        let rows = self.first_row + rows.start..self.first_row + rows.end;
+        // SAFETY: the points are this task's.
+        unsafe { (self.body)(self.call, &Tile::with_results(rows, self.cols.clone(), sums)) }
+    }
+}
+
+/// Tiles as large as will keep `threads` evenly busy. Cutting between rows comes last, since each
+/// part then packs the same columns.
+fn tile_shape(m: i64, n: i64, threads: i64) -> (i64, i64) {
+    let side = |length, pieces, unit: usize| ceil_div(length, pieces * unit as i64) * unit as i64;
+    let widest = if m <= FEW { 8 * WIDTH } else { WIDTH };
+    let (mut down, mut across) = (ceil_div(m, HEIGHT), ceil_div(n, widest));
+    loop {
+        let (height, width) = (side(m, down, ROWS), side(n, across, PANEL));
+        let tiles = ceil_div(m, height) * ceil_div(n, width);
+        let (is_short, is_narrow) = (height <= STRIP / 2, width <= PANEL as i64);
+        if tiles % threads == 0 || tiles >= 4 * threads || is_short && is_narrow {
+            return (height, width);
+        }
+        *(if is_short || !is_narrow && 2 * width > height { &mut across } else { &mut down }) += 1;
+    }
 }

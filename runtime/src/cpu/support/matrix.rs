@@ -1,8 +1,9 @@
-//! Strided matrices of any floating type, and the one product that all drivers use.
+//! Strided matrices of any floating type.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
+use super::matvec::Rows;
 use super::{Call, DType, from_bf16, from_f16, span, to_bf16, to_f16};
 
 /// One of a kernel's bindings.
@@ -31,9 +32,9 @@ pub(super) struct Stored {
 /// A matrix of f32s that is readable for as long as it is used.
 #[derive(Clone, Copy)]
 pub(super) struct View {
-    start: *const f32,
-    shape: [usize; 2],
-    strides: [isize; 2],
+    pub start: *const f32,
+    pub shape: [usize; 2],
+    pub strides: [isize; 2],
 }
 
 impl Operand {
@@ -70,15 +71,55 @@ impl Stored {
         targets: &mut [f32],
         visit: impl Fn(&mut f32, f32),
     ) {
-        let targets = (first_col..).zip(targets);
         // SAFETY: the elements are within the buffer, and have the type that is read.
         unsafe {
             match self.dtype {
-                DType::BF16 => targets.for_each(|(col, t)| visit(t, from_bf16(*self.at(row, col)))),
-                DType::F16 => targets.for_each(|(col, t)| visit(t, from_f16(*self.at(row, col)))),
-                _ => targets.for_each(|(col, t)| visit(t, *self.at(row, col))),
+                DType::BF16 => self.zip(row, first_col, targets, |t, x| visit(t, from_bf16(x))),
+                DType::F16 => self.zip(row, first_col, targets, |t, x| visit(t, from_f16(x))),
+                _ => self.zip(row, first_col, targets, visit),
             }
         }
+    }
+
+    #[inline(always)]
+    unsafe fn zip<T: Copy>(self, row: i64, first_col: i64, targets: &mut [f32], visit: impl Fn(&mut f32, T)) {
+        let first = self.at::<T>(row, first_col);
+        // SAFETY: the contract is that of `zip_row`.
+        unsafe {
+            // The usual stride is spelled out so that its loop vectorises.
+            match self.strides[1] as isize {
+                1 => (0..).zip(targets).for_each(|(col, t)| visit(t, *first.add(col))),
+                stride => (0..).zip(targets).for_each(|(col, t)| visit(t, *first.offset(col * stride))),
+            }
+        }
+    }
+
+    pub fn transposed(self) -> Stored {
+        Stored { strides: [self.strides[1], self.strides[0]], ..self }
+    }
+
+    /// A block as it lies, if it has the form that [`dots`](super::matvec::dots) reads.
+    pub fn rows(self, rows: &Range<i64>, cols: &Range<i64>) -> Option<Rows> {
+        let start = match self.dtype {
+            _ if self.strides[1] != 1 => return None,
+            DType::F32 => self.at::<f32>(rows.start, cols.start).cast(),
+            DType::BF16 => self.at::<u16>(rows.start, cols.start).cast(),
+            _ => return None,
+        };
+        Some(Rows { start, dtype: self.dtype, count: span(rows), pitch: self.strides[0] as isize })
+    }
+
+    /// A dense, row-major copy of a block.
+    ///
+    /// # Safety
+    /// The block must be within the buffer.
+    pub unsafe fn copy<'s>(self, rows: &Range<i64>, cols: &Range<i64>, scratch: &'s mut Vec<f32>) -> &'s [f32] {
+        let values = sized(scratch, span(rows) * span(cols));
+        for (row, targets) in rows.clone().zip(values.chunks_mut(span(cols).max(1))) {
+            // SAFETY: the row is part of the block.
+            unsafe { self.zip_row(row, cols.start, targets, |target, value| *target = value) };
+        }
+        values
     }
 
     /// A block as f32s: in place if it is f32, or else converted into `scratch`.
@@ -86,28 +127,35 @@ impl Stored {
     /// # Safety
     /// The block must be within the buffer, and `scratch` must outlive the view's last use.
     pub unsafe fn block(self, rows: Range<i64>, cols: Range<i64>, scratch: &mut Vec<f32>) -> View {
-        let shape = [span(&rows), span(&cols)];
-        if self.dtype == DType::F32 {
-            return View {
-                start: self.at(rows.start, cols.start),
-                shape,
-                strides: self.strides.map(|s| s as isize),
-            };
+        if self.dtype != DType::F32 {
+            // SAFETY: the contract is the same.
+            return unsafe { self.converted(rows, cols, scratch) };
         }
-        let [row_stride, col_stride] = self.strides;
-        if row_stride == 1 && col_stride != 1 {
-            // SAFETY: it is the same block, read in the order of memory.
-            return unsafe {
-                Stored { strides: [col_stride, row_stride], ..self }.block(cols, rows, scratch)
+        let (shape, strides) = ([span(&rows), span(&cols)], self.strides.map(|s| s as isize));
+        View { start: self.at(rows.start, cols.start), shape, strides }
+    }
+
+    /// Like [`block`](Self::block), but also copies columns that lie far apart, which would each
+    /// take a cache line to themselves.
+    ///
+    /// # Safety
+    /// As for `block`.
+    pub unsafe fn compact_block(self, rows: Range<i64>, cols: Range<i64>, scratch: &mut Vec<f32>) -> View {
+        let is_scattered = self.strides[1].unsigned_abs() > span(&rows) as u64;
+        // SAFETY: the contract is the same.
+        unsafe { if is_scattered { self.converted(rows, cols, scratch) } else { self.block(rows, cols, scratch) } }
+    }
+
+    /// A copy that is made in the order of memory.
+    unsafe fn converted(self, rows: Range<i64>, cols: Range<i64>, scratch: &mut Vec<f32>) -> View {
+        let (height, width) = (span(&rows), span(&cols));
+        // SAFETY: either way it is the same block.
+        unsafe {
+            match self.strides {
+                [1, across] if across != 1 => View::dense(self.transposed().copy(&cols, &rows, scratch), [width, height]).transposed(),
+                _ => View::dense(self.copy(&rows, &cols, scratch), [height, width]),
             }
-            .transposed();
         }
-        let values = sized(scratch, shape[0] * shape[1]);
-        for (row, targets) in rows.zip(values.chunks_mut(shape[1].max(1))) {
-            // SAFETY: the row is part of the block.
-            unsafe { self.zip_row(row, cols.start, targets, |target, value| *target = value) };
-        }
-        View::dense(values, shape)
     }
 
     /// Writes dense rows of `width` values, from `first_row` on.
@@ -144,30 +192,14 @@ impl View {
     }
 }
 
-/// Sets the dense `c` to `a × b`, or adds that to it.
-///
-/// # Safety
-/// Both views must be readable, and neither may overlap `c`.
-pub(super) unsafe fn multiply(a: View, b: View, c: &mut [f32], add: bool) {
-    let ([m, k], n) = (a.shape, b.shape[1]);
-    debug_assert_eq!(k, b.shape[0]);
-    let (c, keep) = (c[..m * n].as_mut_ptr(), f32::from(add));
-    let ([a_down, a_across], [b_down, b_across]) = (a.strides, b.strides);
-    // SAFETY: the caller vouches for the views, and `c` has room for the product.
-    unsafe {
-        matrixmultiply::sgemm(
-            m, k, n, 1.0, a.start, a_down, a_across, b.start, b_down, b_across, keep, c,
-            n as isize, 1,
-        )
-    }
-}
-
-/// The first `length` values of `scratch`, which grows if it must. Their contents are stale.
+/// `length` values of `scratch`, which grows if it must. They start a cache line, and are stale.
 pub(super) fn sized(scratch: &mut Vec<f32>, length: usize) -> &mut [f32] {
-    if scratch.len() < length {
-        scratch.resize(length, 0.0);
+    const LINE: usize = 16;
+    if scratch.len() < length + LINE {
+        scratch.resize(length + LINE, 0.0);
     }
-    &mut scratch[..length]
+    let skipped = (scratch.as_ptr().addr() / size_of::<f32>()).wrapping_neg() % LINE;
+    &mut scratch[skipped..][..length]
 }
 
 /// Lends this thread's scratch vectors, which keep their memory from one task to the next.

@@ -8,12 +8,15 @@
 //! kernel, and its other arguments to be those that were generated for that kernel.
 
 mod attention;
+mod gemm;
 mod math;
 mod matmul;
 mod matrix;
+mod matvec;
 mod reduce;
 mod scatter;
 mod tiles;
+mod vector;
 
 use std::ops::Range;
 use std::ptr;
@@ -29,7 +32,9 @@ pub use scatter::{Scatter, scatter};
 pub use tensorweld_ir::DType;
 pub use tensorweld_ir::scalar::uniform;
 pub use tiles::{map, rows, strips};
+pub use vector::BASELINE_FMA;
 
+use super::Isa;
 use super::pool::Pool;
 pub use crate::__cpu_body as body;
 
@@ -52,6 +57,7 @@ pub struct Call<'a> {
     pub healthy: bool,
     fault: &'a AtomicU64,
     pool: &'a Pool,
+    isa: Isa,
 }
 
 /// A rectangle of a kernel's points.
@@ -60,24 +66,23 @@ pub struct Tile {
     pub cols: Range<i64>,
     /// Which partial column sums these rows go to.
     pub strip: i64,
-    /// A matmul's or scatter's results for the tile, and the distance between their rows.
+    /// A matmul's or scatter's results for the tile, dense and row-major.
     accumulator: *const f32,
-    pitch: usize,
 }
 
 impl Tile {
     fn new(rows: Range<i64>, cols: Range<i64>, strip: i64) -> Tile {
-        Tile { rows, cols, strip, accumulator: ptr::null(), pitch: 0 }
+        Tile { rows, cols, strip, accumulator: ptr::null() }
     }
 
-    fn with_results(rows: Range<i64>, cols: Range<i64>, results: &[f32], pitch: usize) -> Tile {
-        Tile { rows, cols, strip: 0, accumulator: results.as_ptr(), pitch }
+    fn with_results(rows: Range<i64>, cols: Range<i64>, results: &[f32]) -> Tile {
+        Tile { rows, cols, strip: 0, accumulator: results.as_ptr() }
     }
 
     #[inline(always)]
     pub fn accumulator_at(&self, row: i64, col: i64) -> *const f32 {
         let (row, col) = ((row - self.rows.start) as usize, (col - self.cols.start) as usize);
-        self.accumulator.wrapping_add(row * self.pitch + col)
+        self.accumulator.wrapping_add(row * span(&self.cols) + col)
     }
 }
 
@@ -91,13 +96,20 @@ impl<'a> Call<'a> {
         sizes: &'a [i64],
         fault: &'a AtomicU64,
         pool: &'a Pool,
+ isa: Isa,
     ) -> Self {
-        Call { buffers, immediates, sizes, healthy: fault.load(Relaxed) == 0, fault, pool }
+        Call { buffers, immediates, sizes, healthy: fault.load(Relaxed) == 0, fault, pool, isa }
     }
 
     #[inline(always)]
     pub fn buffer<T>(&self, binding: usize) -> *mut T {
         ptr::with_exposed_provenance_mut(self.buffers[binding])
+    }
+
+    /// Whether bodies may use AVX2 and fused multiply-adds.
+    #[cfg(target_arch = "x86_64")]
+    pub fn has_avx2(&self) -> bool {
+        self.isa >= Isa::Avx2
     }
 
     /// Sets the fault word, unless it is set already, if an index is outside `0..bound`.
@@ -127,19 +139,13 @@ impl<'a> Call<'a> {
     }
 }
 
-/// Whether bodies may use AVX2 and fused multiply-adds.
-#[cfg(target_arch = "x86_64")]
-pub fn has_avx2() -> bool {
-    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
-}
-
 /// The [`Body`] that suits this processor, made from a function that is generic over whether
 /// multiply-adds are fused.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! __cpu_body {
-    ($generic:ident) => {{
-        let body: Body = $generic::<{ cfg!(any(target_arch = "aarch64", target_feature = "fma")) }>;
+    ($call:ident, $generic:ident) => {{
+        let body: Body = $generic::<BASELINE_FMA>;
         #[cfg(target_arch = "x86_64")]
         let body = {
             #[target_feature(enable = "avx2,fma")]
@@ -147,7 +153,7 @@ macro_rules! __cpu_body {
                 // SAFETY: the contract is the generic function's.
                 unsafe { $generic::<true>(call, tile) }
             }
-            if has_avx2() { avx2 as Body } else { body }
+            if $call.has_avx2() { avx2 as Body } else { body }
         };
         body
     }};
@@ -162,6 +168,7 @@ fn ceil_div(a: i64, b: i64) -> i64 {
     (a + b - 1) / b
 }
 
+#[inline(always)]
 fn span(range: &Range<i64>) -> usize {
     (range.end - range.start) as usize
 }

@@ -48,7 +48,7 @@ pub unsafe fn scatter(call: &Call, scatter: &Scatter, body: Body) {
                 }
             }
             let rows = problem * slots + rows.start..problem * slots + rows.end;
-            body(call, &Tile::with_results(rows, cols, sums, width));
+            body(call, &Tile::with_results(rows, cols, sums));
         });
     });
 }

@@ -1,0 +1,208 @@
+//! The product of two blocks that fit in cache.
+//!
+//! The right operand is packed into panels two vectors wide. The left one is read where it lies,
+//! six rows at a time, which makes twelve vectors of sums. Each sum is made in the order of the
+//! inner axis, so how a product is cut into rows and columns never changes a bit of it.
+
+use std::cell::RefCell;
+
+use super::matrix::{View, sized};
+use super::vector::{Vector, vectorised};
+use crate::cpu::Isa;
+
+pub(super) const ROWS: usize = 6;
+
+/// The width of a panel on the widest instruction set, and so a multiple of every other.
+pub(super) const PANEL: usize = 32;
+
+/// A right operand, ready to be multiplied.
+#[derive(Clone, Copy)]
+pub(super) struct Panels {
+    start: *const f32,
+    cols: usize,
+    /// For an operand that is read where it lies, the distance between its rows.
+    pitch: Option<isize>,
+}
+
+impl Panels {
+    /// # Safety
+    /// The view must be readable, and `scratch` must outlive the result's last use.
+    pub unsafe fn pack(isa: Isa, b: View, scratch: &mut Vec<f32>) -> Panels {
+        let [k, cols] = b.shape;
+        let packed = sized(scratch, k * cols.next_multiple_of(PANEL));
+        // SAFETY: the view is readable, and there is room for whole panels.
+        unsafe { pack(isa, b, packed.as_mut_ptr()) };
+        Panels { start: packed.as_ptr(), cols, pitch: None }
+    }
+
+    /// The operand as it is, if it consists of whole panels. That pays if it is read only once.
+    pub fn in_place(b: View) -> Option<Panels> {
+        let fits = b.strides[1] == 1 && b.shape[1].is_multiple_of(PANEL);
+        fits.then_some(Panels { start: b.start, cols: b.shape[1], pitch: Some(b.strides[0]) })
+    }
+}
+
+/// Sets the dense `c` to `a × b`, or adds that to it.
+///
+/// # Safety
+/// Both views must be readable.
+pub(super) unsafe fn multiply(isa: Isa, a: View, b: View, c: &mut [f32], add: bool) {
+    thread_local!(static PACKED: RefCell<Vec<f32>> = RefCell::default());
+    // SAFETY: the views are readable, and the panels are used while their scratch is held.
+    PACKED.with_borrow_mut(|scratch| unsafe {
+        let in_place = Panels::in_place(b).filter(|_| a.shape[0] <= ROWS);
+        multiply_panels(isa, a, in_place.unwrap_or_else(|| Panels::pack(isa, b, scratch)), c, add)
+    });
+}
+
+vectorised! {
+    /// Like [`multiply`].
+    ///
+    /// # Safety
+    /// Both operands must be readable, and `b` must have been made for this instruction set and
+    /// have as many rows as `a` has columns.
+    pub(super) unsafe fn multiply_panels(a: View, b: Panels, c: &mut [f32], add: bool) {
+        let c = c[..a.shape[0] * b.cols].as_mut_ptr();
+        for row in (0..a.shape[0]).step_by(ROWS) {
+            // SAFETY: the rows are within `a` and `c`.
+            unsafe {
+                let a = View { start: a.start.offset(row as isize * a.strides[0]), ..a };
+                let c = c.add(row * b.cols);
+                match a.shape[0] - row {
+                    1 => strip::<V, 1>(a, b, c, add),
+                    2 => strip::<V, 2>(a, b, c, add),
+                    3 => strip::<V, 3>(a, b, c, add),
+                    4 => strip::<V, 4>(a, b, c, add),
+                    5 => strip::<V, 5>(a, b, c, add),
+                    _ => strip::<V, ROWS>(a, b, c, add),
+                }
+            }
+        }
+    }
+}
+
+/// The first `M` rows of the product.
+#[inline(always)]
+unsafe fn strip<V: Vector, const M: usize>(a: View, b: Panels, c: *mut f32, add: bool) {
+    let (k, width) = (a.shape[1], 2 * V::LANES);
+    for col in (0..b.cols).step_by(width) {
+        // SAFETY: a panel is whole even where it overhangs `c`, and only what does not is stored.
+        unsafe {
+            let sums = match b.pitch {
+                Some(pitch) => sums::<V, M>(a, b.start.add(col), pitch),
+                None => sums::<V, M>(a, b.start.add(col * k), width as isize),
+            };
+            if col + width <= b.cols {
+                for (row, halves) in sums.into_iter().enumerate() {
+                    for (half, sum) in halves.into_iter().enumerate() {
+                        let c = c.add(row * b.cols + col + half * V::LANES);
+                        (if add { sum.add(V::load(c)) } else { sum }).store(c);
+                    }
+                }
+                continue;
+            }
+            let mut spilled = [[0.0; PANEL]; M];
+            for (row, [low, high]) in spilled.iter_mut().zip(sums) {
+                low.store(row.as_mut_ptr());
+                high.store(row.as_mut_ptr().add(V::LANES));
+            }
+            for (row, sums) in spilled.iter().enumerate() {
+                for (lane, &sum) in sums[..b.cols - col].iter().enumerate() {
+                    let c = c.add(row * b.cols + col + lane);
+                    *c = if add { sum + *c } else { sum };
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn sums<V: Vector, const M: usize>(a: View, mut panel: *const f32, pitch: isize) -> [[V; 2]; M] {
+    // SAFETY: each step reads one column of `a` and one row of the panel.
+    unsafe {
+        let mut sums = [[V::splat(0.0); 2]; M];
+        let mut column = a.start;
+        for _ in 0..a.shape[1] {
+            let (low, high) = (V::load(panel), V::load(panel.add(V::LANES)));
+            for (row, sums) in sums.iter_mut().enumerate() {
+                let factor = V::splat(*column.offset(row as isize * a.strides[0]));
+                *sums = [sums[0].add_product(factor, low), sums[1].add_product(factor, high)];
+            }
+            (column, panel) = (column.wrapping_offset(a.strides[1]), panel.wrapping_offset(pitch));
+        }
+        sums
+    }
+}
+
+vectorised! {
+    /// # Safety
+    /// The view must be readable, and `packed` must have room for whole panels of it.
+    unsafe fn pack(b: View, packed: *mut f32) {
+        let (View { shape: [k, cols], strides: [down, across], .. }, width) = (b, 2 * V::LANES);
+        let from = |row: usize, col: usize| b.start.wrapping_offset(row as isize * down + col as isize * across);
+        let to = |row: usize, col: usize| packed.wrapping_add(col / width * width * k + row * width + col % width);
+        // SAFETY: every row and column that is read is the view's.
+        unsafe {
+            let done = if across == 1 {
+                let whole = cols / width * width;
+                for first in (0..k).step_by(8) {
+                    for col in (0..whole).step_by(width) {
+                        for row in first..k.min(first + 8) {
+                            V::load(from(row, col)).store(to(row, col));
+                            V::load(from(row, col).add(V::LANES)).store(to(row, col).add(V::LANES));
+                        }
+                    }
+                }
+                [k, whole]
+            } else if down == 1 {
+                for col in (0..cols / 8).map(|square| square * 8) {
+                    for row in (0..k / 8).map(|square| square * 8) {
+                        V::transpose(from(row, col), across, to(row, col), width);
+                    }
+                }
+                [k / 8 * 8, cols / 8 * 8]
+            } else {
+                [0, 0]
+            };
+            for col in 0..cols.next_multiple_of(width) {
+                for row in if col < done[1] { done[0] } else { 0 }..k {
+                    *to(row, col) = if col < cols { *from(row, col) } else { 0.0 };
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Small integers, whose products and sums are exact.
+    fn matrix(count: usize, seed: usize) -> Vec<f32> {
+        (0..count).map(|i| ((i * i + seed) % 11) as f32 - 5.0).collect()
+    }
+
+    #[test]
+    fn every_layout_and_edge_is_exact_on_every_instruction_set() {
+        for (&isa, [m, k, n]) in Isa::available().iter().flat_map(|isa| {
+            (1..=13).flat_map(move |m| [[m, 0, 3], [m, 1, 1], [m, 19, 64], [m, 16, 77]].map(|shape| (isa, shape)))
+        }) {
+            let (left, right) = (matrix(2 * m * k, 1), matrix(2 * k * n, 2));
+            let layouts = |values: &[f32], [rows, cols]: [usize; 2]| {
+                let dense = View::dense(values, [rows, cols]);
+                let spaced = View { strides: dense.strides.map(|stride| 2 * stride), ..dense };
+                [dense, View::dense(values, [cols, rows]).transposed(), spaced]
+            };
+            for (a, b) in layouts(&left, [m, k]).into_iter().flat_map(|a| layouts(&right, [k, n]).map(|b| (a, b))) {
+                let at = |view: View, row, col| row * view.strides[0] as usize + col * view.strides[1] as usize;
+                let product = |i: usize| (0..k).map(|p| left[at(a, i / n, p)] * right[at(b, p, i % n)]).sum::<f32>();
+                let mut c = vec![f32::NAN; m * n];
+                for add in [false, true] {
+                    // SAFETY: the views are of live vectors.
+                    unsafe { multiply(isa, a, b, &mut c, add) };
+                }
+                assert_eq!(c, (0..m * n).map(|i| 2.0 * product(i)).collect::<Vec<_>>(), "{isa:?} {m} {k} {n}");
+            }
+        }
+    }
+}
