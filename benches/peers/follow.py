@@ -1,0 +1,85 @@
+#!/usr/bin/env python3
+"""Runs PyTorch from the weights and inputs that `gate --export FOLDER` wrote, and compares results.
+
+Training workloads are compared by their first 20 losses, the mixer by samples of each result.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch_workloads
+from safetensors.torch import load_file
+
+Series = dict[str, list[float]]
+
+
+def tolerance(name: str, kind: str) -> float:
+    """As a fraction of the largest number in a series: rounding in f32, tf32 or bf16."""
+    if kind == "cpu":
+        return 1e-4
+    return {"head": 2e-3, "mixer": 2e-2}.get(name, 3e-3)
+
+
+def observe(folder: Path, kind: str, ours: Series) -> Series:
+    torch.backends.cuda.matmul.allow_tf32 = True
+    with torch.device(kind):
+        net, inputs = torch_workloads.network(folder.name, kind == "cuda")
+    net.load_state_dict(load_file(folder / "weights.safetensors"))
+    stored = load_file(folder / "inputs.safetensors")
+    for number, tensor in enumerate(inputs):
+        given = stored[str(number)]
+        if (given.shape, given.dtype) != (tensor.shape, tensor.dtype):
+            sys.exit(f"{folder.name}: input {number} is not of the shape and type that PyTorch's is")
+        tensor.copy_(given)
+    step = torch_workloads.stepper(net, inputs, net)
+    if "loss" in ours:
+        return {"loss": [step()[0].item() for _ in ours["loss"]]}
+
+    def sample(tensor: torch.Tensor, count: int) -> list[float]:
+        return tensor.flatten()[[i * (tensor.numel() - 1) // (count - 1) for i in range(count)]].tolist()
+
+    results = zip(["out", "dx", "d_gate", "d_scale", "d_taps"], step(), strict=True)
+    return {label: sample(tensor, len(ours[label])) for label, tensor in results}
+
+
+def deviation(ours: list[float], theirs: list[float]) -> float:
+    """NaN if any of ours is, which the gate writes as null."""
+    mine = torch.tensor([float("nan") if x is None else x for x in ours])
+    return ((mine - torch.tensor(theirs)).abs().max() / torch.tensor(theirs).abs().max()).item()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--record", type=Path, help="add PyTorch's results to this expected.json")
+    options = parser.parse_args()
+    exports = sorted(options.folder.glob("*/results.json"))
+    if not exports:
+        parser.error(f"{options.folder} holds nothing that the gate exported")
+
+    records, failed = {}, False
+    for path in exports:
+        name, exported = path.parent.name, json.loads(path.read_text())
+        kind, ours = exported["kind"], exported["series"]
+        theirs, allowed = observe(path.parent, kind, ours), tolerance(name, kind)
+        for label, values in theirs.items():
+            off = deviation(ours[label], values)
+            failed |= not off <= allowed
+            ends = f"ours {ours[label][0]} .. {ours[label][-1]}, PyTorch {values[0]:.7g} .. {values[-1]:.7g}"
+            print(f"{name} {label}: off by {off:.1e}, {allowed:.0e} allowed ({ends})")
+        rounded = {label: [float(f"{x:.7g}") for x in values] for label, values in theirs.items()}
+        records[f"{kind}/{name}"] = {"tolerance": allowed, "series": rounded}
+
+    if options.record:
+        known = json.loads(options.record.read_text()) if options.record.exists() else {}
+        lines = [f'  "{key}": {json.dumps(value)}' for key, value in sorted((known | records).items())]
+        options.record.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    print("FAILED" if failed else "passed")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

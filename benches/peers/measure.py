@@ -1,0 +1,85 @@
+#!/usr/bin/env python3
+"""Times the peers, each in a process of its own, and prints a line of JSON for each.
+
+A job is WORKLOAD:PEER. The peers are `eager` (PyTorch), `graph` (the same, replayed as one CUDA
+graph), `compile` (torch.compile, as a graph on a GPU), `autotune` (the same with max-autotune) and
+`jax`. `us` is the median over seven batches of the wall time of a step.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+PEERS = ["eager", "graph", "compile", "autotune", "jax"]
+
+T = TypeVar("T")
+
+
+def microseconds(step: Callable[[], T], wait: Callable[[T], object]) -> float:
+    def per_step(steps: int) -> float:
+        start = time.perf_counter()
+        for _ in range(steps - 1):
+            step()
+        wait(step())
+        return (time.perf_counter() - start) * 1e6 / steps
+
+    per_step(2)
+    steps = max(2, int(150_000 / per_step(3)))
+    return round(statistics.median(per_step(steps) for _ in range(7)), 1)
+
+
+def time_torch(name: str, peer: str) -> dict[str, float]:
+    import torch
+    import torch_workloads
+
+    gpu = torch.cuda.is_available()
+    if gpu:
+        torch.set_float32_matmul_precision("high")
+        torch.cuda.set_stream(torch.cuda.Stream())
+    with torch.device("cuda" if gpu else "cpu"):
+        net, inputs = torch_workloads.network(name, gpu)
+    modes = {"compile": "default", "autotune": "max-autotune-no-cudagraphs"}
+    forward = torch.compile(net, mode=modes[peer]) if peer in modes else net
+    step = torch_workloads.stepper(net, inputs, forward)
+    if not gpu:
+        return {"us": microseconds(step, lambda _: None)}
+
+    for _ in range(3):
+        torch.cuda.reset_peak_memory_stats()
+        step()
+    peak_mib = torch.cuda.max_memory_allocated() >> 20
+    if peer != "eager":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            step()
+        step = graph.replay
+    return {"us": microseconds(step, lambda _: torch.cuda.synchronize()), "peak_mib": peak_mib}
+
+
+def time_jax(name: str) -> dict[str, float]:
+    import jax_workloads
+
+    return {"us": microseconds(jax_workloads.stepper(name), lambda result: result.block_until_ready())}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="+", metavar="WORKLOAD:PEER")
+    jobs = parser.parse_args().jobs
+    if len(jobs) > 1:
+        return max(abs(subprocess.call([sys.executable, __file__, job])) for job in jobs)
+    name, _, peer = jobs[0].partition(":")
+    if peer not in PEERS:
+        parser.error(f"{jobs[0]} does not end in one of {', '.join(PEERS)}")
+    figures = time_jax(name) if peer == "jax" else time_torch(name, peer)
+    print(json.dumps({"workload": name, "peer": peer, **figures}))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,90 @@
+//! Each benchmark's launches, bytes moved and arena, against `benches/budgets.txt`. These need no
+//! device and have no noise. `TENSORWELD_UPDATE_BUDGETS=1` rewrites the file.
+
+use std::{env, fs};
+
+use tensorweld::__private::named_slots;
+use tensorweld::optim::AdamW;
+use tensorweld::prelude::*;
+use tensorweld_benches::model;
+use tensorweld_codegen_cuda::Tier;
+use tensorweld_ir::plan::{Cost, Routine};
+use tensorweld_ir::{Module, Precision, Recording};
+
+const FILE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../benches/budgets.txt");
+
+fn training<Net: State>(
+    precision: Precision,
+    net: impl FnOnce() -> Net,
+    step: fn(&Net, &AdamW, Tensor, Tensor) -> Tensor,
+    dtype: DType,
+    shapes: [[usize; 2]; 2],
+) -> Module {
+    let mut recording = Recording::begin(precision);
+    let (net, optimizer) = model::trainable(net());
+    recording.name_state(vec![named_slots(0, "Net", &net), named_slots(1, "AdamW", &optimizer)]);
+    recording.begin_entry("step", true);
+    let [x, y] = shapes.map(|[rows, cols]| recording.input("input", dtype, (rows, cols)));
+    recording.end_entry(&[step(&net, &optimizer, x, y)]);
+    recording.finish(Vec::new()).unwrap()
+}
+
+fn mixer(dtype: DType, shape: (usize, usize, usize)) -> Module {
+    let mut recording = Recording::begin(Precision::F32);
+    recording.begin_entry("step", false);
+    let [x, gate, upstream] = [(); 3].map(|()| recording.input("input", dtype, shape));
+    let scale = recording.input("scale", DType::F32, shape.2);
+    let taps = recording.input("taps", DType::F32, (4, shape.2));
+    recording.end_entry(&<[Tensor; 5]>::from(model::mixer(x, gate, scale, taps, upstream)));
+    recording.finish(Vec::new()).unwrap()
+}
+
+/// Launches, KiB moved and KiB of arena.
+fn figures<'a, S>(routine: &Routine<S>, costs: impl Iterator<Item = &'a Cost>) -> [i64; 3] {
+    let (launches, bytes) = costs.fold((0, 0), |(n, bytes), cost| (n + 1, bytes + cost.bytes.typical()));
+    [launches, bytes >> 10, routine.arena_bytes.typical() >> 10]
+}
+
+fn measure(module: &Module, tier: Option<Tier>) -> [i64; 3] {
+    let module = tensorweld_ir::rewrite(module);
+    let Some(tier) = tier else {
+        let routine = &tensorweld_codegen_cpu::compile(&module).plan.entries[0];
+        return figures(routine, routine.steps.iter().flatten().map(|call| &call.cost));
+    };
+    let routine = &tensorweld_codegen_cuda::compile(&module, tier).plan.entries[0];
+    figures(routine, routine.steps.iter().map(|launch| &launch.cost))
+}
+
+#[test]
+fn workloads_keep_to_their_budgets() {
+    let head = training(Precision::Tf32, model::head, model::head_step, DType::F32, [[64, 768], [64, 1]]);
+    let gpt = |precision, config: tensorweld::models::gpt::Config, batch| {
+        training(precision, || model::gpt(config), model::gpt_step, DType::I64, [[batch, config.context]; 2])
+    };
+    let hopper = Some(Tier::Sm90a);
+    let measured = [
+        ("head cpu", measure(&head, None)),
+        ("gpt-mini cpu", measure(&gpt(Precision::F32, model::GPT_MINI, 2), None)),
+        ("mixer cpu", measure(&mixer(DType::F32, (1, 1024, 1024)), None)),
+        ("head sm_90a", measure(&head, hopper)),
+        ("gpt-mini sm_90a", measure(&gpt(Precision::Bf16, model::GPT_MINI, 64), hopper)),
+        ("gpt-mini portable", measure(&gpt(Precision::Bf16, model::GPT_MINI, 64), Some(Tier::Portable))),
+        ("gpt2 sm_90a", measure(&gpt(Precision::Bf16, model::GPT2, 16), hopper)),
+        ("mixer sm_90a", measure(&mixer(DType::BF16, (8, 2048, 2048)), hopper)),
+    ];
+    let mut table = format!("{:<20}{:>10}{:>12}{:>12}\n", "", "launches", "KiB moved", "KiB arena");
+    for (name, [launches, moved, arena]) in measured {
+        table += &format!("{name:<20}{launches:>10}{moved:>12}{arena:>12}\n");
+    }
+    if env::var_os("TENSORWELD_UPDATE_BUDGETS").is_some() {
+        fs::write(FILE, &table).unwrap();
+    }
+
+    let budgets = fs::read_to_string(FILE).unwrap();
+    for (name, figures) in measured {
+        let line = budgets.lines().find_map(|line| line.strip_prefix(name)).expect(name);
+        let budget: Vec<i64> = line.split_whitespace().map(|word| word.parse().unwrap()).collect();
+        let is_within = (0..3).all(|column| figures[column] <= budget[column]);
+        assert!(is_within, "{name} is over its budget of {budget:?}:\n{table}");
+    }
+}
