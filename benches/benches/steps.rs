@@ -14,7 +14,8 @@ fn steps(criterion: &mut Criterion) {
         // A workload that the filter leaves out is never started.
         let mut workload = None;
         group.bench_function(name, |bencher| {
-            let workload = workload.get_or_insert_with(|| start(&device, false, &mut Data::new(&device)).unwrap());
+            let workload = workload
+                .get_or_insert_with(|| start(&device, false, &mut Data::new(&device)).unwrap());
             bencher.iter_custom(|steps| workload.time(steps).unwrap());
         });
     }

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use safetensors::tensor::TensorView;
 use safetensors::Dtype;
+use safetensors::tensor::TensorView;
 use tensorweld::{Array, Device, Element, Input, bf16};
 use tensorweld_ir::scalar::uniform;
 
@@ -35,7 +35,12 @@ impl Data {
     }
 
     pub fn ids(&mut self, shape: &[usize], vocab: usize) -> Outcome<Array<i64>> {
-        self.make(shape, Dtype::I64, |[u, _]| (f64::from(u) * vocab as f64) as i64, i64::to_le_bytes)
+        self.make(
+            shape,
+            Dtype::I64,
+            |[u, _]| (f64::from(u) * vocab as f64) as i64,
+            i64::to_le_bytes,
+        )
     }
 
     fn make<T: Element, const N: usize>(
@@ -49,7 +54,8 @@ impl Data {
         for<'a> (&'a [T], &'a [usize]): Input<T>,
     {
         let (key, count) = (self.made.len() as i64, shape.iter().product::<usize>() as i64);
-        let values: Vec<T> = (0..count).map(|i| draw([uniform(key, 0, i), uniform(key, 1, i)])).collect();
+        let values: Vec<T> =
+            (0..count).map(|i| draw([uniform(key, 0, i), uniform(key, 1, i)])).collect();
         let bytes = values.iter().flat_map(|&value| encode(value)).collect();
         self.made.push(Made { dtype, shape: shape.to_vec(), bytes });
         Ok(Array::new(&self.device, (&values[..], shape))?)

@@ -10,13 +10,18 @@ pub mod definitions {
 
     const LEARNING_RATE: f64 = 3e-4;
 
-    pub const GPT_MINI: Config = Config { vocab: 128, context: 256, layers: 6, heads: 6, width: 384, dropout: 0.0 };
-    pub const GPT2: Config = Config { vocab: 50304, context: 1024, layers: 12, heads: 12, width: 768, dropout: 0.0 };
+    pub const GPT_MINI: Config =
+        Config { vocab: 128, context: 256, layers: 6, heads: 6, width: 384, dropout: 0.0 };
+    pub const GPT2: Config =
+        Config { vocab: 50304, context: 1024, layers: 12, heads: 12, width: 768, dropout: 0.0 };
 
     // Shapes that nothing was tuned for.
-    pub const GPT_DEEP: Config = Config { vocab: 8192, context: 512, layers: 10, heads: 8, width: 512, dropout: 0.0 };
-    pub const GPT_ODD: Config = Config { vocab: 50257, context: 1000, layers: 4, heads: 10, width: 640, dropout: 0.0 };
-    pub const GPT_GATED: Config = Config { vocab: 32000, context: 512, layers: 6, heads: 5, width: 640, dropout: 0.0 };
+    pub const GPT_DEEP: Config =
+        Config { vocab: 8192, context: 512, layers: 10, heads: 8, width: 512, dropout: 0.0 };
+    pub const GPT_ODD: Config =
+        Config { vocab: 50257, context: 1000, layers: 4, heads: 10, width: 640, dropout: 0.0 };
+    pub const GPT_GATED: Config =
+        Config { vocab: 32000, context: 512, layers: 6, heads: 5, width: 640, dropout: 0.0 };
 
     pub fn trainable<Net: State>(net: Net) -> (Net, AdamW) {
         let optimizer = AdamW::new(net.params());
@@ -30,7 +35,11 @@ pub mod definitions {
     }
 
     pub fn head() -> Head {
-        Head { first: Linear::new(768, 256), second: Linear::new(256, 256), out: Linear::new(256, 1) }
+        Head {
+            first: Linear::new(768, 256),
+            second: Linear::new(256, 256),
+            out: Linear::new(256, 1),
+        }
     }
 
     pub fn head_step(head: &Head, optimizer: &AdamW, x: Tensor, y: Tensor) -> Tensor {
@@ -107,12 +116,19 @@ pub mod definitions {
 
     /// RMS norm, causal depthwise convolution, SiLU, gate and residual: the output, and the
     /// gradients of the first four arguments when the output's is `upstream`.
-    pub fn mixer(x: Tensor, gate: Tensor, scale: Tensor, taps: Tensor, upstream: Tensor) -> (Tensor, Tensor, Tensor, Tensor, Tensor) {
+    pub fn mixer(
+        x: Tensor,
+        gate: Tensor,
+        scale: Tensor,
+        taps: Tensor,
+        upstream: Tensor,
+    ) -> (Tensor, Tensor, Tensor, Tensor, Tensor) {
         let normed = x.to_dtype(DType::F32).rms_norm(Some(scale), 1e-5).pad(1, 3, 0, 0.0);
         let tap = |i: usize| normed.narrow(1, i, x.size(1)) * taps.select(0, i);
         let mixed = tap(0) + tap(1) + tap(2) + tap(3);
         let out = (x + mixed.silu() * gate).to_dtype(x.dtype());
-        let (dx, d_gate, d_scale, d_taps) = grad((out * upstream).sum_all(), (x, gate, scale, taps));
+        let (dx, d_gate, d_scale, d_taps) =
+            grad((out * upstream).sum_all(), (x, gate, scale, taps));
         (out, dx, d_gate, d_scale, d_taps)
     }
 }

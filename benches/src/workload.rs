@@ -46,7 +46,10 @@ type Observe<M, R> = dyn Fn(&mut M, &Step<M, R>) -> tensorweld::Result<Series>;
 
 impl<M: 'static> Running<M, Array<f32>> {
     /// A step that returns its loss.
-    pub fn training(model: M, step: impl Fn(&mut M) -> tensorweld::Result<Array<f32>> + 'static) -> Self {
+    pub fn training(
+        model: M,
+        step: impl Fn(&mut M) -> tensorweld::Result<Array<f32>> + 'static,
+    ) -> Self {
         let observe = |model: &mut M, step: &Step<M, Array<f32>>| {
             let losses = (0..CHECKED_STEPS).map(|_| step(model)?.item());
             Ok(Series::from([("loss".to_owned(), losses.collect::<tensorweld::Result<_>>()?)]))
@@ -59,11 +62,24 @@ type Mixed<T> = (Array<T>, Array<T>, Array<T>, Array<f32>, Array<f32>);
 
 impl<M: 'static, T: Element + Into<f32>> Running<M, Mixed<T>> {
     /// A step that returns the mixer's output and its four gradients.
-    pub fn mixing(model: M, step: impl Fn(&mut M) -> tensorweld::Result<Mixed<T>> + 'static) -> Self {
+    pub fn mixing(
+        model: M,
+        step: impl Fn(&mut M) -> tensorweld::Result<Mixed<T>> + 'static,
+    ) -> Self {
         let observe = |model: &mut M, step: &Step<M, Mixed<T>>| {
             let (out, dx, d_gate, d_scale, d_taps) = step(model)?;
-            let all = [sample(&out)?, sample(&dx)?, sample(&d_gate)?, sample(&d_scale)?, sample(&d_taps)?];
-            Ok(["out", "dx", "d_gate", "d_scale", "d_taps"].map(str::to_owned).into_iter().zip(all).collect())
+            let all = [
+                sample(&out)?,
+                sample(&dx)?,
+                sample(&d_gate)?,
+                sample(&d_scale)?,
+                sample(&d_taps)?,
+            ];
+            Ok(["out", "dx", "d_gate", "d_scale", "d_taps"]
+                .map(str::to_owned)
+                .into_iter()
+                .zip(all)
+                .collect())
         };
         Running { model, step: Box::new(step), observe: Box::new(observe) }
     }

@@ -32,11 +32,14 @@ struct Saved {
 impl Baseline {
     pub fn read(device: &Device, path: Option<&Path>) -> Outcome<Baseline> {
         let text = match (path, kind(device)) {
-            (Some(path), _) => &fs::read_to_string(path).map_err(|e| format!("{}: {e}", path.display()))?,
+            (Some(path), _) => {
+                &fs::read_to_string(path).map_err(|e| format!("{}: {e}", path.display()))?
+            }
             (None, "cpu") => include_str!("../../baselines/cpu.json"),
             (None, _) => include_str!("../../baselines/cuda.json"),
         };
-        Ok(serde_json::from_str(text).map_err(|error| format!("the baseline is unreadable: {error}"))?)
+        Ok(serde_json::from_str(text)
+            .map_err(|error| format!("the baseline is unreadable: {error}"))?)
     }
 
     pub fn write(&self, path: &Path) -> Outcome<()> {
@@ -65,7 +68,9 @@ impl Baseline {
         if *saved == here {
             return Ok(());
         }
-        Err(format!("the baseline is for {saved}, not {here}; `--save FILE` makes one for `--baseline FILE`"))
+        Err(format!(
+            "the baseline is for {saved}, not {here}; `--save FILE` makes one for `--baseline FILE`"
+        ))
     }
 
     pub fn check_time(&self, device: &Device, name: &str, us: f64) -> Result<(), String> {
@@ -74,7 +79,10 @@ impl Baseline {
             _ if self.check_device(device).is_err() => Ok(()),
             None => Err("the baseline has no time for it".to_owned()),
             Some(&Saved { us: saved, tolerance }) if us > saved * (1.0 + tolerance) => {
-                Err(format!("{us:.1} µs is more than {:.0}% over the baseline's {saved}", tolerance * 100.0))
+                Err(format!(
+                    "{us:.1} µs is more than {:.0}% over the baseline's {saved}",
+                    tolerance * 100.0
+                ))
             }
             Some(_) => Ok(()),
         }

@@ -68,7 +68,8 @@ fn run(options: &Options) -> Outcome<Vec<String>> {
     }
     failures.extend(baseline.check_device(&options.device).err());
     for (name, start) in chosen {
-        let problems = gate(options, name, start, &mut baseline).unwrap_or_else(|e| vec![e.to_string()]);
+        let problems =
+            gate(options, name, start, &mut baseline).unwrap_or_else(|e| vec![e.to_string()]);
         failures.extend(problems.into_iter().map(|problem| format!("{name}: {problem}")));
     }
     if let Some(path) = &options.save {
@@ -81,19 +82,31 @@ fn choose(options: &Options) -> Outcome<Vec<(&'static str, Start)>> {
     let mut chosen = workloads::available(&options.device);
     let names: Vec<&str> = chosen.iter().map(|&(name, _)| name).collect();
     if let Some(name) = options.workloads.iter().find(|name| !names.contains(&name.as_str())) {
-        return Err(format!("`{name}` is not one of this build's workloads for {}: {names:?}", options.device).into());
+        return Err(format!(
+            "`{name}` is not one of this build's workloads for {}: {names:?}",
+            options.device
+        )
+        .into());
     } else if chosen.is_empty() {
         return Err(format!("this build has no workloads for {}", options.device).into());
     }
-    chosen.retain(|(name, _)| options.workloads.is_empty() || options.workloads.iter().any(|w| w == name));
+    chosen.retain(|(name, _)| {
+        options.workloads.is_empty() || options.workloads.iter().any(|w| w == name)
+    });
     Ok(chosen)
 }
 
 /// What is wrong with the workload.
-fn gate(options: &Options, name: &str, start: Start, baseline: &mut Baseline) -> Outcome<Vec<String>> {
+fn gate(
+    options: &Options,
+    name: &str,
+    start: Start,
+    baseline: &mut Baseline,
+) -> Outcome<Vec<String>> {
     let device = &options.device;
     let workload = &mut *start(device, options.portable, &mut Data::new(device))?;
-    let mut problems = Vec::from_iter(expected::check(kind(device), name, &workload.observe()?).err());
+    let mut problems =
+        Vec::from_iter(expected::check(kind(device), name, &workload.observe()?).err());
 
     let us = if options.save.is_some() {
         let repeats = (0..baseline::REPEATS).map(|_| microseconds(workload));
@@ -103,10 +116,14 @@ fn gate(options: &Options, name: &str, start: Start, baseline: &mut Baseline) ->
     };
     problems.extend(baseline.check_time(device, name, us).err());
 
-    let (kernels, peak_mib, device) = (workload.kernels(), workload.peak_bytes() >> 20, hardware(device));
+    let (kernels, peak_mib, device) =
+        (workload.kernels(), workload.peak_bytes() >> 20, hardware(device));
     if options.json {
         let us = (us * 10.0).round() / 10.0;
-        println!("{}", json!({ "workload": name, "device": device, "us": us, "kernels": kernels, "peak_mib": peak_mib }));
+        println!(
+            "{}",
+            json!({ "workload": name, "device": device, "us": us, "kernels": kernels, "peak_mib": peak_mib })
+        );
     } else {
         println!("{name:<12} {us:>11.1} µs {kernels:>5} kernels {peak_mib:>6} MiB   {device}");
     }

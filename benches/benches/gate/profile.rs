@@ -31,13 +31,24 @@ pub fn table(workload: &mut dyn Workload) -> Outcome<String> {
     let mut totals: Vec<_> = totals.into_iter().collect();
     totals.sort_by(|a, b| b.1.us.total_cmp(&a.1.us));
 
-    let mut table = format!("{:>10} {:>5} {:>9} {:>7} {:>8}  kernel\n", "µs", "times", "µs each", "GB/s", "TFLOP/s");
+    let mut table = format!(
+        "{:>10} {:>5} {:>9} {:>7} {:>8}  kernel\n",
+        "µs", "times", "µs each", "GB/s", "TFLOP/s"
+    );
     for ((function, bytes, flops), Total { launches, us, lines }) in &totals {
         let each = us / *launches as f64;
         let (bandwidth, rate) = (*bytes as f64 / each / 1e3, *flops as f64 / each / 1e6);
         let lines = Vec::from_iter(lines.iter().copied()).join(" ");
-        writeln!(table, "{us:>10.1} {launches:>5} {each:>9.1} {bandwidth:>7.0} {rate:>8.3}  {function}  {lines}")?;
+        writeln!(
+            table,
+            "{us:>10.1} {launches:>5} {each:>9.1} {bandwidth:>7.0} {rate:>8.3}  {function}  {lines}"
+        )?;
     }
-    writeln!(table, "{:>10.1} {:>5}", totals.iter().map(|(_, total)| total.us).sum::<f64>(), runs[0].len())?;
+    writeln!(
+        table,
+        "{:>10.1} {:>5}",
+        totals.iter().map(|(_, total)| total.us).sum::<f64>(),
+        runs[0].len()
+    )?;
     Ok(table)
 }

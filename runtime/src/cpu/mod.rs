@@ -57,7 +57,7 @@ impl Cpu {
 
     pub fn from_environment() -> Cpu {
         let setting = |name| env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
- let threads = match setting(THREADS_SETTING).trim() {
+        let threads = match setting(THREADS_SETTING).trim() {
             "" => Ok(thread::available_parallelism().map_or(1, NonZero::get)),
             text => {
                 text.parse().ok().filter(|threads| (1..=4096).contains(threads)).ok_or_else(|| {
@@ -114,8 +114,14 @@ impl CpuExecutor {
             self.buffers.clear();
             self.buffers.extend(step.buffers.iter().map(|&location| frame.address(location)));
             let kernel = &self.kernels[step.kernel];
-            let call =
-                Call::new(&self.buffers, &step.immediates, frame.sizes.values, fault, &self.pool, self.isa);
+            let call = Call::new(
+                &self.buffers,
+                &step.immediates,
+                frame.sizes.values,
+                fault,
+                &self.pool,
+                self.isa,
+            );
             // SAFETY: the buffers are those that the plan gives this kernel, at these sizes.
             unsafe { (kernel.run)(&call) };
             finished(kernel, step);

@@ -10,12 +10,15 @@ use crate::{Error, Result};
 const MOST_BLOCKS: i64 = i32::MAX as i64;
 const TENSOR_MAP_ALIGNMENT: usize = 64;
 
-/// The launches that have any blocks, and the place and the turn of each in the routine.
+/// A step's place in its routine, and the turn of the loop that it is in.
+pub(super) type Origin = (usize, i64);
+
+/// The launches that have any blocks, and where each comes from.
 pub(super) fn dispatches(
     driver: &dyn Driver,
     routine: &Routine<Step>,
     frame: &Frame,
-) -> Result<(Vec<Dispatch>, Vec<(usize, i64)>)> {
+) -> Result<(Vec<Dispatch>, Vec<Origin>)> {
     let (mut dispatches, mut places) = (Vec::new(), Vec::new());
     for (place, turn) in routine.unrolled(|count| frame.sizes.eval(count)) {
         let step @ Step { launch, function } = &routine.steps[place];

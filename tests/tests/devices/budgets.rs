@@ -41,12 +41,13 @@ fn mixer(dtype: DType, shape: (usize, usize, usize)) -> Module {
 
 /// Launches, KiB moved and KiB of arena.
 fn figures<'a, S>(routine: &Routine<S>, costs: impl Iterator<Item = &'a Cost>) -> [i64; 3] {
-    let (launches, bytes) = costs.fold((0, 0), |(n, bytes), cost| (n + 1, bytes + cost.bytes.typical()));
+    let (launches, bytes) =
+        costs.fold((0, 0), |(n, bytes), cost| (n + 1, bytes + cost.bytes.typical()));
     [launches, bytes >> 10, routine.arena_bytes.typical() >> 10]
 }
 
 fn measure(module: &Module, tier: Option<Tier>) -> [i64; 3] {
-    let module = tensorweld_ir::rewrite(module);
+    let module = tensorweld_ir::rewrite::rewrite(module);
     let Some(tier) = tier else {
         let routine = &tensorweld_codegen_cpu::compile(&module).plan.entries[0];
         return figures(routine, routine.steps.iter().flatten().map(|call| &call.cost));
@@ -57,9 +58,16 @@ fn measure(module: &Module, tier: Option<Tier>) -> [i64; 3] {
 
 #[test]
 fn workloads_keep_to_their_budgets() {
-    let head = training(Precision::Tf32, model::head, model::head_step, DType::F32, [[64, 768], [64, 1]]);
+    let head =
+        training(Precision::Tf32, model::head, model::head_step, DType::F32, [[64, 768], [64, 1]]);
     let gpt = |precision, config: tensorweld::models::gpt::Config, batch| {
-        training(precision, || model::gpt(config), model::gpt_step, DType::I64, [[batch, config.context]; 2])
+        training(
+            precision,
+            || model::gpt(config),
+            model::gpt_step,
+            DType::I64,
+            [[batch, config.context]; 2],
+        )
     };
     let hopper = Some(Tier::Sm90a);
     let measured = [
@@ -68,7 +76,10 @@ fn workloads_keep_to_their_budgets() {
         ("mixer cpu", measure(&mixer(DType::F32, (1, 1024, 1024)), None)),
         ("head sm_90a", measure(&head, hopper)),
         ("gpt-mini sm_90a", measure(&gpt(Precision::Bf16, model::GPT_MINI, 64), hopper)),
-        ("gpt-mini portable", measure(&gpt(Precision::Bf16, model::GPT_MINI, 64), Some(Tier::Portable))),
+        (
+            "gpt-mini portable",
+            measure(&gpt(Precision::Bf16, model::GPT_MINI, 64), Some(Tier::Portable)),
+        ),
         ("gpt2 sm_90a", measure(&gpt(Precision::Bf16, model::GPT2, 16), hopper)),
         ("mixer sm_90a", measure(&mixer(DType::BF16, (8, 2048, 2048)), hopper)),
     ];

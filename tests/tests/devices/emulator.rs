@@ -51,7 +51,13 @@ static MODEL: LazyLock<(Schema, Program)> = LazyLock::new(|| {
         dtype: DType::F32,
         shape: vec![i64::from(THREADS).into()],
     };
-    let routine = |steps| Routine { steps, arena_bytes: Expr::ZERO, reads: vec![], writes: vec![] };
+    let routine = |steps| Routine {
+        steps,
+        repeats: vec![],
+        arena_bytes: Expr::ZERO,
+        reads: vec![],
+        writes: vec![],
+    };
     let mut source = "struct Args { float* out; };\n\
         #define COPY if (t % 4 == 0) ptx::copy_async(s + t, out + t, 8); ptx::commit_copies()\n"
         .to_owned();

@@ -106,7 +106,9 @@ fn the_number_of_threads_changes_no_bit() {
 
 #[test]
 fn every_instruction_set_gives_the_same_gradients() {
-    let history = |cap| train!(gpt_f32::Model::new(&Device::cpu_with(2, cap)).unwrap(), [[3, 48], [1, 3]], 0.0);
+    let history = |cap| {
+        train!(gpt_f32::Model::new(&Device::cpu_with(2, cap)).unwrap(), [[3, 48], [1, 3]], 0.0)
+    };
     let baseline = history("baseline");
     for cap in ["avx2", "avx512"] {
         assert_same_gradients(&history(cap), &baseline, 1e-4);

@@ -99,7 +99,8 @@ pub unsafe fn attention(call: &Call, a: &Attention) {
                 multiply(call.isa, q, k.transposed(), scores, false);
                 for (row, scores) in scores.chunks_mut(shape[1]).enumerate() {
                     let visible = a.visible(queries.start + row as i64, &keys);
-                    absorb(call.isa, 
+                    absorb(
+                        call.isa,
                         &mut softmaxes[row],
                         scores,
                         visible,
@@ -162,7 +163,15 @@ pub unsafe fn attention_backward(call: &Call, a: &Attention, gradients: &Attenti
                     for (((weights, slopes), query), (lse, mean)) in
                         pairs.zip(queries.clone()).zip(rows)
                     {
-                        differentiate(call.isa, weights, slopes, a.visible(query, &keys), a.scale, lse, mean);
+                        differentiate(
+                            call.isa,
+                            weights,
+                            slopes,
+                            a.visible(query, &keys),
+                            a.scale,
+                            lse,
+                            mean,
+                        );
                     }
                     let (weights, slopes) =
                         (View::dense(weights, shape), View::dense(slopes, shape));

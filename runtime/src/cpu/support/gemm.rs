@@ -117,7 +117,11 @@ unsafe fn strip<V: Vector, const M: usize>(a: View, b: Panels, c: *mut f32, add:
 }
 
 #[inline(always)]
-unsafe fn sums<V: Vector, const M: usize>(a: View, mut panel: *const f32, pitch: isize) -> [[V; 2]; M] {
+unsafe fn sums<V: Vector, const M: usize>(
+    a: View,
+    mut panel: *const f32,
+    pitch: isize,
+) -> [[V; 2]; M] {
     // SAFETY: each step reads one column of `a` and one row of the panel.
     unsafe {
         let mut sums = [[V::splat(0.0); 2]; M];
@@ -185,7 +189,9 @@ mod tests {
     #[test]
     fn every_layout_and_edge_is_exact_on_every_instruction_set() {
         for (&isa, [m, k, n]) in Isa::available().iter().flat_map(|isa| {
-            (1..=13).flat_map(move |m| [[m, 0, 3], [m, 1, 1], [m, 19, 64], [m, 16, 77]].map(|shape| (isa, shape)))
+            (1..=13).flat_map(move |m| {
+                [[m, 0, 3], [m, 1, 1], [m, 19, 64], [m, 16, 77]].map(|shape| (isa, shape))
+            })
         }) {
             let (left, right) = (matrix(2 * m * k, 1), matrix(2 * k * n, 2));
             let layouts = |values: &[f32], [rows, cols]: [usize; 2]| {
@@ -193,15 +199,26 @@ mod tests {
                 let spaced = View { strides: dense.strides.map(|stride| 2 * stride), ..dense };
                 [dense, View::dense(values, [cols, rows]).transposed(), spaced]
             };
-            for (a, b) in layouts(&left, [m, k]).into_iter().flat_map(|a| layouts(&right, [k, n]).map(|b| (a, b))) {
-                let at = |view: View, row, col| row * view.strides[0] as usize + col * view.strides[1] as usize;
-                let product = |i: usize| (0..k).map(|p| left[at(a, i / n, p)] * right[at(b, p, i % n)]).sum::<f32>();
+            for (a, b) in layouts(&left, [m, k])
+                .into_iter()
+                .flat_map(|a| layouts(&right, [k, n]).map(|b| (a, b)))
+            {
+                let at = |view: View, row, col| {
+                    row * view.strides[0] as usize + col * view.strides[1] as usize
+                };
+                let product = |i: usize| {
+                    (0..k).map(|p| left[at(a, i / n, p)] * right[at(b, p, i % n)]).sum::<f32>()
+                };
                 let mut c = vec![f32::NAN; m * n];
                 for add in [false, true] {
                     // SAFETY: the views are of live vectors.
                     unsafe { multiply(isa, a, b, &mut c, add) };
                 }
-                assert_eq!(c, (0..m * n).map(|i| 2.0 * product(i)).collect::<Vec<_>>(), "{isa:?} {m} {k} {n}");
+                assert_eq!(
+                    c,
+                    (0..m * n).map(|i| 2.0 * product(i)).collect::<Vec<_>>(),
+                    "{isa:?} {m} {k} {n}"
+                );
             }
         }
     }

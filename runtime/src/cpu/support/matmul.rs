@@ -50,7 +50,8 @@ pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
         return;
     }
     // With few rows, the time goes on reading the other operand.
-    let (problems, work) = (splits * batch, (batch * m.max(8) * n.max(8)).saturating_mul(k / 2 + 1));
+    let (problems, work) =
+        (splits * batch, (batch * m.max(8) * n.max(8)).saturating_mul(k / 2 + 1));
     let (height, width) = tile_shape(m, n, ceil_div(call.threads_for(work), problems));
     let (down, across) = (ceil_div(m, height), ceil_div(n, width));
     call.for_each(problems * down * across, work, &|number| {
@@ -92,10 +93,16 @@ impl Task<'_> {
         });
     }
 
-    unsafe fn run_blocked(&self, is_flat: bool, sums: &mut [f32], [left, right, packed]: [&mut Vec<f32>; 3]) {
+    unsafe fn run_blocked(
+        &self,
+        is_flat: bool,
+        sums: &mut [f32],
+        [left, right, packed]: [&mut Vec<f32>; 3],
+    ) {
         let Task { call, a, b, ref rows, ref cols, ref inner, .. } = *self;
         let length = span(inner) as i64;
-        let depth = if is_flat { STREAMS } else { ceil_div(length, ceil_div(length, DEPTH) * 8) * 8 };
+        let depth =
+            if is_flat { STREAMS } else { ceil_div(length, ceil_div(length, DEPTH) * 8) * 8 };
         for start in inner.clone().step_by(depth as usize) {
             let part = start..inner.end.min(start + depth);
             // SAFETY: every block is within its operand, and is used before its scratch is reused.

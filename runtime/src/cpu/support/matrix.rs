@@ -82,14 +82,22 @@ impl Stored {
     }
 
     #[inline(always)]
-    unsafe fn zip<T: Copy>(self, row: i64, first_col: i64, targets: &mut [f32], visit: impl Fn(&mut f32, T)) {
+    unsafe fn zip<T: Copy>(
+        self,
+        row: i64,
+        first_col: i64,
+        targets: &mut [f32],
+        visit: impl Fn(&mut f32, T),
+    ) {
         let first = self.at::<T>(row, first_col);
         // SAFETY: the contract is that of `zip_row`.
         unsafe {
             // The usual stride is spelled out so that its loop vectorises.
             match self.strides[1] as isize {
                 1 => (0..).zip(targets).for_each(|(col, t)| visit(t, *first.add(col))),
-                stride => (0..).zip(targets).for_each(|(col, t)| visit(t, *first.offset(col * stride))),
+                stride => {
+                    (0..).zip(targets).for_each(|(col, t)| visit(t, *first.offset(col * stride)))
+                }
             }
         }
     }
@@ -113,7 +121,12 @@ impl Stored {
     ///
     /// # Safety
     /// The block must be within the buffer.
-    pub unsafe fn copy<'s>(self, rows: &Range<i64>, cols: &Range<i64>, scratch: &'s mut Vec<f32>) -> &'s [f32] {
+    pub unsafe fn copy<'s>(
+        self,
+        rows: &Range<i64>,
+        cols: &Range<i64>,
+        scratch: &'s mut Vec<f32>,
+    ) -> &'s [f32] {
         let values = sized(scratch, span(rows) * span(cols));
         for (row, targets) in rows.clone().zip(values.chunks_mut(span(cols).max(1))) {
             // SAFETY: the row is part of the block.
@@ -140,10 +153,21 @@ impl Stored {
     ///
     /// # Safety
     /// As for `block`.
-    pub unsafe fn compact_block(self, rows: Range<i64>, cols: Range<i64>, scratch: &mut Vec<f32>) -> View {
+    pub unsafe fn compact_block(
+        self,
+        rows: Range<i64>,
+        cols: Range<i64>,
+        scratch: &mut Vec<f32>,
+    ) -> View {
         let is_scattered = self.strides[1].unsigned_abs() > span(&rows) as u64;
         // SAFETY: the contract is the same.
-        unsafe { if is_scattered { self.converted(rows, cols, scratch) } else { self.block(rows, cols, scratch) } }
+        unsafe {
+            if is_scattered {
+                self.converted(rows, cols, scratch)
+            } else {
+                self.block(rows, cols, scratch)
+            }
+        }
     }
 
     /// A copy that is made in the order of memory.
@@ -152,7 +176,10 @@ impl Stored {
         // SAFETY: either way it is the same block.
         unsafe {
             match self.strides {
-                [1, across] if across != 1 => View::dense(self.transposed().copy(&cols, &rows, scratch), [width, height]).transposed(),
+                [1, across] if across != 1 => {
+                    View::dense(self.transposed().copy(&cols, &rows, scratch), [width, height])
+                        .transposed()
+                }
                 _ => View::dense(self.copy(&rows, &cols, scratch), [height, width]),
             }
         }

@@ -77,7 +77,9 @@ vectorised! {
 /// Past the last row, that row is used again.
 #[inline(always)]
 unsafe fn dot<V: Vector, W: Weight>(rows: Rows, first: usize, vector: &[f32]) -> [f32; TOGETHER] {
-    let start = |row: usize| rows.start.cast::<W>().wrapping_offset(row.min(rows.count - 1) as isize * rows.pitch);
+    let start = |row: usize| {
+        rows.start.cast::<W>().wrapping_offset(row.min(rows.count - 1) as isize * rows.pitch)
+    };
     let starts: [*const W; TOGETHER] = std::array::from_fn(|row| start(first + row));
     let whole = vector.len() / (2 * V::LANES) * (2 * V::LANES);
     // SAFETY: every element that is read is below the vector's length.

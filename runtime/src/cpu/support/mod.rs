@@ -96,7 +96,7 @@ impl<'a> Call<'a> {
         sizes: &'a [i64],
         fault: &'a AtomicU64,
         pool: &'a Pool,
- isa: Isa,
+        isa: Isa,
     ) -> Self {
         Call { buffers, immediates, sizes, healthy: fault.load(Relaxed) == 0, fault, pool, isa }
     }

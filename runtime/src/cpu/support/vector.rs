@@ -27,7 +27,9 @@ pub(super) trait Vector: Copy {
         for row in 0..8 {
             for col in 0..8 {
                 // SAFETY: both squares are valid.
-                unsafe { *to.add(col * to_pitch + row) = *from.offset(row as isize * from_pitch).add(col) };
+                unsafe {
+                    *to.add(col * to_pitch + row) = *from.offset(row as isize * from_pitch).add(col)
+                };
             }
         }
     }
