@@ -76,7 +76,11 @@ impl<'a> Linker<'a> {
             (Vec::<Vec<&Call>>::new(), BTreeMap::<_, (usize, usize)>::new());
         for call in calls {
             let piece = self.piece((call.kernel, step));
-            let class = (piece.family, piece.geometry.resident, (!piece.geometry.is_sociable).then_some(call.kernel));
+            let class = (
+                piece.family,
+                piece.geometry.resident,
+                (!piece.geometry.is_sociable).then_some(call.kernel),
+            );
             match open.get_mut(&class) {
                 Some((bundle, bytes)) if *bytes + piece.argument_bytes() <= MOST_ARGUMENT_BYTES => {
                     *bytes += piece.argument_bytes();

@@ -80,10 +80,16 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     let [a, b] = Operand::pair(matmul);
     out.line(format!("using Element = {};", stored_type(product.dtype)));
     out.constants(&[("A_K_MAJOR", a.is_k_major.into()), ("B_K_MAJOR", b.is_k_major.into())]);
-    match tile(matmul, weigh(kernel), gpu) {
+    let mut piece = match tile(matmul, weigh(kernel), gpu) {
         Tile::Portable(tile) => portable(out, matmul, tile),
         Tile::Hopper(tile) => hopper(out, matmul, tile, gpu),
+    };
+    let Problem { m, n, k, .. } = Problem::of(product);
+    piece.name += &format!("_{m}x{n}x{k}");
+    if product.splits > 1 {
+        piece.name += &format!("_in{}", product.splits);
     }
+    piece
 }
 
 fn portable(mut out: Writer, matmul: &Matmul, tile: PortableTile) -> Piece {

@@ -110,7 +110,8 @@ pub fn piece(kernel: &Kernel, across: bool, gpu: Gpu) -> Piece {
     }
     body.out.close();
     let is_sociable = teams.threads == THREADS && shared_bytes <= 32 << 10;
-    let streams = (0..kernel.body.len()).filter(|&id| body.by_row[id] && body.stream(id as ValueId).is_some());
+    let streams = (0..kernel.body.len())
+        .filter(|&id| body.by_row[id] && body.stream(id as ValueId).is_some());
     let held = (streams.count() + sums.len()) as i64 * teams.items * lanes;
     let resident = if teams.is_held && held > 100 { 1 } else { 2 };
     let geometry = Geometry {

@@ -56,6 +56,10 @@ impl Target for Gpu<'_> {
         }
     }
 
+    fn overwrites_operands(&self) -> bool {
+        self.tuning.constant("overwrites", 1) == 1
+    }
+
     fn operations_per_byte(&self) -> i64 {
         8
     }

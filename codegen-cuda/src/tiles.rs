@@ -175,7 +175,12 @@ pub fn hopper_tiles(product: &Product, gpu: Gpu) -> Vec<HopperTile> {
 }
 
 /// The fastest of the portable tiles and these, and its cycles. A lone one is there to be measured.
-pub fn choose(problem: &Problem, splits: i64, epilogue: Epilogue, hopper: &[HopperTile]) -> (f64, Tile) {
+pub fn choose(
+    problem: &Problem,
+    splits: i64,
+    epilogue: Epilogue,
+    hopper: &[HopperTile],
+) -> (f64, Tile) {
     let timed = |tile: Tile| match tile {
         Tile::Portable(own) => (own.cycles(problem, splits, epilogue), tile),
         Tile::Hopper(own) => (own.cycles(problem, splits, epilogue), tile),
@@ -184,7 +189,8 @@ pub fn choose(problem: &Problem, splits: i64, epilogue: Epilogue, hopper: &[Hopp
         &[only] => return timed(Tile::Hopper(only)),
         _ => timed(Tile::Portable(PORTABLE[0])),
     };
-    let all = PORTABLE.into_iter().map(Tile::Portable).chain(hopper.iter().copied().map(Tile::Hopper));
+    let all =
+        PORTABLE.into_iter().map(Tile::Portable).chain(hopper.iter().copied().map(Tile::Hopper));
     all.map(timed).fold(first, |best, own| if own.0 < best.0 { own } else { best })
 }
 
@@ -195,7 +201,9 @@ pub fn splits(product: &Product, gpu: Gpu) -> i64 {
         1 => choose(&problem, 1, Epilogue::PLAIN, &hopper).0,
         _ => {
             let partial_bytes = (4 * splits * problem.batch * problem.m * problem.n) as f64;
-            choose(&problem, splits, Epilogue::PARTIAL, &hopper).0 + LAUNCH + partial_bytes / MEMORY_RATE
+            choose(&problem, splits, Epilogue::PARTIAL, &hopper).0
+                + LAUNCH
+                + partial_bytes / MEMORY_RATE
         }
     };
     let choices = (1..=(problem.k / 256).clamp(1, 44)).map(|splits| (cycles(splits), splits));

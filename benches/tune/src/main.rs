@@ -36,13 +36,19 @@ fn main() -> Result<()> {
     let jobs: Vec<Job> = jobs.collect::<Result<_>>()?;
     let generated = on_all_cores(&jobs, |job| {
         let module = rewrite(&subjects::record(job)?);
-        Ok((serde_json::to_string(&module.schema)?, compile_tuned(&module, job.tier(), &job.tuning)))
+        Ok((
+            serde_json::to_string(&module.schema)?,
+            compile_tuned(&module, job.tier(), &job.tuning),
+        ))
     });
     let generated: Vec<(String, Compiled)> = generated.into_iter().collect::<Result<_>>()?;
 
-    let units: BTreeSet<&str> = generated.iter().flat_map(|(_, code)| &code.units).map(|unit| &**unit).collect();
+    let units: BTreeSet<&str> =
+        generated.iter().flat_map(|(_, code)| &code.units).map(|unit| &**unit).collect();
     let (units, nvrtc, cache) = (Vec::from_iter(units), Nvrtc::find()?, Cache::of_user());
-    let compile = |unit: &&str| Ok(nvrtc.compile_all(&[unit], Architecture::Sm90a, cache.as_ref())?.remove(0));
+    let compile = |unit: &&str| {
+        Ok(nvrtc.compile_all(&[unit], Architecture::Sm90a, cache.as_ref())?.remove(0))
+    };
     let cubins: Cubins = units.iter().copied().zip(on_all_cores(&units, compile)).collect();
 
     for (number, (job, (schema, code))) in jobs.iter().zip(&generated).enumerate() {
@@ -63,10 +69,19 @@ fn cubin<'a>(cubins: &'a Cubins, unit: &str) -> Result<&'a tensorweld_nvrtc::Com
 
 fn list(job: &Job, code: &Compiled, cubins: &Cubins, folder: &Path) -> Result<()> {
     let step = &code.plan.entries[0];
-    println!("{}: {} launches, arena {} MiB", job.line, step.steps.len(), step.arena_bytes.typical() >> 20);
+    println!(
+        "{}: {} launches, arena {} MiB",
+        job.line,
+        step.steps.len(),
+        step.arena_bytes.typical() >> 20
+    );
     for launch in &step.steps {
-        let (blocks, megabytes) = (launch.blocks.typical(), launch.cost.bytes.typical() as f64 / 1e6);
-        println!("  {:<44} unit {:<2} {blocks:>6} x {:<4} {megabytes:>8.2} MB", launch.function, launch.unit, launch.threads);
+        let (blocks, megabytes) =
+            (launch.blocks.typical(), launch.cost.bytes.typical() as f64 / 1e6);
+        println!(
+            "  {:<44} unit {:<2} {blocks:>6} x {:<4} {megabytes:>8.2} MB",
+            launch.function, launch.unit, launch.threads
+        );
     }
     fs::create_dir_all(folder)?;
     for (number, unit) in code.units.iter().enumerate() {
@@ -81,10 +96,15 @@ fn list(job: &Job, code: &Compiled, cubins: &Cubins, folder: &Path) -> Result<()
 fn time(job: &Job, schema: &str, code: &Compiled, cubins: &Cubins) -> Result<()> {
     let images = code.units.iter().map(|unit| Ok(&*cubin(cubins, unit)?.image.clone().leak()));
     let image = Image { architecture: "sm_90a", units: images.collect::<Result<Vec<_>>>()?.leak() };
-    let tier = CudaCode { plan: serde_json::to_string(&code.plan)?.leak(), units: &[], images: vec![image].leak() };
+    let tier = CudaCode {
+        plan: serde_json::to_string(&code.plan)?.leak(),
+        units: &[],
+        images: vec![image].leak(),
+    };
     let mut program = Program { schema: schema.to_owned().leak(), ..Program::EMPTY };
     *(if job.tier() == Tier::Sm90a { &mut program.sm90a } else { &mut program.portable }) = tier;
-    let Model(model) = &mut embed::builder(Box::leak(Box::new(program)), Model).build(&Device::cuda(0)?)?;
+    let Model(model) =
+        &mut embed::builder(Box::leak(Box::new(program)), Model).build(&Device::cuda(0)?)?;
 
     let batch = |model: &mut Instance<Model>, count: usize| -> Result<f64> {
         let start = Instant::now();
@@ -97,7 +117,11 @@ fn time(job: &Job, schema: &str, code: &Compiled, cubins: &Cubins) -> Result<()>
     let count = (job.get("milliseconds", 10) as f64 * 1e3 / batch(model, 2)?).max(2.0) as usize;
     let times = (0..7).map(|_| batch(model, count)).collect::<Result<Vec<f64>>>()?;
     let (launches, peak) = (code.plan.entries[0].steps.len(), model.peak_bytes() >> 20);
-    println!("{}: {:.1} us, {launches} launches, {peak} MiB, digest {digest:.4?}", job.line, median(times));
+    println!(
+        "{}: {:.1} us, {launches} launches, {peak} MiB, digest {digest:.4?}",
+        job.line,
+        median(times)
+    );
 
     if job.get("profile", 0) == 1 {
         model.start_profile();
@@ -108,8 +132,12 @@ fn time(job: &Job, schema: &str, code: &Compiled, cubins: &Cubins) -> Result<()>
             let same = profile.iter().filter(|other| other.function == launch.function);
             let times: Vec<f64> = same.map(|other| other.microseconds).collect();
             let (calls, each) = (times.len() / 5, median(times));
-            let (gigabytes, teraflops) = (launch.bytes as f64 / each / 1e3, launch.flops as f64 / each / 1e6);
-            println!("  {:<40} {calls:>3} x {each:>7.1} us {gigabytes:>5.0} GB/s {teraflops:>4.0} TF/s", launch.function);
+            let (gigabytes, teraflops) =
+                (launch.bytes as f64 / each / 1e3, launch.flops as f64 / each / 1e6);
+            println!(
+                "  {:<40} {calls:>3} x {each:>7.1} us {gigabytes:>5.0} GB/s {teraflops:>4.0} TF/s",
+                launch.function
+            );
         }
     }
     Ok(())

@@ -37,7 +37,8 @@ pub fn record(job: &Job) -> Result<Module> {
     recording.begin_entry("digest", false);
     let digests = results.iter().map(|result| {
         let values = result.get().to_dtype(DType::F32).reshape(-1);
-        (values.abs() * (Tensor::arange(values.size(0)) % 13 + 1).to_dtype(DType::F32)).mean_all() / 7.0
+        (values.abs() * (Tensor::arange(values.size(0)) % 13 + 1).to_dtype(DType::F32)).mean_all()
+            / 7.0
     });
     recording.end_entry(&[Tensor::stack(digests, 0)]);
     Ok(recording.finish(vec![job.subject.clone()]).map_err(|mistakes| format!("{mistakes:?}"))?)
@@ -74,7 +75,8 @@ fn product(job: &Job, state: &mut Setup) -> Step {
 }
 
 fn attention(job: &Job, state: &mut Setup) -> Step {
-    let shape = (job.get("batch", 16), job.get("length", 1024), job.get("heads", 12), job.get("width", 64));
+    let shape =
+        (job.get("batch", 16), job.get("length", 1024), job.get("heads", 12), job.get("width", 64));
     let [q, k, v, upstream, results @ ..] = [(); 8].map(|()| state.normal(DType::BF16, shape));
     let is_causal = job.get("causal", 1) == 1;
     let step = move || {
@@ -92,7 +94,8 @@ fn gpt(job: &Job, state: &mut Setup) -> Step {
     let size = |name, default| job.get(name, default) as usize;
     let (vocab, context, width) = (size("vocab", 50304), size("length", 1024), size("width", 768));
     let dropout = job.get("dropout_percent", 0) as f64 / 100.0;
-    let config = Config { vocab, context, layers: size("layers", 12), heads: width / 64, width, dropout };
+    let config =
+        Config { vocab, context, layers: size("layers", 12), heads: width / 64, width, dropout };
     let net = state.keep(Gpt::new(config));
     let optimizer = state.keep(AdamW::new(net.params()));
     let [ids, targets] = [(); 2].map(|()| {
@@ -109,8 +112,10 @@ fn gpt(job: &Job, state: &mut Setup) -> Step {
 }
 
 fn mlp(job: &Job, state: &mut Setup) -> Step {
-    let [batch, inputs, width] = [("batch", 64), ("inputs", 768), ("width", 256)].map(|(name, n)| job.get(name, n) as usize);
-    let layers = [(inputs, width), (width, width), (width, 1)].map(|(from, to)| state.keep(Linear::new(from, to)));
+    let [batch, inputs, width] =
+        [("batch", 64), ("inputs", 768), ("width", 256)].map(|(name, n)| job.get(name, n) as usize);
+    let layers = [(inputs, width), (width, width), (width, 1)]
+        .map(|(from, to)| state.keep(Linear::new(from, to)));
     let optimizer = state.keep(AdamW::new(layers.iter().flat_map(Linear::params)));
     let [x, y] = [inputs, 1].map(|width| state.normal(DType::F32, (batch, width)));
     let result = state.normal(DType::F32, ());
@@ -135,7 +140,13 @@ fn mixer(job: &Job, state: &mut Setup) -> Step {
         let mixed = x.to_dtype(DType::F32).rms_norm(Some(scale), 1e-5).causal_conv1d(taps);
         let y = (x + mixed.silu() * gate).to_dtype(DType::BF16);
         let gradients = grad((y * upstream.get()).sum_all(), (x, gate, scale, taps));
-        for (result, value) in [(out, y), (dx, gradients.0), (d_gate, gradients.1), (d_scale, gradients.2), (d_taps, gradients.3)] {
+        for (result, value) in [
+            (out, y),
+            (dx, gradients.0),
+            (d_gate, gradients.1),
+            (d_scale, gradients.2),
+            (d_taps, gradients.3),
+        ] {
             result.set(value);
         }
     };

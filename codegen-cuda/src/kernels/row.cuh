@@ -13,6 +13,8 @@ struct Team {
     _Pragma("unroll") for (int step = NEAREST; step < (SPAN < 32 ? SPAN : 32); step *= 2) {
       EACH(n, N) values[n] = Op::of(values[n], __shfl_xor_sync(~0u, values[n], step));
     }
+    // What the team has loaded so far may be overwritten from here on.
+    __syncwarp();
     constexpr int APART = NEAREST < 32 ? 32 : NEAREST;
     if constexpr (SPAN > APART) {
       T* shared = (T*)ptx::dynamic_shared();

@@ -164,7 +164,7 @@ impl Groups {
     }
 
     /// Whether `to` must wait for `from`; with `indirectly`, by way of a third group.
-    fn feeds(&self, from: GroupId, to: GroupId, indirectly: bool) -> bool {
+    pub fn feeds(&self, from: GroupId, to: GroupId, indirectly: bool) -> bool {
         let (mut seen, mut stack) = (BTreeSet::new(), vec![from]);
         while let Some(group) = stack.pop() {
             for &user in &self.all[group].users {
@@ -185,7 +185,7 @@ impl Groups {
         self.admit(graph, id, self.all.len() - 1);
     }
 
-    fn admit(&mut self, graph: &Graph, id: NodeId, group: GroupId) {
+    pub fn admit(&mut self, graph: &Graph, id: NodeId, group: GroupId) {
         for producer in self.producers(graph, id) {
             self.connect(producer, group);
         }
@@ -193,7 +193,7 @@ impl Groups {
         self.all[group].members.push(id);
     }
 
-    fn connect(&mut self, producer: GroupId, user: GroupId) {
+    pub fn connect(&mut self, producer: GroupId, user: GroupId) {
         if producer == user {
             return;
         }
@@ -212,8 +212,10 @@ impl Groups {
     fn merge(&mut self, graph: &Graph, other: GroupId, host: GroupId) {
         let Some(space) = self.all[host].space.joined(self.all[other].space) else { return };
         // A reduction cannot be recomputed, so its other users must not be made to wait.
-        let is_later = |&group: &GroupId| group != other && self.all[group].level >= self.all[other].level;
-        if (self.all[other].space.kind != Kind::Map && self.all[host].producers.iter().any(is_later))
+        let is_later =
+            |&group: &GroupId| group != other && self.all[group].level >= self.all[other].level;
+        if (self.all[other].space.kind != Kind::Map
+            && self.all[host].producers.iter().any(is_later))
             || !self.all[host].members.iter().all(|&id| self.is_at_hand(graph, id, other, space))
             || self.feeds(other, host, true)
         {

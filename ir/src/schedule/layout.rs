@@ -158,6 +158,16 @@ impl Layout {
         }
     }
 
+    /// A second node like this one, which is in a temporary, in a temporary of its own.
+    pub fn duplicate(&mut self, id: NodeId) -> NodeId {
+        let again = self.add(self.graph.nodes[id].clone());
+        self.placements[again] = self.placements[id].clone().map(|placement| {
+            self.storage.push(self.storage[placement.buffer]);
+            Placement { buffer: self.storage.len() - 1, ..placement }
+        });
+        again
+    }
+
     /// A buffer for something that is not a node.
     pub fn scratch(&mut self, count: Expr, dtype: DType) -> usize {
         self.storage.push(Storage::Temporary(count * dtype.size() as i64));

@@ -3,7 +3,7 @@
 //! Each graph is [lowered](lower) to what the target has kernels for. [`layout`] places the values
 //! that must be in memory, [`group`] gives every value a home kernel, and [`cut`] decides which
 //! others are stored rather than recomputed. [`task`] describes the kernels, [`order`] sorts them
-//! into waves and [`arena`] packs their temporaries.
+//! into waves and [`arena`] packs their temporaries, of which [`remake`] and [`overwrite`] save some.
 
 mod arena;
 mod body;
@@ -15,6 +15,8 @@ mod layout;
 mod loops;
 mod lower;
 mod order;
+mod overwrite;
+mod remake;
 mod target;
 mod task;
 
@@ -66,11 +68,17 @@ impl Scheduler<'_> {
         let mut staged = BTreeSet::new();
         loop {
             let mut layout = Layout::new(graph.clone(), &staged, self.target);
-            let groups = Groups::new(&mut layout, self.target);
+            let mut groups = Groups::new(&mut layout, self.target);
             cut::choose_stores(&mut layout, &groups, self.target);
-            let tasks = task::describe(&mut layout, &groups);
+            remake::remake_operands(&mut layout, &mut groups, self.target);
+            let mut tasks = task::describe(&mut layout, &groups);
             match order::waves(&tasks, &layout.storage) {
-                Ok(waves) => return self.assemble(&layout.storage, &tasks, &waves),
+                Ok(waves) => {
+                    if self.target.overwrites_operands() {
+                        overwrite::share_buffers(&layout.storage, &mut tasks, &waves);
+                    }
+                    return self.assemble(&layout.storage, &tasks, &waves);
+                }
                 Err(states) => {
                     assert!(!states.is_subset(&staged), "the kernels depend on each other");
                     staged.extend(states);

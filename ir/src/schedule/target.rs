@@ -26,6 +26,13 @@ pub trait Target {
     /// kernel is asked about as the row kernel that it would become.
     fn strips(&self, skeleton: &Skeleton, rows: Expr, cols: Expr) -> Option<Expr>;
 
+    /// Whether a map or row kernel's written binding may be another binding's memory. The kernel
+    /// then loads that only where the same point stores, or once for a row, from that row, before
+    /// its first reduction.
+    fn overwrites_operands(&self) -> bool {
+        false
+    }
+
     /// How many simple operations take as long as moving one byte.
     fn operations_per_byte(&self) -> i64;
 
