@@ -65,7 +65,7 @@ fn piece(
     // The heads in flight together should fit in L2.
     let head_bytes = 4 * shape.width * (shape.queries + shape.keys).typical().max(1);
     let band = (gpu.tuning.constant("attention_band_bytes", 16 << 20) / head_bytes).clamp(1, 1024);
-    let holds = gpu.tuning.constant("holds_operands", (shape.width <= 64).into());
+    let holds = i64::from(shape.width <= 64 || gpu.tier == Tier::Sm90a);
     out.constants(&[("CAUSAL", shape.causal.into()), ("BAND", band), ("HOLDS_OPERANDS", holds)]);
     for (name, size) in [("batch", shape.batch), ("queries", shape.queries), ("keys", shape.keys)] {
         out.function(format!("Index {name}()"), out.size(size));
@@ -119,7 +119,7 @@ fn piece(
         out.finish(if is_hopper { Family::HopperAttention } else { Family::Attention }, geometry);
     piece.name = format!("attention_{}", pass.function);
     if is_hopper {
-        piece.products = vec![(shape.dtype, pass.streamed, true), (shape.dtype, shape.width, true)];
+        piece.products = vec![(shape.dtype, pass.streamed, false), (shape.dtype, shape.width, true)];
     }
     piece
 }

@@ -242,7 +242,7 @@ impl<'k> Body<'k> {
         }
     }
 
-    fn declare_pack(&mut self, id: ValueId) {
+    pub fn declare_pack(&mut self, id: ValueId) {
         if self.scope.declared.insert(id) {
             let (element, items) = (stored_type(self.dtype(id)), self.dimensions(id));
             self.out.line(format!("Pack<{element}, LANES> p{id}{items};"));

@@ -1,6 +1,6 @@
 //! The body of a matmul or scatter, as the functions that `tile.cuh` describes.
 
-use tensorweld_ir::kernel::{Kernel, Scalar};
+use tensorweld_ir::kernel::{Kernel, Scalar, ValueId};
 use tensorweld_ir::{Expr, Var};
 
 use crate::body::{Body, choose_lanes, conjunction};
@@ -14,25 +14,37 @@ pub fn write(kernel: &Kernel, sizes: [Expr; 4], splits: i64) -> Writer<'_> {
     let sizes = sizes.map(|size| body.out.size(size)).join(", ");
     body.out.function("Sizes<Index> sizes()", format!("{{{sizes}, {splits}}}"));
 
+    let mut streams: Vec<ValueId> = (0..kernel.body.len() as ValueId).collect();
+    streams.retain(|&id| body.stream(id).is_some() && body.op(id).operands().is_empty());
+    let by_row: Vec<ValueId> = streams.iter().copied().filter(|&id| body.by_row[id as usize]).collect();
+    body.out.constants(&[("LOADED_BYTES", by_row.iter().map(|&id| body.dtype(id).size() as i64).sum())]);
     body.out.open("TW_INLINE void prefetch(Index row, Index group) const");
-    for (id, value) in (0..).zip(&body.kernel.body.clone()) {
-        if let (Some((buffer, offset)), Scalar::Load { guard, .. }) = (body.stream(id), &value.op)
-            && body.by_row[id as usize]
-            && value.op.operands().is_empty()
-        {
+    for id in by_row {
+        if let (Some((buffer, offset)), Scalar::Load { guard, .. }) = (body.stream(id), body.op(id)) {
             let (wanted, place) = (conjunction(body.holds(guard)), body.index(offset));
             body.out.line(format!("if ({wanted}) ptx::prefetch_to_l2(b{buffer} + {place});"));
         }
     }
     body.out.close();
 
-    body.out.line("template <int ITEMS, class Accumulator>");
-    body.out.open(
-        "TW_INLINE void finish(Index first, int step, Index end, Index group, \
-         Accumulator accumulator, float (&sums)[SUMS + 1][LANES]) const",
-    );
-    body.out.line(format!("const int count = {};", body.count()));
+    body.out.open("template <int ITEMS> struct Loads");
+    streams.iter().for_each(|&id| body.declare_pack(id));
+    body.out.close_with(";");
     body.item = "const Index row = first + i * step; const bool has_row = row < end;".into();
+    let begin = |body: &mut Body, head: &str| {
+        body.out.open(head);
+        body.out.line(format!("const int count = {};", body.count()));
+        streams.iter().for_each(|id| body.out.line(format!("auto& p{id} = loads.p{id};")));
+    };
+    body.out.line("template <int ITEMS>");
+    let place = "Loads<ITEMS>& loads, Index first, int step, Index end, Index group";
+    begin(&mut body, &format!("TW_INLINE void fetch({place}) const"));
+    body.fetch(&streams, false);
+    body.out.close();
+
+    body.out.line("template <int ITEMS, class Accumulator>");
+    let rest = "Accumulator accumulator, float (&sums)[SUMS + 1][LANES]";
+    begin(&mut body, &format!("TW_INLINE void finish({place}, {rest}) const"));
     body.read_fault();
     let roots = body.point_roots();
     body.fetch(&roots, false);

@@ -37,6 +37,10 @@ struct Unit {
 pub struct Linker<'a> {
     pieces: &'a [Vec<Piece>],
     is_dependent: bool,
+    /// After a launch that moves this much, the next goes the other way, so that it starts on
+    /// what is still in L2.
+    reversing_bytes: i64,
+    is_reversed: bool,
     units: Vec<(Family, Unit)>,
     /// Each function's unit and name.
     functions: HashMap<Function, (usize, String)>,
@@ -45,7 +49,8 @@ pub struct Linker<'a> {
 impl<'a> Linker<'a> {
     pub fn new(pieces: &'a [Vec<Piece>], gpu: Gpu) -> Linker<'a> {
         let is_dependent = gpu.tier == Tier::Sm90a && gpu.tuning.constant("dependent", 1) == 1;
-        Linker { pieces, is_dependent, units: Vec::new(), functions: HashMap::new() }
+        let reversing_bytes = gpu.tuning.constant("reversing_megabytes", 8) << 20;
+Linker { pieces, is_dependent, reversing_bytes, is_reversed: false, units: Vec::new(), functions: HashMap::new() }
     }
 
     fn piece(&self, (kernel, step): PieceId) -> &'a Piece {
@@ -54,6 +59,7 @@ impl<'a> Linker<'a> {
 
     pub fn launches(&mut self, waves: &[Wave]) -> Vec<Launch> {
         let mut launches = Vec::new();
+self.is_reversed = false;
         for wave in waves {
             let steps = wave.iter().map(|call| self.pieces[call.kernel].len()).max().unwrap_or(0);
             for step in 0..steps {
@@ -120,12 +126,13 @@ impl<'a> Linker<'a> {
                 (self.piece((call.kernel, step)), self.pieces[call.kernel].len() as i64);
             launch.blocks = launch.blocks + piece.geometry.blocks;
             launch.shared_bytes = launch.shared_bytes.max(piece.geometry.shared_bytes as u32);
-            launch.arguments.extend(piece.arguments(call));
+            launch.arguments.extend(piece.arguments(call, self.is_reversed));
             launch.cost.bytes = launch.cost.bytes + call.cost.bytes / steps;
             launch.cost.flops = launch.cost.flops + call.cost.flops / steps;
             launch.cost.sites.extend(&call.cost.sites);
         }
-        launch.cost.sites.sort_unstable();
+        self.is_reversed ^= launch.cost.bytes.typical() >= self.reversing_bytes;
+launch.cost.sites.sort_unstable();
         launch.cost.sites.dedup();
         launch
     }

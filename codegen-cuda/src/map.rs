@@ -12,6 +12,7 @@ pub fn piece(kernel: &Kernel) -> Piece {
     let vectors = kernel.rows * groups;
     body.out.constants(&[("LANES", body.lanes), ("ITEMS", 1)]);
     body.out.open("TW_INLINE void run(int block) const");
+    body.out.line("if (is_reversed) block = blocks() - 1 - block;");
     body.out.line(format!("const Index vector = (Index)block * {THREADS} + threadIdx.x;"));
     body.out.line(format!("if (vector >= {}) return;", body.out.size(vectors)));
     let groups = body.out.size(groups);

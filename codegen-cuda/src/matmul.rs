@@ -157,14 +157,18 @@ fn hopper(mut out: Writer, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> Piece
             swizzle_bytes: 128,
         });
     }
-    let (stages, chunk, shared_bytes) = tile.shared_memory();
+    // Where a few rows of tiles fill the GPU, going straight across reads the left operand once.
+    let band = if product.n.div_ceil(tile.n).typical() <= 32 { 1 } else { 16 / tile.cluster_m };
+    let (stages, chunk, shared_bytes) = tile.shared_memory(gpu);
     out.constants(&[("TILE_M", tile.m), ("TILE_N", tile.n), ("STAGES", stages), ("CHUNK", chunk)]);
     out.constants(&[
         ("TEAMS", tile.teams),
         ("TEAM_GROUPS", tile.team_groups),
-        ("BAND", gpu.tuning.constant("band", 16)),
+        ("BAND", gpu.tuning.constant("band", band)),
     ]);
     out.constants(&[("CLUSTER_M", tile.cluster_m), ("CLUSTER_N", tile.cluster_n)]);
+    let spare = (tile.registers() - tile.m * tile.n / (128 * tile.team_groups) - 36) / 2;
+    out.constants(&[("REGISTERS", tile.registers()), ("SPARE_REGISTERS", gpu.tuning.constant("spare_registers", spare))]);
     out.function("void prepare()", "HopperMatmul<Self>::prepare(*this)");
     out.function("void run(int)", "HopperMatmul<Self>::run(*this)");
     let cluster = tile.cluster_m * tile.cluster_n;

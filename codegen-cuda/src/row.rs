@@ -89,8 +89,9 @@ pub fn piece(kernel: &Kernel, across: bool, gpu: Gpu) -> Piece {
         ));
         kernel.strips
     };
-    body.out.line("const Index row = first + Threads::row();");
-    body.out.line(format!("const bool has_row = row < {rows};"));
+    body.out.line("const Index turn = first + Threads::row();");
+    body.out.line(format!("const bool has_row = turn < {rows};"));
+    body.out.line(format!("const Index row = is_reversed && has_row ? {rows} - 1 - turn : turn;"));
     let base = if teams.is_held { "" } else { "base + " };
     body.item = format!(
         "const Index group = {base}i * SIZE + Threads::rank(); const int count = {};",

@@ -36,10 +36,10 @@ impl Target for Gpu<'_> {
         if length <= piece || blocks >= PROCESSORS {
             return 1;
         }
-        let wanted = (length / (piece / 2)).min(8 * PROCESSORS / blocks.max(1));
+        let wanted = if across { (length / 256).min(8 * PROCESSORS / blocks.max(1)) } else { (length / 4096).min(piece) };
         // Pieces that need no padding keep the reduction fused with its producer.
         let is_even = |&splits: &i64| length % (splits * if across { 1 } else { 8 }) == 0;
-        (wanted / 3 + 2..=wanted).rev().find(is_even).unwrap_or(wanted)
+        (wanted..2 * wanted).chain((wanted / 3 + 2..wanted).rev()).find(is_even).unwrap_or(wanted)
     }
 
     fn scatter_splits(&self, outputs: i64, count: i64) -> i64 {

@@ -135,12 +135,17 @@ impl HopperTile {
         SHAPES.into_iter().flat_map(clustered).collect()
     }
 
+    /// What each consumer thread has, once the producer has given up most of its own.
+    pub(crate) fn registers(&self) -> i64 {
+        match self.teams * self.team_groups { ..=2 => 232, 3 => 160, _ => 112 }
+    }
+
     /// The stages of the ring, the columns staged at a time, and the bytes of both.
-    pub(crate) fn shared_memory(&self) -> (i64, i64, i64) {
+    pub(crate) fn shared_memory(&self, gpu: Gpu) -> (i64, i64, i64) {
         /// All but the barriers and the room to align.
         const ROOM: i64 = 232_448 - 1280;
         let consumers = self.teams * self.team_groups;
-        let chunk = if consumers > 2 { 32 } else { 64 };
+        let chunk = gpu.tuning.constant("chunk", if consumers > 2 { 32 } else { 64 });
         let (staging, stage) = (consumers * 64 * chunk * 4, (self.m + self.n) * 128);
         let stages = ((ROOM - staging) / stage).min(8);
         (stages, chunk, stages * stage + staging + 1280)

@@ -17,8 +17,8 @@ struct Attention {
   struct Place { int batch, head, tile; };
 
   // Blocks take a few heads at a time, which then stay in L2, and those heads' tiles in order.
-  static TW_INLINE Place place(int block, int batches, int heads, int tiles) {
-    const TilePlace at = place_tile<Kernel::BAND>(block, batches * heads, tiles, 1);
+  static TW_INLINE Place place(const Kernel& kernel, int block, int heads, int tiles) {
+    const TilePlace at = place_tile<Kernel::BAND>(block, kernel.batch() * heads, tiles, 1, kernel.is_reversed);
     return {at.m / heads, at.m % heads, at.n};
   }
 
@@ -66,15 +66,15 @@ struct Attention {
     struct Shared { OwnTile q; Pair pairs[STAGES]; };
     Shared& shared = shared_tiles<Shared>();
     const int tiles = count_of(kernel.queries(), OWN);
-    const Place at = place(block, kernel.batch(), Kernel::HEADS, tiles);
+    const Place at = place(kernel, block, Kernel::HEADS, tiles);
     // The last queries see the most keys, so they go first.
     const Index top = (tiles - 1 - at.tile) * OWN;
     const float scale = Kernel::SCALE * LOG2_E;
     shared.q.template fill<THREADS>(kernel.q(at.batch, at.head), top);
 
-    unsigned q[WIDTH / 16][4];
+    typename OwnTile::Left q;
     float out[WIDTH / 8][4] = {}, peaks[2] = {-0x1p100f, -0x1p100f}, totals[2] = {};
-    stream_keys(kernel, shared.pairs, at, top, [&] { shared.q.fragments(q); }, [&](Pair& pair, Index key) {
+    stream_keys(kernel, shared.pairs, at, top, [&] { q.take(shared.q); }, [&](Pair& pair, Index key) {
       Scores scores;
       pair.first.score(scores, q);
       await<0>(scores);
@@ -110,20 +110,20 @@ struct Attention {
     struct Shared { OwnTile q, d_out, out; Pair pairs[STAGES]; };
     Shared& shared = shared_tiles<Shared>();
     const int tiles = count_of(kernel.queries(), OWN);
-    const Place at = place(block, kernel.batch(), Kernel::HEADS, tiles);
+    const Place at = place(kernel, block, Kernel::HEADS, tiles);
     const Index top = (tiles - 1 - at.tile) * OWN;
     shared.q.template fill<THREADS>(kernel.q(at.batch, at.head), top);
     shared.d_out.template fill<THREADS>(kernel.d_out(at.batch, at.head), top);
     shared.out.template fill<THREADS>(kernel.out(at.batch, at.head), top);
 
-    unsigned q[WIDTH / 16][4], d_out[WIDTH / 16][4];
+    typename OwnTile::Left q, d_out;
     float dq[WIDTH / 8][4] = {}, shifts[2], expected[2] = {};
     EACH(half, 2) shifts[half] = load(kernel.lse(at.batch, at.head) + top + own_row(half), top + own_row(half) < kernel.queries());
     const auto ready = [&] {
-      unsigned out[WIDTH / 16][4];
-      shared.q.fragments(q), shared.d_out.fragments(d_out), shared.out.fragments(out);
+      unsigned out[WIDTH / 16][4], gradient[WIDTH / 16][4];
+      q.take(shared.q), d_out.take(shared.d_out), shared.out.fragments(out), shared.d_out.fragments(gradient);
       EACH(k, WIDTH / 16) EACH(r, 4) {
-        const Pack<T, 2> a{{out[k][r]}}, b{{d_out[k][r]}};
+        const Pack<T, 2> a{{out[k][r]}}, b{{gradient[k][r]}};
         EACH(l, 2) expected[r % 2] = fmaf(a[l], b[l], expected[r % 2]);
       }
       EACH(half, 2) {
@@ -159,7 +159,7 @@ struct Attention {
     };
     static_assert(2 * STREAMED <= THREADS, "each note has a thread");
     Shared& shared = shared_tiles<Shared>();
-    const Place at = place(block, kernel.batch(), Kernel::KV_HEADS, count_of(kernel.keys(), OWN));
+    const Place at = place(kernel, block, Kernel::KV_HEADS, count_of(kernel.keys(), OWN));
     const Index top = at.tile * OWN, queries = kernel.queries();
     shared.k.template fill<THREADS>(kernel.k(at.batch, at.head), top);
     shared.v.template fill<THREADS>(kernel.v(at.batch, at.head), top);
@@ -188,9 +188,9 @@ struct Attention {
     EACH(step, STAGES - 1) keep(step, first_notes[step]);
     await_tiles<STAGES - 1>();
 
-    unsigned k[WIDTH / 16][4], v[WIDTH / 16][4];
+    typename OwnTile::Left k, v;
     float dk[WIDTH / 8][4] = {}, dv[WIDTH / 8][4] = {};
-    if constexpr (Kernel::HOLDS_OPERANDS) shared.k.fragments(k), shared.v.fragments(v);
+    if constexpr (Kernel::HOLDS_OPERANDS) k.take(shared.k), v.take(shared.v);
     const Index first_key = top + group_row();
     _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
       await_tiles<STAGES - 2>();
@@ -200,7 +200,7 @@ struct Attention {
         Pair& pair = shared.pairs[step % STAGES];
         const auto notes = [&](int which, int j) { return *(const float2*)&shared.notes[step % STAGES][which][own_col(j, 0)]; };
         Scores weights, d_weights;
-        if constexpr (!Kernel::HOLDS_OPERANDS) shared.k.fragments(k), shared.v.fragments(v);
+        if constexpr (!Kernel::HOLDS_OPERANDS) k.take(shared.k), v.take(shared.v);
         pair.first.score(weights, k);
         pair.second.score(d_weights, v);
         await<1>(weights);

@@ -1,5 +1,5 @@
-// The tiles and products that attention is made of. A warp holds 16 rows of a left operand and of
-// a result in registers; right operands lie in shared memory. Both tiers lay these out alike, so
+// The tiles and products that attention is made of. A warp has 16 rows of a left operand, and holds
+// them of a result in registers; right operands lie in shared memory. Both tiers lay these out alike, so
 // they differ only in the instruction that multiplies.
 
 // A tensor's rows for one batch and head.
@@ -37,6 +37,19 @@ struct HeadTile {
     EACH(k, WIDTH / 16) ptx::load_matrices(left[k], at(threadIdx.x / 32 * 16 + lane % 16, 2 * k + lane / 16));
   }
 
+  // The same as the left operand of many products. wgmma reads it where it lies: held in
+  // registers across a loop, it is overwritten by ptxas (12.9 and 13.0).
+  struct Left {
+#ifdef TW_HOPPER
+    static constexpr int SLAB_UNITS = SLAB / 8;
+    u64 description;
+    TW_INLINE void take(HeadTile& tile) { description = ptx::describe(tile.elements + __shfl_sync(~0u, threadIdx.x / 128, 0) * 64 * 64, 2 * SLAB); }
+#else
+    unsigned registers[WIDTH / 16][4];
+    TW_INLINE void take(HeadTile& tile) { tile.fragments(registers); }
+#endif
+  };
+
   // Writes the warp's result, times a factor for each of a thread's two rows, by way of its own rows here.
   template <class Index>
   TW_INLINE void deliver(const float (&sums)[UNITS][4], float upper, float lower, Rows<T, Index> rows, Index top) {
@@ -54,11 +67,15 @@ struct HeadTile {
   }
 
   // Starts sums = left x this^T.
-  TW_INLINE void score(float (&sums)[ROWS / 8][4], const unsigned (&left)[WIDTH / 16][4]) {
+  template <class Other>
+  TW_INLINE void score(float (&sums)[ROWS / 8][4], const Other& left) {
 #ifdef TW_HOPPER
     const u64 own = ptx::describe(elements, 2 * SLAB);
     ptx::begin_products();
-    EACH(k, WIDTH / 16) ptx::Wgmma<T, ROWS>::template add<true>(sums, left[k], own + k / 4 * (SLAB / 8) + k % 4 * 2, k > 0);
+    EACH(k, WIDTH / 16) {
+      const u64 a = left.description + k / 4 * Other::SLAB_UNITS + k % 4 * 2, b = own + k / 4 * (SLAB / 8) + k % 4 * 2;
+      ptx::Wgmma<T, ROWS>::template add<true, true>(sums, a, b, k > 0);
+    }
     ptx::commit_products();
 #else
     const int lane = threadIdx.x % 32;
@@ -66,7 +83,7 @@ struct HeadTile {
     EACH(k, WIDTH / 16) EACH(j, ROWS / 16) {
       unsigned right[4];
       ptx::load_matrices(right, at(16 * j + lane % 16, 2 * k + lane / 16));
-      EACH(half, 2) multiply(sums[2 * j + half], left[k], right[half], right[half + 2]);
+      EACH(half, 2) multiply(sums[2 * j + half], left.registers[k], right[half], right[half + 2]);
     }
 #endif
   }

@@ -77,7 +77,7 @@ TW_INLINE void matmul(const Kernel& kernel, int block) {
   Stage* stages = (Stage*)ptx::dynamic_shared();
 
   const Sizes<Index> size = kernel.sizes();
-  const TilePlace tile = place_tile<8>(block, count_of(size.m, M), count_of(size.n, N), size.batch);
+  const TilePlace tile = place_tile<8>(block, count_of(size.m, M), count_of(size.n, N), size.batch, kernel.is_reversed);
   const int all_steps = count_of(size.k, K), first = first_step(all_steps, tile.split, size.splits);
   const int steps = first_step(all_steps, tile.split + 1, size.splits) - first;
   const Index top = (Index)tile.m * M, left = (Index)tile.n * N;

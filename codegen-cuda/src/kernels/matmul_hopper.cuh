@@ -9,7 +9,11 @@ struct HopperMatmul {
   static constexpr int TEAMS = Kernel::TEAMS, GROUPS = Kernel::TEAM_GROUPS, SLABS = M / 64 / GROUPS;
   static constexpr int CLUSTER_M = Kernel::CLUSTER_M, CLUSTER_N = Kernel::CLUSTER_N, CLUSTER = CLUSTER_M * CLUSTER_N;
   static constexpr int CONSUMERS = TEAMS * GROUPS, SLAB_BYTES = 64 * K * sizeof(T);
-  static constexpr int CHUNK = Kernel::CHUNK;
+  // A warp finishes 16 rows by CHUNK columns at a time, in passes of STEP rows.
+  static constexpr int CHUNK = Kernel::CHUNK, LANES = Kernel::LANES, WIDTH = CHUNK / LANES, STEP = 32 / WIDTH;
+  // Whether there are registers to load for one chunk while the one before it is finished.
+  static constexpr bool LOADS_AHEAD = Kernel::LOADED_BYTES * CHUNK / 8 <= Kernel::SPARE_REGISTERS;
+  using Loads = typename Kernel::template Loads<16 / STEP>;
 
   struct Stage { T a[M * K], b[N * K]; };
   struct Shared {
@@ -30,11 +34,12 @@ struct HopperMatmul {
 
   // Calls `visit` with each of this block's tiles.
   template <class Visit>
-  static TW_INLINE void for_each_tile(const Sizes<Index>& size, Visit visit) {
+  static TW_INLINE void for_each_tile(const Kernel& kernel, Visit visit) {
+    const Sizes<Index> size = kernel.sizes();
     const int down = count_of(size.m, M * CLUSTER_M), across = count_of(size.n, N * CLUSTER_N);
     const int steps = count_of(size.k, K), rank = blockIdx.x % CLUSTER;
     _Pragma("unroll 1") for (int number = blockIdx.x / CLUSTER; number < down * across * size.batch * size.splits; number += gridDim.x / CLUSTER) {
-      TilePlace tile = place_tile<Kernel::BAND / CLUSTER_M>(number, down, across, size.batch);
+      TilePlace tile = place_tile<Kernel::BAND>(number, down, across, size.batch, kernel.is_reversed);
       tile.m = tile.m * CLUSTER_M + rank % CLUSTER_M, tile.n = tile.n * CLUSTER_N + rank % CLUSTER_N;
       const int first = first_step(steps, tile.split, size.splits);
       visit(Work{tile, first, first_step(steps, tile.split + 1, size.splits) - first});
@@ -60,7 +65,7 @@ struct HopperMatmul {
       if constexpr (CONSUMERS > 1) ptx::shrink_registers<CONSUMERS == 2 ? 40 : 32>();
       if (threadIdx.x == 0) produce(kernel);
     } else {
-      if constexpr (CONSUMERS > 1) ptx::grow_registers<CONSUMERS == 2 ? 232 : CONSUMERS == 3 ? 160 : 112>();
+      if constexpr (CONSUMERS > 1) ptx::grow_registers<Kernel::REGISTERS>();
       consume(kernel, (group - 1) / GROUPS, (group - 1) % GROUPS);
     }
   }
@@ -76,7 +81,7 @@ struct HopperMatmul {
   static TW_INLINE void produce(const Kernel& kernel) {
     Shared& own = shared();
     Cursor at;
-    for_each_tile(kernel.sizes(), [&](Work tile) {
+    for_each_tile(kernel, [&](Work tile) {
       _Pragma("unroll 1") for (int step = tile.first; step < tile.first + tile.steps; step++, at.advance()) {
         ptx::Barrier& full = own.full[at.stage];
         own.empty[at.stage].wait(at.parity ^ 1);
@@ -99,7 +104,7 @@ struct HopperMatmul {
     };
     Cursor at;
     int visited = 0;
-    for_each_tile(size, [&](Work tile) {
+    for_each_tile(kernel, [&](Work tile) {
       const int round = visited / TEAMS;
       if (visited++ % TEAMS != team) return at.skip(tile.steps);
       const Index base = (tile.split * size.batch + tile.batch) * size.m, left = (Index)tile.n * N;
@@ -109,6 +114,8 @@ struct HopperMatmul {
         if (row < end && col < size.n) kernel.prefetch(row, col / Kernel::LANES);
       }
 
+      Loads loads;
+      if constexpr (LOADS_AHEAD) fetch(kernel, loads, top, end, left, 0);
       float sums[SLABS][N / 8][4] = {};
       if constexpr (TEAMS > 1) own.turn[team].wait((round & 1) ^ (team == 0));
       int previous = 0;
@@ -131,7 +138,7 @@ struct HopperMatmul {
       ptx::wait_products<0>();
       EACH(slab, SLABS) ptx::pin(sums[slab]);
       if (tile.steps > 0) release(previous);
-      if (tile.m * M < size.m) finish(kernel, sums, own.staging[threadIdx.x / 32 - 4], top, end, left, (tile.m * GROUPS + member) * 4 + warp);
+      if (tile.m * M < size.m) finish(kernel, loads, sums, own.staging[threadIdx.x / 32 - 4], top, end, left, (tile.m * GROUPS + member) * 4 + warp);
     });
   }
 
@@ -141,8 +148,14 @@ struct HopperMatmul {
     return row * CHUNK + (unit ^ unit / 8 ^ row % 4 * 2 ^ (CHUNK == 32 ? row % 2 : 0)) * 4 + col % 4;
   }
 
-  static TW_INLINE void finish(const Kernel& kernel, float (&sums)[SLABS][N / 8][4], float* staging, Index top, Index end, Index left, int strip) {
-    constexpr int LANES = Kernel::LANES, WIDTH = CHUNK / LANES, STEP = 32 / WIDTH;
+  // Part p of a warp's work is slab p % SLABS of chunk p / SLABS.
+  static TW_INLINE void fetch(const Kernel& kernel, Loads& loads, Index top, Index end, Index left, int part) {
+    const int lane = threadIdx.x % 32;
+    loads = {};
+    kernel.fetch(loads, top + part % SLABS * 64 + lane / WIDTH, STEP, end, (left + part / SLABS * CHUNK) / LANES + lane % WIDTH);
+  }
+
+  static TW_INLINE void finish(const Kernel& kernel, Loads& next, float (&sums)[SLABS][N / 8][4], float* staging, Index top, Index end, Index left, int strip) {
     const int lane = threadIdx.x % 32, row = lane / WIDTH, col = lane % WIDTH * LANES;
     const auto accumulator = [&](int i, float (&values)[LANES]) {
       EACH(part, LANES / 4) {
@@ -155,16 +168,20 @@ struct HopperMatmul {
       const Index group = (left + chunk * CHUNK + col) / LANES;
       float columns[Kernel::SUMS + 1][LANES] = {};
       _Pragma("unroll 1") for (int slab = 0; slab < SLABS; slab++) {
+        const int part = chunk * SLABS + slab;
+        Loads loads = next;
+        if constexpr (!LOADS_AHEAD) fetch(kernel, loads, top, end, left, part);
+        else if (part + 1 < N / CHUNK * SLABS) fetch(kernel, next, top, end, left, part + 1);
         __syncwarp();
         // Registers cannot be indexed, so each choice has its own stores.
-        EACH(c, N / CHUNK) EACH(s, SLABS) if (c * SLABS + s == chunk * SLABS + slab) {
+        EACH(c, N / CHUNK) EACH(s, SLABS) if (c * SLABS + s == part) {
           EACH(j, CHUNK / 8) EACH(half, 2) {
             const float* pair = &sums[s][c * CHUNK / 8 + j][2 * half];
             ptx::store_pair(staging + staged(lane / 4 + 8 * half, 8 * j + lane % 4 * 2), pair[0], pair[1]);
           }
         }
         __syncwarp();
-        kernel.template finish<16 / STEP>(top + slab * 64 + row, STEP, end, group, accumulator, columns);
+        kernel.finish(loads, top + slab * 64 + row, STEP, end, group, accumulator, columns);
       }
       if constexpr (Kernel::SUMS > 0) {
         _Pragma("unroll") for (int step = WIDTH; step < 32; step *= 2) {

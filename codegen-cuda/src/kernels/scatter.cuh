@@ -14,7 +14,7 @@ TW_INLINE void scatter(const Kernel& kernel, int block) {
   Shared& shared = *(Shared*)ptx::dynamic_shared();
 
   const Sizes<Index> size = kernel.sizes();
-  const TilePlace tile = place_tile<1>(block, count_of(size.m, SLOTS), count_of(size.n, COLS), size.batch);
+  const TilePlace tile = place_tile<1>(block, count_of(size.m, SLOTS), count_of(size.n, COLS), size.batch, kernel.is_reversed);
   const Index top = (Index)tile.m * SLOTS, left = (Index)tile.n * COLS;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, col = threadIdx.x % COLS, owner = threadIdx.x / COLS;
   for (int i = threadIdx.x; i < SLOTS * COLS; i += THREADS) shared.tile[i] = 0;

@@ -1,10 +1,12 @@
 // What the skeletons with an epilogue share.
 //
 // An epilogue has LANES and SUMS, and these functions, where `group` counts vectors of LANES columns:
-//   finish<ITEMS>(first, step, end, group, accumulator, sums) does the rows first + i * step
-//     that lie before `end`, asking accumulator(i, values) for each;
+//   fetch(loads, first, step, end, group) starts to fill a zeroed Loads<ITEMS>, of LOADED_BYTES for
+//     each element, for the rows first + i * step that lie before `end`;
+//   finish(loads, first, step, end, group, accumulator, sums) does those rows, asking
+//     accumulator(i, values) for each;
 //   store_sums(strip, group, sums) writes the column sums;
-//   prefetch(row, group) starts fetching what `finish` will load.
+//   prefetch(row, group) brings what `fetch` will load into L2.
 
 // The sizes of a batch of products.
 template <class Index>
@@ -19,12 +21,12 @@ struct TilePlace {
 
 // Tiles go down a band of rows before they go right, so those in flight share operands in L2.
 template <int BAND>
-TW_INLINE TilePlace place_tile(int tile, int down, int across, int batches) {
+TW_INLINE TilePlace place_tile(int tile, int down, int across, int batches, bool is_reversed) {
   const int problem = quotient(tile, down * across), own = tile - problem * down * across;
   const int band = quotient(own, BAND * across), inside = own - band * BAND * across;
   const int height = least(BAND, down - band * BAND);
-  return {band * BAND + remainder_of(inside, height), quotient(inside, height), remainder_of(problem, batches),
-          quotient(problem, batches)};
+  const int m = band * BAND + remainder_of(inside, height), batch = remainder_of(problem, batches);
+  return {is_reversed ? down - 1 - m : m, quotient(inside, height), is_reversed ? batches - 1 - batch : batch, quotient(problem, batches)};
 }
 
 // The first of `steps` that belongs to `split`.
@@ -46,7 +48,9 @@ TW_INLINE void finish_tile(const Epilogue& epilogue, float* tile, Index first_ro
         EACH(l, LANES) values[l] = part == 0 ? pack[l] : values[l] + pack[l];
       }
     };
-    epilogue.template finish<ITEMS>(first_row + top, STEP, end_row, first_col / LANES + group, accumulator, sums);
+    typename Epilogue::template Loads<ITEMS> loads;
+    epilogue.fetch(loads, first_row + top, STEP, end_row, first_col / LANES + group);
+    epilogue.finish(loads, first_row + top, STEP, end_row, first_col / LANES + group, accumulator, sums);
   }
   if constexpr (Epilogue::SUMS > 0) {
     EACH(s, Epilogue::SUMS) {
