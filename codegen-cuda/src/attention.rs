@@ -119,7 +119,8 @@ fn piece(
         out.finish(if is_hopper { Family::HopperAttention } else { Family::Attention }, geometry);
     piece.name = format!("attention_{}", pass.function);
     if is_hopper {
-        piece.products = vec![(shape.dtype, pass.streamed, false), (shape.dtype, shape.width, true)];
+        piece.products =
+            vec![(shape.dtype, pass.streamed, false), (shape.dtype, shape.width, true)];
     }
     piece
 }

@@ -12,6 +12,7 @@ use tensorweld_ir::{DType, Expr, Var};
 
 use crate::piece::{Writer, writes_state};
 use crate::scalar::{self, held_type, stored_type};
+use crate::window::{self, Window, suffix};
 
 /// What has been computed in the scope being written.
 #[derive(Clone, Default)]
@@ -36,6 +37,9 @@ pub struct Body<'k> {
     pub by_col: Vec<bool>,
     pub by_item: Vec<bool>,
     by_lane: Vec<bool>,
+    pub window: Window,
+    /// The lag of the statement being written.
+    pub now: i64,
 }
 
 /// The widest vectors, of at least `fewest` lanes, that the kernel's memory accesses profit from.
@@ -94,6 +98,8 @@ impl<'k> Body<'k> {
             by_lane: kernel.varies_with(Var::Lane),
             by_row,
             by_col,
+            window: Window::of(original),
+            now: 0,
             kernel,
         }
     }
@@ -113,7 +119,12 @@ impl<'k> Body<'k> {
     }
 
     fn vector(&self, id: ValueId) -> String {
-        format!("v{id}{}", if self.by_item[id as usize] { "[i]" } else { "" })
+        let (id, lag) = window::source(&self.kernel, id, self.now);
+        let item = if self.by_item[id as usize] { "[i]" } else { "" };
+        match lag - self.window.lag(id) {
+            age @ 1.. if self.by_row[id as usize] => format!("h{id}[{}]{item}", age - 1),
+            _ => format!("v{id}{item}"),
+        }
     }
 
     pub fn pack(&self, id: ValueId) -> String {
@@ -131,7 +142,7 @@ impl<'k> Body<'k> {
     pub fn index(&self, e: Expr) -> String {
         self.out.index(e, &|var| match var {
             Var::Value(id) => format!("(Index){}", self.name(id)),
-            Var::Row => "row".into(),
+            Var::Row => format!("row{}", suffix(self.now)),
             Var::Col => "group".into(),
             _ => if self.kernel.wide { "(Index)l" } else { "l" }.into(),
         })
@@ -230,13 +241,21 @@ impl<'k> Body<'k> {
         if self.by_item[id as usize] { "[ITEMS]" } else { "" }
     }
 
-    fn declare(&mut self, id: ValueId) {
+    /// Declares a variable `name` that can hold the value.
+    pub fn declare_as(&mut self, name: &str, id: ValueId, ending: &str) {
         let lanes = if self.by_lane[id as usize] { "[LANES]" } else { "" };
         self.out.line(format!(
-            "{} v{id}{}{lanes};",
+            "{} {name}{}{lanes}{ending};",
             held_type(self.dtype(id)),
             self.dimensions(id)
         ));
+    }
+
+    fn declare(&mut self, id: ValueId) {
+        if let Scalar::Shifted(..) = self.op(id) {
+            return;
+        }
+        self.declare_as(&format!("v{id}"), id, "");
         if self.stream(id).is_some() {
             self.declare_pack(id);
         }
@@ -250,6 +269,7 @@ impl<'k> Body<'k> {
     }
 
     fn read_pack(&mut self, id: ValueId) {
+        self.now = self.window.lag(id);
         let (Some((buffer, offset)), Scalar::Load { guard, .. }) = (self.stream(id), self.op(id))
         else {
             return;
@@ -275,13 +295,14 @@ impl<'k> Body<'k> {
 
     fn condition(&self, id: ValueId, guard: &Guard, has_col: &str) -> String {
         let mut all = self.holds(guard);
-        all.extend(self.by_row[id as usize].then(|| "has_row".into()));
+        all.extend(self.by_row[id as usize].then(|| format!("has_row{}", suffix(self.now))));
         all.extend(self.by_col[id as usize].then(|| has_col.into()));
         conjunction(all)
     }
 
     fn assign(&mut self, id: ValueId) {
         self.scope.known[id as usize] = true;
+        self.now = self.window.lag(id);
         let (dtype, by_lane) = (self.dtype(id), self.by_lane[id as usize]);
         if self.stream(id).is_some() {
             self.read_pack(id);
@@ -291,6 +312,7 @@ impl<'k> Body<'k> {
             Scalar::Accumulator => {
                 return self.out.line(format!("accumulator(i, {});", self.vector(id)));
             }
+            Scalar::Shifted(..) => return,
             Scalar::Const(literal) => scalar::literal(*literal),
             Scalar::Immediate(number) => format!("immediate{number}"),
             Scalar::Index(e) => self.index(*e),
@@ -337,18 +359,25 @@ impl<'k> Body<'k> {
         at_points.map(Store::value).collect()
     }
 
-    pub fn may_write(&self, buffer: usize) -> &'static str {
-        if self.kernel.bindings[buffer].access == Access::WriteState {
-            "has_row && is_sound"
-        } else {
-            "has_row"
-        }
+    /// Whether the row of the statement being written is this thread's to store.
+    fn owns_row(&self) -> String {
+        format!(
+            "{}_row{}",
+            if self.window.lags.is_empty() { "has" } else { "owns" },
+            suffix(self.now)
+        )
+    }
+
+    pub fn may_write(&self, buffer: usize) -> String {
+        let is_state = self.kernel.bindings[buffer].access == Access::WriteState;
+        self.owns_row() + if is_state { " && is_sound" } else { "" }
     }
 
     /// Writes an item's stores. Column sum `n` is added to the vector `sums(n)`.
     pub fn store_item(&mut self, sums: &dyn Fn(usize) -> String) {
         let mut summed = 0;
         for store in self.kernel.stores.clone() {
+            self.now = self.window.lag(store.value());
             let value = self.name(store.value());
             let each = "EACH(l, LANES) if (l < count";
             let line = match store {
@@ -356,7 +385,11 @@ impl<'k> Body<'k> {
                 Store::Point { buffer, offset, value } => self.point_store(buffer, offset, value),
                 Store::ColumnSum { .. } => {
                     summed += 1;
-                    format!("EACH(l, LANES) if (has_row) {}[l] += {value};", sums(summed - 1))
+                    format!(
+                        "EACH(l, LANES) if ({}) {}[l] += {value};",
+                        self.owns_row(),
+                        sums(summed - 1)
+                    )
                 }
                 Store::Check { check, bound, .. } => {
                     let is_bad = format!("(u64){value} >= (u64){}", self.index(bound));
@@ -391,6 +424,34 @@ impl<'k> Body<'k> {
             self.index(first),
             self.partial()
         )
+    }
+
+    /// Has a load come from what `load_ahead` started in the step before.
+    pub fn take_loaded(&mut self, id: ValueId) {
+        self.scope.declared.insert(id);
+        self.scope.fetched.insert(id);
+        self.out.line(format!(
+            "const auto loaded{id} = next{id}; const auto& p{id} = loaded{id}.items;"
+        ));
+    }
+
+    /// Starts item `i` of a load for the row `ahead` steps on: into `next`, or else into L2.
+    pub fn load_ahead(&mut self, id: ValueId, ahead: i64) {
+        self.now = self.window.lag(id) - ahead;
+        if let (Some((buffer, offset)), Scalar::Load { guard, .. }) = (self.stream(id), self.op(id))
+        {
+            let (wanted, place) = (
+                self.condition(id, guard, "count > 0"),
+                format!("b{buffer} + {}", self.index(offset)),
+            );
+            self.out.line(match ahead {
+                1 => format!(
+                    "next{id}.items[i] = {{}}; if ({wanted}) next{id}.items[i].read({place}{});",
+                    self.partial()
+                ),
+                _ => format!("if ({wanted}) ptx::prefetch_to_l2({place});"),
+            });
+        }
     }
 
     /// The bindings of the column sums, in order.

@@ -16,11 +16,16 @@ pub fn write(kernel: &Kernel, sizes: [Expr; 4], splits: i64) -> Writer<'_> {
 
     let mut streams: Vec<ValueId> = (0..kernel.body.len() as ValueId).collect();
     streams.retain(|&id| body.stream(id).is_some() && body.op(id).operands().is_empty());
-    let by_row: Vec<ValueId> = streams.iter().copied().filter(|&id| body.by_row[id as usize]).collect();
-    body.out.constants(&[("LOADED_BYTES", by_row.iter().map(|&id| body.dtype(id).size() as i64).sum())]);
+    let by_row: Vec<ValueId> =
+        streams.iter().copied().filter(|&id| body.by_row[id as usize]).collect();
+    body.out.constants(&[(
+        "LOADED_BYTES",
+        by_row.iter().map(|&id| body.dtype(id).size() as i64).sum(),
+    )]);
     body.out.open("TW_INLINE void prefetch(Index row, Index group) const");
     for id in by_row {
-        if let (Some((buffer, offset)), Scalar::Load { guard, .. }) = (body.stream(id), body.op(id)) {
+        if let (Some((buffer, offset)), Scalar::Load { guard, .. }) = (body.stream(id), body.op(id))
+        {
             let (wanted, place) = (conjunction(body.holds(guard)), body.index(offset));
             body.out.line(format!("if ({wanted}) ptx::prefetch_to_l2(b{buffer} + {place});"));
         }

@@ -50,7 +50,14 @@ impl<'a> Linker<'a> {
     pub fn new(pieces: &'a [Vec<Piece>], gpu: Gpu) -> Linker<'a> {
         let is_dependent = gpu.tier == Tier::Sm90a && gpu.tuning.constant("dependent", 1) == 1;
         let reversing_bytes = gpu.tuning.constant("reversing_megabytes", 8) << 20;
-Linker { pieces, is_dependent, reversing_bytes, is_reversed: false, units: Vec::new(), functions: HashMap::new() }
+        Linker {
+            pieces,
+            is_dependent,
+            reversing_bytes,
+            is_reversed: false,
+            units: Vec::new(),
+            functions: HashMap::new(),
+        }
     }
 
     fn piece(&self, (kernel, step): PieceId) -> &'a Piece {
@@ -59,7 +66,7 @@ Linker { pieces, is_dependent, reversing_bytes, is_reversed: false, units: Vec::
 
     pub fn launches(&mut self, waves: &[Wave]) -> Vec<Launch> {
         let mut launches = Vec::new();
-self.is_reversed = false;
+        self.is_reversed = false;
         for wave in waves {
             let steps = wave.iter().map(|call| self.pieces[call.kernel].len()).max().unwrap_or(0);
             for step in 0..steps {
@@ -132,7 +139,7 @@ self.is_reversed = false;
             launch.cost.sites.extend(&call.cost.sites);
         }
         self.is_reversed ^= launch.cost.bytes.typical() >= self.reversing_bytes;
-launch.cost.sites.sort_unstable();
+        launch.cost.sites.sort_unstable();
         launch.cost.sites.dedup();
         launch
     }

@@ -18,6 +18,7 @@ mod scatter;
 mod target;
 mod tiles;
 mod tuning;
+mod window;
 
 use tensorweld_ir::Module;
 use tensorweld_ir::kernel::{Kernel, Skeleton};

@@ -168,7 +168,10 @@ fn hopper(mut out: Writer, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> Piece
     ]);
     out.constants(&[("CLUSTER_M", tile.cluster_m), ("CLUSTER_N", tile.cluster_n)]);
     let spare = (tile.registers() - tile.m * tile.n / (128 * tile.team_groups) - 36) / 2;
-    out.constants(&[("REGISTERS", tile.registers()), ("SPARE_REGISTERS", gpu.tuning.constant("spare_registers", spare))]);
+    out.constants(&[
+        ("REGISTERS", tile.registers()),
+        ("SPARE_REGISTERS", gpu.tuning.constant("spare_registers", spare)),
+    ]);
     out.function("void prepare()", "HopperMatmul<Self>::prepare(*this)");
     out.function("void run(int)", "HopperMatmul<Self>::run(*this)");
     let cluster = tile.cluster_m * tile.cluster_n;

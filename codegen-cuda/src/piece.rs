@@ -54,7 +54,7 @@ enum Field {
     Map(usize, TensorMap),
     Buffer(usize),
     Fault,
- Direction,
+    Direction,
     Immediate(usize),
     Size(Expr),
 }
@@ -72,14 +72,14 @@ pub struct Piece {
 
 impl Piece {
     /// With `is_reversed`, the piece goes through its rows last to first.
-pub fn arguments(&self, call: &Call, is_reversed: bool) -> Vec<Argument> {
+    pub fn arguments(&self, call: &Call, is_reversed: bool) -> Vec<Argument> {
         let argument = |field: &Field| match field {
             Field::Map(buffer, map) => {
                 Argument::TensorMap(TensorMap { location: call.buffers[*buffer], ..map.clone() })
             }
             Field::Buffer(buffer) => Argument::Pointer(call.buffers[*buffer]),
             Field::Fault => Argument::Fault,
-Field::Direction => Argument::Integer(i64::from(is_reversed).into()),
+            Field::Direction => Argument::Integer(i64::from(is_reversed).into()),
             Field::Immediate(number) => Argument::Integer(call.immediates[*number].into()),
             Field::Size(size) => Argument::Integer(*size),
         };
@@ -120,9 +120,11 @@ impl<'k> Writer<'k> {
         self.depth += 1;
     }
 
-    pub fn close(&mut self) { self.close_with(""); }
+    pub fn close(&mut self) {
+        self.close_with("");
+    }
 
-pub fn close_with(&mut self, ending: &str) {
+    pub fn close_with(&mut self, ending: &str) {
         self.depth -= 1;
         self.line(format!("}}{ending}"));
     }
@@ -193,7 +195,7 @@ pub fn close_with(&mut self, ending: &str) {
             fields.push(("u64* fault".into(), Field::Fault));
         }
         fields.push(("i64 is_reversed".into(), Field::Direction));
-for value in &kernel.body {
+        for value in &kernel.body {
             if let tensorweld_ir::kernel::Scalar::Immediate(number) = value.op {
                 fields.push((format!("i64 immediate{number}"), Field::Immediate(number)));
             }

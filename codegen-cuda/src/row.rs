@@ -13,14 +13,19 @@ use crate::body::{Body, choose_lanes};
 use crate::piece::{Family, Geometry, Piece, THREADS};
 use crate::scalar::{held_type, literal, stored_type};
 use crate::target::{Gpu, PROCESSORS};
+use crate::window::{begin_step, end_step};
 
 /// The most elements of a row that one thread holds.
 const MOST_HELD: i64 = 32;
+/// The longest row of which a team can hold several.
+pub const WIDEST_WINDOW: i64 = 4096;
+/// Sliding over fewer rows than this, a team would mostly be warming up.
+const SHORTEST_WALK: i64 = 16;
 
 /// How many strips a row kernel sums its columns in, if a row fits in registers.
 pub fn strips(rows: Expr, cols: Expr, gpu: Gpu) -> Option<Expr> {
     let (rows, cols) = (rows.typical(), cols.typical());
-    let most = PROCESSORS * gpu.tuning.constant("strips", if cols <= 1024 { 2 } else { 4 });
+    let most = PROCESSORS * gpu.tuning.constant("strips", 2);
     let per_block = (2048 / cols.max(1)).max(1);
     (cols <= THREADS * MOST_HELD)
         .then(|| ((rows + per_block - 1) / per_block).clamp(1, most).into())
@@ -39,6 +44,10 @@ impl Teams {
     fn new(kernel: &Kernel, lanes: i64, across: bool, gpu: Gpu) -> Teams {
         let (rows, groups) = (kernel.rows.typical(), kernel.cols.div_ceil(lanes).typical().max(1));
         let items = |size: i64| (groups + size - 1) / size;
+        if kernel.slides() {
+            let size = ((groups as u64).next_power_of_two() as i64).min(2 * THREADS);
+            return Teams { threads: size.max(THREADS), size, items: items(size), is_held: true };
+        }
         // Across rows, a warp still has to cover whole sectors.
         let largest = if across { THREADS / 8 } else { THREADS };
         let comfortable = gpu.tuning.constant("row_elements", 16);
@@ -66,7 +75,13 @@ impl Teams {
 }
 
 pub fn piece(kernel: &Kernel, across: bool, gpu: Gpu) -> Piece {
-    let lanes = if across { 1 } else { choose_lanes(kernel, 1) };
+    let lanes = match across {
+        true => 1,
+        false if kernel.slides() => {
+            choose_lanes(kernel, 1).min(gpu.tuning.constant("window_lanes", 4))
+        }
+        false => choose_lanes(kernel, 1),
+    };
     let teams = Teams::new(kernel, lanes, across, gpu);
     let mut body = Body::new(kernel, lanes, Var::Col);
     let (sums, rows) = (body.column_sums(), body.out.size(kernel.rows));
@@ -75,32 +90,45 @@ pub fn piece(kernel: &Kernel, across: bool, gpu: Gpu) -> Piece {
     body.out.line(format!("using Threads = Team<{}, SIZE, {across}>;", teams.threads));
     body.out.open("TW_INLINE void run(int block) const");
     body.read_fault();
-    let blocks = if sums.is_empty() {
-        body.out.open("");
-        body.out.line("const Index first = (Index)block * Threads::ROWS;");
-        kernel.rows.div_ceil(per_block)
-    } else {
-        let step = body.out.size(kernel.strips * per_block);
-        let unroll = if kernel.stores.len() == sums.len() { 4 } else { 1 };
-        body.out.line(format!("float sums[{}][ITEMS][LANES] = {{}};", sums.len()));
-        body.out.line(format!("_Pragma(\"unroll {unroll}\")"));
-        body.out.open(format!(
-            "for (Index first = block * Threads::ROWS; first < {rows}; first += {step})"
-        ));
-        kernel.strips
-    };
-    body.out.line("const Index turn = first + Threads::row();");
-    body.out.line(format!("const bool has_row = turn < {rows};"));
-    body.out.line(format!("const Index row = is_reversed && has_row ? {rows} - 1 - turn : turn;"));
     let base = if teams.is_held { "" } else { "base + " };
     body.item = format!(
         "const Index group = {base}i * SIZE + Threads::rank(); const int count = {};",
         body.count()
     );
+    if !sums.is_empty() {
+        body.out.line(format!("float sums[{}][ITEMS][LANES] = {{}};", sums.len()));
+    }
+    let blocks = match (sums.is_empty(), kernel.slides()) {
+        (false, _) => kernel.strips,
+        (true, true) => {
+            kernel.rows.div_ceil(SHORTEST_WALK * per_block).least((4 * PROCESSORS).into())
+        }
+        (true, false) => kernel.rows.div_ceil(per_block),
+    };
+    if kernel.slides() {
+        begin_step(&mut body, blocks * per_block, gpu);
+    } else {
+        if sums.is_empty() {
+            body.out.open("");
+            body.out.line("const Index first = (Index)block * Threads::ROWS;");
+        } else {
+            let step = body.out.size(blocks * per_block);
+            let unroll = if kernel.stores.len() == sums.len() { 4 } else { 1 };
+            body.out.line(format!("_Pragma(\"unroll {unroll}\")"));
+            body.out.open(format!(
+                "for (Index first = block * Threads::ROWS; first < {rows}; first += {step})"
+            ));
+        }
+        body.out.line("const Index turn = first + Threads::row();");
+        body.out.line(format!("const bool has_row = turn < {rows};"));
+        body.out
+            .line(format!("const Index row = is_reversed && has_row ? {rows} - 1 - turn : turn;"));
+    }
 
     let mut row = Row { body, teams: &teams, shared_bytes: 0, to_stash: Vec::new() };
     row.stages(gpu.tier);
     let Row { mut body, mut shared_bytes, .. } = row;
+    end_step(&mut body);
     body.out.close();
     for (number, buffer) in sums.iter().enumerate() {
         let cols = body.out.size(kernel.cols);
@@ -114,7 +142,10 @@ pub fn piece(kernel: &Kernel, across: bool, gpu: Gpu) -> Piece {
     let streams = (0..kernel.body.len())
         .filter(|&id| body.by_row[id] && body.stream(id as ValueId).is_some());
     let held = (streams.count() + sums.len()) as i64 * teams.items * lanes;
-    let resident = if teams.is_held && held > 100 { 1 } else { 2 };
+    let stages = kernel.stages();
+    let is_kept = teams.is_held && body.point_roots().iter().any(|&id| stages[id as usize] > 0);
+    let resident =
+        if (is_kept && held > 100) || (kernel.slides() && teams.threads > THREADS) { 1 } else { 2 };
     let geometry = Geometry {
         threads: teams.threads,
         shared_bytes,
@@ -189,6 +220,7 @@ impl Row<'_> {
             self.body.out.line("__syncthreads();");
         }
         for (buffer, offset, value) in row_stores {
+            self.body.now = self.body.window.lag(value);
             let body = &self.body;
             let (allowed, place, value) =
                 (body.may_write(buffer), body.index(offset), body.name(value));
@@ -236,7 +268,8 @@ impl Row<'_> {
         };
         self.walk(&operands, |body| {
             for ((op, _), members) in reductions {
-                for (number, &(_, operand)) in members.iter().enumerate() {
+                for (number, &(id, operand)) in members.iter().enumerate() {
+                    body.now = body.window.lag(id);
                     let (result, operand) =
                         (format!("{}[{number}]", name(members)), body.name(operand));
                     body.out.line(format!(

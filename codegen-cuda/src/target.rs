@@ -36,7 +36,11 @@ impl Target for Gpu<'_> {
         if length <= piece || blocks >= PROCESSORS {
             return 1;
         }
-        let wanted = if across { (length / 256).min(8 * PROCESSORS / blocks.max(1)) } else { (length / 4096).min(piece) };
+        let wanted = if across {
+            (length / 256).min(8 * PROCESSORS / blocks.max(1))
+        } else {
+            (length / 4096).min(piece)
+        };
         // Pieces that need no padding keep the reduction fused with its producer.
         let is_even = |&splits: &i64| length % (splits * if across { 1 } else { 8 }) == 0;
         (wanted..2 * wanted).chain((wanted / 3 + 2..wanted).rev()).find(is_even).unwrap_or(wanted)
@@ -58,6 +62,14 @@ impl Target for Gpu<'_> {
 
     fn overwrites_operands(&self) -> bool {
         self.tuning.constant("overwrites", 1) == 1
+    }
+
+    fn window_rows(&self, cols: Expr) -> i64 {
+        if cols.typical() <= row::WIDEST_WINDOW {
+            self.tuning.constant("window_rows", 8)
+        } else {
+            0
+        }
     }
 
     fn operations_per_byte(&self) -> i64 {

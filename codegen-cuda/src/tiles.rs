@@ -137,7 +137,11 @@ impl HopperTile {
 
     /// What each consumer thread has, once the producer has given up most of its own.
     pub(crate) fn registers(&self) -> i64 {
-        match self.teams * self.team_groups { ..=2 => 232, 3 => 160, _ => 112 }
+        match self.teams * self.team_groups {
+            ..=2 => 232,
+            3 => 160,
+            _ => 112,
+        }
     }
 
     /// The stages of the ring, the columns staged at a time, and the bytes of both.

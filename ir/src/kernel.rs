@@ -190,6 +190,9 @@ pub enum Scalar {
     Accumulator,
     /// The operand reduced over the row's columns, in an order that is the same on every run.
     RowReduce(ReduceOp, ValueId),
+    /// The operand this many rows on, in the same column; anything where there is no such row.
+    /// Only in the row kernels of a target that has a window of rows.
+    Shifted(ValueId, i64),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -223,6 +226,7 @@ impl Scalar {
             Scalar::Position { index: a, .. }
             | Scalar::Unary(_, a)
             | Scalar::Cast(a)
+            | Scalar::Shifted(a, _)
             | Scalar::RowReduce(_, a) => vec![a],
             Scalar::Binary(_, a, b) => vec![a, b],
             Scalar::MulAdd(a, b, c) | Scalar::Select(a, b, c) | Scalar::Random(a, b, c) => {
@@ -255,6 +259,10 @@ impl Store {
 }
 
 impl Kernel {
+    /// Whether a row uses values of its neighbours.
+    pub fn slides(&self) -> bool {
+        self.body.iter().any(|value| matches!(value.op, Scalar::Shifted(..)))
+    }
     /// For each value, whether it changes with `var`, which is `Row`, `Col` or `Lane`.
     pub fn varies_with(&self, var: Var) -> Vec<bool> {
         let mut varies: Vec<bool> = Vec::with_capacity(self.body.len());

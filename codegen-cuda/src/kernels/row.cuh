@@ -18,13 +18,18 @@ struct Team {
     constexpr int APART = NEAREST < 32 ? 32 : NEAREST;
     if constexpr (SPAN > APART) {
       T* shared = (T*)ptx::dynamic_shared();
-      const int first = ACROSS ? row() : row() * SIZE;
       __syncthreads();
       EACH(n, N) shared[n * THREADS + threadIdx.x] = values[n];
       __syncthreads();
       EACH(n, N) {
-        values[n] = shared[n * THREADS + first];
-        EACH(other, SPAN / APART - 1) values[n] = Op::of(values[n], shared[n * THREADS + first + (other + 1) * APART]);
+        if constexpr (ACROSS) {
+          values[n] = shared[n * THREADS + row()];
+          EACH(other, SPAN / APART - 1) values[n] = Op::of(values[n], shared[n * THREADS + row() + (other + 1) * APART]);
+        } else {
+          // Each lane takes one warp's result, from a bank of its own.
+          values[n] = shared[n * THREADS + row() * SIZE + threadIdx.x % (SIZE / 32) * 33];
+          _Pragma("unroll") for (int step = 1; step < SIZE / 32; step *= 2) values[n] = Op::of(values[n], __shfl_xor_sync(~0u, values[n], step));
+        }
       }
     }
   }
@@ -44,3 +49,13 @@ struct Team {
     }
   }
 };
+
+template <class T> TW_INLINE void assign(T& to, const T& from) { to = from; }
+template <class T, int N> TW_INLINE void assign(T (&to)[N], const T (&from)[N]) { EACH(i, N) assign(to[i], from[i]); }
+
+// Puts a value at the front of its earlier rows', latest first.
+template <class T, int DEPTH>
+TW_INLINE void remember(T (&earlier)[DEPTH], const T& value) {
+  EACH(age, DEPTH - 1) assign(earlier[DEPTH - 1 - age], earlier[DEPTH - 2 - age]);
+  assign(earlier[0], value);
+}

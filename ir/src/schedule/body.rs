@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
-use super::group::{GroupId, Groups};
+use super::group::{GroupId, Groups, Kind};
 use super::index::{follow, parts};
 use super::layout::{Layout, Placement, Storage};
 use crate::graph::{Node, NodeId, Op};
@@ -19,7 +19,7 @@ type Attempt = Result<ValueId, Element>;
 
 pub(super) struct Builder<'a> {
     pub layout: &'a Layout,
-    groups: &'a Groups,
+    groups: &'a Groups<'a>,
     group: GroupId,
     /// How many uses each node has.
     uses: &'a [usize],
@@ -40,7 +40,7 @@ pub(super) struct Builder<'a> {
 impl<'a> Builder<'a> {
     pub fn new(
         layout: &'a Layout,
-        groups: &'a Groups,
+        groups: &'a Groups<'a>,
         group: GroupId,
         uses: &'a [usize],
         point: Expr,
@@ -146,6 +146,19 @@ impl<'a> Builder<'a> {
             let (buffer, offset) = self.address(id, flat, false);
             self.loads.entry(id).or_default().push(offset);
             return Ok(self.push(Scalar::Load { buffer, offset, guard: guard.clone() }, node.dtype));
+        }
+        let space = self.groups.all[self.group].space;
+        if let (Kind::Row(_), true) = (space.kind, self.groups.homes[id] == Some(self.group))
+            && let (Some(own), Some(rows)) =
+                (space.position(node.count()), space.rows_away(node, flat))
+            && (rows != 0 || !guard.is_empty())
+        {
+            let value = self.operand(id, own, &Vec::new())?;
+            return Ok(if rows == 0 {
+                value
+            } else {
+                self.push(Scalar::Shifted(value, rows), node.dtype)
+            });
         }
         if self.groups.homes[id].is_some() {
             self.sites.insert(node.site.0);

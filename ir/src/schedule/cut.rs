@@ -48,7 +48,7 @@ pub(super) fn choose_stores(layout: &mut Layout, groups: &Groups, target: &dyn T
 
 struct Chooser<'a> {
     layout: &'a mut Layout,
-    groups: &'a Groups,
+    groups: &'a Groups<'a>,
     target: &'a dyn Target,
     /// For each value, the kernels other than its home that need it.
     readers: Vec<Readers>,
@@ -145,7 +145,8 @@ impl Chooser<'_> {
                 continue;
             }
             for (base, path) in self.operations(id).map_or(Vec::new(), |_| self.operands(id)) {
-                let is_direct = path == 0 || self.groups.homes[base] == Some(group);
+                let is_level = self.groups.reach[id] == self.groups.reach[base];
+                let is_direct = path == 0 || (self.groups.homes[base] == Some(group) && is_level);
                 let onward = readers.iter().map(|(&(reader, own), &count)| {
                     let path = if is_direct { own } else { FxBuildHasher.hash_one((own, path)) };
                     ((reader, path), count)

@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use super::Target;
-use super::index::{Lines, bases, follow};
+use super::index::{Lines, bases, follow, parts};
 use super::layout::Layout;
 use super::task::matmul_skeleton;
 use crate::graph::{Graph, Node, NodeId, Op};
@@ -44,9 +44,13 @@ pub(super) struct Group {
     users: BTreeSet<GroupId>,
 }
 
-pub(super) struct Groups {
+pub(super) struct Groups<'t> {
     pub all: Vec<Group>,
     pub homes: Vec<Option<GroupId>>,
+    /// For each node, over how many rows of its home's other members it is computed.
+    pub reach: Vec<i64>,
+    in_memory: Vec<bool>,
+    target: &'t dyn Target,
 }
 
 impl Space {
@@ -55,12 +59,24 @@ impl Space {
     }
 
     /// Where a member of `count` elements is computed, if there can be such a member.
-    fn position(self, count: Expr) -> Option<Expr> {
+    pub fn position(self, count: Expr) -> Option<Expr> {
         match self.kind {
             Kind::Alone(_) => None,
             Kind::Row(lines) if count == self.points => Some(lines.point()),
             Kind::Row(lines) => (count == lines.count()).then(|| lines.row()),
             _ => (count == self.points).then(|| Expr::var(Var::Col, count)),
+        }
+    }
+
+    /// How many rows `flat` is beyond where the member is computed, if it is in the same column.
+    pub fn rows_away(self, member: &Node, flat: Expr) -> Option<i64> {
+        let distance = flat - self.position(member.count())?;
+        match self.kind {
+            _ if distance == Expr::ZERO => Some(0),
+            Kind::Row(lines) if !lines.is_across() && member.count() == self.points => {
+                distance.exact_div(lines.length)?.as_const()
+            }
+            _ => None,
         }
     }
 
@@ -75,12 +91,15 @@ impl Space {
     }
 }
 
-impl Groups {
-    pub fn new(layout: &mut Layout, target: &dyn Target) -> Groups {
-        let mut groups = Groups { all: Vec::new(), homes: vec![None; layout.graph.nodes.len()] };
+impl<'t> Groups<'t> {
+    pub fn new(layout: &mut Layout, target: &'t dyn Target) -> Groups<'t> {
+        let in_memory = layout.placements.iter().map(Option::is_some).collect();
+        let mut groups =
+            Groups { all: Vec::new(), homes: Vec::new(), reach: Vec::new(), in_memory, target };
+        groups.make_room(&layout.graph);
         for id in visiting_order(&layout.graph) {
             if let Some(lines) = column_sum(&layout.graph, id) {
-                groups.sum_by_strips(layout, id, lines, target);
+                groups.sum_by_strips(layout, id, lines);
             }
             let (graph, node) = (&layout.graph, &layout.graph.nodes[id]);
             let own = |kind| Space { kind, points: node.count() };
@@ -105,6 +124,12 @@ impl Groups {
             }
         }
         groups
+    }
+
+    /// Takes note of nodes that have been added.
+    pub fn make_room(&mut self, graph: &Graph) {
+        self.homes.resize(graph.nodes.len(), None);
+        self.reach.resize(graph.nodes.len(), 0);
     }
 
     /// The homes of the node's operands, deepest first.
@@ -135,18 +160,18 @@ impl Groups {
     }
 
     fn can_host(&self, graph: &Graph, id: NodeId, group: GroupId, space: Space) -> bool {
-        self.is_at_hand(graph, id, group, space)
+        self.reach_in(graph, id, group, space).is_some()
             && self.producers(graph, id).iter().all(|&other| !self.feeds(group, other, false))
     }
 
-    /// Whether each operand that lives in `group` is wanted where a kernel over `space` has it.
-    fn is_at_hand(&self, graph: &Graph, id: NodeId, group: GroupId, space: Space) -> bool {
+    /// If each operand that lives in `group` is wanted where a kernel over `space` has it, or a
+    /// few rows from there: how many rows the node then reaches over.
+    fn reach_in(&self, graph: &Graph, id: NodeId, group: GroupId, space: Space) -> Option<i64> {
         let node = &graph.nodes[id];
         let own = || space.position(node.count());
-        node.inputs.iter().enumerate().all(|(number, &input)| {
-            if bases(graph, input).iter().all(|&base| self.homes[base] != Some(group)) {
-                return true;
-            }
+        let is_inside = |id| bases(graph, id).iter().any(|&base| self.homes[base] == Some(group));
+        let mut pending = Vec::new();
+        for (number, &input) in node.inputs.iter().enumerate().filter(|&(_, &id)| is_inside(id)) {
             let wanted = match (&node.op, number) {
                 (Op::Gather, 0) | (Op::Matmul { .. } | Op::ScatterAdd, _) => None,
                 (Op::Gather, _) => own().map(|flat| flat / node.shape[2]),
@@ -154,13 +179,30 @@ impl Groups {
                 (Op::Reduce { .. } | Op::StripSums, _) => space.position(space.points),
                 _ => own(),
             };
-            wanted.is_some_and(|flat| {
-                let (base, flat) = follow(graph, input, flat);
-                let base = &graph.nodes[base];
-                !matches!(base.op, Op::Concat { .. } | Op::StripSums)
-                    && space.position(base.count()) == Some(flat)
-            })
-        })
+            pending.push(follow(graph, input, wanted?));
+        }
+        let mut reach = 0;
+        while let Some((base, flat)) = pending.pop() {
+            match graph.nodes[base].op {
+                Op::StripSums => return None,
+                Op::Concat { .. } if self.in_memory[base] => return None,
+                Op::Concat { .. } => {
+                    let inside =
+                        parts(graph, base, flat).into_iter().filter(|part| is_inside(part.0));
+                    pending.extend(inside.map(|(part, flat, _)| follow(graph, part, flat)));
+                }
+                _ => {
+                    reach = reach
+                        .max(self.reach[base] + space.rows_away(&graph.nodes[base], flat)?.abs())
+                }
+            }
+        }
+        let window = if let Kind::Row(lines) = space.kind {
+            self.target.window_rows(lines.length)
+        } else {
+            0
+        };
+        (reach <= window).then_some(reach)
     }
 
     /// Whether `to` must wait for `from`; with `indirectly`, by way of a third group.
@@ -189,6 +231,7 @@ impl Groups {
         for producer in self.producers(graph, id) {
             self.connect(producer, group);
         }
+        self.reach[id] = self.reach_in(graph, id, group, self.all[group].space).unwrap_or(0);
         self.homes[id] = Some(group);
         self.all[group].members.push(id);
     }
@@ -216,7 +259,10 @@ impl Groups {
             |&group: &GroupId| group != other && self.all[group].level >= self.all[other].level;
         if (self.all[other].space.kind != Kind::Map
             && self.all[host].producers.iter().any(is_later))
-            || !self.all[host].members.iter().all(|&id| self.is_at_hand(graph, id, other, space))
+            || !self.all[host]
+                .members
+                .iter()
+                .all(|&id| self.reach_in(graph, id, other, space) == Some(0))
             || self.feeds(other, host, true)
         {
             return;
@@ -237,19 +283,14 @@ impl Groups {
 
     /// Has a kernel that walks the matrix anyway sum strips of its rows, and leaves the node the
     /// strips to add up.
-    fn sum_by_strips(
-        &mut self,
-        layout: &mut Layout,
-        id: NodeId,
-        lines: Lines,
-        target: &dyn Target,
-    ) {
+    fn sum_by_strips(&mut self, layout: &mut Layout, id: NodeId, lines: Lines) {
+        let target = self.target;
         let (rows, cols) = (lines.length, lines.inner);
         let by_rows = Space::of_lines(Lines::rows(rows, cols));
         let row_strips = target.strips(&Skeleton::Row { across: false }, rows, cols);
         let node = layout.graph.nodes[id].clone();
         let sums = layout.add(Node { op: Op::StripSums, ..node });
-        self.homes.push(None);
+        self.make_room(&layout.graph);
 
         let graph = &layout.graph;
         let mut candidates = Vec::new();

@@ -8,12 +8,13 @@ use crate::graph::{Graph, NodeId, Op};
 use crate::kernel::Skeleton;
 use crate::record::{Outcome, emit, rebuild};
 use crate::tensor::attention::Attention;
-use crate::{DType, Expr, Literal, ReduceOp, Tensor};
+use crate::{BinaryOp, DType, Expr, Literal, ReduceOp, Tensor};
 
 /// A reduction across at most this many slices is written out, and so fuses like arithmetic.
 const MOST_UNROLLED: i64 = 8;
 
 pub(super) fn lower(graph: &Graph, target: &dyn Target) -> Graph {
+    let graph = &slice_paddings(graph);
     let mut extras: FxHashMap<(NodeId, usize), Tensor> = FxHashMap::default();
     let graph = replacing(graph, |id, inputs| {
         let node = &graph.nodes[id];
@@ -54,6 +55,45 @@ pub(super) fn lower(graph: &Graph, target: &dyn Target) -> Graph {
             _ => return Ok(None),
         };
         Ok(Some(lowered.reshaped(&node.shape)))
+    })
+}
+
+/// Takes a slice of a sum of paddings term by term. That is the gradient of a sliding window,
+/// which then has the shape of its neighbours and fuses with them.
+fn slice_paddings(graph: &Graph) -> Graph {
+    let mut uses = vec![0; graph.nodes.len()];
+    graph
+        .nodes
+        .iter()
+        .flat_map(|node| node.inputs.iter().copied())
+        .chain(graph.roots())
+        .for_each(|id| uses[id] += 1);
+    // For each concatenation and each running sum of them, the terms in order.
+    let mut terms: FxHashMap<NodeId, Vec<Tensor>> = FxHashMap::default();
+    replacing(graph, |id, inputs| {
+        let node = &graph.nodes[id];
+        let mut own = |number: usize| terms.remove(&node.inputs[number]);
+        let found = match node.op {
+            Op::Concat { .. } => {
+                let padded = emit(node.op.clone(), inputs, node.dtype, &node.shape);
+                terms.extend((uses[id] == 1).then(|| (id, vec![padded])));
+                return Ok(Some(padded));
+            }
+            Op::Binary(BinaryOp::Add) => match (own(0), own(1)) {
+                (Some(many), Some(one)) | (Some(one), Some(many)) if one.len() == 1 => {
+                    [many, one].concat()
+                }
+                _ => return Ok(None),
+            },
+            Op::Slice { .. } => {
+                let slice = |term| emit(node.op.clone(), &[term], node.dtype, &node.shape);
+                let add = |a, b| emit(Op::Binary(BinaryOp::Add), &[a, b], node.dtype, &node.shape);
+                return Ok(own(0).and_then(|terms| terms.into_iter().map(slice).reduce(add)));
+            }
+            _ => return Ok(None),
+        };
+        terms.extend((uses[id] == 1).then_some((id, found)));
+        Ok(None)
     })
 }
 

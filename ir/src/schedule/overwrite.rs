@@ -21,7 +21,7 @@ pub(super) fn share_buffers(storage: &[Storage], tasks: &mut [Task], waves: &[Ve
     let mut moved: Vec<usize> = (0..storage.len()).collect();
     for &number in waves.iter().flatten() {
         let Task { kernel, buffers, .. } = &tasks[number];
-        if !matches!(kernel.skeleton, Skeleton::Map | Skeleton::Row { .. }) {
+        if !matches!(kernel.skeleton, Skeleton::Map | Skeleton::Row { .. }) || kernel.slides() {
             continue;
         }
         let size = |binding: usize| match (storage[buffers[binding].0], buffers[binding].1) {

@@ -59,10 +59,10 @@ pub(super) fn remake_operands(layout: &mut Layout, groups: &mut Groups, target: 
             });
             let Some((&(host, _), _)) = host else { continue };
             let again = layout.duplicate(base);
-            groups.homes.resize(again + 1, None);
+            groups.make_room(&layout.graph);
             groups.admit(&layout.graph, again, host);
             layout.graph.nodes[anchor].inputs[side] = same_view(layout, operand, base, again);
-            groups.homes.resize(layout.graph.nodes.len(), None);
+            groups.make_room(&layout.graph);
             groups.connect(host, user);
         }
     }

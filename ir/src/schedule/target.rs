@@ -33,6 +33,11 @@ pub trait Target {
         false
     }
 
+    /// How far apart the rows that one result of a row kernel comes from may be.
+    fn window_rows(&self, _cols: Expr) -> i64 {
+        0
+    }
+
     /// How many simple operations take as long as moving one byte.
     fn operations_per_byte(&self) -> i64;
 

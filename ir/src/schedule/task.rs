@@ -86,7 +86,7 @@ fn strided(
 
 struct Describer<'a> {
     layout: &'a Layout,
-    groups: &'a Groups,
+    groups: &'a Groups<'a>,
     group: GroupId,
     uses: &'a [usize],
     /// The members that are stored or checked.
@@ -182,7 +182,9 @@ impl Describer<'_> {
                     })
                 };
                 states_read.insert(state);
-                if operands.contains(&id) || !offsets.iter().all(is_stored_at) {
+                let slides =
+                    builder.body.iter().any(|value| matches!(value.op, Scalar::Shifted(..)));
+                if operands.contains(&id) || slides || !offsets.iter().all(is_stored_at) {
                     states_roamed.insert(state);
                 }
             }

@@ -8,6 +8,7 @@ on_each_device!(
     maps,
     views,
     rows,
+    windows,
     indexing,
     products_f32,
     products_tf32,
@@ -143,6 +144,24 @@ fn rows(backend: Backend) {
         ]
     });
     cases.add("bf16", |inputs| [inputs.of(DType::BF16, (B, 200)).rms_norm(None, 1e-6)]);
+    cases.check(backend);
+}
+
+/// Rows that use their neighbours, which a GPU keeps in registers as it walks.
+fn windows(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    cases.add("norm, filter and gate", |inputs| {
+        let (x, gate) = (inputs.floats((3, T, 136)), inputs.floats((3, T, 136)));
+        let (scale, taps) = (inputs.floats(136), inputs.floats((4, 136)));
+        let mixed = x.rms_norm(Some(scale), 1e-5).causal_conv1d(taps);
+        with_gradients(x + mixed.silu() * gate, [x, gate, scale, taps])
+    });
+    cases.add("both neighbours, odd width", |inputs| {
+        let x = inputs.floats((B + 2, 1101));
+        let padded = x.softmax(1).pad(0, 2, 1, 0.0);
+        let change = padded.narrow(0, 3, B + 2) - padded.narrow(0, 0, B + 2);
+        [change, change.abs().sum(1)]
+    });
     cases.check(backend);
 }
 
