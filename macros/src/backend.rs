@@ -2,8 +2,8 @@
 
 use std::any::TypeId;
 use std::hash::{Hash, Hasher};
-use std::path::PathBuf;
-use std::{env, fs, panic, thread};
+use std::path::{Path, PathBuf};
+use std::{env, fs, io, panic, thread};
 
 use serde::{Deserialize, Serialize};
 use tensorweld_codegen_cuda::Tier;
@@ -12,6 +12,9 @@ use tensorweld_nvrtc::{Architecture, Cache, Nvrtc};
 
 use crate::driver::STACK_BYTES;
 use crate::error::with_help;
+
+/// Names a folder that gets each model's graphs, plans and generated source.
+pub const DUMP: &str = "TENSORWELD_DUMP";
 
 /// What a model embeds. The schema and the plans are JSON.
 #[derive(Serialize, Deserialize)]
@@ -33,7 +36,7 @@ pub struct CudaCode {
 }
 
 /// `None` where nothing will run and signatures are enough.
-pub fn compile(module: &Module) -> Result<Option<Code>, String> {
+pub fn compile(module: &Module, name: &str) -> Result<Option<Code>, String> {
     let for_tools = ["RUST_ANALYZER_INTERNALS_DO_NOT_USE", "DOCS_RS"];
     if for_tools.iter().any(|variable| env::var_os(variable).is_some()) {
         return Ok(None);
@@ -43,6 +46,11 @@ pub fn compile(module: &Module) -> Result<Option<Code>, String> {
         Some(build) => build.cached(module, || generate(module)),
         None => generate(module),
     };
+    if let Some(folder) = env::var_os(DUMP).filter(|folder| !folder.is_empty()) {
+        let folder = Path::new(&folder).join(name);
+        dump(&folder, module, &code)
+            .map_err(|error| format!("{DUMP}: cannot write to {}: {error}", folder.display()))?;
+    }
     add_images(&mut code, build.as_ref().map(|build| &build.cache))?;
     Ok(Some(code))
 }
@@ -66,6 +74,27 @@ fn generate(module: &Module) -> Code {
         let (schema, cpu_plan) = (json(&module.schema), json(&cpu.plan));
         Code { schema, cpu_plan, cpu_source: cpu.source, portable, sm90a }
     })
+}
+
+fn dump(folder: &Path, module: &Module, code: &Code) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    let write = |name: &str, text: &str| fs::write(folder.join(name), text);
+    write("graph.txt", &module.to_string())?;
+    write("rewritten.txt", &tensorweld_ir::rewrite::rewrite(module).to_string())?;
+    write("cpu.plan.json", &code.cpu_plan)?;
+    write("cpu.rs", &code.cpu_source)?;
+    for (tier, cuda) in [("portable", &code.portable), ("sm90a", &code.sm90a)] {
+        write(&format!("{tier}.plan.json"), &cuda.plan)?;
+        (0..).zip(&cuda.units).try_for_each(|(at, unit)| write(&format!("{tier}.{at}.cu"), unit))?;
+    }
+    Ok(())
+}
+
+/// Whether the crate that holds the model is built without optimisation, as far as can be told.
+pub fn is_unoptimised() -> bool {
+    let arguments: Vec<_> = env::args_os().filter_map(|a| a.into_string().ok()).collect();
+    let level = arguments.iter().rev().find_map(|a| Some(a.split_once("opt-level=")?.1));
+    arguments.iter().any(|a| a == "--crate-name") && level.is_none_or(|level| level == "0")
 }
 
 fn json(value: &impl Serialize) -> String {

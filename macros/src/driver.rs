@@ -53,7 +53,7 @@ pub fn compile(input: TokenStream) -> TokenStream {
         Err(error) => return error.into_compile_error(),
     };
     let mut errors = Errors::default();
-    let precision = Options::parse(linked.options.clone(), &mut errors).precision;
+    let Options { precision, graph_only } = Options::parse(linked.options.clone(), &mut errors);
     let interface = Interface::parse(&linked.root.syntax, &mut errors);
     let (program, spans) = lower::program(&linked, &interface, &mut errors);
     if interface.is_library {
@@ -66,8 +66,13 @@ pub fn compile(input: TokenStream) -> TokenStream {
         .map_err(|message| errors.at(name, message))
         .ok()
         .and_then(|outcome| graph(outcome, &spans, &mut errors));
+    if let Some(module) = module.as_ref().filter(|_| graph_only && errors.is_empty()) {
+        let text = module.to_string();
+        return quote!(pub const __GRAPH: &str = #text;);
+    }
+    let label = linked.root.syntax.ident.to_string();
     let compiled = module.filter(|_| errors.is_empty()).and_then(|module| {
-        let compiled = isolated(|| backend::compile(&module)).flatten();
+        let compiled = isolated(|| backend::compile(&module, &label)).flatten();
         Some((module.schema, compiled.map_err(|message| errors.at(name, message)).ok()?))
     });
 

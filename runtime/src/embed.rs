@@ -24,6 +24,8 @@ pub struct CpuCode {
     /// A `Plan<Wave>`, as JSON.
     pub plan: &'static str,
     pub kernels: &'static [cpu::Kernel],
+    /// The kernels were compiled without optimisation.
+    pub is_slow: bool,
 }
 
 /// One CUDA tier.
@@ -46,7 +48,7 @@ impl Program {
     /// For editors and documentation, which need a model's type but never run it.
     pub const EMPTY: Program = Program {
         schema: "",
-        cpu: CpuCode { plan: "", kernels: &[] },
+        cpu: CpuCode { plan: "", kernels: &[], is_slow: false },
         portable: CudaCode::EMPTY,
         sm90a: CudaCode::EMPTY,
     };

@@ -3,7 +3,7 @@
 use proc_macro2::{Literal, TokenStream};
 use quote::quote;
 
-use crate::backend::{Code, CudaCode};
+use crate::backend::{Code, CudaCode, DUMP, is_unoptimised};
 
 /// The contents of a module that defines `PROGRAM`.
 pub fn program(code: Option<&Code>) -> TokenStream {
@@ -18,7 +18,8 @@ pub fn program(code: Option<&Code>) -> TokenStream {
         TokenStream::from,
     );
     let (portable, sm90a) = (cuda(portable), cuda(sm90a));
-    let environment = tensorweld_nvrtc::ENVIRONMENT;
+    let environment = tensorweld_nvrtc::ENVIRONMENT.into_iter().chain([DUMP]);
+    let is_slow = is_unoptimised();
     quote! {
         use super::__embed as embed;
 
@@ -33,7 +34,7 @@ pub fn program(code: Option<&Code>) -> TokenStream {
 
         pub static PROGRAM: embed::Program = embed::Program {
             schema: #schema,
-            cpu: embed::CpuCode { plan: #cpu_plan, kernels: cpu::KERNELS },
+            cpu: embed::CpuCode { plan: #cpu_plan, kernels: cpu::KERNELS, is_slow: #is_slow },
             portable: #portable,
             sm90a: #sm90a,
         };

@@ -8,12 +8,18 @@ use crate::error::Errors;
 
 pub struct Options {
     pub precision: Precision,
+    /// For the compiler's own tests: emit the evaluated graph as `__GRAPH`, and no code.
+    pub graph_only: bool,
 }
 
 impl Options {
     pub fn parse(arguments: TokenStream, errors: &mut Errors) -> Self {
-        let mut precision = Precision::F32;
+        let (mut precision, mut graph_only) = (Precision::F32, false);
         let parser = syn::meta::parser(|option| {
+            if option.path.is_ident("__graph_only") {
+                graph_only = true;
+                return Ok(());
+            }
             if !option.path.is_ident("precision") {
                 return Err(option.error("unknown option; `#[model]` takes `precision`"));
             }
@@ -29,6 +35,6 @@ impl Options {
         if let Err(error) = parser.parse2(arguments) {
             errors.push(error);
         }
-        Self { precision }
+        Self { precision, graph_only }
     }
 }

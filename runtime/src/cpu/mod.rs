@@ -85,6 +85,16 @@ impl Backend for Cpu {
     }
 
     fn load(&self, program: &'static Program, _: Options) -> Result<Loaded> {
+        static NOTICE: std::sync::Once = std::sync::Once::new();
+        if program.cpu.is_slow {
+            NOTICE.call_once(|| {
+                eprintln!(
+                    "note: this model's CPU code is not optimised, and runs many times slower for \
+                     it. Build with `--release`, or add to Cargo.toml:\n\
+                     \n    [profile.dev]\n    opt-level = 3\n"
+                );
+            });
+        }
         let plan = parse::<Plan<Wave>>(program.cpu.plan)?
             .map_steps(|waves| waves.into_iter().flatten().collect());
         let outline = plan.clone().map_steps(|calls| vec![(); calls.len()]);

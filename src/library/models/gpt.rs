@@ -1,7 +1,9 @@
 /// A decoder-only transformer in the manner of GPT-2.
+///
+/// [`mappings::gpt2`](crate::models::mappings::gpt2) reads Hugging Face's checkpoints of it.
 #[tensorweld::model]
 pub mod gpt {
-    use tensorweld::nn::{Dropout, Embedding, LayerNorm, Linear, merge_heads, normal, split_heads};
+    use tensorweld::nn::{Dropout, Embedding, KvCache, LayerNorm, Linear, merge_heads, normal, split_heads};
     use tensorweld::prelude::*;
 
     /// The size of a [`Gpt`].
@@ -19,6 +21,26 @@ pub mod gpt {
         pub width: usize,
         /// The dropout on the embeddings and on each residual branch.
         pub dropout: f64,
+    }
+
+    impl Config {
+        /// The sizes in a Hugging Face `config.json` of GPT-2.
+        pub fn from_json(json: &Json) -> Self {
+            let has = |key, usual: f64| json.get(key).is_none_or(|value| value.f64() == usual);
+            let (activation, width) = (json.at("activation_function").string(), json.at("n_embd").usize());
+            assert!(
+                activation == "gelu_new" && has("layer_norm_epsilon", 1e-5) && has("n_inner", 4.0 * width as f64),
+                "this is not GPT-2's architecture"
+            );
+            Self {
+                vocab: json.at("vocab_size").usize(),
+                context: json.at("n_positions").usize(),
+                layers: json.at("n_layer").usize(),
+                heads: json.at("n_head").usize(),
+                width,
+                dropout: json.get("resid_pdrop").map_or(0.0, |p| p.f64()),
+            }
+        }
     }
 
     /// The network. Its output layer shares the token embedding's weight.
@@ -54,6 +76,26 @@ pub mod gpt {
             let positions = self.positions.weight.get().narrow(0, 0, ids.size(1));
             let x = self.dropout.forward(self.tokens.forward(ids) + positions);
             self.norm.forward(self.blocks.iter().fold(x, |x, block| block.forward(x)))
+        }
+
+        /// An empty cache for each block, of the weights' type.
+        pub fn cache(&self, batch: usize, capacity: usize) -> Vec<KvCache> {
+            let width = self.tokens.weight.shape()[1];
+            let empty = |block: &Block| KvCache::new((batch, block.heads, capacity, width / block.heads));
+            let cache: Vec<KvCache> = self.blocks.iter().map(empty).collect();
+            cache.to_dtype(self.tokens.weight.dtype());
+            cache
+        }
+
+        /// [`hidden`](Self::hidden) for ids that follow the first `start` positions in `cache`, and
+        /// are added to it. `start` is an integer scalar.
+        pub fn hidden_cached(&self, ids: Tensor, cache: &[KvCache], start: Tensor) -> Tensor {
+            let positions = self.positions.weight.get().narrow_at(0, start, ids.size(1));
+            let mut x = self.dropout.forward(self.tokens.forward(ids) + positions);
+            for (block, cache) in self.blocks.iter().zip(cache) {
+                x = block.apply(x, |q, k, v| cache.attend(start, q, k, v));
+            }
+            self.norm.forward(x)
         }
 
         /// Maps hidden states `[.., width]` to logits `[.., vocab]`.
@@ -116,16 +158,15 @@ pub mod gpt {
 
         /// Maps `[batch, length, width]` to the same shape.
         pub fn forward(&self, x: Tensor) -> Tensor {
-            let x = x + self.dropout.forward(self.attend(self.norm1.forward(x)));
-            let wide = self.up.forward(self.norm2.forward(x)).gelu_tanh();
-            x + self.dropout.forward(self.down.forward(wide))
+            self.apply(x, Tensor::causal_attention)
         }
 
-        fn attend(&self, x: Tensor) -> Tensor {
-            let parts = self.qkv.forward(x).chunk(3, -1);
-            let heads = |part: usize| split_heads(parts[part], self.heads);
-            let mixed = heads(0).causal_attention(heads(1), heads(2));
-            self.proj.forward(merge_heads(mixed))
+        fn apply(&self, x: Tensor, attend: impl FnOnce(Tensor, Tensor, Tensor) -> Tensor) -> Tensor {
+            let parts = self.qkv.forward(self.norm1.forward(x)).chunk(3, -1);
+            let [q, k, v] = [0, 1, 2].map(|part| split_heads(parts[part], self.heads));
+            let x = x + self.dropout.forward(self.proj.forward(merge_heads(attend(q, k, v))));
+            let wide = self.up.forward(self.norm2.forward(x)).gelu_tanh();
+            x + self.dropout.forward(self.down.forward(wide))
         }
     }
 

@@ -1,1 +1,5 @@
+pub mod bert;
 pub mod gpt;
+pub mod llama;
+pub mod mappings;
+pub mod resnet;

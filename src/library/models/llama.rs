@@ -1,0 +1,261 @@
+/// The Llama family: RMS norms, rotary positions, grouped queries and a gated feed-forward network.
+///
+/// Its weights have the names that Hugging Face's checkpoints give them.
+#[tensorweld::model]
+pub mod llama {
+    use std::f64::consts::TAU;
+
+    use tensorweld::nn::{Embedding, KvCache, Linear, RmsNorm, Rope, merge_heads, normal, split_heads};
+    use tensorweld::prelude::*;
+
+    /// The size of a [`Llama`].
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    pub struct Config {
+        /// How many different tokens there are.
+        pub vocab: usize,
+        /// How many blocks there are.
+        pub layers: usize,
+        /// The width of the residual stream.
+        pub width: usize,
+        /// How many heads the queries have.
+        pub heads: usize,
+        /// How many heads the keys and values have.
+        pub kv_heads: usize,
+        /// The width of a head.
+        pub head_width: usize,
+        /// The width inside the feed-forward network.
+        pub hidden: usize,
+        /// What the norms add to the mean square.
+        pub eps: f64,
+        /// The base of the rotary frequencies.
+        pub rope_base: f64,
+        /// Llama 3's change to them.
+        pub rope_scaling: Option<RopeScaling>,
+        /// Whether the output layer shares the embedding's weight.
+        pub tied: bool,
+    }
+
+    /// Slows the low rotary frequencies, for a longer context than the model first had.
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    pub struct RopeScaling {
+        /// How much slower they become.
+        pub factor: f64,
+        /// What turns fewer times than this in the first context is slowed in full.
+        pub low_turns: f64,
+        /// What turns more times than this is left alone.
+        pub high_turns: f64,
+        /// The first context's length.
+        pub context: f64,
+    }
+
+    impl Config {
+        /// The sizes in a Hugging Face `config.json`.
+        pub fn from_json(json: &Json) -> Self {
+            let is_set = |key| json.get(key).is_some_and(|flag| flag.bool());
+            let activation = json.at("hidden_act").string();
+            assert!(activation == "silu", "a Llama's activation is silu, not {activation}");
+            assert!(!is_set("attention_bias") && !is_set("mlp_bias"), "a Llama has no biases");
+            let (width, heads) = (json.at("hidden_size").usize(), json.at("num_attention_heads").usize());
+            let rope = json.get("rope_parameters").or(json.get("rope_scaling"));
+            let base = json.get("rope_theta").or(rope.as_ref().and_then(|rope| rope.get("rope_theta")));
+            Self {
+                vocab: json.at("vocab_size").usize(),
+                layers: json.at("num_hidden_layers").usize(),
+                width,
+                heads,
+                kv_heads: json.get("num_key_value_heads").map_or(heads, |count| count.usize()),
+                head_width: json.get("head_dim").map_or(width / heads, |width| width.usize()),
+                hidden: json.at("intermediate_size").usize(),
+                eps: json.at("rms_norm_eps").f64(),
+                rope_base: base.map_or(10_000.0, |base| base.f64()),
+                rope_scaling: rope.and_then(|rope| RopeScaling::from_json(&rope)),
+                tied: is_set("tie_word_embeddings"),
+            }
+        }
+
+        fn frequencies(&self) -> Tensor {
+            let plain = Rope::frequencies(self.head_width, self.rope_base);
+            let Some(RopeScaling { factor, low_turns, high_turns, context }) = self.rope_scaling else {
+                return plain;
+            };
+            let kept = (plain * (context / TAU) - low_turns) / (high_turns - low_turns);
+            (plain / factor).lerp(plain, kept.clamp(0.0, 1.0))
+        }
+    }
+
+    impl RopeScaling {
+        fn from_json(json: &Json) -> Option<Self> {
+            match json.get("rope_type").or(json.get("type"))?.string().as_str() {
+                "default" => None,
+                "llama3" => Some(Self {
+                    factor: json.at("factor").f64(),
+                    low_turns: json.at("low_freq_factor").f64(),
+                    high_turns: json.at("high_freq_factor").f64(),
+                    context: json.at("original_max_position_embeddings").f64(),
+                }),
+                other => panic!("the rotary scaling `{other}` is not one that this Llama has"),
+            }
+        }
+    }
+
+    /// The network.
+    #[derive(Clone, Debug)]
+    #[non_exhaustive]
+    pub struct Llama {
+        /// Its size.
+        pub config: Config,
+        /// Everything before the output layer.
+        pub model: Decoder,
+        /// Maps hidden states to logits.
+        pub lm_head: Linear,
+    }
+
+    /// A [`Llama`] without its output layer.
+    #[derive(Clone, Debug)]
+    #[non_exhaustive]
+    pub struct Decoder {
+        /// A vector for each token.
+        pub embed_tokens: Embedding,
+        /// The blocks, first to last.
+        pub layers: Vec<Block>,
+        /// The norm after them.
+        pub norm: RmsNorm,
+    }
+
+    /// Attention and a feed-forward network, each after a norm.
+    #[derive(Clone, Debug)]
+    #[non_exhaustive]
+    pub struct Block {
+        /// The norm before attention.
+        pub input_layernorm: RmsNorm,
+        /// The projections around attention.
+        pub self_attn: Attention,
+        /// The norm before the feed-forward network.
+        pub post_attention_layernorm: RmsNorm,
+        /// The feed-forward network.
+        pub mlp: Mlp,
+    }
+
+    /// The projections around attention.
+    #[derive(Clone, Debug)]
+    #[non_exhaustive]
+    pub struct Attention {
+        /// Makes the queries.
+        pub q_proj: Linear,
+        /// Makes the keys.
+        pub k_proj: Linear,
+        /// Makes the values.
+        pub v_proj: Linear,
+        /// Mixes the heads' results.
+        pub o_proj: Linear,
+    }
+
+    /// `down(silu(gate(x)) * up(x))`.
+    #[derive(Clone, Debug)]
+    #[non_exhaustive]
+    pub struct Mlp {
+        /// Makes the gates.
+        pub gate_proj: Linear,
+        /// Makes what they let through.
+        pub up_proj: Linear,
+        /// Narrows again.
+        pub down_proj: Linear,
+    }
+
+    fn linear(inputs: usize, outputs: usize) -> Linear {
+        Linear::from_params(normal((outputs, inputs), 0.02), None)
+    }
+
+    impl Llama {
+        /// A network whose weights start normal with a deviation of 0.02.
+        pub fn new(config: Config) -> Self {
+            let Config { vocab, width, .. } = config;
+            let table = normal((vocab, width), 0.02);
+            let model = Decoder {
+                embed_tokens: Embedding::from_param(table),
+                layers: (0..config.layers).map(|_| Block::new(config)).collect(),
+                norm: RmsNorm::new(width).eps(config.eps),
+            };
+            let lm_head = if config.tied { Linear::from_params(table, None) } else { linear(width, vocab) };
+            Self { config, model, lm_head }
+        }
+
+        /// An empty cache for each block, of the weights' type.
+        pub fn cache(&self, batch: usize, capacity: usize) -> Vec<KvCache> {
+            let shape = (batch, self.config.kv_heads, capacity, self.config.head_width);
+            let cache: Vec<KvCache> = self.model.layers.iter().map(|_| KvCache::new(shape)).collect();
+            cache.to_dtype(self.lm_head.weight.dtype());
+            cache
+        }
+
+        /// Maps ids `[batch, length]` to the final hidden states `[batch, length, width]`.
+        pub fn hidden(&self, ids: Tensor) -> Tensor {
+            self.run(ids, Tensor::arange(ids.size(1)), |_, q, k, v| q.causal_attention(k, v))
+        }
+
+        /// [`hidden`](Self::hidden) for ids that follow the first `start` positions in `cache`, and
+        /// are added to it. `start` is an integer scalar.
+        pub fn hidden_cached(&self, ids: Tensor, cache: &[KvCache], start: Tensor) -> Tensor {
+            let positions = Tensor::arange(ids.size(1)) + start;
+            self.run(ids, positions, |layer, q, k, v| cache[layer].attend(start, q, k, v))
+        }
+
+        /// Maps hidden states `[.., width]` to logits `[.., vocab]`.
+        pub fn logits(&self, hidden: Tensor) -> Tensor {
+            self.lm_head.forward(hidden)
+        }
+
+        /// Maps ids `[batch, length]` to the next token's logits `[batch, length, vocab]`.
+        pub fn forward(&self, ids: Tensor) -> Tensor {
+            self.logits(self.hidden(ids))
+        }
+
+        /// The mean cross-entropy of predicting `targets` from `ids`, both `[batch, length]`.
+        pub fn loss(&self, ids: Tensor, targets: Tensor) -> Tensor {
+            self.forward(ids).flatten(0, 1).cross_entropy(targets.flatten(0, 1))
+        }
+
+        fn run(
+            &self,
+            ids: Tensor,
+            positions: Tensor,
+            attend: impl Fn(usize, Tensor, Tensor, Tensor) -> Tensor,
+        ) -> Tensor {
+            let Config { heads, kv_heads, .. } = self.config;
+            let rope = Rope::new(positions, self.config.frequencies());
+            let mut x = self.model.embed_tokens.forward(ids);
+            for (layer, block) in self.model.layers.iter().enumerate() {
+                let Block { self_attn: attention, mlp, .. } = block;
+                let h = block.input_layernorm.forward(x);
+                let q = rope.forward(split_heads(attention.q_proj.forward(h), heads));
+                let k = rope.forward(split_heads(attention.k_proj.forward(h), kv_heads));
+                let v = split_heads(attention.v_proj.forward(h), kv_heads);
+                x += attention.o_proj.forward(merge_heads(attend(layer, q, k, v)));
+                let h = block.post_attention_layernorm.forward(x);
+                x += mlp.down_proj.forward(mlp.gate_proj.forward(h).silu() * mlp.up_proj.forward(h));
+            }
+            self.model.norm.forward(x)
+        }
+    }
+
+    impl Block {
+        fn new(config: Config) -> Self {
+            let Config { width, hidden, heads, kv_heads, head_width, eps, .. } = config;
+            Self {
+                input_layernorm: RmsNorm::new(width).eps(eps),
+                self_attn: Attention {
+                    q_proj: linear(width, heads * head_width),
+                    k_proj: linear(width, kv_heads * head_width),
+                    v_proj: linear(width, kv_heads * head_width),
+                    o_proj: linear(heads * head_width, width),
+                },
+                post_attention_layernorm: RmsNorm::new(width).eps(eps),
+                mlp: Mlp {
+                    gate_proj: linear(width, hidden),
+                    up_proj: linear(width, hidden),
+                    down_proj: linear(hidden, width),
+                },
+            }
+        }
+    }
+}
