@@ -29,7 +29,9 @@ pub use tensorweld_runtime::{
 
 /// Whole networks, as model libraries.
 pub mod models {
-    pub use crate::library::models::{bert::bert, gpt::gpt, llama::llama, mappings, resnet::resnet};
+    pub use crate::library::models::{
+        bert::bert, gpt::gpt, llama::llama, mappings, resnet::resnet,
+    };
 }
 
 /// Compiles a module of tensor code into a `Model` type, or exports it as a library.

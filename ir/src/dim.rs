@@ -38,6 +38,11 @@ impl Dim {
         self.expr().least(other.into().expr()).into()
     }
 
+    /// The larger of the two sizes.
+    pub fn max(self, other: impl Into<Dim>) -> Dim {
+        self.expr().greatest(other.into().expr()).into()
+    }
+
     /// The size, if it is the same on every call.
     pub fn known(self) -> Option<usize> {
         self.expr().as_const().and_then(|size| usize::try_from(size).ok())

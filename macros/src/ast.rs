@@ -277,6 +277,8 @@ pub enum ExprKind {
     /// The concatenation of its parts, each shown with `Debug` if marked.
     Format(Vec<(Expr, bool)>),
     Panic(Box<Expr>),
+    /// Writes a line to the build's output.
+    Print(Box<Expr>),
     /// Syntax outside the subset, which has been reported.
     Invalid,
 }

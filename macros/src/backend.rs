@@ -85,7 +85,9 @@ fn dump(folder: &Path, module: &Module, code: &Code) -> io::Result<()> {
     write("cpu.rs", &code.cpu_source)?;
     for (tier, cuda) in [("portable", &code.portable), ("sm90a", &code.sm90a)] {
         write(&format!("{tier}.plan.json"), &cuda.plan)?;
-        (0..).zip(&cuda.units).try_for_each(|(at, unit)| write(&format!("{tier}.{at}.cu"), unit))?;
+        (0..)
+            .zip(&cuda.units)
+            .try_for_each(|(at, unit)| write(&format!("{tier}.{at}.cu"), unit))?;
     }
     Ok(())
 }

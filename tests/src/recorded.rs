@@ -138,7 +138,8 @@ pub fn program(module: &Module, backend: Backend) -> &'static Program {
         Backend::Cpu => {
             let compiled = tensorweld_codegen_cpu::compile(module);
             let plan = serde_json::to_string(&compiled.plan).unwrap().leak();
-            program.cpu = CpuCode { plan, kernels: rust_library::kernels(&compiled.source), is_slow: false };
+            program.cpu =
+                CpuCode { plan, kernels: rust_library::kernels(&compiled.source), is_slow: false };
         }
         Backend::Gpu => program.sm90a = tier(Tier::Sm90a),
         Backend::Emulated | Backend::GpuPortable => program.portable = tier(Tier::Portable),

@@ -84,6 +84,11 @@ pub fn mistakes() -> usize {
     with(|recorder| recorder.diagnostics.len())
 }
 
+/// How many nodes the graph that is being recorded has.
+pub fn nodes() -> usize {
+    with(|recorder| recorder.graph.nodes.len())
+}
+
 /// Whether the running entry point is a `#[train]` one.
 pub fn is_training() -> bool {
     with(|recorder| recorder.training)

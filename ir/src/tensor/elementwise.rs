@@ -375,6 +375,12 @@ operators! {
     BitXor bitxor BitXorAssign bitxor_assign = |a, b| binary("`^`", BinaryOp::Xor, a, b);
 }
 
+impl std::iter::Sum for Tensor {
+    fn sum<I: Iterator<Item = Tensor>>(terms: I) -> Tensor {
+        terms.reduce(ops::Add::add).unwrap_or_else(|| Tensor::full((), 0))
+    }
+}
+
 impl ops::Neg for Tensor {
     type Output = Tensor;
     fn neg(self) -> Tensor {

@@ -35,7 +35,7 @@ use crate::{DType, Dim, Expr};
 ///
 /// Names, broadcasting, type promotion and edge cases follow PyTorch. A negative axis counts from
 /// the last.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Tensor {
     pub(crate) epoch: u32,
     pub(crate) node: u32,
@@ -132,6 +132,16 @@ impl Tensor {
             let result = function(self.to_dtype(DType::F32))?;
             Ok(if dtype.is_float() { result.to_dtype(dtype) } else { result })
         })
+    }
+}
+
+/// Shows the type and the shape.
+impl std::fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self.layout() {
+            Ok((dtype, shape)) => write!(f, "{dtype} {shape:?}"),
+            Err(_) => f.write_str("Tensor"),
+        }
     }
 }
 

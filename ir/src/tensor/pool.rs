@@ -86,11 +86,14 @@ impl Tensor {
     fn patches(self, windows: [Window; 2], ceil_mode: bool, fills: [f64; 2]) -> Outcome {
         let (shape, mut x) = (self.sizes()?, self);
         for (axis, window) in (self.axis(-2)?..).zip(windows) {
-            let Window { padding, stride, .. } = window;
+            let padding = window.padding;
             if 2 * padding > window.span() {
                 return Err(mistake("the padding may be at most half of the window"));
             }
             x = x.pad(axis as i64, padding, padding, fills[0]);
+        }
+        for (axis, window) in (self.axis(-2)?..).zip(windows) {
+            let Window { padding, stride, .. } = window;
             if ceil_mode {
                 // The last window must begin before the padding after the input does.
                 let beyond = shape[axis] + 2 * padding - window.span();

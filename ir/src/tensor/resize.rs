@@ -28,7 +28,8 @@ impl Tensor {
                 };
                 let before = above.trunc_divide(below);
                 let share = (above.fmod(below) / below).along(axis, x.rank())?;
-                Ok(x.taken(axis, before)? * (1.0 - share) + x.taken(axis, before + 1)? * share)
+                let after = (before + 1).minimum(from - 1);
+                Ok(x.taken(axis, before)? * (1.0 - share) + x.taken(axis, after)? * share)
             })
         })
     }

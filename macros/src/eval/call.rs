@@ -193,8 +193,7 @@ impl Evaluator<'_> {
     }
 
     fn call_native(&mut self, native: Native, arguments: Vec<Value>) -> Flow<Value> {
-        self.stamp();
-        native(self, arguments)
+        self.recording(|this| native(this, arguments))
     }
 
     pub(super) fn apply(

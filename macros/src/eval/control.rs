@@ -49,6 +49,10 @@ impl Evaluator<'_> {
                 option.ok_or_else(|| Exit::Return(Box::new(None::<Value>.into())))
             }
             ExprKind::Panic(message) => Err(self.eval(message)?.show(false).into()),
+            ExprKind::Print(line) => {
+                eprintln!("{}", self.eval(line)?.show(false));
+                Ok(Value::unit())
+            }
             _ => Err(Exit::Reported),
         }
     }

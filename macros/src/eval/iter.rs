@@ -98,13 +98,18 @@ impl Iter {
     }
 
     pub fn rev(&self, evaluator: &mut Evaluator) -> Flow<Self> {
+        Ok(Self::over(self.replayable(evaluator, "rev")?.into_iter().rev()))
+    }
+
+    /// The items, for an adaptor that would run the model's closures in another order or again.
+    pub fn replayable(&self, evaluator: &mut Evaluator, adaptor: &str) -> Flow<Vec<Value>> {
         if self.has_effects {
             fail!(
-                "a model cannot reverse an iterator that calls a closure\n\
-                 help: call `rev` before `map` or `filter`, or `collect` first"
+                "a model cannot call `{adaptor}` on an iterator that calls a closure\n\
+                 help: call it before `map` or `filter`, or `collect` first"
             );
         }
-        Ok(Self::over(self.collect(evaluator)?.into_iter().rev()))
+        self.collect(evaluator)
     }
 
     /// Yields the items of each item, after passing it to `map` if there is one.

@@ -23,9 +23,11 @@ use crate::error::with_help;
 use resolve::{Owner, Resolver};
 use value::{Place, Value};
 
-/// How many expressions may be evaluated for `#[init]`, and for each entry point. Training an
-/// 80-layer transformer takes under a tenth of this.
+/// How many expressions may be evaluated for `#[init]`, and for each entry point.
 const MAX_STEPS: usize = 4_000_000;
+/// How many steps a node of the graph counts as, which limits a graph to 400,000 nodes. Training an
+/// 80-layer transformer takes under a quarter of that.
+const STEPS_PER_NODE: usize = 10;
 /// How deep calls may nest.
 const MAX_DEPTH: usize = 256;
 
@@ -88,6 +90,7 @@ struct Evaluator<'p> {
     frame: Frame,
     depth: usize,
     fuel: usize,
+    paid_nodes: usize,
     location: Location,
     /// The location of each [`Site`], and the reverse.
     locations: Vec<Location>,
@@ -104,6 +107,7 @@ impl<'p> Evaluator<'p> {
             frame: Frame { module: ModuleId::ROOT, this: None, locals: Vec::new() },
             depth: 0,
             fuel: MAX_STEPS,
+            paid_nodes: 0,
             location: Location { model: program.loc, library: None },
             locations: Vec::new(),
             sites: HashMap::new(),
@@ -143,6 +147,15 @@ impl<'p> Evaluator<'p> {
     fn spend(&mut self, steps: usize) -> Flow<()> {
         self.fuel = self.fuel.saturating_sub(steps);
         if self.fuel == 0 { Err(Exit::OutOfFuel) } else { Ok(()) }
+    }
+
+    /// Runs an operation on tensors, and pays for the nodes that it records.
+    fn recording<T>(&mut self, operation: impl FnOnce(&mut Self) -> Flow<T>) -> Flow<T> {
+        self.stamp();
+        let result = operation(self)?;
+        let nodes = tensorweld_ir::record::nodes();
+        let unpaid = nodes.saturating_sub(std::mem::replace(&mut self.paid_nodes, nodes));
+        self.spend(unpaid * STEPS_PER_NODE).map(|()| result)
     }
 
     fn out_of_fuel(&mut self, loc: Loc) -> Exit {

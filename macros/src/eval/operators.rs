@@ -45,7 +45,7 @@ impl Evaluator<'_> {
             (Value::Compound(Kind::Adt(..), _), _) | (_, Value::Compound(Kind::Adt(..), _)) => {
                 return self.call_method(Place::new(left), operator.spelling().1, vec![right]);
             }
-            _ => self.recorded(operator, &left, &right)?,
+            _ => self.recording(|_| Self::recorded(operator, &left, &right))?,
         };
         match result {
             Some(value) => Ok(value),
@@ -64,8 +64,7 @@ impl Evaluator<'_> {
     }
 
     /// Operators on tensors and sizes.
-    fn recorded(&mut self, operator: Operator, left: &Value, right: &Value) -> Flow<Option<Value>> {
-        self.stamp();
+    fn recorded(operator: Operator, left: &Value, right: &Value) -> Flow<Option<Value>> {
         Ok(match (left, right) {
             (
                 Value::Tensor(a),

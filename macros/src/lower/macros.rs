@@ -34,6 +34,10 @@ impl Lowering<'_> {
         let name = last_name(&invocation.path);
         let expansion: syn::Expr = match name.trim_start_matches("debug_") {
             "format" => return self.format(&arguments()?, span),
+            "println" | "eprintln" => {
+                let line = self.format(&arguments()?, span)?;
+                return Ok(ExprKind::Print(Box::new(self.at(span, line))));
+            }
             "panic" | "unreachable" => {
                 let message = match arguments()?.as_slice() {
                     [] => ExprKind::Str(format!("the model reached `{name}!()`").into()),
@@ -51,7 +55,7 @@ impl Lowering<'_> {
             "assert_ne" => assert_comparison(&arguments()?, false, span)?,
             _ => {
                 let message = format!("a model cannot contain `{name}!`");
-                let help = "its macros are `vec!`, `matches!`, `format!`, `panic!`, \
+                let help = "its macros are `vec!`, `matches!`, `format!`, `println!`, `panic!`, \
                             `unreachable!`, `include_str!`, `concat!`, `env!` and the assertions";
                 return Err(syn::Error::new(span, with_help(message, help)));
             }

@@ -35,7 +35,10 @@ pub mod bert {
             let activation = json.at("hidden_act").string();
             assert!(activation == "gelu", "BERT's activation is gelu, not {activation}");
             let positions = json.get("position_embedding_type");
-            assert!(positions.is_none_or(|kind| kind.string() == "absolute"), "BERT's positions are absolute");
+            assert!(
+                positions.is_none_or(|kind| kind.string() == "absolute"),
+                "BERT's positions are absolute"
+            );
             Self {
                 vocab: json.at("vocab_size").usize(),
                 context: json.at("max_position_embeddings").usize(),
@@ -114,7 +117,9 @@ pub mod bert {
                 None => self.segments.weight.get().select(0, 0),
             };
             let positions = self.positions.weight.get().narrow(0, 0, ids.size(1));
-            let mut x = self.dropout.forward(self.norm.forward(self.tokens.forward(ids) + segments + positions));
+            let mut x = self
+                .dropout
+                .forward(self.norm.forward(self.tokens.forward(ids) + segments + positions));
             let seen = keep.unsqueeze(1).unsqueeze(1);
             for block in &self.blocks {
                 let mixed = block.attention.attend(x, x, |q, k, v| q.masked_attention(k, v, seen));

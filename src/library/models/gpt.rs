@@ -3,7 +3,9 @@
 /// [`mappings::gpt2`](crate::models::mappings::gpt2) reads Hugging Face's checkpoints of it.
 #[tensorweld::model]
 pub mod gpt {
-    use tensorweld::nn::{Dropout, Embedding, KvCache, LayerNorm, Linear, merge_heads, normal, split_heads};
+    use tensorweld::nn::{
+        Dropout, Embedding, KvCache, LayerNorm, Linear, merge_heads, normal, split_heads,
+    };
     use tensorweld::prelude::*;
 
     /// The size of a [`Gpt`].
@@ -27,9 +29,12 @@ pub mod gpt {
         /// The sizes in a Hugging Face `config.json` of GPT-2.
         pub fn from_json(json: &Json) -> Self {
             let has = |key, usual: f64| json.get(key).is_none_or(|value| value.f64() == usual);
-            let (activation, width) = (json.at("activation_function").string(), json.at("n_embd").usize());
+            let (activation, width) =
+                (json.at("activation_function").string(), json.at("n_embd").usize());
             assert!(
-                activation == "gelu_new" && has("layer_norm_epsilon", 1e-5) && has("n_inner", 4.0 * width as f64),
+                activation == "gelu_new"
+                    && has("layer_norm_epsilon", 1e-5)
+                    && has("n_inner", 4.0 * width as f64),
                 "this is not GPT-2's architecture"
             );
             Self {
@@ -81,7 +86,8 @@ pub mod gpt {
         /// An empty cache for each block, of the weights' type.
         pub fn cache(&self, batch: usize, capacity: usize) -> Vec<KvCache> {
             let width = self.tokens.weight.shape()[1];
-            let empty = |block: &Block| KvCache::new((batch, block.heads, capacity, width / block.heads));
+            let empty =
+                |block: &Block| KvCache::new((batch, block.heads, capacity, width / block.heads));
             let cache: Vec<KvCache> = self.blocks.iter().map(empty).collect();
             cache.to_dtype(self.tokens.weight.dtype());
             cache
@@ -161,7 +167,11 @@ pub mod gpt {
             self.apply(x, Tensor::causal_attention)
         }
 
-        fn apply(&self, x: Tensor, attend: impl FnOnce(Tensor, Tensor, Tensor) -> Tensor) -> Tensor {
+        fn apply(
+            &self,
+            x: Tensor,
+            attend: impl FnOnce(Tensor, Tensor, Tensor) -> Tensor,
+        ) -> Tensor {
             let parts = self.qkv.forward(self.norm1.forward(x)).chunk(3, -1);
             let [q, k, v] = [0, 1, 2].map(|part| split_heads(parts[part], self.heads));
             let x = x + self.dropout.forward(self.proj.forward(merge_heads(attend(q, k, v))));

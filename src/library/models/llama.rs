@@ -5,7 +5,9 @@
 pub mod llama {
     use std::f64::consts::TAU;
 
-    use tensorweld::nn::{Embedding, KvCache, Linear, RmsNorm, Rope, merge_heads, normal, split_heads};
+    use tensorweld::nn::{
+        Embedding, KvCache, Linear, RmsNorm, Rope, merge_heads, normal, split_heads,
+    };
     use tensorweld::prelude::*;
 
     /// The size of a [`Llama`].
@@ -55,9 +57,11 @@ pub mod llama {
             let activation = json.at("hidden_act").string();
             assert!(activation == "silu", "a Llama's activation is silu, not {activation}");
             assert!(!is_set("attention_bias") && !is_set("mlp_bias"), "a Llama has no biases");
-            let (width, heads) = (json.at("hidden_size").usize(), json.at("num_attention_heads").usize());
+            let (width, heads) =
+                (json.at("hidden_size").usize(), json.at("num_attention_heads").usize());
             let rope = json.get("rope_parameters").or(json.get("rope_scaling"));
-            let base = json.get("rope_theta").or(rope.as_ref().and_then(|rope| rope.get("rope_theta")));
+            let base =
+                json.get("rope_theta").or(rope.as_ref().and_then(|rope| rope.get("rope_theta")));
             Self {
                 vocab: json.at("vocab_size").usize(),
                 layers: json.at("num_hidden_layers").usize(),
@@ -75,7 +79,8 @@ pub mod llama {
 
         fn frequencies(&self) -> Tensor {
             let plain = Rope::frequencies(self.head_width, self.rope_base);
-            let Some(RopeScaling { factor, low_turns, high_turns, context }) = self.rope_scaling else {
+            let Some(RopeScaling { factor, low_turns, high_turns, context }) = self.rope_scaling
+            else {
                 return plain;
             };
             let kept = (plain * (context / TAU) - low_turns) / (high_turns - low_turns);
@@ -176,14 +181,16 @@ pub mod llama {
                 layers: (0..config.layers).map(|_| Block::new(config)).collect(),
                 norm: RmsNorm::new(width).eps(config.eps),
             };
-            let lm_head = if config.tied { Linear::from_params(table, None) } else { linear(width, vocab) };
+            let lm_head =
+                if config.tied { Linear::from_params(table, None) } else { linear(width, vocab) };
             Self { config, model, lm_head }
         }
 
         /// An empty cache for each block, of the weights' type.
         pub fn cache(&self, batch: usize, capacity: usize) -> Vec<KvCache> {
             let shape = (batch, self.config.kv_heads, capacity, self.config.head_width);
-            let cache: Vec<KvCache> = self.model.layers.iter().map(|_| KvCache::new(shape)).collect();
+            let cache: Vec<KvCache> =
+                self.model.layers.iter().map(|_| KvCache::new(shape)).collect();
             cache.to_dtype(self.lm_head.weight.dtype());
             cache
         }
@@ -232,7 +239,8 @@ pub mod llama {
                 let v = split_heads(attention.v_proj.forward(h), kv_heads);
                 x += attention.o_proj.forward(merge_heads(attend(layer, q, k, v)));
                 let h = block.post_attention_layernorm.forward(x);
-                x += mlp.down_proj.forward(mlp.gate_proj.forward(h).silu() * mlp.up_proj.forward(h));
+                x +=
+                    mlp.down_proj.forward(mlp.gate_proj.forward(h).silu() * mlp.up_proj.forward(h));
             }
             self.model.norm.forward(x)
         }

@@ -7,8 +7,10 @@ use crate::Mapping;
 /// Renames each part of a name, between its dots, that `table` lists.
 fn renaming(table: &'static [(&str, &str)]) -> Mapping {
     Mapping::new().rename(move |name| {
-        let key = |part| table.iter().find(|(own, _)| *own == part).map_or(part, |(_, key)| key);
-        name.split('.').map(key).collect::<Vec<_>>().join(".")
+        let keys = name
+            .split('.')
+            .map(|part| table.iter().find(|row| row.0 == part).map_or(part, |row| row.1));
+        keys.collect::<Vec<_>>().join(".")
     })
 }
 

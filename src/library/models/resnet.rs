@@ -97,13 +97,22 @@ pub mod resnet {
                 blocks
             });
             let (conv1, bn1) = (conv(3, 64, 7, 2), BatchNorm::new(64));
-            Self { conv1, bn1, layer1, layer2, layer3, layer4, fc: Linear::new(channels, config.classes) }
+            Self {
+                conv1,
+                bn1,
+                layer1,
+                layer2,
+                layer3,
+                layer4,
+                fc: Linear::new(channels, config.classes),
+            }
         }
 
         /// Maps images `[batch, 3, height, width]` to pooled features `[batch, channels]`.
         pub fn features(&self, images: Tensor) -> Tensor {
             let x = self.bn1.forward(self.conv1.forward(images)).relu().max_pool2d(3, 2, 1);
-            let blocks = [&self.layer1, &self.layer2, &self.layer3, &self.layer4].into_iter().flatten();
+            let blocks =
+                [&self.layer1, &self.layer2, &self.layer3, &self.layer4].into_iter().flatten();
             blocks.fold(x, |x, block| block.forward(x)).mean([2, 3])
         }
 
@@ -128,7 +137,8 @@ pub mod resnet {
                 bn2: BatchNorm::new(width),
                 conv3: is_bottleneck.then(|| conv(width, outputs, 1, 1)),
                 bn3: is_bottleneck.then(|| BatchNorm::new(outputs)),
-                downsample: changes_shape.then(|| (conv(inputs, outputs, 1, stride), BatchNorm::new(outputs))),
+                downsample: changes_shape
+                    .then(|| (conv(inputs, outputs, 1, stride), BatchNorm::new(outputs))),
             }
         }
 
@@ -139,7 +149,8 @@ pub mod resnet {
             if let (Some(conv), Some(norm)) = (&self.conv3, &self.bn3) {
                 y = norm.forward(conv.forward(y.relu()));
             }
-            let skipped = self.downsample.as_ref().map_or(x, |(conv, norm)| norm.forward(conv.forward(x)));
+            let skipped =
+                self.downsample.as_ref().map_or(x, |(conv, norm)| norm.forward(conv.forward(x)));
             (y + skipped).relu()
         }
     }

@@ -57,17 +57,32 @@ mod fits {
     }
 
     #[train]
-    fn momentum(nets: &Nets, all: &Optimizers, x: Tensor![f32; 12, 5], y: Tensor![f32; 12, 3]) -> Tensor {
+    fn momentum(
+        nets: &Nets,
+        all: &Optimizers,
+        x: Tensor![f32; 12, 5],
+        y: Tensor![f32; 12, 3],
+    ) -> Tensor {
         after(&nets.fit, x, y, |grads| all.momentum.step(grads.clip_norm(0.25), 0.3))
     }
 
     #[train]
-    fn nesterov(nets: &Nets, all: &Optimizers, x: Tensor![f32; 12, 5], y: Tensor![f32; 12, 3]) -> Tensor {
+    fn nesterov(
+        nets: &Nets,
+        all: &Optimizers,
+        x: Tensor![f32; 12, 5],
+        y: Tensor![f32; 12, 3],
+    ) -> Tensor {
         after(&nets.fit, x, y, |grads| all.nesterov.step(grads.clip_norm(100.0), 0.1))
     }
 
     #[train]
-    fn adam(nets: &Nets, all: &Optimizers, x: Tensor![f32; 12, 5], y: Tensor![f32; 12, 3]) -> Tensor {
+    fn adam(
+        nets: &Nets,
+        all: &Optimizers,
+        x: Tensor![f32; 12, 5],
+        y: Tensor![f32; 12, 3],
+    ) -> Tensor {
         after(&nets.fit, x, y, |grads| all.adam.step(grads.clip_norm(0.25), 0.05))
     }
 
@@ -83,13 +98,19 @@ mod fits {
     }
 
     #[train]
-    fn muon(nets: &Nets, all: &Optimizers, x: Tensor![f32; 12, 3], y: Tensor![f32; 12, 5]) -> Tensor {
+    fn muon(
+        nets: &Nets,
+        all: &Optimizers,
+        x: Tensor![f32; 12, 3],
+        y: Tensor![f32; 12, 5],
+    ) -> Tensor {
         after(&nets.tall, x, y, |grads| all.muon.step(grads, 0.02))
     }
 }
 
 fn optimizers(backend: Backend) {
-    type Step = fn(&mut fits::Model, &[f32], &[f32], f32) -> tensorweld::Result<tensorweld::Array<f32>>;
+    type Step =
+        fn(&mut fits::Model, &[f32], &[f32], f32) -> tensorweld::Result<tensorweld::Array<f32>>;
     let fit = [("fit.weight", "w"), ("fit.bias", "b")].as_slice();
     let runs: [(Case, _, Step); 5] = [
         (case!(sgd_momentum_clipped), fit, |model, x, y, _| model.momentum(x, y)),
@@ -141,18 +162,27 @@ mod layers {
     }
 
     #[forward]
-    fn lstm(layers: &Layers, x: Tensor![f32; 2, T, 4], cotangent: Tensor![f32; 2, T, 3]) -> (Tensor, Tensor) {
+    fn lstm(
+        layers: &Layers,
+        x: Tensor![f32; 2, T, 4],
+        cotangent: Tensor![f32; 2, T, 3],
+    ) -> (Tensor, Tensor) {
         with_gradients(&layers.lstm, x, cotangent)
     }
 
     #[forward]
-    fn gru(layers: &Layers, x: Tensor![f32; 2, T, 4], cotangent: Tensor![f32; 2, T, 3]) -> (Tensor, Tensor) {
+    fn gru(
+        layers: &Layers,
+        x: Tensor![f32; 2, T, 4],
+        cotangent: Tensor![f32; 2, T, 3],
+    ) -> (Tensor, Tensor) {
         with_gradients(&layers.gru, x, cotangent)
     }
 }
 
 fn running_statistics(backend: Backend) {
-    let (case, mut model) = (case!(batch_norm_running_stats), backend.build(layers::Model::builder()));
+    let (case, mut model) =
+        (case!(batch_norm_running_stats), backend.build(layers::Model::builder()));
     model.set::<f32>("norm.running_mean", case.input::<f32>("m")).unwrap();
     model.set::<f32>("norm.running_var", case.input::<f32>("v")).unwrap();
     case.check_result(&model.statistics(case.input::<f32>("x")).unwrap()).unwrap();
@@ -161,11 +191,14 @@ fn running_statistics(backend: Backend) {
 fn recurrent_layers(backend: Backend) {
     let mut model = backend.build(layers::Model::builder());
     for (layer, case) in [("lstm", case!(lstm)), ("gru", case!(gru))] {
-        for (name, input) in [("weight_ih", "w"), ("weight_hh", "u"), ("bias_ih", "b"), ("bias_hh", "c")] {
+        for (name, input) in
+            [("weight_ih", "w"), ("weight_hh", "u"), ("bias_ih", "b"), ("bias_hh", "c")]
+        {
             model.set::<f32>(&format!("{layer}.gates.{name}"), case.input::<f32>(input)).unwrap();
         }
         let (x, cotangent) = (case.input::<f32>("x"), case.cotangent(&[2, 9, 3]));
-        let results = if layer == "lstm" { model.lstm(x, cotangent) } else { model.gru(x, cotangent) };
+        let results =
+            if layer == "lstm" { model.lstm(x, cotangent) } else { model.gru(x, cotangent) };
         let (result, gradients) = results.unwrap();
         case.check_result(&result).unwrap();
         case.check_gradients(&gradients.to_vec().unwrap()).unwrap();

@@ -115,6 +115,16 @@ table!(LIST for Elements, |evaluator, list| {
     swap(a: usize, b: usize) => list.check(a.max(b), 0).and_then(|()| list.change(|all| all.swap(a, b)))?;
     reverse() => list.change(|all| all.reverse())?;
     truncate(length: usize) => list.change(|all| all.truncate(length))?;
+    append(other: Elements) => other.change(std::mem::take).and_then(|items| list.change(|all| all.extend(items)))?;
+    split_off(at: usize) => list.check(at, 1).and_then(|()| list.change(|all| all.split_off(at)))?;
+    resize(length: usize, item: Value) => evaluator.spend(length).and_then(|()| list.change(|all| all.resize(length, item)))?;
+    retain(test: Value) => {
+        let mut kept = Vec::new();
+        for item in list.all().iter() {
+            kept.extend(evaluator.holds(&test, item.clone())?.then(|| item.clone()));
+        }
+        list.change(|all| *all = kept)?
+    };
     clear() => list.change(Vec::clear)?;
     extend(items: Iter) => items.collect(evaluator).and_then(|items| list.change(|all| all.extend(items)))?;
     extend_from_slice(items: Iter) => items.collect(evaluator).and_then(|items| list.change(|all| all.extend(items)))?;

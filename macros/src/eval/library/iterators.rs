@@ -55,6 +55,14 @@ table!(ITERATOR for Iter, |evaluator, items| {
         Some(between) => stride(items, 0, between),
         None => fail!("a step must not be zero"),
     };
+    cycle() => Iter::over(items.replayable(evaluator, "cycle")?.into_iter().cycle());
+    skip_while(test: Value) => {
+        let mut skipping = true;
+        Iter::calling(move |evaluator| items.find_map(evaluator, |evaluator, item| {
+            skipping = skipping && evaluator.holds(&test, item.clone())?;
+            Ok((!skipping).then_some(item))
+        }))
+    };
     take_while(test: Value) => {
         let mut going = true;
         Iter::calling(move |evaluator| {

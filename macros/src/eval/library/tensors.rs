@@ -278,6 +278,7 @@ table!(NEW_DIM in Dim, |evaluator| {
 table!(DIM for Dim, |evaluator, size| {
     bound();
     known();
+    max(other: Dim);
     min(other: Dim);
 });
 

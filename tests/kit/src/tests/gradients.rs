@@ -2,8 +2,7 @@ use fastrand::Rng;
 use tensorweld_ir::Literal;
 use tensorweld_ir::interpret::{Elements, Interpreter};
 
-use super::for_seeds;
-use crate::{Sizes, Subject, random_inputs, random_smooth_module};
+use crate::{Sizes, Subject, for_seeds, random_inputs, random_smooth_module};
 
 /// Compares the slope along a random direction with a five-point finite difference.
 fn check(seed: u64, second_order: bool) {

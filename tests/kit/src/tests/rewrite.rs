@@ -5,8 +5,7 @@ use tensorweld_ir::interpret::{Elements, Interpreter};
 use tensorweld_ir::rewrite::rewrite;
 use tensorweld_ir::{Dim, Literal, Precision, Recording, Tensor};
 
-use super::for_seeds;
-use crate::{Sizes, Subject, random_inputs, random_module};
+use crate::{Sizes, Subject, for_seeds, random_inputs, random_module};
 
 /// Requires the same bits, though any NaN will do for another.
 fn assert_same_bits(module: &Module, rewritten: &Module, seed: u64) {

@@ -2,8 +2,7 @@ use tensorweld_ir::graph::Module;
 use tensorweld_ir::rewrite::rewrite;
 use tensorweld_ir::schedule::schedule;
 
-use super::for_seeds;
-use crate::{Executor, TARGETS, compare, random_module};
+use crate::{Executor, TARGETS, compare, for_seeds, random_module};
 
 fn check(module: &Module, is_rewritten: bool, target: usize, seed: u64) {
     let source = if is_rewritten { rewrite(module) } else { module.clone() };

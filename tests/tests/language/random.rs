@@ -1,0 +1,43 @@
+//! Seeded random models, compiled for each device, against the reference interpreter.
+
+use tensorweld_ir::Module;
+use tensorweld_ir::interpret::Elements;
+use tensorweld_testkit::{Sizes, Subject, compare, for_seeds, random_module};
+use tensorweld_tests::{Backend, Recorded, Value, on_each_device, program};
+
+on_each_device!(models_keep_their_meaning);
+
+struct Compiled<'m> {
+    module: &'m Module,
+    model: Recorded,
+}
+
+impl Subject for Compiled<'_> {
+    fn call(&mut self, entry: usize, sizes: &Sizes, inputs: &[Elements]) -> Option<Vec<Elements>> {
+        let specs = self.module.schema.entries[entry].inputs.iter().zip(inputs.to_vec());
+        let inputs = specs.map(|(spec, elements)| Value {
+            dtype: spec.dtype,
+            shape: sizes.shape(spec),
+            elements,
+        });
+        match self.model.call(&self.module.schema, entry, &inputs.collect::<Vec<_>>()) {
+            Ok(results) => Some(results.into_iter().map(|result| result.elements).collect()),
+            Err(error) if error.kind() == tensorweld::ErrorKind::Index => None,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    fn state(&mut self, state: usize) -> Elements {
+        self.model.state(&self.module.schema, state).unwrap().elements
+    }
+}
+
+fn models_keep_their_meaning(backend: Backend) {
+    // Each model takes a run of rustc or g++, or a moment of NVRTC.
+    let usual = if matches!(backend, Backend::Cpu | Backend::Emulated) { 10 } else { 60 };
+    for_seeds(usual, |seed| {
+        let module = &random_module(seed);
+        let model = backend.build(Recorded::builder(program(module, backend)));
+        compare(module, &mut Compiled { module, model }, seed);
+    });
+}
