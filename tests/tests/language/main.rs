@@ -5,10 +5,7 @@ macro_rules! agree_with_rustc {
     ($($model:ident),*) => {$(
         #[test]
         fn $model() {
-            let (evaluated, compiled) = ($model::__GRAPH, $model::__record().unwrap().to_string());
-            let mut lines = evaluated.lines().zip(compiled.lines());
-            assert_eq!(lines.find(|(ours, theirs)| ours != theirs), None);
-            assert_eq!(evaluated.len(), compiled.len());
+            crate::assert_same_graphs($model::__GRAPH, &$model::__record().unwrap().to_string());
         }
     )*};
 }
@@ -18,3 +15,14 @@ mod programs;
 mod random;
 mod subset;
 mod training;
+
+fn assert_same_graphs(evaluated: &str, compiled: &str) {
+    // Checks are numbered by their source lines, which only the evaluator knows.
+    let unnumbered = |line: &str| match line.split_once("check: ") {
+        Some((before, after)) => before.to_owned() + after.trim_start_matches(char::is_numeric),
+        None => line.to_owned(),
+    };
+    let mut lines = evaluated.lines().map(unnumbered).zip(compiled.lines().map(unnumbered));
+    assert_eq!(lines.find(|(ours, theirs)| ours != theirs), None);
+    assert_eq!(evaluated.lines().count(), compiled.lines().count());
+}

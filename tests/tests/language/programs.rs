@@ -141,7 +141,7 @@ mod memory {
         let (conv, mix) = (CausalConv1d::new(WIDTH, 3), Linear::new(WIDTH, 4 * WIDTH));
         let attention = GatedLinearAttention { conv, mix, norm: RmsNorm::new(WIDTH) };
         let cores: [Box<dyn Layer>; 2] = [Box::new(Lstm::new(WIDTH, WIDTH)), Box::new(attention)];
-        let nets: Nets = cores.map(|core| {
+        let nets: Nets = cores.map(|core| -> Vec<Box<dyn Layer>> {
             vec![Box::new(Embedding::new(4, WIDTH)), core, Box::new(Linear::new(WIDTH, 4))]
         });
         let optimizer = AdamW::new(nets.params());
