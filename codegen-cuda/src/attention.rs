@@ -35,11 +35,17 @@ pub fn pieces(
         Pass { function, own_tiles, own, streamed, stages, resident }
     };
     let passes = match (gradients, is_narrow) {
-        (None, true) => vec![pass("forward", 1, [128, 64, 3, 2])],
+        (None, true) => {
+            vec![pass("forward", 1, [64, 64, 2, if gpu.tier == Tier::Sm90a { 5 } else { 3 }])]
+        }
         (None, false) => vec![pass("forward", 1, [64, 64, 2, 2])],
         (Some(_), true) => vec![
             pass("query_gradients", 3, [64, 64, 2, 3]),
-            pass("key_gradients", 2, [64, 64, 2, 2]),
+            pass(
+                "key_gradients",
+                2,
+                if gpu.tier == Tier::Sm90a { [64, 64, 3, 3] } else { [64, 64, 2, 2] },
+            ),
         ],
         (Some(_), false) => vec![
             pass("query_gradients", 3, [64, 32, 2, 2]),

@@ -11,7 +11,7 @@ use tensorweld_ir::plan::{Call, Cost, Launch, Wave};
 
 use crate::piece::{Family, Piece};
 use crate::target::Gpu;
-use crate::{Tier, hopper};
+use crate::{Choice, Tier, hopper};
 
 /// Below the limit that drivers since CUDA 12.1 put on a kernel's parameters.
 const MOST_ARGUMENT_BYTES: usize = 30_000;
@@ -37,6 +37,8 @@ struct Unit {
 pub struct Linker<'a> {
     pieces: &'a [Vec<Piece>],
     is_dependent: bool,
+    overlaps: bool,
+    early: i64,
     /// After a launch that moves this much, the next goes the other way, so that it starts on
     /// what is still in L2.
     reversing_bytes: i64,
@@ -50,9 +52,12 @@ impl<'a> Linker<'a> {
     pub fn new(pieces: &'a [Vec<Piece>], gpu: Gpu) -> Linker<'a> {
         let is_dependent = gpu.tier == Tier::Sm90a && gpu.tuning.constant("dependent", 1) == 1;
         let reversing_bytes = gpu.tuning.constant("reversing_megabytes", 8) << 20;
+        let overlaps = is_dependent && gpu.tuning.constant("overlaps", 1) == 1;
         Linker {
             pieces,
             is_dependent,
+            overlaps,
+            early: gpu.tuning.constant("early", 0),
             reversing_bytes,
             is_reversed: false,
             units: Vec::new(),
@@ -114,8 +119,17 @@ impl<'a> Linker<'a> {
     fn launch(&mut self, calls: &[&Call], step: usize, is_first: bool) -> Launch {
         let runs = calls.chunk_by(|a, b| a.kernel == b.kernel);
         let parts = runs.map(|run| ((run[0].kernel, step), run.len())).collect();
+        let is_large =
+            calls.iter().map(|call| call.cost.bytes.typical()).sum::<i64>() >= self.reversing_bytes;
+        let bit = match self.piece((calls[0].kernel, step)).family {
+            Family::Light => 1,
+            Family::HopperMatmul if is_first => 2,
+            Family::HopperMatmul => 8,
+            _ => 4,
+        };
+        let dependent = self.is_dependent && (!is_large || self.early & bit != 0);
         let (unit, function) =
-            self.function(Function { parts, is_first: is_first || !self.is_dependent });
+            self.function(Function { parts, is_first: is_first || !self.overlaps || !dependent });
         let geometry = self.piece((calls[0].kernel, step)).geometry;
         let mut launch = Launch {
             unit,
@@ -124,7 +138,7 @@ impl<'a> Linker<'a> {
             threads: geometry.threads as u32,
             shared_bytes: 0,
             cluster: geometry.cluster as u32,
-            dependent: self.is_dependent,
+            dependent,
             arguments: Vec::new(),
             cost: Cost { bytes: Expr::ZERO, flops: Expr::ZERO, sites: Vec::new() },
         };
@@ -198,6 +212,14 @@ impl<'a> Linker<'a> {
 
     fn type_name(&self, id: PieceId) -> String {
         format!("{}_piece{}", self.piece(id).name, id.0)
+    }
+
+    /// Each function that does one product on the sm_90a kernel, with that choice.
+    pub fn choices(&self) -> BTreeMap<String, Choice> {
+        let choice = |(function, (_, name)): (&Function, &(usize, String))| {
+            Some((name.clone(), self.piece(function.parts[0].0).choice?))
+        };
+        self.functions.iter().filter_map(choice).collect()
     }
 
     pub fn into_units(self) -> Vec<String> {

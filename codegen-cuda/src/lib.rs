@@ -15,10 +15,13 @@ mod piece;
 mod row;
 mod scalar;
 mod scatter;
+mod table;
 mod target;
 mod tiles;
 mod tuning;
 mod window;
+
+use std::collections::BTreeMap;
 
 use tensorweld_ir::Module;
 use tensorweld_ir::kernel::{Kernel, Skeleton};
@@ -26,6 +29,7 @@ use tensorweld_ir::plan::{Launch, Plan};
 use tensorweld_ir::schedule::schedule;
 
 use piece::Piece;
+pub use table::{Choice, Key};
 use target::Gpu;
 pub use tiles::HopperTile;
 pub use tuning::Tuning;
@@ -46,6 +50,8 @@ pub struct Compiled {
     pub plan: Plan<Launch>,
     /// Translation units, which include nothing.
     pub units: Vec<String>,
+    /// How each function that is one sm_90a product was tiled.
+    pub choices: BTreeMap<String, Choice>,
 }
 
 pub fn compile(module: &Module, tier: Tier) -> Compiled {
@@ -59,7 +65,7 @@ pub fn compile_tuned(module: &Module, tier: Tier, tuning: &Tuning) -> Compiled {
     let pieces: Vec<Vec<Piece>> = schedule.kernels.iter().map(|k| pieces(k, gpu)).collect();
     let mut linker = launch::Linker::new(&pieces, gpu);
     let plan = schedule.plan.map_steps(|waves| linker.launches(&waves));
-    Compiled { plan, units: linker.into_units() }
+    Compiled { plan, choices: linker.choices(), units: linker.into_units() }
 }
 
 /// The pieces that run, one after another, to do a kernel's work.

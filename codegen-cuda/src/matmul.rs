@@ -4,11 +4,11 @@ use tensorweld_ir::kernel::{Kernel, Matmul, Scalar, Store, Strided};
 use tensorweld_ir::plan::TensorMap;
 use tensorweld_ir::{DType, Expr, Var};
 
-use crate::epilogue;
 use crate::piece::{Family, Geometry, Piece, Writer};
 use crate::scalar::stored_type;
 use crate::target::{Gpu, PROCESSORS};
 use crate::tiles::{self, Epilogue, HopperTile, PortableTile, Problem, Tile};
+use crate::{Choice, Key, epilogue, table};
 
 /// One side of a product, as `rows` by `k`.
 struct Operand<'k> {
@@ -38,11 +38,22 @@ impl Operand<'_> {
     }
 }
 
+fn key(matmul: &Matmul, epilogue: Epilogue) -> Key {
+    let Problem { batch, m, n, k, .. } = Problem::of(&matmul.product);
+    let k_major = Operand::pair(matmul).map(|side| side.is_k_major);
+    Key { sizes: [batch, m, n, k], k_major, epilogue: epilogue.class() }
+}
+
 fn tile(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Tile {
+    let product = &matmul.product;
     let is_mappable =
-        Operand::pair(matmul).iter().all(|side| side.batch_stride(matmul.product.batch).is_some());
-    let hopper = if is_mappable { tiles::hopper_tiles(&matmul.product, gpu) } else { Vec::new() };
-    tiles::choose(&Problem::of(&matmul.product), matmul.product.splits, epilogue, &hopper).1
+        Operand::pair(matmul).iter().all(|side| side.batch_stride(product.batch).is_some());
+    let hopper = if is_mappable { tiles::hopper_tiles(product, gpu) } else { Vec::new() };
+    match table::find(|known| known.key == key(matmul, epilogue) && known.splits == product.splits)
+    {
+        Some(known) if hopper.len() > 1 && gpu.uses_table() => Tile::Hopper(known.tile),
+        _ => tiles::choose(&Problem::of(product), product.splits, epilogue, &hopper).1,
+    }
 }
 
 /// How many strips the product's column sums have.
@@ -59,7 +70,7 @@ fn weigh(kernel: &Kernel) -> Epilogue {
         return Epilogue::WITH_SUMS;
     }
     let (by_row, by_col) = (kernel.varies_with(Var::Row), kernel.varies_with(Var::Col));
-    let mut epilogue = Epilogue { operations: 0, bytes: 0 };
+    let mut epilogue = Epilogue { operations: 0, bytes: 0, has_sums: false };
     for (_, value) in kernel.body.iter().enumerate().filter(|&(id, _)| by_row[id] && by_col[id]) {
         match value.op {
             Scalar::Load { .. } => epilogue.bytes += value.dtype.size() as i64,
@@ -80,9 +91,15 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     let [a, b] = Operand::pair(matmul);
     out.line(format!("using Element = {};", stored_type(product.dtype)));
     out.constants(&[("A_K_MAJOR", a.is_k_major.into()), ("B_K_MAJOR", b.is_k_major.into())]);
-    let mut piece = match tile(matmul, weigh(kernel), gpu) {
+    let epilogue = weigh(kernel);
+    let mut piece = match tile(matmul, epilogue, gpu) {
         Tile::Portable(tile) => portable(out, matmul, tile),
-        Tile::Hopper(tile) => hopper(out, matmul, tile, gpu),
+        Tile::Hopper(tile) => {
+            let mut piece = hopper(out, matmul, tile, gpu);
+            piece.choice =
+                Some(Choice { key: key(matmul, epilogue), splits: product.splits, tile });
+            piece
+        }
     };
     let Problem { m, n, k, .. } = Problem::of(product);
     piece.name += &format!("_{m}x{n}x{k}");

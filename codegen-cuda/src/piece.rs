@@ -8,6 +8,7 @@ use tensorweld_ir::kernel::{Access, Kernel, Store};
 use tensorweld_ir::plan::{Argument, Call, Location, TensorMap};
 use tensorweld_ir::{Atom, DType, Expr, Var};
 
+use crate::Choice;
 use crate::scalar::stored_type;
 
 /// The threads of a block, unless its skeleton needs another number.
@@ -67,6 +68,7 @@ pub struct Piece {
     pub geometry: Geometry,
     /// The wgmma shapes that it uses: element type, width, and whether `a` is in registers.
     pub products: Vec<(DType, i64, bool)>,
+    pub choice: Option<Choice>,
     fields: Vec<Field>,
 }
 
@@ -211,6 +213,7 @@ impl<'k> Writer<'k> {
             members: members + &self.text,
             geometry,
             products: Vec::new(),
+            choice: None,
             fields: fields.into_iter().map(|(_, field)| field).collect(),
         }
     }

@@ -21,6 +21,8 @@ const MOST_HELD: i64 = 32;
 pub const WIDEST_WINDOW: i64 = 4096;
 /// Sliding over fewer rows than this, a team would mostly be warming up.
 const SHORTEST_WALK: i64 = 16;
+/// With wider vectors a window does not fit in registers.
+const WINDOW_LANES: i64 = 4;
 
 /// How many strips a row kernel sums its columns in, if a row fits in registers.
 pub fn strips(rows: Expr, cols: Expr, gpu: Gpu) -> Option<Expr> {
@@ -29,6 +31,13 @@ pub fn strips(rows: Expr, cols: Expr, gpu: Gpu) -> Option<Expr> {
     let per_block = (2048 / cols.max(1)).max(1);
     (cols <= THREADS * MOST_HELD)
         .then(|| ((rows + per_block - 1) / per_block).clamp(1, most).into())
+}
+
+/// Each team pays for warming up, so there are only as many as fit on the GPU at once.
+pub fn sliding_blocks(rows: Expr, cols: Expr) -> Expr {
+    let per_block = (THREADS * WINDOW_LANES / cols.typical().max(1)).max(1);
+    let resident = if cols.typical() > THREADS * WINDOW_LANES { 1 } else { 2 };
+    rows.div_ceil(SHORTEST_WALK * per_block).least((resident * PROCESSORS).into())
 }
 
 /// How a block's threads are dealt out.
@@ -77,9 +86,7 @@ impl Teams {
 pub fn piece(kernel: &Kernel, across: bool, gpu: Gpu) -> Piece {
     let lanes = match across {
         true => 1,
-        false if kernel.slides() => {
-            choose_lanes(kernel, 1).min(gpu.tuning.constant("window_lanes", 4))
-        }
+        false if kernel.slides() => choose_lanes(kernel, 1).min(WINDOW_LANES),
         false => choose_lanes(kernel, 1),
     };
     let teams = Teams::new(kernel, lanes, across, gpu);
@@ -100,9 +107,7 @@ pub fn piece(kernel: &Kernel, across: bool, gpu: Gpu) -> Piece {
     }
     let blocks = match (sums.is_empty(), kernel.slides()) {
         (false, _) => kernel.strips,
-        (true, true) => {
-            kernel.rows.div_ceil(SHORTEST_WALK * per_block).least((4 * PROCESSORS).into())
-        }
+        (true, true) => sliding_blocks(kernel.rows, kernel.cols),
         (true, false) => kernel.rows.div_ceil(per_block),
     };
     if kernel.slides() {

@@ -15,6 +15,12 @@ pub struct Gpu<'t> {
     pub tuning: &'t Tuning,
 }
 
+impl Gpu<'_> {
+    pub fn uses_table(self) -> bool {
+        self.tuning.constant("table", 1) == 1
+    }
+}
+
 impl Target for Gpu<'_> {
     fn operand_alignment(&self) -> Option<i64> {
         Some(16)
@@ -70,6 +76,10 @@ impl Target for Gpu<'_> {
         } else {
             0
         }
+    }
+
+    fn sliding_strips(&self, rows: Expr, cols: Expr) -> Option<Expr> {
+        Some(row::sliding_blocks(rows, cols).typical().max(1).into())
     }
 
     fn operations_per_byte(&self) -> i64 {

@@ -3,8 +3,8 @@
 use tensorweld_ir::DType;
 use tensorweld_ir::kernel::Product;
 
-use crate::Tier;
 use crate::target::{Gpu, PROCESSORS};
+use crate::{Tier, table};
 
 /// A product's sizes at their bounds.
 #[derive(Clone, Copy, Debug)]
@@ -22,13 +22,24 @@ pub struct Problem {
 pub struct Epilogue {
     pub operations: i64,
     pub bytes: i64,
+    pub has_sums: bool,
 }
 
 impl Epilogue {
     /// Column sums fix the tile before the rest of the epilogue is known.
-    pub const WITH_SUMS: Epilogue = Epilogue { operations: 20, bytes: 4 };
-    const PLAIN: Epilogue = Epilogue { operations: 2, bytes: 2 };
-    const PARTIAL: Epilogue = Epilogue { operations: 1, bytes: 4 };
+    pub const WITH_SUMS: Epilogue = Epilogue { operations: 20, bytes: 6, has_sums: true };
+    const PLAIN: Epilogue = Epilogue { operations: 2, bytes: 2, has_sums: false };
+    const PARTIAL: Epilogue = Epilogue { operations: 1, bytes: 4, has_sums: false };
+
+    /// Epilogues of one class like the same tiles.
+    pub fn class(self) -> &'static str {
+        match self {
+            Epilogue { has_sums: true, .. } => "sums",
+            Epilogue { bytes: 5.., .. } => "wide",
+            Epilogue { operations: 8.., .. } => "busy",
+            _ => "plain",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -108,16 +119,15 @@ impl PortableTile {
 impl HopperTile {
     /// Every tile that fits in registers.
     pub fn all() -> Vec<HopperTile> {
-        const SHAPES: [[i64; 4]; 12] = [
+        const SHAPES: [[i64; 4]; 11] = [
             [128, 256, 1, 2],
             [256, 128, 1, 2],
             [192, 192, 1, 3],
             [128, 192, 1, 2],
             [192, 128, 1, 3],
-            [128, 128, 1, 2],
             [128, 128, 2, 1],
             [128, 128, 2, 2],
-            [64, 256, 2, 1],
+            [128, 128, 1, 2],
             [128, 64, 2, 1],
             [64, 128, 2, 1],
             [64, 64, 2, 1],
@@ -162,10 +172,14 @@ impl HopperTile {
             problem.batch * splits * down * count_of(problem.n, self.n * self.cluster_n) * cluster;
         let (rounds, area) = (count_of(tiles, PROCESSORS) as f64, (self.m * self.n) as f64);
         let loaded = 128 * (self.m / self.cluster_n + self.n / self.cluster_m);
-        let step = (area / 29.0).max(loaded as f64 / 40.0).max((self.m + self.n) as f64 * 2.0);
+        // Tiles that take turns are long done with a slice of k by the time a neighbour wants it.
+        let drift = if self.teams > 1 && problem.k > 2048 * splits { 1.1 } else { 1.0 };
+        let step = (area / 29.0).max(loaded as f64 / 52.0).max((self.m + self.n) as f64 * 2.2);
+        let step = step * drift * (1.0 + 0.04 * (cluster - 1) as f64);
         let multiplying = count_of(problem.k, 64 * splits) as f64 * step;
-        let per_element = (epilogue.operations + 4) as f64 / 80.0 + epilogue.bytes as f64 / 40.0;
-        let finishing = area * per_element;
+        // Blocks finish in step, so they share memory's bandwidth.
+        let moving = epilogue.bytes as f64 * tiles.min(PROCESSORS) as f64 / (1.2 * MEMORY_RATE);
+        let finishing = area * (moving.max(epilogue.operations as f64 / 100.0) + 0.04);
         let start = 1500.0 + 400.0 * (cluster - 1) as f64;
         match self.teams {
             1 => start + rounds * (multiplying + finishing),
@@ -206,6 +220,12 @@ pub fn choose(
 /// Into how many partial products to cut k. They cost a trip through memory and a launch.
 pub fn splits(product: &Product, gpu: Gpu) -> i64 {
     let (problem, hopper) = (Problem::of(product), hopper_tiles(product, gpu));
+    let sizes = [problem.batch, problem.m, problem.n, problem.k];
+    if let Some(known) = table::find(|known| known.key.sizes == sizes)
+        .filter(|_| hopper.len() > 1 && gpu.uses_table())
+    {
+        return known.splits;
+    }
     let cycles = |splits: i64| match splits {
         1 => choose(&problem, 1, Epilogue::PLAIN, &hopper).0,
         _ => {
@@ -215,6 +235,10 @@ pub fn splits(product: &Product, gpu: Gpu) -> i64 {
                 + partial_bytes / MEMORY_RATE
         }
     };
-    let choices = (1..=(problem.k / 256).clamp(1, 44)).map(|splits| (cycles(splits), splits));
-    choices.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(1, |(_, splits)| splits)
+    let mut choices: Vec<(f64, i64)> =
+        (1..=(problem.k / 256).clamp(1, 44)).map(|splits| (cycles(splits), splits)).collect();
+    choices.sort_by(|a, b| a.0.total_cmp(&b.0));
+    // A sweep tries the runners-up too.
+    let close = choices.iter().take_while(|choice| choice.0 <= 1.25 * choices[0].0).count();
+    choices[(gpu.tuning.constant("split_rank", 0) as usize).min(close - 1)].1
 }

@@ -101,7 +101,7 @@ pub fn begin_step(body: &mut Body, teams: Expr, gpu: Gpu) {
         plain && body.by_row[id as usize]
     };
     let streams: Vec<ValueId> = (0..count).filter(is_streamed).collect();
-    let prefetch = gpu.tuning.constant("window_prefetch", 4);
+    let prefetch = gpu.tuning.constant("window_prefetch", 3);
     body.out
         .line(format!("const Index share = {};", body.out.size(body.kernel.rows.div_ceil(teams))));
     body.out.line("const Index begin = (block * Threads::ROWS + Threads::row()) * share;");
@@ -116,8 +116,8 @@ pub fn begin_step(body: &mut Body, teams: Expr, gpu: Gpu) {
             stored_type(body.dtype(id))
         ));
     }
+    body.out.line("_Pragma(\"unroll 1\")");
     // One step more, to load the first row.
-    body.out.line(format!("_Pragma(\"unroll {}\")", gpu.tuning.constant("window_unroll", 1)));
     body.out.open(format!("for (Index step = {}; step < share + {trail}; step++)", -lead - 1));
     let ahead =
         streams.iter().flat_map(|&id| [1, prefetch].map(|steps| body.window.lag(id) - steps));

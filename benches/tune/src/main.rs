@@ -3,10 +3,12 @@
 //! A job names a subject and then settings, such as `gpt layers=1 tile=128x256x1x2x2x1 profile=1`.
 //! The subjects and their sizes are in `subjects.rs`; other settings go to the generator's
 //! `Tuning`. With `--dry FOLDER` nothing runs: each job's launches are listed, and its sources,
-//! cubins and compiler logs are left in the folder.
+//! cubins and compiler logs are left in the folder. With `--table` each job is tried with every
+//! tile, and the fastest for each product is printed as a line of the generator's `table.txt`.
 
 mod job;
 mod subjects;
+mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -14,6 +16,7 @@ use std::time::Instant;
 use std::{env, fs, io};
 
 use job::Job;
+use table::Table;
 use tensorweld::{Device, Instance};
 use tensorweld_codegen_cuda::{Compiled, Tier, compile_tuned};
 use tensorweld_ir::rewrite::rewrite;
@@ -26,12 +29,17 @@ type Cubins<'a> = BTreeMap<&'a str, Result<tensorweld_nvrtc::Compiled>>;
 struct Model(Instance<Model>);
 
 fn main() -> Result<()> {
-    let folder = match &env::args().collect::<Vec<_>>()[1..] {
-        [] => None,
-        [flag, folder] if flag == "--dry" => Some(folder.clone()),
-        _ => return Err("usage: tune [--dry FOLDER] < JOBS".into()),
+    let (folder, fills_table) = match &env::args().collect::<Vec<_>>()[1..] {
+        [] => (None, false),
+        [flag] if flag == "--table" => (None, true),
+        [flag, folder] if flag == "--dry" => (Some(folder.clone()), false),
+        _ => return Err("usage: tune [--table | --dry FOLDER] < JOBS".into()),
     };
-    let lines: Vec<String> = io::stdin().lines().collect::<io::Result<_>>()?;
+    let mut lines: Vec<String> = io::stdin().lines().collect::<io::Result<_>>()?;
+    if fills_table {
+        lines = table::variants(&lines);
+    }
+    let mut table = Table::default();
     let jobs = lines.iter().filter(|line| !line.trim().is_empty()).map(|line| Job::parse(line));
     let jobs: Vec<Job> = jobs.collect::<Result<_>>()?;
     let generated = on_all_cores(&jobs, |job| {
@@ -54,12 +62,17 @@ fn main() -> Result<()> {
     for (number, (job, (schema, code))) in jobs.iter().zip(&generated).enumerate() {
         let outcome = match &folder {
             Some(folder) => list(job, code, &cubins, &Path::new(folder).join(number.to_string())),
-            None => time(job, schema, code, &cubins),
+            None if fills_table => load(job, schema, code, &cubins)
+                .and_then(|mut model| table.measure(&mut model, code)),
+            None => {
+                load(job, schema, code, &cubins).and_then(|mut model| time(job, &mut model, code))
+            }
         };
         if let Err(error) = outcome {
-            println!("{}: {error}", job.line);
+            eprintln!("{}: {error}", job.line);
         }
     }
+    table.print();
     Ok(())
 }
 
@@ -93,7 +106,7 @@ fn list(job: &Job, code: &Compiled, cubins: &Cubins, folder: &Path) -> Result<()
     Ok(())
 }
 
-fn time(job: &Job, schema: &str, code: &Compiled, cubins: &Cubins) -> Result<()> {
+fn load(job: &Job, schema: &str, code: &Compiled, cubins: &Cubins) -> Result<Instance<Model>> {
     let images = code.units.iter().map(|unit| Ok(&*cubin(cubins, unit)?.image.clone().leak()));
     let image = Image { architecture: "sm_90a", units: images.collect::<Result<Vec<_>>>()?.leak() };
     let tier = CudaCode {
@@ -103,15 +116,18 @@ fn time(job: &Job, schema: &str, code: &Compiled, cubins: &Cubins) -> Result<()>
     };
     let mut program = Program { schema: schema.to_owned().leak(), ..Program::EMPTY };
     *(if job.tier() == Tier::Sm90a { &mut program.sm90a } else { &mut program.portable }) = tier;
-    let Model(model) =
-        &mut embed::builder(Box::leak(Box::new(program)), Model).build(&Device::cuda(0)?)?;
+    Ok(embed::builder(Box::leak(Box::new(program)), Model).build(&Device::cuda(0)?)?.0)
+}
 
-    let batch = |model: &mut Instance<Model>, count: usize| -> Result<f64> {
-        let start = Instant::now();
-        (0..count).try_for_each(|_| embed::call_dynamic(model, 0, &[]).map(drop))?;
-        model.sync()?;
-        Ok(start.elapsed().as_secs_f64() * 1e6 / count as f64)
-    };
+/// The microseconds that each of `count` steps takes.
+fn batch(model: &mut Instance<Model>, count: usize) -> Result<f64> {
+    let start = Instant::now();
+    (0..count).try_for_each(|_| embed::call_dynamic(model, 0, &[]).map(drop))?;
+    model.sync()?;
+    Ok(start.elapsed().as_secs_f64() * 1e6 / count as f64)
+}
+
+fn time(job: &Job, model: &mut Instance<Model>, code: &Compiled) -> Result<()> {
     batch(model, 3)?;
     let digest: Vec<f32> = embed::call_dynamic(model, 1, &[])?.remove(0).typed().to_vec()?;
     let count = (job.get("milliseconds", 10) as f64 * 1e3 / batch(model, 2)?).max(2.0) as usize;

@@ -306,7 +306,12 @@ impl<'t> Groups<'t> {
                     let skeleton = matmul_skeleton(layout, anchor, &mut |_| 0)?;
                     (own, target.strips(&skeleton, rows, cols)?)
                 }
-                _ => (own.joined(by_rows).filter(|_| own.points == by_rows.points)?, row_strips?),
+                _ => {
+                    let slides = self.all[group].members.iter().any(|&id| self.reach[id] > 0);
+                    let strips =
+                        if slides { target.sliding_strips(rows, cols) } else { row_strips };
+                    (own.joined(by_rows).filter(|_| own.points == by_rows.points)?, strips?)
+                }
             };
             self.can_host(graph, sums, group, space).then_some((group, space, strips))
         });

@@ -38,6 +38,11 @@ pub trait Target {
         0
     }
 
+    /// [`strips`](Self::strips) for a row kernel that uses its window.
+    fn sliding_strips(&self, rows: Expr, cols: Expr) -> Option<Expr> {
+        self.strips(&Skeleton::Row { across: false }, rows, cols)
+    }
+
     /// How many simple operations take as long as moving one byte.
     fn operations_per_byte(&self) -> i64;
 
