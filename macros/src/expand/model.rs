@@ -30,7 +30,7 @@ pub fn model(
 /// Reports `errors`, with a `Model` that keeps the code that uses it from adding more.
 pub fn failed_model(interface: &Interface, errors: Errors, krate: &TokenStream) -> TokenStream {
     let mut errors = errors.into_vec().into_iter().map(syn::Error::into_compile_error);
-    // rustc accepts any use of a type that failed to expand, which suits unknown results. With no
+    // rustc accepts any use of a type with an error inside, which suits unknown results. With no
     // error here, a library's own expansion has reported one.
     let first = errors.next().unwrap_or_else(|| {
         quote!(::core::compile_error! { "a library that this model imports has errors" })
@@ -39,7 +39,7 @@ pub fn failed_model(interface: &Interface, errors: Errors, krate: &TokenStream) 
     let methods = entries.map(|(index, entry)| method(entry, index, &quote!(__Unknown), krate));
     let model = model_type(methods.collect(), None, krate);
     quote! {
-        type __Unknown = #first;
+        type __Unknown = [(); #first];
         #(#errors)*
         #model
     }

@@ -81,9 +81,10 @@ impl Interface {
             errors.on(&init.name, with_help("this model has no entry point", help));
         }
         let groups = init.as_ref().map_or(&[][..], |init| &init.groups);
-        let entries: Vec<_> =
-            entries.iter().map(|(role, item)| Entry::parse(item, *role, groups, errors)).collect();
         let is_library = init.is_none() && entries.is_empty();
+        let entries =
+            entries.iter().filter_map(|(role, item)| Entry::parse(item, *role, groups, errors));
+        let entries = entries.collect();
         for item in super::items(module) {
             if let syn::Item::Struct(syn::ItemStruct { ident, .. })
             | syn::Item::Enum(syn::ItemEnum { ident, .. }) = item
@@ -143,11 +144,17 @@ impl Init {
 }
 
 impl Entry {
-    fn parse(function: &syn::ItemFn, role: Role, groups: &[String], errors: &mut Errors) -> Self {
+    fn parse(
+        function: &syn::ItemFn,
+        role: Role,
+        groups: &[String],
+        errors: &mut Errors,
+    ) -> Option<Self> {
         let name = function.sig.ident.clone();
         if RESERVED.iter().any(|reserved| name == reserved) {
             let message = format!("`Model::{name}` already exists");
             errors.on(&name, with_help(message, "rename this entry point"));
+            return None;
         }
         let arguments = function.sig.inputs.iter().enumerate().map(|(index, input)| {
             Argument::parse(input, groups).unwrap_or_else(|error| {
@@ -155,28 +162,31 @@ impl Entry {
                 Argument::Invalid(quote::format_ident!("argument{index}"))
             })
         });
-        Self {
+        Some(Self {
             name,
             docs: function.attrs.iter().filter(|a| a.path().is_ident("doc")).cloned().collect(),
             training: role == Role::Train,
             arguments: arguments.collect(),
-            tuple_length: tuple_length(&function.sig.output, errors),
-        }
+            tuple_length: tuple_length(&function.sig.output)
+                .map_err(|error| errors.push(error))
+                .ok()?,
+        })
     }
 }
 
-fn tuple_length(output: &syn::ReturnType, errors: &mut Errors) -> Option<usize> {
-    let syn::ReturnType::Type(_, ty) = output else { return Some(0) };
+fn tuple_length(output: &syn::ReturnType) -> syn::Result<Option<usize>> {
+    let syn::ReturnType::Type(_, ty) = output else { return Ok(Some(0)) };
     let (length, elements) = match ungroup(ty) {
         Type::Tuple(tuple) => (Some(tuple.elems.len()), tuple.elems.iter().collect()),
         ty => (None, vec![ty]),
     };
     for ty in elements {
         if !is_named(ty, "Tensor") && TensorType::of(ty).is_none() {
-            errors.on(ty, "an entry point returns a `Tensor`, a tuple of them, or nothing");
+            let message = "an entry point returns a `Tensor`, a tuple of them, or nothing";
+            return Err(syn::Error::new_spanned(ty, message));
         }
     }
-    length
+    Ok(length)
 }
 
 impl Argument {

@@ -40,4 +40,11 @@ mod net {
     }
 }
 
-fn main() {}
+// Code that uses a faulty model adds no errors of its own.
+fn main() -> tensorweld::Result<()> {
+    let mut model = net::Model::new(&tensorweld::Device::cpu())?;
+    let (sum, product) = model.independent_mistakes([0.0; 6], [0.0; 6])?;
+    let labels: Vec<i64> = sum.to_vec()?;
+    println!("{labels:?} {}", model.declared(&product)?.item()?);
+    Ok(())
+}
