@@ -1,27 +1,28 @@
 //! The CPU backend: it calls the kernels that were generated as Rust.
 
+mod host;
 mod isa;
 mod pool;
 pub mod support;
 
-use std::alloc::{self, Layout};
 use std::num::NonZero;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 use std::{env, ptr, thread};
 
-use tensorweld_ir::plan::{self, ALIGNMENT, Plan, Wave};
+use tensorweld_ir::plan::{self, Plan, Wave};
 
+use self::host::Host;
 pub(crate) use self::isa::Isa;
 use self::pool::Pool;
 use self::support::{Call, Kernel};
 use crate::backend::{
-    Address, Backend, Executor, Frame, LaunchProfile, Loaded, Options, Queue, RoutineId,
+    Address, Backend, Executor, Frame, LaunchProfile, Loaded, Options, RoutineId,
 };
 use crate::embed::{Program, parse};
 use crate::memory::Memory;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 const THREADS_SETTING: &str = "TENSORWELD_THREADS";
 
@@ -32,9 +33,6 @@ pub(crate) struct Cpu {
     isa: Result<Isa>,
     memory: Arc<Memory>,
 }
-
-/// The host's memory. Work is done before the call that queues it returns.
-pub(crate) struct Host;
 
 struct CpuExecutor {
     plan: Plan<plan::Call>,
@@ -169,50 +167,5 @@ impl Executor for CpuExecutor {
         // SAFETY: the contract is the same.
         unsafe { self.execute(routine, frame, record) };
         Ok(launches)
-    }
-}
-
-impl Queue for Host {
-    fn is_synchronous(&self) -> bool {
-        true
-    }
-
-    fn allocate(&self, bytes: usize) -> Result<Address> {
-        let layout = Layout::from_size_align(bytes, ALIGNMENT as usize).ok();
-        // SAFETY: the size is not zero. Zeroing keeps what a kernel never writes, such as padding,
-        // from being uninitialised memory.
-        let pointer =
-            layout.map(|layout| unsafe { alloc::alloc_zeroed(layout) }).filter(|p| !p.is_null());
-        pointer
-            .map(<*mut u8>::expose_provenance)
-            .ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "out of memory"))
-    }
-
-    unsafe fn free(&self, address: Address, bytes: usize) {
-        // SAFETY: `allocate` made this address with this very layout.
-        unsafe {
-            let layout = Layout::from_size_align_unchecked(bytes, ALIGNMENT as usize);
-            alloc::dealloc(ptr::with_exposed_provenance_mut(address), layout);
-        }
-    }
-
-    unsafe fn write(&self, address: Address, bytes: &[u8]) -> Result<()> {
-        // SAFETY: the caller vouches for the destination.
-        unsafe { bytes.as_ptr().copy_to(ptr::with_exposed_provenance_mut(address), bytes.len()) };
-        Ok(())
-    }
-
-    unsafe fn read(&self, address: Address, bytes: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller vouches for the source.
-        unsafe { bytes.as_mut_ptr().copy_from(ptr::with_exposed_provenance(address), bytes.len()) };
-        Ok(())
-    }
-
-    fn synchronize(&self) -> Result<()> {
-        Ok(())
-    }
-
-    fn wait_for(&self, _: &dyn Queue) -> Result<()> {
-        Ok(())
     }
 }

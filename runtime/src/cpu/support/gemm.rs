@@ -7,6 +7,7 @@
 use std::cell::RefCell;
 
 use super::matrix::{View, sized};
+use super::prefetch::{self, Prefetch};
 use super::vector::{Vector, vectorised};
 use crate::cpu::Isa;
 
@@ -14,6 +15,45 @@ pub(super) const ROWS: usize = 6;
 
 /// The width of a panel on the widest instruction set, and so a multiple of every other.
 pub(super) const PANEL: usize = 32;
+
+/// A left operand, ready to be multiplied.
+#[derive(Clone, Copy)]
+pub(super) struct Strips {
+    /// Its strides hold within each strip of [`ROWS`] rows.
+    view: View,
+    /// The distance from one strip to the next.
+    step: isize,
+}
+
+impl Strips {
+    /// The operand as it is, unless its columns lie so far apart that each would take a cache line
+    /// to itself.
+    ///
+    /// # Safety
+    /// The view must be readable, and `scratch` must outlive the result's last use.
+    pub unsafe fn of(a: View, scratch: &mut Vec<f32>) -> Strips {
+        let View { shape: [m, k], strides: [down, across], .. } = a;
+        if down != 1 || across.unsigned_abs() <= ROWS {
+            return Strips { view: a, step: down * ROWS as isize };
+        }
+        let packed = sized(scratch, m.next_multiple_of(ROWS) * k).as_mut_ptr();
+        let whole = m / ROWS * ROWS;
+        for col in 0..k {
+            // SAFETY: each copy is of rows that the view has, into their strip's place.
+            unsafe {
+                let (from, to) = (a.start.offset(col as isize * across), packed.add(col * ROWS));
+                for row in (0..whole).step_by(ROWS) {
+                    from.add(row).copy_to_nonoverlapping(to.add(row * k), ROWS);
+                }
+                for row in whole..m {
+                    *to.add(whole * k + row - whole) = *from.add(row);
+                }
+            }
+        }
+        let view = View { start: packed, shape: [m, k], strides: [1, ROWS as isize] };
+        Strips { view, step: (ROWS * k) as isize }
+    }
+}
 
 /// A right operand, ready to be multiplied.
 #[derive(Clone, Copy)]
@@ -47,34 +87,36 @@ impl Panels {
 /// # Safety
 /// Both views must be readable.
 pub(super) unsafe fn multiply(isa: Isa, a: View, b: View, c: &mut [f32], add: bool) {
-    thread_local!(static PACKED: RefCell<Vec<f32>> = RefCell::default());
-    // SAFETY: the views are readable, and the panels are used while their scratch is held.
-    PACKED.with_borrow_mut(|scratch| unsafe {
+    thread_local!(static PACKED: RefCell<[Vec<f32>; 2]> = RefCell::default());
+    // SAFETY: the views are readable, and what is packed is used while its scratch is held.
+    PACKED.with_borrow_mut(|[left, right]| unsafe {
         let in_place = Panels::in_place(b).filter(|_| a.shape[0] <= ROWS);
-        multiply_panels(isa, a, in_place.unwrap_or_else(|| Panels::pack(isa, b, scratch)), c, add)
+        let b = in_place.unwrap_or_else(|| Panels::pack(isa, b, right));
+        multiply_panels(isa, Strips::of(a, left), b, c, add, &mut Prefetch::default())
     });
 }
 
 vectorised! {
-    /// Like [`multiply`].
+    /// Like [`multiply`]. Meanwhile it fetches `next`, a little at a time.
     ///
     /// # Safety
     /// Both operands must be readable, and `b` must have been made for this instruction set and
     /// have as many rows as `a` has columns.
-    pub(super) unsafe fn multiply_panels(a: View, b: Panels, c: &mut [f32], add: bool) {
+    pub(super) unsafe fn multiply_panels(a: Strips, b: Panels, c: &mut [f32], add: bool, next: &mut Prefetch) {
+        let Strips { view: a, step } = a;
         let c = c[..a.shape[0] * b.cols].as_mut_ptr();
         for row in (0..a.shape[0]).step_by(ROWS) {
             // SAFETY: the rows are within `a` and `c`.
             unsafe {
-                let a = View { start: a.start.offset(row as isize * a.strides[0]), ..a };
+                let a = View { start: a.start.wrapping_offset((row / ROWS) as isize * step), ..a };
                 let c = c.add(row * b.cols);
                 match a.shape[0] - row {
-                    1 => strip::<V, 1>(a, b, c, add),
-                    2 => strip::<V, 2>(a, b, c, add),
-                    3 => strip::<V, 3>(a, b, c, add),
-                    4 => strip::<V, 4>(a, b, c, add),
-                    5 => strip::<V, 5>(a, b, c, add),
-                    _ => strip::<V, ROWS>(a, b, c, add),
+                    1 => strip::<V, 1>(a, b, c, add, next),
+                    2 => strip::<V, 2>(a, b, c, add, next),
+                    3 => strip::<V, 3>(a, b, c, add, next),
+                    4 => strip::<V, 4>(a, b, c, add, next),
+                    5 => strip::<V, 5>(a, b, c, add, next),
+                    _ => strip::<V, ROWS>(a, b, c, add, next),
                 }
             }
         }
@@ -83,9 +125,16 @@ vectorised! {
 
 /// The first `M` rows of the product.
 #[inline(always)]
-unsafe fn strip<V: Vector, const M: usize>(a: View, b: Panels, c: *mut f32, add: bool) {
+unsafe fn strip<V: Vector, const M: usize>(
+    a: View,
+    b: Panels,
+    c: *mut f32,
+    add: bool,
+    next: &mut Prefetch,
+) {
     let (k, width) = (a.shape[1], 2 * V::LANES);
     for col in (0..b.cols).step_by(width) {
+        next.advance();
         // SAFETY: a panel is whole even where it overhangs `c`, and only what does not is stored.
         unsafe {
             let sums = match b.pitch {
@@ -117,22 +166,49 @@ unsafe fn strip<V: Vector, const M: usize>(a: View, b: Panels, c: *mut f32, add:
 }
 
 #[inline(always)]
-unsafe fn sums<V: Vector, const M: usize>(
+unsafe fn sums<V: Vector, const M: usize>(a: View, panel: *const f32, pitch: isize) -> [[V; 2]; M] {
+    // SAFETY: the contract is the same. A stride that is spelled out needs no arithmetic.
+    unsafe {
+        match a.strides {
+            [down, 1] if M == ROWS => {
+                walk::<V, M, 4>(View { strides: [down, 1], ..a }, panel, pitch)
+            }
+            [1, across] if M == ROWS && across == ROWS as isize => {
+                walk::<V, M, 4>(View { strides: [1, ROWS as isize], ..a }, panel, pitch)
+            }
+            _ => walk::<V, M, 1>(a, panel, pitch),
+        }
+    }
+}
+
+/// Walks the inner axis `STEPS` at a time.
+#[inline(always)]
+unsafe fn walk<V: Vector, const M: usize, const STEPS: usize>(
     a: View,
-    mut panel: *const f32,
+    panel: *const f32,
     pitch: isize,
 ) -> [[V; 2]; M] {
     // SAFETY: each step reads one column of `a` and one row of the panel.
     unsafe {
         let mut sums = [[V::splat(0.0); 2]; M];
-        let mut column = a.start;
-        for _ in 0..a.shape[1] {
-            let (low, high) = (V::load(panel), V::load(panel.add(V::LANES)));
-            for (row, sums) in sums.iter_mut().enumerate() {
-                let factor = V::splat(*column.offset(row as isize * a.strides[0]));
-                *sums = [sums[0].add_product(factor, low), sums[1].add_product(factor, high)];
+        let (mut column, mut row) = (a.start, panel);
+        macro_rules! step {
+            () => {{
+                let (low, high) = (V::load(row), V::load(row.add(V::LANES)));
+                for (i, sums) in sums.iter_mut().enumerate() {
+                    let factor = V::splat(*column.offset(i as isize * a.strides[0]));
+                    *sums = [sums[0].add_product(factor, low), sums[1].add_product(factor, high)];
+                }
+                (column, row) = (column.wrapping_offset(a.strides[1]), row.wrapping_offset(pitch));
+            }};
+        }
+        for _ in 0..a.shape[1] / STEPS {
+            for _ in 0..STEPS {
+                step!();
             }
-            (column, panel) = (column.wrapping_offset(a.strides[1]), panel.wrapping_offset(pitch));
+        }
+        for _ in 0..a.shape[1] % STEPS {
+            step!();
         }
         sums
     }
@@ -152,6 +228,7 @@ vectorised! {
                 for first in (0..k).step_by(8) {
                     for col in (0..whole).step_by(width) {
                         for row in first..k.min(first + 8) {
+                            prefetch::line(from(row + 8, col).cast());
                             V::load(from(row, col)).store(to(row, col));
                             V::load(from(row, col).add(V::LANES)).store(to(row, col).add(V::LANES));
                         }
@@ -161,6 +238,9 @@ vectorised! {
             } else if down == 1 {
                 for col in (0..cols / 8).map(|square| square * 8) {
                     for row in (0..k / 8).map(|square| square * 8) {
+                        for ahead in [0, 1, 2, 3].map(|i| col + 8 + row / 8 % 2 * 4 + i) {
+                            prefetch::line(from(row, ahead).cast());
+                        }
                         V::transpose(from(row, col), across, to(row, col), width);
                     }
                 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::gemm::{PANEL, Panels, ROWS, multiply_panels};
+use super::gemm::{PANEL, Panels, ROWS, Strips, multiply_panels};
 use super::matrix::{Stored, sized, with_scratch};
 use super::matvec::{FEW, dots};
 use super::{Body, Call, Matrices, Tile, ceil_div, piece, span};
@@ -11,7 +11,7 @@ use super::{Body, Call, Matrices, Tile, ceil_div, piece, span};
 /// packed block of the right operand then takes half of a small second-level cache.
 const HEIGHT: i64 = 512;
 const WIDTH: i64 = 192;
-const DEPTH: i64 = 384;
+const DEPTH: i64 = 256;
 
 /// A right operand that is read where it lies is walked in this many streams.
 const STREAMS: i64 = 32;
@@ -77,7 +77,7 @@ impl Task<'_> {
         let Task { call, a, b, ref rows, ref cols, ref inner, .. } = *self;
         let (width, length) = (span(cols), span(inner));
         // SAFETY: every block is within the tile's part of its operand.
-        with_scratch(|[sums, left, right, packed, ..]| unsafe {
+        with_scratch(|[sums, left, right, strips, panels, ..]| unsafe {
             let sums = sized(sums, span(rows) * width);
             if length == 0 {
                 sums.fill(0.0);
@@ -87,7 +87,7 @@ impl Task<'_> {
                 let vectors = b.transposed().copy(cols, inner, right);
                 dots(call.isa, matrix, vectors, length, sums, [width, 1]);
             } else {
-                return self.run_blocked(m <= ROWS as i64, sums, [left, right, packed]);
+                return self.run_blocked(m <= ROWS as i64, sums, [left, right, strips, panels]);
             }
             self.finish(rows.clone(), sums);
         });
@@ -97,7 +97,7 @@ impl Task<'_> {
         &self,
         is_flat: bool,
         sums: &mut [f32],
-        [left, right, packed]: [&mut Vec<f32>; 3],
+        [left, right, packed_left, packed_right]: [&mut Vec<f32>; 4],
     ) {
         let Task { call, a, b, ref rows, ref cols, ref inner, .. } = *self;
         let length = span(inner) as i64;
@@ -109,12 +109,15 @@ impl Task<'_> {
             unsafe {
                 let block = b.block(part.clone(), cols.clone(), right);
                 let in_place = Panels::in_place(block).filter(|_| is_flat);
-                let panels = in_place.unwrap_or_else(|| Panels::pack(call.isa, block, packed));
+                let panels =
+                    in_place.unwrap_or_else(|| Panels::pack(call.isa, block, packed_right));
                 let strips = sums.chunks_mut(STRIP as usize * span(cols));
                 for (first, sums) in rows.clone().step_by(STRIP as usize).zip(strips) {
                     let strip = first..rows.end.min(first + STRIP);
-                    let block = a.compact_block(strip.clone(), part.clone(), left);
-                    multiply_panels(call.isa, block, panels, sums, start != inner.start);
+                    let block = Strips::of(a.block(strip.clone(), part.clone(), left), packed_left);
+                    let next =
+                        &mut a.prefetch(&(strip.end..rows.end.min(strip.end + STRIP)), &part);
+                    multiply_panels(call.isa, block, panels, sums, start != inner.start, next);
                     if part.end == inner.end {
                         self.finish(strip, sums);
                     }

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::matvec::Rows;
+use super::prefetch::Prefetch;
 use super::{Call, DType, from_bf16, from_f16, span, to_bf16, to_f16};
 
 /// One of a kernel's bindings.
@@ -117,6 +118,19 @@ impl Stored {
         Some(Rows { start, dtype: self.dtype, count: span(rows), pitch: self.strides[0] as isize })
     }
 
+    pub fn prefetch(self, rows: &Range<i64>, cols: &Range<i64>) -> Prefetch {
+        let size = self.dtype.size();
+        let offset = rows.start * self.strides[0] + cols.start * self.strides[1];
+        let start = self.start.wrapping_offset(offset as isize * size as isize);
+        match self.strides.map(|stride| stride as isize) {
+            [down, 1] => Prefetch::new(start, span(rows), down * size as isize, span(cols) * size),
+            [1, across] => {
+                Prefetch::new(start, span(cols), across * size as isize, span(rows) * size)
+            }
+            _ => Prefetch::default(),
+        }
+    }
+
     /// A dense, row-major copy of a block.
     ///
     /// # Safety
@@ -148,28 +162,6 @@ impl Stored {
         View { start: self.at(rows.start, cols.start), shape, strides }
     }
 
-    /// Like [`block`](Self::block), but also copies columns that lie far apart, which would each
-    /// take a cache line to themselves.
-    ///
-    /// # Safety
-    /// As for `block`.
-    pub unsafe fn compact_block(
-        self,
-        rows: Range<i64>,
-        cols: Range<i64>,
-        scratch: &mut Vec<f32>,
-    ) -> View {
-        let is_scattered = self.strides[1].unsigned_abs() > span(&rows) as u64;
-        // SAFETY: the contract is the same.
-        unsafe {
-            if is_scattered {
-                self.converted(rows, cols, scratch)
-            } else {
-                self.block(rows, cols, scratch)
-            }
-        }
-    }
-
     /// A copy that is made in the order of memory.
     unsafe fn converted(self, rows: Range<i64>, cols: Range<i64>, scratch: &mut Vec<f32>) -> View {
         let (height, width) = (span(&rows), span(&cols));
@@ -188,16 +180,16 @@ impl Stored {
     /// Writes dense rows of `width` values, from `first_row` on.
     ///
     /// # Safety
-    /// The rows must be within the buffer, and no other thread's.
+    /// The rows must be within the buffer, have adjacent elements, and be no other thread's.
     pub unsafe fn store(self, first_row: i64, width: usize, values: &[f32]) {
         for (row, values) in (first_row..).zip(values.chunks(width.max(1))) {
-            let values = (0..).zip(values.iter().copied());
+            let (narrow, each) = (self.at::<u16>(row, 0), values.iter().copied().enumerate());
             // SAFETY: the elements are this thread's to write, and have the type that is written.
             unsafe {
                 match self.dtype {
-                    DType::BF16 => values.for_each(|(col, x)| *self.at(row, col) = to_bf16(x)),
-                    DType::F16 => values.for_each(|(col, x)| *self.at(row, col) = to_f16(x)),
-                    _ => values.for_each(|(col, x)| *self.at(row, col) = x),
+                    DType::BF16 => each.for_each(|(col, x)| *narrow.add(col) = to_bf16(x)),
+                    DType::F16 => each.for_each(|(col, x)| *narrow.add(col) = to_f16(x)),
+                    _ => values.as_ptr().copy_to_nonoverlapping(self.at(row, 0), width),
                 }
             }
         }

@@ -13,6 +13,7 @@ mod math;
 mod matmul;
 mod matrix;
 mod matvec;
+mod prefetch;
 mod reduce;
 mod scatter;
 mod tiles;

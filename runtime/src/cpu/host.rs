@@ -1,0 +1,69 @@
+//! The host's memory, as a queue whose work is done before the call that queues it returns.
+
+use std::alloc::{self, Layout};
+use std::ptr;
+
+use tensorweld_ir::plan::ALIGNMENT;
+
+use crate::backend::{Address, Queue};
+use crate::{Error, ErrorKind, Result};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+pub(super) struct Host;
+
+fn layout(bytes: usize) -> Option<Layout> {
+    let is_huge = cfg!(target_os = "linux") && bytes >= HUGE_PAGE;
+    Layout::from_size_align(bytes, if is_huge { HUGE_PAGE } else { ALIGNMENT as usize }).ok()
+}
+
+impl Queue for Host {
+    fn is_synchronous(&self) -> bool {
+        true
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Address> {
+        // SAFETY: the size is not zero.
+        let pointer = layout(bytes).map(|layout| unsafe { alloc::alloc(layout) });
+        let pointer = (pointer.filter(|pointer| !pointer.is_null()))
+            .ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "out of memory"))?;
+        // With small pages, each step down a matrix's column is a new page. Refusal does no harm.
+        #[cfg(target_os = "linux")]
+        if bytes >= HUGE_PAGE {
+            // SAFETY: the range is whole pages of this allocation, whose contents do not change.
+            unsafe {
+                libc::madvise(pointer.cast(), bytes - bytes % HUGE_PAGE, libc::MADV_HUGEPAGE)
+            };
+        }
+        // SAFETY: it has that many bytes. What no kernel writes, such as padding, may yet be read.
+        unsafe { pointer.write_bytes(0, bytes) };
+        Ok(pointer.expose_provenance())
+    }
+
+    unsafe fn free(&self, address: Address, bytes: usize) {
+        if let Some(layout) = layout(bytes) {
+            // SAFETY: `allocate` made this address with this very layout.
+            unsafe { alloc::dealloc(ptr::with_exposed_provenance_mut(address), layout) };
+        }
+    }
+
+    unsafe fn write(&self, address: Address, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the destination.
+        unsafe { bytes.as_ptr().copy_to(ptr::with_exposed_provenance_mut(address), bytes.len()) };
+        Ok(())
+    }
+
+    unsafe fn read(&self, address: Address, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the source.
+        unsafe { bytes.as_mut_ptr().copy_from(ptr::with_exposed_provenance(address), bytes.len()) };
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn wait_for(&self, _: &dyn Queue) -> Result<()> {
+        Ok(())
+    }
+}
