@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs PyTorch from the weights and inputs that `gate --export FOLDER` wrote, and compares results.
 
-Training workloads are compared by their first 20 losses, the mixer by samples of each result.
+Training workloads are compared by their first 20 losses, the others by samples of each result.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import json
 import sys
 from pathlib import Path
 
+import serving_workloads
 import torch
 import torch_workloads
 from safetensors.torch import load_file
@@ -20,6 +21,8 @@ def tolerance(name: str, kind: str) -> float:
     """As a fraction of the largest number in a series: rounding in f32, tf32 or bf16."""
     if kind == "cpu":
         return 1e-4
+    if name in serving_workloads.INFERENCE:
+        return 5e-2
     return {"head": 2e-3, "mixer": 2e-2}.get(name, 3e-3)
 
 
@@ -27,7 +30,8 @@ def observe(folder: Path, kind: str, ours: Series) -> Series:
     torch.backends.cuda.matmul.allow_tf32 = True
     with torch.device(kind):
         net, inputs = torch_workloads.network(folder.name, kind == "cuda")
-    net.load_state_dict(load_file(folder / "weights.safetensors"))
+    weights = load_file(folder / "weights.safetensors")
+    net.load_state_dict(net.adopt(weights) if hasattr(net, "adopt") else weights)
     stored = load_file(folder / "inputs.safetensors")
     for number, tensor in enumerate(inputs):
         given = stored[str(number)]
@@ -39,10 +43,15 @@ def observe(folder: Path, kind: str, ours: Series) -> Series:
         return {"loss": [step()[0].item() for _ in ours["loss"]]}
 
     def sample(tensor: torch.Tensor, count: int) -> list[float]:
-        return tensor.flatten()[[i * (tensor.numel() - 1) // (count - 1) for i in range(count)]].tolist()
+        places = [i * (tensor.numel() - 1) // max(count - 1, 1) for i in range(count)]
+        return tensor.flatten()[places].tolist()
 
-    results = zip(["out", "dx", "d_gate", "d_scale", "d_taps"], step(), strict=True)
-    return {label: sample(tensor, len(ours[label])) for label, tensor in results}
+    results = step()
+    if isinstance(net, serving_workloads.Decoder):
+        # Rounding can change which of two close logits wins, so a token is judged by its logit.
+        results = [results[1], results[1].amax(-1)]
+    labelled = zip(net.LABELS, results, strict=True)
+    return {label: sample(tensor, len(ours[label])) for label, tensor in labelled}
 
 
 def deviation(ours: list[float], theirs: list[float]) -> float:

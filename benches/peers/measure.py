@@ -39,6 +39,7 @@ def time_torch(name: str, peer: str) -> dict[str, float]:
 
     gpu = torch.cuda.is_available()
     if gpu:
+        torch.backends.cudnn.benchmark = True
         torch.set_float32_matmul_precision("high")
         torch.cuda.set_stream(torch.cuda.Stream())
     with torch.device("cuda" if gpu else "cpu"):

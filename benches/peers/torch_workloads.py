@@ -6,6 +6,7 @@ With `gpu`, the large ones compute in bf16; otherwise everything is f32 and batc
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import serving_workloads
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -89,6 +90,8 @@ class LanguageModel(nn.Module):
 
 
 class Mixer(nn.Module):
+    LABELS = ("out", "dx", "d_gate", "d_scale", "d_taps")
+
     def forward(self, x: Tensor, gate: Tensor, scale: Tensor, taps: Tensor) -> Tensor:
         normed = functional.pad(functional.rms_norm(x.float(), scale.shape, scale, 1e-5), (0, 0, 3, 0))
         mixed = sum(normed.narrow(1, i, x.shape[1]) * taps[i] for i in range(4))
@@ -103,6 +106,8 @@ def network(name: str, gpu: bool) -> tuple[nn.Module, list[Tensor]]:
         size, dtype = ((8, 2048, 2048), torch.bfloat16) if gpu else ((1, 1024, 1024), torch.float32)
         x, gate, upstream = (torch.randn(size, dtype=dtype) for _ in range(3))
         return Mixer(), [x, gate, torch.randn(size[2]), torch.randn(4, size[2]), upstream]
+    if name not in LANGUAGE_MODELS:
+        return serving_workloads.network(name, gpu)
     shape = LANGUAGE_MODELS[name]
     batch = (shape.batch if gpu else 2, shape.context)
     return LanguageModel(shape), [torch.randint(shape.vocab, batch) for _ in range(2)]
@@ -111,7 +116,7 @@ def network(name: str, gpu: bool) -> tuple[nn.Module, list[Tensor]]:
 def stepper(
     net: nn.Module, inputs: list[Tensor], forward: Callable[..., Tensor]
 ) -> Callable[[], list[Tensor]]:
-    """One step, which returns the loss, or the mixer's output and gradients.
+    """One step, which returns the loss, or whatever else the workload computes.
 
     `forward` is the network itself, or its compiled form.
     """
@@ -124,8 +129,11 @@ def stepper(
 
         return mix
 
-    gpu, is_large = inputs[0].is_cuda, isinstance(net, LanguageModel)
-    params = list(net.parameters())
+    params = [param for param in net.parameters() if param.requires_grad]
+    if not params:
+        return serving_workloads.stepper(net, inputs, forward)
+
+    gpu, is_large = inputs[0].is_cuda, not isinstance(net, Head)
     optimizer = torch.optim.AdamW(params, lr=3e-4, fused=True, capturable=gpu)
 
     def train() -> list[Tensor]:

@@ -27,27 +27,41 @@ impl Data {
     }
 
     pub fn f32(&mut self, shape: &[usize]) -> Outcome<Array<f32>> {
-        self.make(shape, Dtype::F32, normal, f32::to_le_bytes)
+        self.make(shape, Dtype::F32, |_, u| normal(u), f32::to_le_bytes)
     }
 
     pub fn bf16(&mut self, shape: &[usize]) -> Outcome<Array<bf16>> {
-        self.make(shape, Dtype::BF16, |u| bf16::from_f32(normal(u)), bf16::to_le_bytes)
+        self.make(shape, Dtype::BF16, |_, u| bf16::from_f32(normal(u)), bf16::to_le_bytes)
     }
 
     pub fn ids(&mut self, shape: &[usize], vocab: usize) -> Outcome<Array<i64>> {
         self.make(
             shape,
             Dtype::I64,
-            |[u, _]| (f64::from(u) * vocab as f64) as i64,
+            |_, [u, _]| (f64::from(u) * vocab as f64) as i64,
             i64::to_le_bytes,
         )
     }
 
+    pub fn position(&mut self, position: i64) -> Outcome<Array<i64>> {
+        self.make(&[], Dtype::I64, |_, _| position, i64::to_le_bytes)
+    }
+
+    /// For each row, true up to a length of between three quarters and all of it.
+    pub fn unpadded(&mut self, [rows, length]: [usize; 2]) -> Outcome<Array<bool>> {
+        let is_kept = |i: usize, _| {
+            let padding = uniform(-1, 0, (i / length) as i64) * (length / 4 + 1) as f32;
+            i % length + (padding as usize) < length
+        };
+        self.make(&[rows, length], Dtype::BOOL, is_kept, |kept| [u8::from(kept)])
+    }
+
+    /// `draw` is given an element's place and two uniform numbers.
     fn make<T: Element, const N: usize>(
         &mut self,
         shape: &[usize],
         dtype: Dtype,
-        draw: impl Fn([f32; 2]) -> T,
+        draw: impl Fn(usize, [f32; 2]) -> T,
         encode: impl Fn(T) -> [u8; N],
     ) -> Outcome<Array<T>>
     where
@@ -55,7 +69,7 @@ impl Data {
     {
         let (key, count) = (self.made.len() as i64, shape.iter().product::<usize>() as i64);
         let values: Vec<T> =
-            (0..count).map(|i| draw([uniform(key, 0, i), uniform(key, 1, i)])).collect();
+            (0..count).map(|i| draw(i as usize, [uniform(key, 0, i), uniform(key, 1, i)])).collect();
         let bytes = values.iter().flat_map(|&value| encode(value)).collect();
         self.made.push(Made { dtype, shape: shape.to_vec(), bytes });
         Ok(Array::new(&self.device, (&values[..], shape))?)

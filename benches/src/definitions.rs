@@ -57,7 +57,7 @@ pub mod definitions {
         descend(gpt.loss(ids, targets), optimizer)
     }
 
-    fn descend(loss: Tensor, optimizer: &AdamW) -> Tensor {
+    pub fn descend(loss: Tensor, optimizer: &AdamW) -> Tensor {
         optimizer.step(loss.backward().clip_norm(1.0), LEARNING_RATE);
         loss
     }

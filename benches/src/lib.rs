@@ -1,12 +1,14 @@
 //! The benchmark workloads, and what runs them.
 //!
-//! This crate holds only their definitions. They are compiled into models by `benches/workloads.rs`,
+//! This crate holds only their definitions. They are compiled into models by `benches/workloads`,
 //! which tests never build.
 
 mod data;
 mod definitions;
+mod served;
 mod workload;
 
 pub use data::Data;
 pub use definitions::definitions as model;
-pub use workload::{Outcome, Running, Series, Workload};
+pub use served::serving;
+pub use workload::{Outcome, Running, Series, Workload, sample};

@@ -38,57 +38,36 @@ pub trait Workload {
 pub struct Running<M, R> {
     model: M,
     step: Box<Step<M, R>>,
-    observe: Box<Observe<M, R>>,
+    describe: fn(R) -> tensorweld::Result<Series>,
+    checked_steps: usize,
 }
 
-type Step<M, R> = dyn Fn(&mut M) -> tensorweld::Result<R>;
-type Observe<M, R> = dyn Fn(&mut M, &Step<M, R>) -> tensorweld::Result<Series>;
+type Step<M, R> = dyn FnMut(&mut M) -> tensorweld::Result<R>;
 
-impl<M: 'static> Running<M, Array<f32>> {
+impl<M, R> Running<M, R> {
+    /// A workload that is checked by what `describe` says of its first results.
+    pub fn new(
+        model: M,
+        step: impl FnMut(&mut M) -> tensorweld::Result<R> + 'static,
+        describe: fn(R) -> tensorweld::Result<Series>,
+    ) -> Self {
+        Running { model, step: Box::new(step), describe, checked_steps: 1 }
+    }
+}
+
+impl<M> Running<M, Array<f32>> {
     /// A step that returns its loss.
-    pub fn training(
-        model: M,
-        step: impl Fn(&mut M) -> tensorweld::Result<Array<f32>> + 'static,
-    ) -> Self {
-        let observe = |model: &mut M, step: &Step<M, Array<f32>>| {
-            let losses = (0..CHECKED_STEPS).map(|_| step(model)?.item());
-            Ok(Series::from([("loss".to_owned(), losses.collect::<tensorweld::Result<_>>()?)]))
-        };
-        Running { model, step: Box::new(step), observe: Box::new(observe) }
+    pub fn training(model: M, step: impl FnMut(&mut M) -> tensorweld::Result<Array<f32>> + 'static) -> Self {
+        let describe = |loss: Array<f32>| Ok(Series::from([("loss".to_owned(), loss.to_vec()?)]));
+        Running { checked_steps: CHECKED_STEPS, ..Running::new(model, step, describe) }
     }
 }
 
-type Mixed<T> = (Array<T>, Array<T>, Array<T>, Array<f32>, Array<f32>);
-
-impl<M: 'static, T: Element + Into<f32>> Running<M, Mixed<T>> {
-    /// A step that returns the mixer's output and its four gradients.
-    pub fn mixing(
-        model: M,
-        step: impl Fn(&mut M) -> tensorweld::Result<Mixed<T>> + 'static,
-    ) -> Self {
-        let observe = |model: &mut M, step: &Step<M, Mixed<T>>| {
-            let (out, dx, d_gate, d_scale, d_taps) = step(model)?;
-            let all = [
-                sample(&out)?,
-                sample(&dx)?,
-                sample(&d_gate)?,
-                sample(&d_scale)?,
-                sample(&d_taps)?,
-            ];
-            Ok(["out", "dx", "d_gate", "d_scale", "d_taps"]
-                .map(str::to_owned)
-                .into_iter()
-                .zip(all)
-                .collect())
-        };
-        Running { model, step: Box::new(step), observe: Box::new(observe) }
-    }
-}
-
-/// Evenly spaced elements, from the first to the last.
-fn sample<T: Element + Into<f32>>(array: &Array<T>) -> tensorweld::Result<Vec<f32>> {
+/// A series of evenly spaced elements, from the first to the last.
+pub fn sample<T: Element + Into<f32>>(label: &str, array: &Array<T>) -> tensorweld::Result<(String, Vec<f32>)> {
     let values = array.to_vec()?;
-    Ok((0..SAMPLES).map(|i| values[i * (values.len() - 1) / (SAMPLES - 1)].into()).collect())
+    let samples = (0..SAMPLES).map(|i| values[i * (values.len() - 1) / (SAMPLES - 1)].into());
+    Ok((label.to_owned(), samples.collect()))
 }
 
 impl<M: DerefMut<Target = Instance<M>>, R> Workload for Running<M, R> {
@@ -102,7 +81,13 @@ impl<M: DerefMut<Target = Instance<M>>, R> Workload for Running<M, R> {
     }
 
     fn observe(&mut self) -> Outcome<Series> {
-        Ok((self.observe)(&mut self.model, &*self.step)?)
+        let mut all = Series::new();
+        for _ in 0..self.checked_steps {
+            for (label, values) in (self.describe)((self.step)(&mut self.model)?)? {
+                all.entry(label).or_default().extend(values);
+            }
+        }
+        Ok(all)
     }
 
     fn profile(&mut self) -> Outcome<Vec<LaunchProfile>> {

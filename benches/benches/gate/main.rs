@@ -4,7 +4,8 @@
 mod baseline;
 mod expected;
 mod profile;
-#[path = "../workloads.rs"]
+mod service;
+#[path = "../workloads/mod.rs"]
 mod workloads;
 
 use std::fs;
@@ -42,6 +43,16 @@ struct Options {
     /// Writes weights, inputs and results for peers/follow.py, and times nothing.
     #[arg(long, value_name = "FOLDER")]
     export: Option<PathBuf>,
+    /// Times a new process from its start to the first result of each workload, and no steps.
+    #[arg(long)]
+    startup: bool,
+    /// Reports memory before and after 1,000 different prompt lengths, and runs no workload.
+    #[cfg(feature = "extras")]
+    #[arg(long)]
+    prompt_lengths: bool,
+    /// What `--startup` starts.
+    #[arg(long, hide = true)]
+    first_result: bool,
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -56,9 +67,19 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Outcome<Vec<String>> {
+    #[cfg(feature = "extras")]
+    if options.prompt_lengths {
+        return service::prompt_lengths(&options.device).map(|()| Vec::new());
+    }
     let chosen = choose(options)?;
-    if let Some(folder) = &options.export {
-        chosen.into_iter().try_for_each(|(name, start)| export(options, name, start, folder))?;
+    if options.export.is_some() || options.startup || options.first_result {
+        for (name, start) in chosen {
+            match &options.export {
+                Some(folder) => export(options, name, start, folder)?,
+                None if options.startup => service::startup(&options.device, name)?,
+                None => service::first_result(&options.device, start)?,
+            }
+        }
         return Ok(Vec::new());
     }
     let mut baseline = Baseline::read(&options.device, options.baseline.as_deref())?;

@@ -96,14 +96,12 @@ pub fn tanh<const FMA: bool>(x: f32) -> f32 {
 
 #[inline(always)]
 pub fn erf<const FMA: bool>(x: f32) -> f32 {
-    let (size, square) = (x.abs(), x * x);
-    let series = horner!(square; 1.0 / 9360.0, -1.0 / 1320.0, 1.0 / 216.0, -1.0 / 42.0, 0.1, -1.0 / 3.0, 1.0);
-    // Formula 7.1.26 of Abramowitz and Stegun, whose error is absolute and so needs a large result.
-    let far = if size > 4.0 { 4.0 } else { size };
-    let t = 1.0 / mul_add::<FMA>(0.327_591_1, far, 1.0);
-    let tail = t * horner!(t; 1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6);
-    let near = size * series * std::f32::consts::FRAC_2_SQRT_PI;
-    (if size < 0.7 { near } else { 1.0 - tail * exp::<FMA>(-far * far) }).copysign(x)
+    // A minimax fit up to 3.92, beyond which the result rounds to one.
+    let square = x * x;
+    let above = horner!(square; 2.050_085_9e-6, 2.848_834_8e-4, 3.765_641_7e-3, 0.052_748_8, 0.190_407_02, std::f32::consts::FRAC_2_SQRT_PI);
+    let below = horner!(square; 3.809_174e-5, 1.162_541_9e-3, 0.014_969_266, 0.114_109_345, 0.502_076_57, 1.0);
+    let size = x.abs() * (above / below);
+    (if (square > 3.92 * 3.92) | (size > 1.0) { 1.0 } else { size }).copysign(x)
 }
 
 /// NaN if either is.

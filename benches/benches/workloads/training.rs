@@ -1,59 +1,4 @@
-//! Each workload as a compiled model. On the CPU everything is f32 and batches are small.
-
-use tensorweld::Device;
-use tensorweld_benches::{Data, Outcome, Workload};
-
-/// Makes the model and its inputs. With the flag, a GPU uses the portable tier.
-pub type Start = fn(&Device, bool, &mut Data) -> Outcome<Box<dyn Workload>>;
-
-/// What can run on this kind of device, of what was built.
-pub fn available(device: &Device) -> Vec<(&'static str, Start)> {
-    let all: &[(bool, &str, Start)] = &[
-        #[cfg(feature = "cpu")]
-        (true, "head", head::start),
-        #[cfg(feature = "cpu")]
-        (true, "gpt-mini", gpt_mini_cpu::start),
-        #[cfg(feature = "cpu")]
-        (true, "mixer", mixer_cpu::start),
-        #[cfg(feature = "gpu")]
-        (false, "head", head::start),
-        #[cfg(feature = "gpu")]
-        (false, "gpt-mini", gpt_mini::start),
-        #[cfg(feature = "gpu")]
-        (false, "gpt2", gpt2::start),
-        #[cfg(feature = "gpu")]
-        (false, "mixer", mixer::start),
-        #[cfg(feature = "untuned")]
-        (false, "gpt-deep", gpt_deep::start),
-        #[cfg(feature = "untuned")]
-        (false, "gpt-odd", gpt_odd::start),
-        #[cfg(feature = "untuned")]
-        (false, "gpt-gated", gpt_gated::start),
-    ];
-    let suitable = all.iter().filter(|(on_cpu, ..)| *on_cpu == (*device == Device::cpu()));
-    suitable.map(|&(_, name, start)| (name, start)).collect()
-}
-
-/// A module with a model and its [`Start`], whose body makes a `Running` of `$model`.
-macro_rules! workload {
-    ($name:ident if $built:meta, $precision:ident { $($items:tt)* } |$model:ident, $data:ident| $body:block) => {
-        #[cfg($built)]
-        mod $name {
-            use tensorweld_benches::{Data, Outcome, Running, Workload};
-
-            #[tensorweld::model(precision = $precision)]
-            mod compiled {
-                use tensorweld::prelude::*;
-                $($items)*
-            }
-
-            pub fn start(device: &tensorweld::Device, portable: bool, $data: &mut Data) -> Outcome<Box<dyn Workload>> {
-                let $model = compiled::Model::builder().portable_tier(portable).build(device)?;
-                Ok(Box::new($body))
-            }
-        }
-    };
-}
+//! The training workloads.
 
 workload!(head if any(feature = "cpu", feature = "gpu"), tf32 {
     use tensorweld::optim::AdamW;
@@ -126,7 +71,12 @@ macro_rules! mixer {
             let (x, gate) = (data.$dtype(&shape)?, data.$dtype(&shape)?);
             let (scale, taps) = (data.f32(&[$width])?, data.f32(&[4, $width])?);
             let upstream = data.$dtype(&shape)?;
-            Running::mixing(model, move |model| model.step(&x, &gate, &scale, &taps, &upstream))
+            let step = move |model: &mut compiled::Model| model.step(&x, &gate, &scale, &taps, &upstream);
+            Running::new(model, step, |(out, dx, d_gate, d_scale, d_taps)| {
+                let large = [sample("out", &out)?, sample("dx", &dx)?, sample("d_gate", &d_gate)?];
+                let small = [sample("d_scale", &d_scale)?, sample("d_taps", &d_taps)?];
+                Ok(large.into_iter().chain(small).collect())
+            })
         });
     };
 }
