@@ -68,8 +68,9 @@ impl Data {
         for<'a> (&'a [T], &'a [usize]): Input<T>,
     {
         let (key, count) = (self.made.len() as i64, shape.iter().product::<usize>() as i64);
-        let values: Vec<T> =
-            (0..count).map(|i| draw(i as usize, [uniform(key, 0, i), uniform(key, 1, i)])).collect();
+        let values: Vec<T> = (0..count)
+            .map(|i| draw(i as usize, [uniform(key, 0, i), uniform(key, 1, i)]))
+            .collect();
         let bytes = values.iter().flat_map(|&value| encode(value)).collect();
         self.made.push(Made { dtype, shape: shape.to_vec(), bytes });
         Ok(Array::new(&self.device, (&values[..], shape))?)

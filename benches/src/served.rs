@@ -7,16 +7,42 @@ pub mod serving {
     use tensorweld::prelude::*;
 
     pub const SMOL_135M: llama::Config = llama::Config {
-        vocab: 49152, layers: 30, width: 576, heads: 9, kv_heads: 3, head_width: 64, hidden: 1536,
-        eps: 1e-5, rope_base: 1e5, rope_scaling: None, tied: true,
+        vocab: 49152,
+        layers: 30,
+        width: 576,
+        heads: 9,
+        kv_heads: 3,
+        head_width: 64,
+        hidden: 1536,
+        eps: 1e-5,
+        rope_base: 1e5,
+        rope_scaling: None,
+        tied: true,
     };
     pub const LLAMA_1B: llama::Config = llama::Config {
-        vocab: 128256, layers: 16, width: 2048, heads: 32, kv_heads: 8, hidden: 8192, ..SMOL_135M
+        vocab: 128256,
+        layers: 16,
+        width: 2048,
+        heads: 32,
+        kv_heads: 8,
+        hidden: 8192,
+        ..SMOL_135M
     };
     pub const MINILM: bert::Config = bert::Config {
-        vocab: 30522, context: 128, segments: 2, layers: 6, heads: 12, width: 384, hidden: 1536,
-        eps: 1e-5, dropout: 0.0,
+        vocab: 30522,
+        context: 128,
+        segments: 2,
+        layers: 6,
+        heads: 12,
+        width: 384,
+        hidden: 1536,
+        eps: 1e-5,
+        dropout: 0.0,
     };
+
+    // How many ids a decoder is given at once.
+    pub const ONE: usize = 1;
+    pub const PROMPT: Dim = Dim::up_to(1024);
 
     pub fn stored_as<Net: State>(dtype: DType, net: Net) -> Net {
         net.to_dtype(dtype);
@@ -42,7 +68,12 @@ pub mod serving {
 
     impl Decoder {
         pub fn new(config: llama::Config, dtype: DType, batch: usize, capacity: usize) -> Self {
-            let noise = || Buffer::new(Tensor::randn((batch, config.kv_heads, capacity, config.head_width)).to_dtype(dtype));
+            let noise = || {
+                Buffer::new(
+                    Tensor::randn((batch, config.kv_heads, capacity, config.head_width))
+                        .to_dtype(dtype),
+                )
+            };
             let net = stored_as(dtype, llama::Llama::new(config));
             let mut cache = net.cache(batch, capacity);
             for layer in &mut cache {

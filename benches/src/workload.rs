@@ -57,14 +57,20 @@ impl<M, R> Running<M, R> {
 
 impl<M> Running<M, Array<f32>> {
     /// A step that returns its loss.
-    pub fn training(model: M, step: impl FnMut(&mut M) -> tensorweld::Result<Array<f32>> + 'static) -> Self {
+    pub fn training(
+        model: M,
+        step: impl FnMut(&mut M) -> tensorweld::Result<Array<f32>> + 'static,
+    ) -> Self {
         let describe = |loss: Array<f32>| Ok(Series::from([("loss".to_owned(), loss.to_vec()?)]));
         Running { checked_steps: CHECKED_STEPS, ..Running::new(model, step, describe) }
     }
 }
 
 /// A series of evenly spaced elements, from the first to the last.
-pub fn sample<T: Element + Into<f32>>(label: &str, array: &Array<T>) -> tensorweld::Result<(String, Vec<f32>)> {
+pub fn sample<T: Element + Into<f32>>(
+    label: &str,
+    array: &Array<T>,
+) -> tensorweld::Result<(String, Vec<f32>)> {
     let values = array.to_vec()?;
     let samples = (0..SAMPLES).map(|i| values[i * (values.len() - 1) / (SAMPLES - 1)].into());
     Ok((label.to_owned(), samples.collect()))

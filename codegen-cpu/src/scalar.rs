@@ -112,7 +112,7 @@ pub fn value(schema: &Schema, kernel: &Kernel, id: ValueId) -> String {
         Scalar::Random(key, stream, counter) => format!("uniform(v{key}, v{stream}, v{counter})"),
         Scalar::Accumulator => "*accumulator.offset(i as isize)".to_owned(),
         Scalar::RowReduce(..) => format!("total{id}.get(i)"),
-Scalar::Shifted(..) => unreachable!("this target has no window of rows"),
+        Scalar::Shifted(..) => unreachable!("this target has no window of rows"),
     }
 }
 

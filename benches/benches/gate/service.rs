@@ -28,7 +28,10 @@ pub fn startup(device: &Device, name: &str) -> Outcome<()> {
         if answered { Ok(seconds) } else { Err(format!("{name} gave no result").into()) }
     };
     let seconds = median((0..STARTS).map(once).collect::<Outcome<_>>()?);
-    println!("{}", json!({ "workload": name, "device": hardware(device), "first_result_s": seconds }));
+    println!(
+        "{}",
+        json!({ "workload": name, "device": hardware(device), "first_result_s": seconds })
+    );
     Ok(())
 }
 
@@ -55,7 +58,10 @@ pub fn prompt_lengths(device: &Device) -> Outcome<()> {
         let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
         let host = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).map(str::trim);
         let peak_mib = model.peak_bytes() >> 20;
-        println!("{}", json!({ "round": round, "prompts": count, "ms_each": ms_each, "peak_mib": peak_mib, "host": host }));
+        println!(
+            "{}",
+            json!({ "round": round, "prompts": count, "ms_each": ms_each, "peak_mib": peak_mib, "host": host })
+        );
     }
     Ok(())
 }

@@ -31,7 +31,8 @@ pub fn available(device: &Device) -> Vec<(&'static str, Start)> {
         "extras": "prefill" => serving::prefill, "decode-batch" => serving::decode_batch,
             "decode-far" => serving::decode_far;
     };
-    let suitable = all.iter().filter(|(set, ..)| set.starts_with("cpu") == (*device == Device::cpu()));
+    let suitable =
+        all.iter().filter(|(set, ..)| set.starts_with("cpu") == (*device == Device::cpu()));
     suitable.map(|&(_, name, start)| (name, start)).collect()
 }
 

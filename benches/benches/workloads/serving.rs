@@ -40,10 +40,7 @@ macro_rules! decode {
         [$batch:tt, $length:tt as $declared:ident] at $start:tt of $capacity:tt
     ) => {
         workload!($name if $built, f32 {
-            use tensorweld_benches::serving::{$config, Decoder};
-
-            pub const ONE: usize = 1;
-            pub const PROMPT: Dim = Dim::up_to($capacity);
+            use tensorweld_benches::serving::{$config, $declared, Decoder};
 
             #[init]
             fn init() -> Decoder {
