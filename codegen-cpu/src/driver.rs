@@ -88,7 +88,7 @@ impl Describer<'_> {
         }
     }
 
-    fn attention(&self, Attention { shape: s, q, k, v, out, lse }: &Attention) -> String {
+    fn attention(&self, Attention { shape: s, q, k, v, out, lse, .. }: &Attention) -> String {
         let sizes = self.fields(&[
             ("batch", s.batch),
             ("heads", s.heads.into()),

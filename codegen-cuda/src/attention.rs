@@ -1,12 +1,14 @@
-//! Specialises `attention.cuh`.
+//! Specialises `attention.cuh` and `attention_step.cuh`.
 
 use tensorweld_ir::Expr;
-use tensorweld_ir::kernel::{Attention, AttentionGradients, Kernel, Strided};
+use tensorweld_ir::kernel::{
+    Attention, AttentionGradients, AttentionShape, Kernel, Limit, Strided,
+};
 
 use crate::Tier;
 use crate::piece::{Family, Geometry, Piece, Writer};
 use crate::scalar::{literal, stored_type};
-use crate::target::Gpu;
+use crate::target::{Gpu, PROCESSORS};
 
 /// One of the functions of `attention.cuh`, and how it is cut.
 struct Pass {
@@ -25,6 +27,9 @@ pub fn pieces(
     gradients: Option<&AttentionGradients>,
     gpu: Gpu,
 ) -> Vec<Piece> {
+    if is_step(&attention.shape) {
+        return vec![step(kernel, attention, gpu)];
+    }
     let is_narrow = attention.shape.width <= 64;
     let pass = |function, own_tiles, defaults: [i64; 4]| {
         let mut defaults = defaults.into_iter();
@@ -55,24 +60,28 @@ pub fn pieces(
     passes.iter().map(|pass| piece(kernel, attention, gradients, pass, gpu)).collect()
 }
 
-fn piece(
-    kernel: &Kernel,
+/// Whether there are so few queries that each gets blocks of its own.
+pub fn is_step(shape: &AttentionShape) -> bool {
+    let row_bytes = shape.width * shape.dtype.size() as i64;
+    let is_few = shape.queries.typical() <= 4 && !shape.is_gradient && shape.limit != Limit::Mask;
+    is_few && row_bytes % 16 == 0 && row_bytes <= 512
+}
+
+/// The members that say where the tensors are.
+fn operands<'k>(
+    kernel: &'k Kernel,
     attention: &Attention,
     gradients: Option<&AttentionGradients>,
-    pass: &Pass,
-    gpu: Gpu,
-) -> Piece {
+) -> Writer<'k> {
     let shape = attention.shape;
     let mut out = Writer::new(kernel);
     out.line(format!("using Element = {};", stored_type(shape.dtype)));
     out.line(format!("static constexpr float SCALE = {};", literal(shape.scale)));
     out.constants(&[("HEADS", shape.heads), ("KV_HEADS", shape.kv_heads), ("WIDTH", shape.width)]);
-    out.constants(&[("OWN", pass.own), ("STREAMED", pass.streamed), ("STAGES", pass.stages)]);
-    // The heads in flight together should fit in L2.
-    let head_bytes = 4 * shape.width * (shape.queries + shape.keys).typical().max(1);
-    let band = (gpu.tuning.constant("attention_band_bytes", 16 << 20) / head_bytes).clamp(1, 1024);
-    let holds = i64::from(shape.width <= 64 || gpu.tier == Tier::Sm90a);
-    out.constants(&[("CAUSAL", shape.causal.into()), ("BAND", band), ("HOLDS_OPERANDS", holds)]);
+    out.constants(&[
+        ("CAUSAL", shape.causal.into()),
+        ("MASKED", (shape.limit == Limit::Mask).into()),
+    ]);
     for (name, size) in [("batch", shape.batch), ("queries", shape.queries), ("keys", shape.keys)] {
         out.function(format!("Index {name}()"), out.size(size));
     }
@@ -101,6 +110,77 @@ fn piece(
         let first = format!("b{buffer} + (batch * HEADS + head) * queries()");
         out.function(format!("auto {name}(Index batch, Index head)"), first);
     }
+    let element = |limit: &Strided| {
+        format!(
+            "b{}[{} + key * {}]",
+            limit.buffer,
+            out.size(limit.offset),
+            out.size(limit.strides[0])
+        )
+    };
+    let (keeps, start) = match (shape.limit, attention.limit.as_ref()) {
+        (Limit::Mask, Some(mask)) => (element(mask), "0".into()),
+        (Limit::Start, Some(start)) => {
+            let start = format!("b{}[{}]", start.buffer, out.size(start.offset));
+            ("true".into(), format!("greatest<i64>(least<i64>({start}, keys()), -queries())"))
+        }
+        _ => ("true".into(), "0".into()),
+    };
+    out.function("bool keeps(Index batch, Index key)", keeps);
+    out.function("Index start()", start);
+    out
+}
+
+fn family(gpu: Gpu) -> Family {
+    if gpu.tier == Tier::Sm90a { Family::HopperAttention } else { Family::Attention }
+}
+
+fn step(kernel: &Kernel, attention: &Attention, gpu: Gpu) -> Piece {
+    let shape = attention.shape;
+    let mut out = operands(kernel, attention, None);
+    let team = (shape.width as u64 * shape.dtype.size() as u64 / 16).next_power_of_two() as i64;
+    let (threads, problems) =
+        (gpu.tuning.constant("step_threads", 256), shape.batch * shape.heads * shape.queries);
+    let (items, keys) = (gpu.tuning.constant("step_items", 4), shape.keys.typical());
+    let wanted =
+        (PROCESSORS / problems.typical().max(1)).min(keys * team / (threads * items)).clamp(1, 8);
+    let splits = if gpu.tier == Tier::Sm90a {
+        gpu.tuning.constant("step_splits", 1 << wanted.ilog2())
+    } else {
+        1
+    };
+    out.constants(&[("THREADS", threads), ("TEAM", team), ("ITEMS", items), ("SPLITS", splits)]);
+    out.line("template <class Begin>");
+    out.function("void run(int block, Begin begin)", "attention_step(*this, block, begin)");
+    let geometry = Geometry {
+        blocks: problems * splits,
+        threads,
+        shared_bytes: splits * threads / 32 * (shape.width + 4) * 4,
+        cluster: splits,
+        resident: 1,
+        is_sociable: false,
+        starts_early: true,
+    };
+    let mut piece = out.finish(family(gpu), geometry);
+    piece.name = "attention_step".into();
+    piece
+}
+
+fn piece(
+    kernel: &Kernel,
+    attention: &Attention,
+    gradients: Option<&AttentionGradients>,
+    pass: &Pass,
+    gpu: Gpu,
+) -> Piece {
+    let shape = attention.shape;
+    let mut out = operands(kernel, attention, gradients);
+    out.constants(&[("OWN", pass.own), ("STREAMED", pass.streamed), ("STAGES", pass.stages)]);
+    // The heads in flight together should fit in L2.
+    let band = ((16 << 20) / (4 * shape.width * (shape.queries + shape.keys).typical().max(1)))
+        .clamp(1, 1024);
+    let holds = shape.width <= 64 || gpu.tier == Tier::Sm90a;
+    out.constants(&[("BAND", band), ("HOLDS_OPERANDS", holds.into())]);
     out.function(
         "void run(int block)",
         format!("Attention<Self>::{}(*this, block)", pass.function),
@@ -121,8 +201,7 @@ fn piece(
         ..Geometry::light(shape.batch * heads * length.div_ceil(pass.own))
     };
     let is_hopper = gpu.tier == Tier::Sm90a;
-    let mut piece =
-        out.finish(if is_hopper { Family::HopperAttention } else { Family::Attention }, geometry);
+    let mut piece = out.finish(family(gpu), geometry);
     piece.name = format!("attention_{}", pass.function);
     if is_hopper {
         piece.products =

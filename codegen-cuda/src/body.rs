@@ -19,8 +19,17 @@ use crate::window::{self, Window, suffix};
 pub struct Scope {
     known: Vec<bool>,
     /// The vector loads that have a variable, and those that have been issued.
-    declared: BTreeSet<ValueId>,
+    pub declared: BTreeSet<ValueId>,
     fetched: BTreeSet<ValueId>,
+}
+
+impl Scope {
+    /// Has an inner scope compute the value afresh.
+    pub fn forget(&mut self, id: ValueId) {
+        self.known[id as usize] = false;
+        self.declared.remove(&id);
+        self.fetched.remove(&id);
+    }
 }
 
 pub struct Body<'k> {
@@ -356,7 +365,7 @@ impl<'k> Body<'k> {
     pub fn point_roots(&self) -> Vec<ValueId> {
         let at_points =
             self.kernel.stores.iter().filter(|store| !matches!(store, Store::Row { .. }));
-        at_points.map(Store::value).collect()
+        at_points.flat_map(Store::operands).collect()
     }
 
     /// Whether the row of the statement being written is this thread's to store.
@@ -451,6 +460,19 @@ impl<'k> Body<'k> {
                 ),
                 _ => format!("if ({wanted}) ptx::prefetch_to_l2({place});"),
             });
+        }
+    }
+
+    /// Writes the stores that happen once for a row, for the thread that `is_chosen`.
+    pub fn store_rows(&mut self, is_chosen: &str) {
+        for store in self.kernel.stores.clone() {
+            let Store::Row { buffer, offset, value } = store else { continue };
+            self.now = self.window.lag(value);
+            let (allowed, place, value) =
+                (self.may_write(buffer), self.index(offset), self.name(value));
+            self.out.line(format!(
+                "if ({allowed} && {is_chosen}) store(b{buffer} + {place}, {value});"
+            ));
         }
     }
 

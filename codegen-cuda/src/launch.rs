@@ -18,6 +18,9 @@ const MOST_ARGUMENT_BYTES: usize = 30_000;
 /// Units compile side by side, and each pays for parsing its skeletons.
 const PIECES_PER_UNIT: usize = 6;
 
+/// After a launch that moves this much, the next goes through its rows the other way.
+const REVERSING_BYTES: i64 = 8 << 20;
+
 /// A kernel, and which of its pieces.
 type PieceId = (usize, usize);
 
@@ -25,7 +28,18 @@ type PieceId = (usize, usize);
 struct Function {
     /// Each piece, and how many times it is called.
     parts: Vec<(PieceId, usize)>,
-    is_first: bool,
+    /// It runs beside the launch before it, and waits for that only at its end.
+    overlaps: bool,
+    /// It lets the next launch start without waiting first, which one that overlaps cannot allow.
+    releases_at_once: bool,
+}
+
+/// The calls that share a launch, and which of their pieces it runs.
+struct Bundle<'w> {
+    calls: Vec<&'w Call>,
+    step: usize,
+    is_dependent: bool,
+    overlaps: bool,
 }
 
 #[derive(Default)]
@@ -36,33 +50,15 @@ struct Unit {
 
 pub struct Linker<'a> {
     pieces: &'a [Vec<Piece>],
-    is_dependent: bool,
-    overlaps: bool,
-    early: i64,
-    /// After a launch that moves this much, the next goes the other way, so that it starts on
-    /// what is still in L2.
-    reversing_bytes: i64,
-    is_reversed: bool,
+    gpu: Gpu<'a>,
     units: Vec<(Family, Unit)>,
     /// Each function's unit and name.
     functions: HashMap<Function, (usize, String)>,
 }
 
 impl<'a> Linker<'a> {
-    pub fn new(pieces: &'a [Vec<Piece>], gpu: Gpu) -> Linker<'a> {
-        let is_dependent = gpu.tier == Tier::Sm90a && gpu.tuning.constant("dependent", 1) == 1;
-        let reversing_bytes = gpu.tuning.constant("reversing_megabytes", 8) << 20;
-        let overlaps = is_dependent && gpu.tuning.constant("overlaps", 1) == 1;
-        Linker {
-            pieces,
-            is_dependent,
-            overlaps,
-            early: gpu.tuning.constant("early", 0),
-            reversing_bytes,
-            is_reversed: false,
-            units: Vec::new(),
-            functions: HashMap::new(),
-        }
+    pub fn new(pieces: &'a [Vec<Piece>], gpu: Gpu<'a>) -> Linker<'a> {
+        Linker { pieces, gpu, units: Vec::new(), functions: HashMap::new() }
     }
 
     fn piece(&self, (kernel, step): PieceId) -> &'a Piece {
@@ -70,17 +66,42 @@ impl<'a> Linker<'a> {
     }
 
     pub fn launches(&mut self, waves: &[Wave]) -> Vec<Launch> {
-        let mut launches = Vec::new();
-        self.is_reversed = false;
+        let mut bundles = Vec::new();
         for wave in waves {
             let steps = wave.iter().map(|call| self.pieces[call.kernel].len()).max().unwrap_or(0);
             for step in 0..steps {
-                for (number, bundle) in self.bundles(wave, step).into_iter().enumerate() {
-                    launches.push(self.launch(&bundle, step, number == 0));
+                for (number, calls) in self.bundles(wave, step).into_iter().enumerate() {
+                    let is_dependent =
+                        !bundles.is_empty() && self.starts_early(&calls, step, number > 0);
+                    let overlaps =
+                        is_dependent && number > 0 && self.gpu.tuning.constant("overlaps", 1) == 1;
+                    bundles.push(Bundle { calls, step, is_dependent, overlaps });
                 }
             }
         }
+        let (mut launches, mut is_reversed) = (Vec::new(), false);
+        for (number, bundle) in bundles.iter().enumerate() {
+            let is_overlapped = bundles.get(number + 1).is_some_and(|next| next.overlaps);
+            let at_once = !is_overlapped && self.gpu.tuning.constant("releases_at_once", 1) == 1;
+            launches.push(self.launch(bundle, at_once, is_reversed));
+            // The next launch then starts on what is still in L2.
+            is_reversed ^= bytes(&bundle.calls) >= REVERSING_BYTES;
+        }
         launches
+    }
+
+    fn starts_early(&self, calls: &[&Call], step: usize, is_later: bool) -> bool {
+        let piece = self.piece((calls[0].kernel, step));
+        let bit = match piece.family {
+            Family::Light if piece.geometry.starts_early => 16,
+            Family::Light => 1,
+            Family::HopperMatmul if is_later => 8,
+            Family::HopperMatmul => 2,
+            _ => 4,
+        };
+        let is_small = bytes(calls) < self.gpu.tuning.constant("early_megabytes", 24) << 20;
+        self.gpu.tier == Tier::Sm90a
+            && (is_small || self.gpu.tuning.constant("early", 16) & bit != 0)
     }
 
     /// The calls that share each launch. Those with few blocks go first, lest they make a tail.
@@ -116,20 +137,11 @@ impl<'a> Linker<'a> {
         bundles
     }
 
-    fn launch(&mut self, calls: &[&Call], step: usize, is_first: bool) -> Launch {
+    fn launch(&mut self, bundle: &Bundle, releases_at_once: bool, is_reversed: bool) -> Launch {
+        let &Bundle { ref calls, step, is_dependent, overlaps } = bundle;
         let runs = calls.chunk_by(|a, b| a.kernel == b.kernel);
         let parts = runs.map(|run| ((run[0].kernel, step), run.len())).collect();
-        let is_large =
-            calls.iter().map(|call| call.cost.bytes.typical()).sum::<i64>() >= self.reversing_bytes;
-        let bit = match self.piece((calls[0].kernel, step)).family {
-            Family::Light => 1,
-            Family::HopperMatmul if is_first => 2,
-            Family::HopperMatmul => 8,
-            _ => 4,
-        };
-        let dependent = self.is_dependent && (!is_large || self.early & bit != 0);
-        let (unit, function) =
-            self.function(Function { parts, is_first: is_first || !self.overlaps || !dependent });
+        let (unit, function) = self.function(Function { parts, overlaps, releases_at_once });
         let geometry = self.piece((calls[0].kernel, step)).geometry;
         let mut launch = Launch {
             unit,
@@ -138,7 +150,7 @@ impl<'a> Linker<'a> {
             threads: geometry.threads as u32,
             shared_bytes: 0,
             cluster: geometry.cluster as u32,
-            dependent,
+            dependent: is_dependent,
             arguments: Vec::new(),
             cost: Cost { bytes: Expr::ZERO, flops: Expr::ZERO, sites: Vec::new() },
         };
@@ -147,12 +159,12 @@ impl<'a> Linker<'a> {
                 (self.piece((call.kernel, step)), self.pieces[call.kernel].len() as i64);
             launch.blocks = launch.blocks + piece.geometry.blocks;
             launch.shared_bytes = launch.shared_bytes.max(piece.geometry.shared_bytes as u32);
-            launch.arguments.extend(piece.arguments(call, self.is_reversed));
+            launch.arguments.extend(piece.arguments(call, is_reversed));
             launch.cost.bytes = launch.cost.bytes + call.cost.bytes / steps;
             launch.cost.flops = launch.cost.flops + call.cost.flops / steps;
             launch.cost.sites.extend(&call.cost.sites);
         }
-        self.is_reversed ^= launch.cost.bytes.typical() >= self.reversing_bytes;
+
         launch.cost.sites.sort_unstable();
         launch.cost.sites.dedup();
         launch
@@ -185,21 +197,25 @@ impl<'a> Linker<'a> {
         let threads = pieces().map(|piece| piece.geometry.threads).max().unwrap_or(0);
         let resident = pieces().map(|piece| piece.geometry.resident).min().unwrap_or(1);
         let (mut fields, mut lines) = (String::new(), Vec::new());
-        if pieces().any(|piece| piece.family == Family::HopperMatmul) {
-            lines.push("args.part0[0].prepare();".into());
+        let is_hopper = self.gpu.tier == Tier::Sm90a;
+        let mut begin = String::new();
+        if is_hopper && !function.overlaps {
+            begin += " ptx::await_predecessor();";
         }
-        if self.is_dependent {
-            lines.extend(function.is_first.then(|| "ptx::await_predecessor();".into()));
+        if is_hopper && (function.releases_at_once || function.overlaps) {
             lines.push("ptx::release_successor();".into());
+        } else if is_hopper {
+            begin += " ptx::release_successor();";
         }
+        lines.push(format!("const auto begin = [] {{{begin} }};"));
         lines.push("int block = blockIdx.x;".into());
         let calls = function.parts.iter().enumerate().map(|(number, &(id, _))| {
             fields +=
                 &format!(" {} part{number}[{}];", self.type_name(id), function.parts[number].1);
-            format!("run_part(args.part{number}, block)")
+            format!("run_part(args.part{number}, block, begin)")
         });
         lines.push(format!("{};", calls.collect::<Vec<_>>().join(" || ")));
-        if !function.is_first {
+        if function.overlaps {
             lines.push("if (blockIdx.x == gridDim.x - 1) ptx::await_predecessor();".into());
         }
         format!(
@@ -238,6 +254,10 @@ impl<'a> Linker<'a> {
     }
 }
 
+fn bytes(calls: &[&Call]) -> i64 {
+    calls.iter().map(|call| call.cost.bytes.typical()).sum()
+}
+
 fn skeletons(family: Family) -> Vec<&'static str> {
     macro_rules! files {
         ($($name:literal),*) => {
@@ -253,7 +273,9 @@ fn skeletons(family: Family) -> Vec<&'static str> {
         Family::Light => files!("row"),
         Family::Matmul => files!("tile", "matmul", "scatter"),
         Family::HopperMatmul => files!("tile", "hopper", "matmul_hopper"),
-        Family::Attention => files!("tile", "attention_tile", "attention"),
-        Family::HopperAttention => files!("tile", "hopper", "attention_tile", "attention"),
+        Family::Attention => files!("tile", "attention_tile", "attention", "attention_step"),
+        Family::HopperAttention => {
+            files!("tile", "hopper", "attention_tile", "attention", "attention_step")
+        }
     }
 }

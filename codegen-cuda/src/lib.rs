@@ -11,6 +11,7 @@ mod hopper;
 mod launch;
 mod map;
 mod matmul;
+mod matvec;
 mod piece;
 mod row;
 mod scalar;
@@ -72,6 +73,9 @@ pub fn compile_tuned(module: &Module, tier: Tier, tuning: &Tuning) -> Compiled {
 fn pieces(kernel: &Kernel, gpu: Gpu) -> Vec<Piece> {
     match &kernel.skeleton {
         Skeleton::Map => vec![map::piece(kernel)],
+        Skeleton::Row { across: false } if let Some(piece) = matvec::piece(kernel, gpu) => {
+            vec![piece]
+        }
         Skeleton::Row { across } => vec![row::piece(kernel, *across, gpu)],
         Skeleton::Matmul(product) => vec![matmul::piece(kernel, product, gpu)],
         Skeleton::Scatter(scatter) => vec![scatter::piece(kernel, scatter)],

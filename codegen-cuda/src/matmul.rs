@@ -189,8 +189,8 @@ fn hopper(mut out: Writer, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> Piece
         ("REGISTERS", tile.registers()),
         ("SPARE_REGISTERS", gpu.tuning.constant("spare_registers", spare)),
     ]);
-    out.function("void prepare()", "HopperMatmul<Self>::prepare(*this)");
-    out.function("void run(int)", "HopperMatmul<Self>::run(*this)");
+    out.line("template <class Begin>");
+    out.function("void run(int, Begin begin)", "HopperMatmul<Self>::run(*this, begin)");
     let cluster = tile.cluster_m * tile.cluster_n;
     let down = product.m.div_ceil(tile.m * tile.cluster_m);
     let clusters =
@@ -202,6 +202,7 @@ fn hopper(mut out: Writer, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> Piece
         cluster,
         resident: 1,
         is_sociable: false,
+        starts_early: true,
     };
     let mut piece = out.finish(Family::HopperMatmul, geometry);
     piece.products.push((product.dtype, tile.n, false));

@@ -35,6 +35,8 @@ pub struct Geometry {
     pub resident: i64,
     /// It may share a launch with other pieces.
     pub is_sociable: bool,
+    /// Its `run` takes a function `begin`, and before calling that touches only steady state.
+    pub starts_early: bool,
 }
 
 impl Geometry {
@@ -46,6 +48,7 @@ impl Geometry {
             cluster: 1,
             resident: 2,
             is_sociable: true,
+            starts_early: false,
         }
     }
 }
@@ -182,6 +185,7 @@ impl<'k> Writer<'k> {
     }
 
     pub fn finish(mut self, family: Family, geometry: Geometry) -> Piece {
+        self.constants(&[("STARTS_EARLY", geometry.starts_early.into())]);
         self.function("int blocks()", self.size(geometry.blocks));
         let kernel = self.kernel;
         let mut fields = Vec::new();

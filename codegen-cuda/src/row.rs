@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use tensorweld_ir::kernel::{Kernel, Scalar, Store, ValueId};
-use tensorweld_ir::{DType, Expr, ReduceOp, Var};
+use tensorweld_ir::{BinaryOp, DType, Expr, ReduceOp, Var};
 
 use crate::Tier;
 use crate::body::{Body, choose_lanes};
@@ -170,28 +170,18 @@ struct Row<'k> {
 }
 
 /// A stage's reductions, gathered by operation and type, each with its operand.
-type Reductions = BTreeMap<(ReduceOp, DType), Vec<(ValueId, ValueId)>>;
+pub type Reductions = BTreeMap<(ReduceOp, DType), Vec<(ValueId, ValueId)>>;
 
 impl Row<'_> {
     fn stages(&mut self, tier: Tier) {
         let kernel = self.body.kernel.clone();
-        let mut stages: BTreeMap<usize, Reductions> = BTreeMap::new();
-        for ((id, value), stage) in (0..).zip(&kernel.body).zip(kernel.stages()) {
-            if let Scalar::RowReduce(op, operand) = value.op {
-                stages
-                    .entry(stage)
-                    .or_default()
-                    .entry((op, value.dtype))
-                    .or_default()
-                    .push((id, operand));
-            }
-        }
-        let batches = stages.values().flatten();
+        let stages = reductions_by_stage(&kernel);
+        let batches = stages.iter().flatten();
         let widest = batches.map(|((_, dtype), members)| members.len() * dtype.size()).max();
         self.shared_bytes = self.teams.threads * widest.unwrap_or(0) as i64;
 
         let (points, all): (_, Vec<_>) =
-            (self.body.point_roots(), kernel.stores.iter().map(Store::value).collect());
+            (self.body.point_roots(), kernel.stores.iter().flat_map(Store::operands).collect());
         if self.teams.is_held {
             self.body.fetch(&all, kernel.rows != Expr::ONE);
         } else {
@@ -204,35 +194,30 @@ impl Row<'_> {
             if stages.len() + usize::from(!points.is_empty()) > 1
                 && self.teams.size == self.teams.threads
             {
-                self.plan_stash(stages.values().next(), tier);
+                self.plan_stash(stages.first(), tier);
             }
         }
-        for reductions in stages.values() {
-            self.reduce(reductions);
+        for reductions in &stages {
+            reduce(&mut self.body, reductions, |body, roots, then| {
+                walk(body, self.teams, &mut self.to_stash, roots, then)
+            });
         }
-        let row_stores = kernel.stores.iter().filter_map(|store| match *store {
-            Store::Row { buffer, offset, value } => Some((buffer, offset, value)),
-            _ => None,
-        });
-        self.body.compute(&row_stores.clone().map(|(.., value)| value).collect::<Vec<_>>());
+        let row_stores = kernel.stores.iter().filter(|store| matches!(store, Store::Row { .. }));
+        self.body.compute(&row_stores.clone().flat_map(Store::operands).collect::<Vec<_>>());
         if !points.is_empty() {
-            self.walk(&points, |body| body.store_item(&|number| format!("sums[{number}][i]")));
+            let store = |body: &mut Body| body.store_item(&|number| format!("sums[{number}][i]"));
+            walk(&mut self.body, self.teams, &mut self.to_stash, &points, &store);
         }
         let is_loaded = |own| {
             kernel.body.iter().any(|v| matches!(v.op, Scalar::Load { buffer, .. } if buffer == own))
         };
-        if row_stores.clone().any(|(buffer, ..)| is_loaded(buffer)) {
+        if row_stores
+            .clone()
+            .any(|store| matches!(*store, Store::Row { buffer, .. } if is_loaded(buffer)))
+        {
             self.body.out.line("__syncthreads();");
         }
-        for (buffer, offset, value) in row_stores {
-            self.body.now = self.body.window.lag(value);
-            let body = &self.body;
-            let (allowed, place, value) =
-                (body.may_write(buffer), body.index(offset), body.name(value));
-            self.body.out.line(format!(
-                "if ({allowed} && Threads::rank() == 0) store(b{buffer} + {place}, {value});"
-            ));
-        }
+        self.body.store_rows("Threads::rank() == 0");
     }
 
     /// Finds room in shared memory for what the first stage streams.
@@ -253,66 +238,98 @@ impl Row<'_> {
             }
         }
     }
+}
 
-    fn reduce(&mut self, reductions: &Reductions) {
-        let name = |members: &[(ValueId, ValueId)]| format!("r{}", members[0].0);
-        for (&(op, dtype), members) in reductions {
-            let identities = vec![literal(op.identity(dtype)); members.len()].join(", ");
-            self.body.out.line(format!(
-                "{} {}[] = {{{identities}}};",
-                held_type(dtype),
-                name(members)
-            ));
+/// Computes `roots` at each of the thread's points, and has `then` use them.
+fn walk(
+    body: &mut Body,
+    teams: &Teams,
+    to_stash: &mut Vec<(ValueId, String)>,
+    roots: &[ValueId],
+    then: &dyn Fn(&mut Body),
+) {
+    if teams.is_held {
+        return body.for_items(roots, true, then);
+    }
+    let mut per_row = body.needed(roots);
+    per_row.retain(|&id| !body.by_col[id as usize]);
+    body.compute(&per_row);
+    let (outside, groups) =
+        (body.scope.clone(), body.out.size(body.kernel.cols.div_ceil(body.lanes)));
+    body.out.line("_Pragma(\"unroll 1\")");
+    body.out.open(format!("for (Index base = 0; base < {groups}; base += ITEMS * SIZE)"));
+    body.fetch(roots, false);
+    body.for_items(roots, true, |body| {
+        for (id, place) in to_stash.iter() {
+            body.out.line(format!("if (count > 0) {}.write({place});", body.pack(*id)));
         }
-        let operands: Vec<ValueId> =
-            reductions.values().flatten().map(|&(_, operand)| operand).collect();
-        let has_lane = if self.body.kernel.cols.is_multiple_of(self.body.lanes) {
-            "count > 0"
-        } else {
-            "l < count"
-        };
-        self.walk(&operands, |body| {
-            for ((op, _), members) in reductions {
-                for (number, &(id, operand)) in members.iter().enumerate() {
-                    body.now = body.window.lag(id);
-                    let (result, operand) =
-                        (format!("{}[{number}]", name(members)), body.name(operand));
-                    body.out.line(format!(
-                        "EACH(l, LANES) if ({has_lane}) {result} = {op:?}::of({result}, {operand});"
-                    ));
-                }
-            }
-        });
-        for ((op, _), members) in reductions {
-            self.body.out.line(format!("Threads::reduce<{op:?}>({});", name(members)));
-            for (number, &(id, _)) in members.iter().enumerate() {
-                self.body.define(id, &format!("{}[{number}]", name(members)));
-            }
+        then(body);
+    });
+    body.out.close();
+    body.stashed.append(to_stash);
+    body.scope = outside;
+}
+
+pub fn reductions_by_stage(kernel: &Kernel) -> Vec<Reductions> {
+    let mut stages: BTreeMap<usize, Reductions> = BTreeMap::new();
+    for ((id, value), stage) in (0..).zip(&kernel.body).zip(kernel.stages()) {
+        if let Scalar::RowReduce(op, operand) = value.op {
+            stages
+                .entry(stage)
+                .or_default()
+                .entry((op, value.dtype))
+                .or_default()
+                .push((id, operand));
         }
     }
+    stages.into_values().collect()
+}
 
-    /// Computes `roots` at each of the thread's points, and has `then` use them.
-    fn walk(&mut self, roots: &[ValueId], then: impl FnOnce(&mut Body)) {
-        let body = &mut self.body;
-        if self.teams.is_held {
-            return body.for_items(roots, true, then);
-        }
-        let mut per_row = body.needed(roots);
-        per_row.retain(|&id| !body.by_col[id as usize]);
-        body.compute(&per_row);
-        let (outside, groups) =
-            (body.scope.clone(), body.out.size(body.kernel.cols.div_ceil(body.lanes)));
-        body.out.line("_Pragma(\"unroll 1\")");
-        body.out.open(format!("for (Index base = 0; base < {groups}; base += ITEMS * SIZE)"));
-        body.fetch(roots, false);
-        body.for_items(roots, true, |body| {
-            for (id, place) in &self.to_stash {
-                body.out.line(format!("if (count > 0) {}.write({place});", body.pack(*id)));
-            }
-            then(body);
-        });
-        body.out.close();
-        body.stashed.append(&mut self.to_stash);
-        body.scope = outside;
+/// Defines a stage's reductions. `walk` visits the thread's points, as the function of that name does.
+pub fn reduce(
+    body: &mut Body,
+    reductions: &Reductions,
+    walk: impl FnOnce(&mut Body, &[ValueId], &dyn Fn(&mut Body)),
+) {
+    let name = |members: &[(ValueId, ValueId)]| format!("r{}", members[0].0);
+    for (&(op, dtype), members) in reductions {
+        let identities = vec![literal(op.identity(dtype)); members.len()].join(", ");
+        body.out.line(format!("{} {}[] = {{{identities}}};", held_type(dtype), name(members)));
     }
+    let operands: Vec<ValueId> =
+        reductions.values().flatten().map(|&(_, operand)| operand).collect();
+    walk(body, &operands, &|body| {
+        for (&(op, _), members) in reductions {
+            for (number, &(id, operand)) in members.iter().enumerate() {
+                body.now = body.window.lag(id);
+                accumulate(body, op, &format!("{}[{number}]", name(members)), operand);
+            }
+        }
+    });
+    for ((op, _), members) in reductions {
+        body.out.line(format!("Threads::reduce<{op:?}>({});", name(members)));
+        for (number, &(id, _)) in members.iter().enumerate() {
+            body.define(id, &format!("{}[{number}]", name(members)));
+        }
+    }
+}
+
+/// Takes an item's lanes of `operand` into `result`. A product with no other use is not rounded.
+pub fn accumulate(body: &mut Body, op: ReduceOp, result: &str, operand: ValueId) {
+    let kernel = &body.kernel;
+    let has_lane = if kernel.cols.is_multiple_of(body.lanes) { "count > 0" } else { "l < count" };
+    let users = kernel
+        .body
+        .iter()
+        .flat_map(|value| value.op.operands())
+        .chain(kernel.stores.iter().map(Store::value));
+    let is_fused = (op, body.dtype(operand)) == (ReduceOp::Sum, DType::F32)
+        && users.filter(|&id| id == operand).count() == 1;
+    let value = match *body.op(operand) {
+        Scalar::Binary(BinaryOp::Mul, a, b) if is_fused => {
+            format!("fmaf({}, {}, {result})", body.name(a), body.name(b))
+        }
+        _ => format!("{op:?}::of({result}, {})", body.name(operand)),
+    };
+    body.out.line(format!("EACH(l, LANES) if ({has_lane}) {result} = {value};"));
 }

@@ -1,10 +1,10 @@
 //! What the scheduler needs to know about a GPU.
 
-use tensorweld_ir::kernel::{AttentionShape, Product, Skeleton};
+use tensorweld_ir::Expr;
+use tensorweld_ir::kernel::{AttentionShape, Limit, Product, Skeleton};
 use tensorweld_ir::schedule::Target;
-use tensorweld_ir::{DType, Expr};
 
-use crate::{Tier, Tuning, matmul, row, scatter, tiles};
+use crate::{Tier, Tuning, attention, matmul, row, scatter, tiles};
 
 /// The multiprocessors that work is divided for: an H100's. Any number gives the same bits.
 pub const PROCESSORS: i64 = 132;
@@ -27,9 +27,9 @@ impl Target for Gpu<'_> {
     }
 
     fn fuses_attention(&self, shape: &AttentionShape) -> bool {
-        matches!(shape.dtype, DType::BF16 | DType::F16)
-            && shape.width % 16 == 0
-            && shape.width <= 128
+        let is_flash = shape.dtype.size() == 2 && shape.width % 16 == 0 && shape.width <= 128;
+        attention::is_step(shape)
+            || (is_flash && !(shape.is_gradient && shape.limit == Limit::Start))
     }
 
     fn matmul_splits(&self, product: &Product) -> i64 {
@@ -80,6 +80,14 @@ impl Target for Gpu<'_> {
 
     fn sliding_strips(&self, rows: Expr, cols: Expr) -> Option<Expr> {
         Some(row::sliding_blocks(rows, cols).typical().max(1).into())
+    }
+
+    fn stores_at_positions(&self) -> bool {
+        true
+    }
+
+    fn shares_between_rows(&self) -> bool {
+        self.tuning.constant("shares", 1) == 1
     }
 
     fn operations_per_byte(&self) -> i64 {

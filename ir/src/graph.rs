@@ -88,19 +88,25 @@ pub enum Op {
     Gather,
     /// `source [g, n, c]` and `index [g, n]` give f32 `[g, v, c]`: the transpose of `Gather`.
     ScatterAdd,
+    /// The first input with the second in place of its slices along `axis`, from the third, an
+    /// i64 scalar, on. That is clamped so that they fit.
+    Update {
+        axis: usize,
+    },
     /// `[b, m, k]` and `[b, k, n]` give f32 `[splits * b, m, n]`, whose splits add up to the product.
     Matmul {
         tf32: bool,
         splits: i64,
     },
     /// Queries, keys and values, each `[batch, head, position, width]`. Its `Extra(0)` is the
-    /// scores' log-sum-exp.
+    /// scores' log-sum-exp. A last input may limit what queries see: a bool `[batch, keys]` of the
+    /// keys to keep, or an i64 `[1, 1]` that is added to the positions of causal queries.
     Attention {
         causal: bool,
         scale: Literal,
     },
     /// The queries' gradient from queries, keys, values, result, log-sum-exp and the result's
-    /// gradient. Its extras are the gradients of the keys and values.
+    /// gradient. Its extras are the gradients of the keys and values. It may have a limit too.
     AttentionGrad {
         causal: bool,
         scale: Literal,

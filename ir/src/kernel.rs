@@ -31,6 +31,8 @@ pub struct Kernel {
 pub struct Binding {
     pub dtype: DType,
     pub access: Access,
+    /// It is state that no kernel of the routine writes.
+    pub is_steady: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -121,6 +123,18 @@ pub struct AttentionShape {
     pub causal: bool,
     /// Multiplies the scores.
     pub scale: Literal,
+    pub limit: Limit,
+    pub is_gradient: bool,
+}
+
+/// What else decides which keys a query sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Limit {
+    None,
+    /// A bool for each batch and key: whether to keep it.
+    Mask,
+    /// An i64 that is added to each causal query's position.
+    Start,
 }
 
 /// Tensors are `[batch, head, position, width]`, and their last stride is 1.
@@ -134,6 +148,8 @@ pub struct Attention {
     pub out: Strided,
     /// The binding of the scores' log-sum-exp: dense f32 `[batch, heads, queries]`.
     pub lse: usize,
+    /// `[keys]`, with an offset that may use [`Var::Batch`], or the one start.
+    pub limit: Option<Strided>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -248,6 +264,13 @@ impl Scalar {
 }
 
 impl Store {
+    /// Its value, and those named inside its offset.
+    pub fn operands(&self) -> Vec<ValueId> {
+        let (Store::Point { offset, .. } | Store::Row { offset, .. }) = *self else {
+            return vec![self.value()];
+        };
+        [vec![self.value()], Scalar::Index(offset).operands()].concat()
+    }
     pub fn value(&self) -> ValueId {
         match *self {
             Store::Point { value, .. }

@@ -3,6 +3,7 @@
 
 use tensorweld::__private::named_slots;
 use tensorweld::models::gpt::{Config, Gpt};
+use tensorweld::models::{bert, llama};
 use tensorweld::nn::Linear;
 use tensorweld::optim::AdamW;
 use tensorweld::prelude::*;
@@ -16,7 +17,7 @@ type Step = (Box<dyn Fn()>, Vec<Buffer>);
 
 pub fn record(job: &Job) -> Result<Module> {
     let precision = match &*job.subject {
-        "gpt" => Precision::Bf16,
+        "gpt" | "lora" => Precision::Bf16,
         "mlp" => Precision::Tf32,
         _ => Precision::F32,
     };
@@ -26,6 +27,9 @@ pub fn record(job: &Job) -> Result<Module> {
         "attention" => attention(job, &mut state),
         "gpt" => gpt(job, &mut state),
         "mlp" => mlp(job, &mut state),
+        "decode" => decode(job, &mut state),
+        "lora" => lora(job, &mut state),
+        "encoder" => encoder(job, &mut state),
         "mixer" => mixer(job, &mut state),
         other => return Err(format!("`{other}` is not a subject").into()),
     };
@@ -53,6 +57,11 @@ impl Setup {
     fn keep<T: State>(&mut self, value: T) -> T {
         self.slots.extend(named_slots(1, &format!("s{}", self.slots.len()), &value));
         value
+    }
+
+    fn tokens(&mut self, vocab: usize, shape: impl Into<Shape>) -> Buffer {
+        let tokens = (Tensor::rand(shape) * vocab as f64).to_dtype(DType::I64);
+        self.keep(Buffer::new(tokens.minimum(vocab as i64 - 1)))
     }
 
     fn normal(&mut self, dtype: DType, shape: impl Into<Shape>) -> Buffer {
@@ -98,10 +107,7 @@ fn gpt(job: &Job, state: &mut Setup) -> Step {
         Config { vocab, context, layers: size("layers", 12), heads: width / 64, width, dropout };
     let net = state.keep(Gpt::new(config));
     let optimizer = state.keep(AdamW::new(net.params()));
-    let [ids, targets] = [(); 2].map(|()| {
-        let tokens = Tensor::rand((size("batch", 16), context)) * vocab as f64;
-        state.keep(Buffer::new(tokens.to_dtype(DType::I64).minimum(vocab as i64 - 1)))
-    });
+    let [ids, targets] = [(); 2].map(|()| state.tokens(vocab, (size("batch", 16), context)));
     let result = state.normal(DType::F32, ());
     let step = move || {
         let loss = net.loss(ids.get(), targets.get());
@@ -151,4 +157,86 @@ fn mixer(job: &Job, state: &mut Setup) -> Step {
         }
     };
     (Box::new(step), results)
+}
+
+/// A bf16 Llama, by default of SmolLM2-135M's shape.
+fn llama(job: &Job) -> llama::Llama {
+    let size = |name, default| job.get(name, default) as usize;
+    let net = llama::Llama::new(llama::Config {
+        vocab: size("vocab", 49152),
+        layers: size("layers", 30),
+        width: size("width", 576),
+        heads: size("width", 576) / 64,
+        kv_heads: size("kv_heads", 3),
+        head_width: 64,
+        hidden: size("hidden", 1536),
+        eps: 1e-5,
+        rope_base: 1e5,
+        rope_scaling: None,
+        tied: true,
+    });
+    net.to_dtype(DType::BF16);
+    net
+}
+
+fn decode(job: &Job, state: &mut Setup) -> Step {
+    let net = state.keep(llama(job));
+    let (batch, length) = (job.get("batch", 1) as usize, job.get("length", 1));
+    let cache = state.keep(net.cache(batch, job.get("capacity", 1024) as usize));
+    let ids = state.tokens(net.config.vocab, (batch, length));
+    let position = state.keep(Buffer::new(Tensor::full((), job.get("position", 512))));
+    let step = move || {
+        let hidden = net.hidden_cached(ids.get(), &cache, position.get());
+        ids.set(net.logits(hidden.narrow(1, length - 1, 1)).argmax(-1).expand((batch, length)));
+    };
+    (Box::new(step), vec![ids])
+}
+
+fn lora(job: &Job, state: &mut Setup) -> Step {
+    let mut net = llama(job);
+    net.freeze();
+    for block in &mut net.model.layers {
+        block.self_attn.q_proj.add_lora(16, 32.0);
+        block.self_attn.v_proj.add_lora(16, 32.0);
+    }
+    let net = state.keep(net);
+    let adapters = net
+        .model
+        .layers
+        .iter()
+        .flat_map(|block| [&block.self_attn.q_proj, &block.self_attn.v_proj]);
+    let optimizer = state.keep(AdamW::new(
+        adapters.flat_map(|layer| layer.lora.iter().flat_map(|lora| [lora.a, lora.b])),
+    ));
+    let shape = (job.get("batch", 4), job.get("length", 512));
+    let [ids, targets] = [(); 2].map(|()| state.tokens(net.config.vocab, shape));
+    let result = state.normal(DType::F32, ());
+    let step = move || {
+        let loss = net.loss(ids.get(), targets.get());
+        optimizer.step(loss.backward().clip_norm(1.0), 3e-4);
+        result.set(loss);
+    };
+    (Box::new(step), vec![result])
+}
+
+fn encoder(job: &Job, state: &mut Setup) -> Step {
+    let size = |name, default| job.get(name, default) as usize;
+    let (width, context, batch) = (size("width", 384), size("length", 128), size("batch", 32));
+    let net = bert::Bert::new(bert::Config {
+        vocab: 30522,
+        context,
+        segments: 2,
+        layers: size("layers", 6),
+        heads: size("heads", 12),
+        width,
+        hidden: 4 * width,
+        eps: 1e-12,
+        dropout: 0.0,
+    });
+    net.to_dtype(DType::BF16);
+    let (net, ids) = (state.keep(net), state.tokens(30522, (batch, context)));
+    let lengths = (Tensor::rand((batch, 1)) * 0.25 + 0.75) * context as f64;
+    let keep = state.keep(Buffer::new(Tensor::arange(context).to_dtype(DType::F32).lt(lengths)));
+    let result = state.normal(DType::BF16, (batch, width));
+    (Box::new(move || result.set(net.embed(ids.get(), keep.get()))), vec![result])
 }

@@ -27,12 +27,37 @@ struct Attention {
   static TW_INLINE int group_row() { return __shfl_sync(~0u, threadIdx.x / 128 * 64, 0); }
   static TW_INLINE int own_col(int j, int r) { return 8 * j + threadIdx.x % 4 * 2 + r % 2; }
 
-  // Streams the keys and values that the queries from `top` see past `visit(pair, first key)`.
-  // `ready` runs once what the caller has begun to load is there.
+  // Which of the streamed keys from `key` on the queries at `top` and after see.
+  struct Mask {
+    Index top, key, keys;
+    // Each lane knows it for one key in 32.
+    bool kept[STREAMED / 32];
+
+    TW_INLINE void hide(Scores& scores, float hidden) const {
+      if constexpr (Kernel::MASKED) {
+        EACH(w, STREAMED / 32) {
+          const unsigned dropped = ~__ballot_sync(~0u, kept[w]);
+          if (dropped) EACH(j, 4) EACH(r, 4) if (dropped >> own_col(j, r) & 1) scores[4 * w + j][r] = hidden;
+        }
+      } else if (key + STREAMED > keys || (CAUSAL && key + STREAMED - 1 > top + (int)threadIdx.x / 32 * 16)) {
+        EACH(half, 2) {
+          const int seen = (CAUSAL ? least<Index>(keys, top + own_row(half) + 1) : keys) - key - own_col(0, 0);
+          EACH(j, STREAMED / 8) EACH(r, 2) if (8 * j + r >= seen) scores[j][2 * half + r] = hidden;
+        }
+      }
+    }
+  };
+
+  // Streams the keys and values that the queries from `top` see past `visit(pair, mask)`. `ready`
+  // runs once what the caller has begun to load is there.
   template <class Ready, class Visit>
   static TW_INLINE void stream_keys(const Kernel& kernel, Pair* pairs, Place at, Index top, Ready ready, Visit visit) {
-    const auto k = kernel.k(at.batch, at.head / GROUP), v = kernel.v(at.batch, at.head / GROUP);
-    const int steps = count_of(CAUSAL ? least<Index>(k.count, top + OWN) : k.count, STREAMED);
+    auto k = kernel.k(at.batch, at.head / GROUP), v = kernel.v(at.batch, at.head / GROUP);
+    const Index start = kernel.start();
+    if (CAUSAL) k.count = v.count = greatest<Index>(least<Index>(k.count, start + kernel.queries()), 0);
+    // From here on, `top` is the first query's position among the keys.
+    top += start;
+    const int steps = count_of(CAUSAL ? greatest<Index>(least<Index>(k.count, top + OWN), 0) : k.count, STREAMED);
     const auto fetch = [&](int step) {
       if (step < steps) {
         pairs[step % STAGES].first.template fill<THREADS, Index>(k, step * STREAMED);
@@ -48,17 +73,13 @@ struct Attention {
     _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
       await_tiles<STAGES - 2>();
       fetch(step + STAGES - 1);
-      if (!CAUSAL || step * STREAMED <= last_query) visit(pairs[step % STAGES], step * STREAMED);
-    }
-  }
-
-  // Sets the scores of the keys that a query does not see.
-  static TW_INLINE void mask_keys(Scores& scores, Index top, Index key, Index keys, float hidden) {
-    if (key + STREAMED > keys || (CAUSAL && key + STREAMED - 1 > top + threadIdx.x / 32 * 16)) {
-      EACH(half, 2) {
-        const int seen = (CAUSAL ? least<Index>(keys, top + own_row(half) + 1) : keys) - key - own_col(0, 0);
-        EACH(j, STREAMED / 8) EACH(r, 2) if (8 * j + r >= seen) scores[j][2 * half + r] = hidden;
+      const Index key = step * STREAMED;
+      Mask mask{top, key, k.count};
+      EACH(w, STREAMED / 32) {
+        const Index own = key + 32 * w + threadIdx.x % 32;
+        mask.kept[w] = Kernel::MASKED && own < k.count && kernel.keeps(at.batch, own);
       }
+      if (!CAUSAL || key <= last_query) visit(pairs[step % STAGES], mask);
     }
   }
 
@@ -74,11 +95,11 @@ struct Attention {
 
     typename OwnTile::Left q;
     float out[WIDTH / 8][4] = {}, peaks[2] = {-0x1p100f, -0x1p100f}, totals[2] = {};
-    stream_keys(kernel, shared.pairs, at, top, [&] { q.take(shared.q); }, [&](Pair& pair, Index key) {
+    stream_keys(kernel, shared.pairs, at, top, [&] { q.take(shared.q); }, [&](Pair& pair, const Mask& mask) {
       Scores scores;
       pair.first.score(scores, q);
       await<0>(scores);
-      mask_keys(scores, top, key, kernel.keys(), -TW_INFINITY);
+      mask.hide(scores, -TW_INFINITY);
       EACH(half, 2) {
         float peak = peaks[half];
         EACH(j, STREAMED / 8) peak = Max::of(peak, Max::of(scores[j][2 * half], scores[j][2 * half + 1]));
@@ -132,14 +153,14 @@ struct Attention {
         if (threadIdx.x % 4 == 0 && query < kernel.queries()) kernel.scratch(at.batch, at.head)[query] = expected[half];
       }
     };
-    stream_keys(kernel, shared.pairs, at, top, ready, [&](Pair& pair, Index key) {
+    stream_keys(kernel, shared.pairs, at, top, ready, [&](Pair& pair, const Mask& mask) {
       Scores weights, d_weights;
       pair.first.score(weights, q);
       pair.second.score(d_weights, d_out);
       await<1>(weights);
       EACH(j, STREAMED / 8) EACH(r, 4) weights[j][r] = ptx::exp2_approx(fmaf(weights[j][r], Kernel::SCALE * LOG2_E, shifts[r / 2]));
       await<0>(d_weights);
-      mask_keys(weights, top, key, kernel.keys(), 0);
+      mask.hide(weights, 0);
       EACH(j, STREAMED / 8) EACH(r, 4) weights[j][r] *= d_weights[j][r] - expected[r / 2];
       unsigned d_scores[STREAMED / 16][4];
       as_left<T>(d_scores, weights);
@@ -228,6 +249,9 @@ struct Attention {
         await<0>(dv), await<0>(dk);
       }
       keep(step + STAGES - 1, note);
+    }
+    EACH(half, 2) if (Kernel::MASKED && top + own_row(half) < kernel.keys() && !kernel.keeps(at.batch, top + own_row(half))) {
+      EACH(j, WIDTH / 8) EACH(r, 2) dk[j][2 * half + r] = dv[j][2 * half + r] = 0;
     }
     shared.k.deliver(dk, Kernel::SCALE, Kernel::SCALE, kernel.dk(at.batch, at.head), top);
     shared.v.deliver(dv, 1, 1, kernel.dv(at.batch, at.head), top);

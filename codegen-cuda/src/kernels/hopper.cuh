@@ -30,6 +30,12 @@ struct Barrier {
 
 TW_INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 TW_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// The same place in the shared memory of another of the cluster's blocks.
+template <class T>
+TW_INLINE T* in_block(T* shared, int block_of_cluster) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(block_of_cluster));
+  return shared;
+}
 // Lets wgmma see what this thread has put in shared memory.
 TW_INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 TW_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }

@@ -58,7 +58,10 @@ struct HopperMatmul {
     else __syncthreads();
   }
 
-  static TW_INLINE void run(const Kernel& kernel) {
+  template <class Begin>
+  static TW_INLINE void run(const Kernel& kernel, Begin begin) {
+    prepare(kernel);
+    begin();
     // Through a shuffle, the compiler knows it to be uniform.
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
     if (group == 0) {

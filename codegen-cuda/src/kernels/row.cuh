@@ -59,3 +59,11 @@ TW_INLINE void remember(T (&earlier)[DEPTH], const T& value) {
   EACH(age, DEPTH - 1) assign(earlier[DEPTH - 1 - age], earlier[DEPTH - 2 - age]);
   assign(earlier[0], value);
 }
+
+// values[at], without indexing registers.
+template <int N>
+TW_INLINE float pick(const float* values, int at) {
+  float chosen = values[0];
+  EACH(i, N) if (at == i) chosen = values[i];
+  return chosen;
+}

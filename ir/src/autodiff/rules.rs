@@ -53,7 +53,12 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
             vec![product_like(x, g, b.t(), tf32)?, product_like(b, x.t(), g, tf32)?]
         }
         Op::Attention { causal, scale } => {
-            Attention { q: x, k: inputs[1], v: inputs[2], causal, scale }.gradients(y, g)?
+            let limit = inputs.get(3).copied();
+            Attention { q: x, k: inputs[1], v: inputs[2], causal, scale, limit }.gradients(y, g)?
+        }
+        Op::Update { axis } => {
+            let positions = Tensor::arange(inputs[1].size(axis as i64)) + inputs[2];
+            vec![g.updated(axis, inputs[2], inputs[1].zeros_like())?, g.taken(axis, positions)?]
         }
         Op::Rule(rule) => with(|recorder| recorder.rules[rule].clone())(g),
         // A slice's gradient is gathered with its siblings', and the next two are only ever seen

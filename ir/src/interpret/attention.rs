@@ -3,13 +3,16 @@
 use super::{Elements, Value};
 use crate::{DType, Literal};
 
-/// From three operands, the result and the log-sum-exp; from six, the three gradients.
+/// From three operands, the result and the log-sum-exp; from six, the three gradients. A limit
+/// may follow.
 pub(super) fn evaluate(
     operands: &[&Value],
     causal: bool,
     scale: Literal,
     dtype: DType,
 ) -> Vec<Elements> {
+    let (operands, limit) = operands.split_at(operands.len() / 3 * 3);
+    let limit = |at: usize| limit.first().map(|limit| limit.elements[at].as_i64());
     let floats = |value: &&Value| value.elements.iter().map(|x| f64::from(x.as_f32())).collect();
     let data: Vec<Vec<f64>> = operands.iter().map(floats).collect();
     let (q, k, v) = (&data[0], &data[1], &data[2]);
@@ -27,11 +30,15 @@ pub(super) fn evaluate(
     let (mut dq, mut dk, mut dv) = (out.clone(), vec![0.0; k.len()], vec![0.0; k.len()]);
     for query in 0..own[0] * own[1] * queries {
         let first = query / queries / group * keys;
-        let seen = first..first + if causal { keys.min(query % queries + 1) } else { keys };
+        let is_seen = |key: &usize| match causal {
+            true => (key - first) as i64 - (query % queries) as i64 <= limit(0).unwrap_or(0),
+            false => limit(query / queries / own[1] * keys + key - first) != Some(0),
+        };
+        let seen = (first..first + keys).filter(is_seen);
         let scores: Vec<f64> = seen.clone().map(|key| dot(q, query, k, key) * scale).collect();
         let peak = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
         let total = peak + scores.iter().map(|score| (score - peak).exp()).sum::<f64>().ln();
-        lse.push(total);
+        lse.push(if scores.is_empty() { 0.0 } else { total });
         for (key, score) in seen.zip(scores) {
             let weight = (score - total).exp();
             add(&mut out, query, weight, v, key);

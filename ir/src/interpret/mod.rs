@@ -171,6 +171,14 @@ fn element_at(
                 }
             }
         }
+        Op::Update { axis } => {
+            let room = (shape[axis] - operands[1].shape[axis]) as i64;
+            let start = operands[2].elements[0].as_i64().clamp(0, room) as usize;
+            if (start..start + operands[1].shape[axis]).contains(&at[axis]) {
+                at[axis] -= start;
+                source = operands[1];
+            }
+        }
         Op::Gather => {
             at[1] = operands[1].at(&at[..2]).as_i64().clamp(0, source.shape[1] as i64 - 1) as usize;
         }

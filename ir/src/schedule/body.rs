@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::group::{GroupId, Groups, Kind};
 use super::index::{follow, parts};
-use super::layout::{Layout, Placement, Storage};
+use super::layout::{Layout, Placement, Start, Storage};
 use crate::graph::{Node, NodeId, Op};
 use crate::kernel::{Access, Binding, Guard, Scalar, Value, ValueId};
 use crate::{BinaryOp, DType, Expr, Literal, UnaryOp, Var};
@@ -89,7 +89,11 @@ impl<'a> Builder<'a> {
         let number =
             self.buffers.iter().position(|&own| own == (buffer, shift)).unwrap_or_else(|| {
                 self.buffers.push((buffer, shift));
-                self.bindings.push(Binding { dtype, access: Access::Read });
+                let is_written =
+                    |state| self.layout.graph.writes.iter().any(|&(own, _)| own == state);
+                let is_steady =
+                    self.layout.storage[buffer].state().is_some_and(|state| !is_written(state));
+                self.bindings.push(Binding { dtype, access: Access::Read, is_steady });
                 self.buffers.len() - 1
             });
         if writes {
@@ -113,7 +117,15 @@ impl<'a> Builder<'a> {
             let shift = placement.offset * node.dtype.size() as i64;
             return (self.bind(placement.buffer, shift, node.dtype, true), Expr::ZERO);
         }
-        (self.bind(placement.buffer, Expr::ZERO, node.dtype, writes), placement.offset_of(flat))
+        let shift = placement.start.map_or(Expr::ZERO, |Start { node, extent, stride }| {
+            let index = self.value(node, Expr::ZERO);
+            Expr::var(Var::Value(self.push(Scalar::Position { index, extent }, DType::I64)), extent)
+                * stride
+        });
+        (
+            self.bind(placement.buffer, Expr::ZERO, node.dtype, writes),
+            placement.offset_of(flat) + shift,
+        )
     }
 
     fn node(&self, id: NodeId) -> &'a Node {
@@ -182,7 +194,11 @@ impl<'a> Builder<'a> {
             Op::Concat { .. } => return self.selected(id, flat, guard),
             Op::Matmul { .. } | Op::ScatterAdd => Scalar::Accumulator,
             Op::Reduce { op, .. } => {
-                Scalar::RowReduce(op, self.operand(node.inputs[0], self.point, &Vec::new())?)
+                // One from another kernel is of a single row, which all of this one's share.
+                let whole = Expr::var(Var::Col, self.node(node.inputs[0]).count());
+                let point =
+                    if self.groups.homes[id] == Some(self.group) { self.point } else { whole };
+                Scalar::RowReduce(op, self.operand(node.inputs[0], point, &Vec::new())?)
             }
             Op::Random { stream } => {
                 let key = self.operand(node.inputs[0], Expr::ZERO, guard)?;

@@ -16,13 +16,15 @@ use super::group::{GroupId, Groups, Kind};
 use super::index::bases;
 use super::layout::Layout;
 use crate::graph::{Node, NodeId, Op};
-use crate::{BinaryOp, UnaryOp};
+use crate::{BinaryOp, Expr, UnaryOp};
 
 const UNCUTTABLE: u64 = 1 << 60;
 /// The cost of reading a state after it is overwritten, which forces a copy of it.
 const STALE_READ: u64 = 1 << 44;
 /// However small the tensor, this many operations in a row take as long as a launch.
 const OPERATIONS_PER_LAUNCH: i64 = 256;
+/// About how many times a row kernel computes what all its rows share.
+const SHARING_TEAMS: i64 = 256;
 /// Shorter rows are not worth padding for aligned access.
 const SHORTEST_PADDED_ROW: i64 = 64;
 
@@ -88,7 +90,10 @@ impl Chooser<'_> {
                 if self.groups.homes[base] == Some(group) {
                     live.insert(base);
                 } else {
-                    self.readers[base].insert((group, path), count.typical());
+                    let own = self.node(base).count();
+                    let is_shared = self.shared_length(group) == Some(own);
+                    let most = if is_shared { own.typical() * SHARING_TEAMS } else { i64::MAX };
+                    self.readers[base].insert((group, path), count.typical().min(most));
                 }
             }
         }
@@ -102,14 +107,27 @@ impl Chooser<'_> {
         self.layout.placements[id].is_some()
     }
 
+    /// The length of the group's rows, if it computes what they share once for several.
+    fn shared_length(&self, group: GroupId) -> Option<Expr> {
+        let Kind::Row(lines) = self.groups.all[group].space.kind else { return None };
+        (self.target.shares_between_rows() && !lines.is_across()).then_some(lines.length)
+    }
+
     /// The operations that recomputing an element takes, if that is allowed.
-    fn operations(&self, id: NodeId) -> Option<i64> {
+    fn operations(&self, id: NodeId, readers: &Readers) -> Option<i64> {
         Some(match self.node(id).op {
             _ if self.is_stored(id) => return None,
             Op::Unary(UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Not) => 1,
             Op::Unary(UnaryOp::Sin | UnaryOp::Cos | UnaryOp::Erf | UnaryOp::Log1p) => 24,
             Op::Binary(BinaryOp::Pow) | Op::Random { .. } => 32,
             Op::Unary(_) | Op::Binary(BinaryOp::Div | BinaryOp::Rem) | Op::Gather => 8,
+            Op::Reduce { .. } if self.node(id).count() == Expr::ONE => {
+                let length = self.node(self.node(id).inputs[0]).count();
+                readers
+                    .keys()
+                    .all(|&(reader, _)| self.shared_length(reader) == Some(length))
+                    .then_some(4)?
+            }
             Op::Binary(_) | Op::Cast | Op::Select | Op::Copy => 1,
             _ => return None,
         })
@@ -144,7 +162,9 @@ impl Chooser<'_> {
             if readers.is_empty() {
                 continue;
             }
-            for (base, path) in self.operations(id).map_or(Vec::new(), |_| self.operands(id)) {
+            for (base, path) in
+                self.operations(id, &readers).map_or(Vec::new(), |_| self.operands(id))
+            {
                 let is_level = self.groups.reach[id] == self.groups.reach[base];
                 let is_direct = path == 0 || (self.groups.homes[base] == Some(group) && is_level);
                 let onward = readers.iter().map(|(&(reader, own), &count)| {
@@ -209,7 +229,7 @@ impl Chooser<'_> {
             if is_member(id) && !self.readers[id].is_empty() {
                 network.add_edge(read, sink, UNCUTTABLE);
             }
-            let Some(operations) = self.operations(id).filter(|_| is_member(id)) else {
+            let Some(operations) = self.operations(id, readers).filter(|_| is_member(id)) else {
                 network.add_edge(source, made, UNCUTTABLE);
                 without = without.filter(|_| !is_member(id)).map(|cost| cost + load);
                 running += self.bytes(id, self.groups.all[group].space.points.typical());

@@ -104,7 +104,12 @@ impl<'t> Groups<'t> {
             let (graph, node) = (&layout.graph, &layout.graph.nodes[id]);
             let own = |kind| Space { kind, points: node.count() };
             match node.op {
-                Op::Input(_) | Op::Read(_) | Op::Const(_) | Op::Size(_) | Op::Iota => {}
+                Op::Input(_)
+                | Op::Read(_)
+                | Op::Const(_)
+                | Op::Size(_)
+                | Op::Iota
+                | Op::Update { .. } => {}
                 ref op if op.is_view() => {}
                 Op::Matmul { .. } | Op::ScatterAdd => {
                     groups.found(graph, id, own(Kind::Epilogue(id)))
@@ -184,7 +189,7 @@ impl<'t> Groups<'t> {
         let mut reach = 0;
         while let Some((base, flat)) = pending.pop() {
             match graph.nodes[base].op {
-                Op::StripSums => return None,
+                Op::StripSums | Op::Update { .. } => return None,
                 Op::Concat { .. } if self.in_memory[base] => return None,
                 Op::Concat { .. } => {
                     let inside =

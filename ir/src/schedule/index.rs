@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use rustc_hash::FxHashMap;
 
 use crate::graph::{Graph, NodeId, Op};
-use crate::kernel::{AttentionShape, Guard, Product};
+use crate::kernel::{AttentionShape, Guard, Limit, Product};
 use crate::{DType, Expr, ReduceOp, Var};
 
 /// A tensor seen as `outer * inner` lines of `length` elements, which lie `inner` apart.
@@ -152,7 +152,9 @@ pub(super) fn bases(graph: &Graph, id: NodeId) -> Vec<NodeId> {
     let (mut found, mut seen, mut stack) = (Vec::new(), Vec::new(), vec![id]);
     while let Some(id) = stack.pop() {
         let node = &graph.nodes[id];
-        if !node.op.is_view() {
+        if let Op::Update { .. } = node.op {
+            stack.push(node.inputs[1]);
+        } else if !node.op.is_view() {
             found.push(id);
         } else if node.inputs.len() == 1 {
             stack.push(node.inputs[0]);
@@ -162,6 +164,14 @@ pub(super) fn bases(graph: &Graph, id: NodeId) -> Vec<NodeId> {
         }
     }
     found
+}
+
+/// How many nodes, results and writes use each node.
+pub(super) fn uses(graph: &Graph) -> Vec<usize> {
+    let mut uses = vec![0; graph.nodes.len()];
+    let inputs = graph.nodes.iter().flat_map(|node| node.inputs.iter().copied());
+    inputs.chain(graph.roots()).for_each(|id| uses[id] += 1);
+    uses
 }
 
 /// The sizes of a matmul node.
@@ -183,6 +193,11 @@ pub(super) fn attention_shape(graph: &Graph, id: NodeId) -> Option<AttentionShap
         return None;
     };
     let keys = &graph.nodes[node.inputs[1]].shape;
+    let limit = match (node.inputs.len() % 3, causal) {
+        (0, _) => Limit::None,
+        (_, false) => Limit::Mask,
+        (_, true) => Limit::Start,
+    };
     Some(AttentionShape {
         batch: node.shape[0],
         heads: node.shape[1].as_const()?,
@@ -193,5 +208,7 @@ pub(super) fn attention_shape(graph: &Graph, id: NodeId) -> Option<AttentionShap
         dtype: node.dtype,
         causal,
         scale,
+        limit,
+        is_gradient: node.inputs.len() >= 6,
     })
 }

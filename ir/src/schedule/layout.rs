@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::Target;
-use super::index::{bases, follow};
+use super::index::{bases, follow, uses};
 use crate::graph::{Graph, Node, NodeId, Op};
 use crate::plan::Location;
 use crate::{DType, Expr, Var};
@@ -34,6 +34,16 @@ pub(super) struct Placement {
     pub offset: Expr,
     pub shape: Vec<Expr>,
     pub strides: Vec<Expr>,
+    /// It lies further on by a number of strides that is only known on the device.
+    pub start: Option<Start>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Start {
+    pub node: NodeId,
+    /// The node is clamped to below this.
+    pub extent: Expr,
+    pub stride: Expr,
 }
 
 impl Placement {
@@ -45,7 +55,7 @@ impl Placement {
     /// The same arrangement with one stride for each axis of `shape`, if it has that form.
     fn in_shape(&self, shape: &[Expr]) -> Option<Placement> {
         let (offset, strides) = strides_of(self.offset_of(probe(shape, false)), shape, false)?;
-        Some(Placement { buffer: self.buffer, offset, shape: shape.to_vec(), strides })
+        Some(Placement { offset, shape: shape.to_vec(), strides, ..*self })
     }
 }
 
@@ -94,6 +104,7 @@ pub(super) struct Layout {
     /// The copies that commit staged state. Each needs a kernel of its own.
     pub commits: Vec<NodeId>,
     alignment: Option<i64>,
+    uses: Vec<usize>,
 }
 
 impl Layout {
@@ -102,6 +113,7 @@ impl Layout {
         let (count, writes, outputs) =
             (graph.nodes.len(), graph.writes.clone(), graph.outputs.clone());
         let mut layout = Layout {
+            uses: uses(&graph),
             graph,
             storage: Vec::new(),
             placements: vec![None; count],
@@ -212,7 +224,7 @@ impl Layout {
             self.storage.len() - 1
         });
         let shape = vec![self.graph.nodes[id].count()];
-        Placement { buffer, offset: Expr::ZERO, shape, strides: vec![Expr::ONE] }
+        Placement { buffer, offset: Expr::ZERO, shape, strides: vec![Expr::ONE], start: None }
     }
 
     fn temporary(&mut self, id: NodeId, cols: Option<Expr>) -> Placement {
@@ -224,7 +236,7 @@ impl Layout {
             None => (vec![count], vec![Expr::ONE]),
         };
         let buffer = self.scratch(shape[0] * strides[0], dtype);
-        Placement { buffer, offset: Expr::ZERO, shape, strides }
+        Placement { buffer, offset: Expr::ZERO, shape, strides, start: None }
     }
 
     fn copy(&mut self, id: NodeId, placement: Placement) -> NodeId {
@@ -245,6 +257,8 @@ impl Layout {
             let node = &self.graph.nodes[id];
             match &node.op {
                 _ if self.placements[id].is_some() => return None,
+                // Nothing can load from a place that only its store knows.
+                _ if placement.start.is_some() && self.uses[id] > 1 => return None,
                 Op::Reshape => {}
                 Op::Permute(order) => {
                     let own = placement.in_shape(&node.shape)?;
@@ -258,7 +272,10 @@ impl Layout {
                 Op::Attention { .. } | Op::AttentionGrad { .. } | Op::Extra(_) => {
                     let own = placement.in_shape(&node.shape)?;
                     let is_heads = own.shape.len() == 4;
-                    if !is_heads || !self.suits(node, own.offset, &own.strides, Demand::Heads) {
+                    if !is_heads
+                        || own.start.is_some()
+                        || !self.suits(node, own.offset, &own.strides, Demand::Heads)
+                    {
                         return None;
                     }
                     break;
@@ -281,7 +298,9 @@ impl Layout {
             Op::AttentionGrad { .. } => (Demand::Heads, &[0, 1, 2, 3, 5]),
             _ => return,
         };
-        for &operand in operands {
+        let count = self.graph.nodes[id].inputs.len();
+        let limit = (demand == Demand::Heads && count % 3 == 1).then_some((count - 1, Demand::Any));
+        for (operand, demand) in operands.iter().map(|&operand| (operand, demand)).chain(limit) {
             let input = self.graph.nodes[id].inputs[operand];
             self.graph.nodes[id].inputs[operand] = self.operand(input, demand);
         }
@@ -312,8 +331,17 @@ impl Layout {
     }
 
     /// If the node is a concatenation that belongs in memory, places its parts side by side.
+    /// If it is an update, places its new slices.
     fn assemble(&mut self, id: NodeId) {
         let node = self.graph.nodes[id].clone();
+        if let (Op::Update { axis }, Some(whole)) = (&node.op, &self.placements[id]) {
+            let whole = whole.in_shape(&node.shape).expect("a state has strides");
+            let shape = self.graph.nodes[node.inputs[1]].shape.clone();
+            let extent = node.shape[*axis] - shape[*axis] + 1;
+            let start = Some(Start { node: node.inputs[2], extent, stride: whole.strides[*axis] });
+            self.graph.nodes[id].inputs[1] =
+                self.place_or_copy(node.inputs[1], Placement { shape, start, ..whole });
+        }
         let Op::Concat { axis } = node.op else { return };
         let is_constant = |&base: &NodeId| matches!(self.graph.nodes[base].op, Op::Const(_));
         let computed =

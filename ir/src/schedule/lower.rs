@@ -1,9 +1,12 @@
 //! Rewrites a graph into the operations, and the sizes of operation, that a target runs well.
 
+use std::collections::BTreeSet;
+
 use rustc_hash::FxHashMap;
 
 use super::Target;
-use super::index::{Lines, attention_shape, product};
+use super::index::{Lines, attention_shape, product, uses};
+use super::vector::lower_vector_products;
 use crate::graph::{Graph, NodeId, Op};
 use crate::kernel::Skeleton;
 use crate::record::{Outcome, emit, rebuild};
@@ -13,14 +16,22 @@ use crate::{BinaryOp, DType, Expr, Literal, ReduceOp, Tensor};
 /// A reduction across at most this many slices is written out, and so fuses like arithmetic.
 const MOST_UNROLLED: i64 = 8;
 
-pub(super) fn lower(graph: &Graph, target: &dyn Target) -> Graph {
-    let graph = &slice_paddings(graph);
+/// The `staged` states cannot be changed in place.
+pub(super) fn lower(graph: &Graph, staged: &BTreeSet<usize>, target: &dyn Target) -> Graph {
+    let graph = &slice_paddings(&narrow_parts(graph));
+    let uses = uses(graph);
     let mut extras: FxHashMap<(NodeId, usize), Tensor> = FxHashMap::default();
     let graph = replacing(graph, |id, inputs| {
         let node = &graph.nodes[id];
         let (causal, scale) = match node.op {
             Op::Attention { causal, scale } | Op::AttentionGrad { causal, scale } => {
                 (causal, scale)
+            }
+            Op::Update { axis } => {
+                let is_kept = target.stores_at_positions() && is_in_place(graph, id, &uses, staged);
+                return (!is_kept)
+                    .then(|| inputs[0].updated(axis, inputs[2], inputs[1]))
+                    .transpose();
             }
             // A kernel writes each of its results once, however often it is asked for.
             Op::Extra(number) => {
@@ -33,15 +44,17 @@ pub(super) fn lower(graph: &Graph, target: &dyn Target) -> Graph {
         if !is_empty && attention_shape(graph, id).is_some_and(|s| target.fuses_attention(&s)) {
             return Ok(None);
         }
-        let attention = Attention { q: inputs[0], k: inputs[1], v: inputs[2], causal, scale };
+        let limit = inputs.get(inputs.len() / 3 * 3).copied();
+        let attention =
+            Attention { q: inputs[0], k: inputs[1], v: inputs[2], causal, scale, limit };
         let results = match *inputs {
-            [_, _, _, out, lse, g] => attention.decomposed_gradients(out, lse, g)?.to_vec(),
+            [_, _, _, out, lse, g, ..] => attention.decomposed_gradients(out, lse, g)?.to_vec(),
             _ => <[Tensor; 2]>::from(attention.decomposed(None)?).to_vec(),
         };
         extras.extend((0..).map(|number| (id, number)).zip(results[1..].iter().copied()));
         Ok(Some(results[0]))
     });
-    replacing(&graph, |id, inputs| {
+    let graph = replacing(&graph, |id, inputs| {
         let node = &graph.nodes[id];
         let lowered = match node.op {
             Op::Check { .. } => return Ok(None),
@@ -55,19 +68,61 @@ pub(super) fn lower(graph: &Graph, target: &dyn Target) -> Graph {
             _ => return Ok(None),
         };
         Ok(Some(lowered.reshaped(&node.shape)))
+    });
+    lower_vector_products(&graph, target)
+}
+
+/// Whether the update can be made where its state lies: nothing else wants the old value, and any
+/// kernel can work out the start.
+fn is_in_place(graph: &Graph, id: NodeId, uses: &[usize], staged: &BTreeSet<usize>) -> bool {
+    const MOST_STEPS: usize = 16;
+    let inputs = &graph.nodes[id].inputs;
+    let Op::Read(state) = graph.nodes[inputs[0]].op else { return false };
+    let mut steps = vec![inputs[2]];
+    for next in 0..MOST_STEPS {
+        let Some(node) = steps.get(next).map(|&step| &graph.nodes[step]) else {
+            let is_only = |&(own, node): &(usize, NodeId)| (own == state) == (node == id);
+            return uses[inputs[0]] == 1
+                && graph.writes.contains(&(state, id))
+                && graph.writes.iter().all(is_only)
+                && !staged.contains(&state);
+        };
+        if !(node.inputs.is_empty()
+            || node.op.is_view()
+            || matches!(node.op, Op::Binary(_) | Op::Cast | Op::Select))
+        {
+            break;
+        }
+        steps.extend(&node.inputs);
+    }
+    false
+}
+
+/// Narrows the parts of a concatenation rather than the whole, so that each can be stored by the
+/// kernel that computes it.
+fn narrow_parts(graph: &Graph) -> Graph {
+    let (uses, mut parts) = (uses(graph), FxHashMap::default());
+    replacing(graph, |id, inputs| {
+        let node = &graph.nodes[id];
+        if matches!(node.op, Op::Concat { .. }) && uses[id] == 1 {
+            parts.insert(id, inputs.to_vec());
+        }
+        let (Op::Cast, Some(own)) =
+            (&node.op, node.inputs.first().and_then(|input| parts.get(input)))
+        else {
+            return Ok(None);
+        };
+        let whole = &graph.nodes[node.inputs[0]];
+        let narrowed: Vec<Tensor> = own.iter().map(|part| part.to_dtype(node.dtype)).collect();
+        Ok((node.dtype.size() < whole.dtype.size())
+            .then(|| emit(whole.op.clone(), &narrowed, node.dtype, &node.shape)))
     })
 }
 
 /// Takes a slice of a sum of paddings term by term. That is the gradient of a sliding window,
 /// which then has the shape of its neighbours and fuses with them.
 fn slice_paddings(graph: &Graph) -> Graph {
-    let mut uses = vec![0; graph.nodes.len()];
-    graph
-        .nodes
-        .iter()
-        .flat_map(|node| node.inputs.iter().copied())
-        .chain(graph.roots())
-        .for_each(|id| uses[id] += 1);
+    let uses = uses(graph);
     // For each concatenation and each running sum of them, the terms in order.
     let mut terms: FxHashMap<NodeId, Vec<Tensor>> = FxHashMap::default();
     replacing(graph, |id, inputs| {
@@ -97,7 +152,7 @@ fn slice_paddings(graph: &Graph) -> Graph {
     })
 }
 
-fn replacing(
+pub(super) fn replacing(
     graph: &Graph,
     mut replace: impl FnMut(NodeId, &[Tensor]) -> Outcome<Option<Tensor>>,
 ) -> Graph {
@@ -115,39 +170,14 @@ fn matmul(graph: &Graph, id: NodeId, a: Tensor, b: Tensor, target: &dyn Target) 
     if k == one {
         return Ok(widened(a) * widened(b));
     }
-    // With a vector, the product is a reduction along whichever way the matrix lies in memory.
-    if m == one || n == one {
-        let (side, matrix, vector, outputs) = if n == one { (0, a, b, m) } else { (1, b, a, n) };
-        let transposed = is_transposed(graph, graph.nodes[id].inputs[side]);
-        let matrix = widened(if transposed { matrix.permuted(&[0, 2, 1]) } else { matrix });
-        let (shape, lines) = if transposed == (side == 1) {
-            ([batch, one, k], Lines { outer: batch * outputs, length: k, inner: one })
-        } else {
-            ([batch, k, one], Lines { outer: batch, length: k, inner: outputs })
-        };
-        return reduce(ReduceOp::Sum, matrix * widened(vector).reshaped(&shape), lines, target);
-    }
-    let splits = target.matmul_splits(&product);
+    let splits = if m == one || n == one { 1 } else { target.matmul_splits(&product) };
     let op = Op::Matmul { tf32: product.tf32, splits };
     let parts = emit(op, &[a, b], DType::F32, &[batch * splits, m, n]);
     let lines = Lines { outer: one, length: splits.into(), inner: batch * m * n };
     Ok(unrolled(ReduceOp::Sum, parts, lines, splits))
 }
 
-fn is_transposed(graph: &Graph, mut id: NodeId) -> bool {
-    let mut transposed = false;
-    loop {
-        let node = &graph.nodes[id];
-        match &node.op {
-            Op::Reshape | Op::Cast | Op::Broadcast => {}
-            Op::Permute(order) => transposed ^= order.last() != Some(&(order.len() - 1)),
-            _ => return transposed,
-        }
-        id = node.inputs[0];
-    }
-}
-
-fn reduce(op: ReduceOp, x: Tensor, lines: Lines, target: &dyn Target) -> Outcome {
+pub(super) fn reduce(op: ReduceOp, x: Tensor, lines: Lines, target: &dyn Target) -> Outcome {
     let Lines { outer, length, inner } = lines;
     let (dtype, across) = (x.dtype(), lines.is_across());
     let whole = |x: Tensor, lines: Lines| {

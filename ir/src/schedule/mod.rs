@@ -19,6 +19,7 @@ mod overwrite;
 mod remake;
 mod target;
 mod task;
+mod vector;
 
 use std::collections::BTreeSet;
 
@@ -63,11 +64,12 @@ impl Scheduler<'_> {
         if loops::has_loops(graph) {
             return loops::routine(graph, &mut |straight| self.routine(straight));
         }
-        let graph = lower::lower(graph, self.target);
+
         // State is updated in place, except where that turns out to overwrite what is still needed.
         let mut staged = BTreeSet::new();
         loop {
-            let mut layout = Layout::new(graph.clone(), &staged, self.target);
+            let mut layout =
+                Layout::new(lower::lower(graph, &staged, self.target), &staged, self.target);
             let mut groups = Groups::new(&mut layout, self.target);
             cut::choose_stores(&mut layout, &groups, self.target);
             remake::remake_operands(&mut layout, &mut groups, self.target);

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use petgraph::algo::kosaraju_scc;
-use petgraph::graph::DiGraph;
+use petgraph::graph::{DiGraph, Edge};
 
 use super::layout::Storage;
 use super::task::Task;
@@ -33,9 +33,7 @@ pub(super) fn waves(
         for &producer in &task.producers {
             graph.add_edge(nodes[producer], nodes[number], None);
         }
-        let bindings = task.buffers.iter().zip(&task.kernel.bindings);
-        let written = bindings.filter(|(_, binding)| binding.access == Access::WriteState);
-        for state in written.filter_map(|(&(buffer, _), _)| storage[buffer].state()) {
+        for state in written(task, storage) {
             let earlier = readers.get(&state).into_iter().flatten().chain(&checks);
             for &other in earlier.filter(|&&other| other != number) {
                 graph.add_edge(nodes[other], nodes[number], Some(state));
@@ -50,11 +48,13 @@ pub(super) fn waves(
     for (cycle, members) in kosaraju_scc(&graph).into_iter().enumerate() {
         members.into_iter().for_each(|member| cycles[member.index()] = cycle);
     }
-    let cyclic = graph
-        .raw_edges()
-        .iter()
-        .filter(|e| cycles[e.source().index()] == cycles[e.target().index()]);
-    conflicts.extend(cyclic.filter_map(|edge| edge.weight));
+    let is_cyclic = |e: &&Edge<_, _>| cycles[e.source().index()] == cycles[e.target().index()];
+    let cyclic = graph.raw_edges().iter().filter(is_cyclic);
+    conflicts.extend(cyclic.clone().filter_map(|edge| edge.weight));
+    if conflicts.is_empty() {
+        // What is left is an update that waits for its own start.
+        conflicts.extend(cyclic.flat_map(|edge| written(&tasks[edge.target().index()], storage)));
+    }
     if !conflicts.is_empty() {
         return Err(conflicts);
     }
@@ -77,6 +77,12 @@ pub(super) fn waves(
     }
     assert_eq!(waves.iter().map(Vec::len).sum::<usize>(), tasks.len(), "a task never became ready");
     Ok(waves)
+}
+
+fn written(task: &Task, storage: &[Storage]) -> impl Iterator<Item = usize> {
+    let bindings = task.buffers.iter().zip(&task.kernel.bindings);
+    let written = bindings.filter(|(_, binding)| binding.access == Access::WriteState);
+    written.filter_map(|(&(buffer, _), _)| storage[buffer].state())
 }
 
 fn urgency(task: &Task) -> u8 {

@@ -43,6 +43,18 @@ pub trait Target {
         self.strips(&Skeleton::Row { across: false }, rows, cols)
     }
 
+    /// Whether a store's offset may name a [`Position`](crate::kernel::Scalar::Position), which
+    /// lets a cache be written in place.
+    fn stores_at_positions(&self) -> bool {
+        false
+    }
+
+    /// Whether a row kernel computes what all its rows share once for several of them, reductions
+    /// included.
+    fn shares_between_rows(&self) -> bool {
+        false
+    }
+
     /// How many simple operations take as long as moving one byte.
     fn operations_per_byte(&self) -> i64;
 

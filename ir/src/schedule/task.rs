@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::body::Builder;
 use super::group::{GroupId, Groups, Kind};
-use super::index::{Lines, attention_shape, bases, product};
+use super::index::{Lines, attention_shape, bases, product, uses};
 use super::layout::{Demand, Layout};
 use crate::graph::{NodeId, Op};
 use crate::kernel::{
@@ -29,8 +29,7 @@ pub(super) struct Task {
 }
 
 pub(super) fn describe(layout: &mut Layout, groups: &Groups) -> Vec<Task> {
-    let mut uses = vec![0; layout.graph.nodes.len()];
-    layout.graph.nodes.iter().flat_map(|node| &node.inputs).for_each(|&input| uses[input] += 1);
+    let uses = uses(&layout.graph);
     let is_effect = |layout: &Layout, id: NodeId| {
         layout.placements[id].is_some() || matches!(layout.graph.nodes[id].op, Op::Check { .. })
     };
@@ -240,6 +239,10 @@ impl Describer<'_> {
         };
         let [q, k, v] =
             [0, 1, 2].map(|i| strided(layout, node.inputs[i], Demand::Heads, &mut read));
+        let limit = node
+            .inputs
+            .get(node.inputs.len() / 3 * 3)
+            .map(|&id| strided(layout, id, Demand::Any, &mut read));
         let given = node.inputs.get(4).map(|&lse| {
             let [out, d_out] =
                 [3, 5].map(|i| strided(layout, node.inputs[i], Demand::Heads, &mut read));
@@ -256,7 +259,7 @@ impl Describer<'_> {
         let first = result(anchor);
         let Some((out, d_out, lse)) = given else {
             let lse = write(extra(0).map_or(self.spare[0], |&id| buffer_of(id)), DType::F32);
-            return Skeleton::Attention(Attention { shape, q, k, v, out: first, lse });
+            return Skeleton::Attention(Attention { shape, q, k, v, out: first, lse, limit });
         };
         let [dk, dv] = [0, 1].map(|number| (number, extra(number).map(|&id| result(id))));
         let [dk, dv] = [dk, dv].map(|(number, used)| {
@@ -272,7 +275,10 @@ impl Describer<'_> {
         });
         let scratch = write(self.spare[2], DType::F32);
         let gradients = AttentionGradients { d_out, dq: first, dk, dv, scratch };
-        Skeleton::AttentionBackward(Attention { shape, q, k, v, out, lse }, Box::new(gradients))
+        Skeleton::AttentionBackward(
+            Attention { shape, q, k, v, out, lse, limit },
+            Box::new(gradients),
+        )
     }
 }
 

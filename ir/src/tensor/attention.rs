@@ -23,7 +23,14 @@ impl Tensor {
     /// `[batch, heads, queries, keys]`, holds. A query that sees no key gives zeros.
     pub fn masked_attention(self, keys: Tensor, values: Tensor, keep: Tensor) -> Tensor {
         attempt("masked_attention", || {
-            Ok(Attention::new(self, keys, values, false)?.decomposed(Some(keep))?.0)
+            let attention = Attention::new(self, keys, values, false)?;
+            let ((dtype, shape), sizes) = (keep.layout()?, keys.sizes()?);
+            let is_by_key = shape.iter().rev().skip(1).take(2).all(|&size| size == Expr::ONE);
+            if dtype != DType::Bool || !is_by_key {
+                return Ok(attention.decomposed(Some(keep))?.0);
+            }
+            let keep = keep.expand(vec![sizes[0], Expr::ONE, Expr::ONE, sizes[2]]);
+            Attention { limit: Some(keep.reshaped(&[sizes[0], sizes[2]])), ..attention }.whole()
         })
     }
 
@@ -50,10 +57,8 @@ impl Tensor {
     /// integer scalar: query `i` sees the keys `0..=start + i`.
     pub fn cached_attention(self, keys: Tensor, values: Tensor, start: Tensor) -> Tensor {
         attempt("cached_attention", || {
-            let attention = Attention::new(self, keys, values, false)?;
-            let positions = Tensor::arange(self.size(2)) + start.as_offset()?;
-            let keep = Tensor::arange(keys.size(2)).le(positions.unsqueeze(1));
-            Ok(attention.decomposed(Some(keep))?.0)
+            let limit = Some(start.as_offset()?.reshaped(&[Expr::ONE; 2]));
+            Attention { limit, ..Attention::new(self, keys, values, true)? }.whole()
         })
     }
 }
@@ -65,6 +70,8 @@ pub(crate) struct Attention {
     pub v: Tensor,
     pub causal: bool,
     pub scale: Literal,
+    /// As in [`Op::Attention`].
+    pub limit: Option<Tensor>,
 }
 
 impl Attention {
@@ -100,11 +107,12 @@ impl Attention {
             v,
             causal,
             scale: Literal::of((width as f64).sqrt().recip(), DType::F32),
+            limit: None,
         })
     }
 
     fn whole(self) -> Outcome {
-        let Attention { q, k, v, causal, scale } = self;
+        let Attention { q, k, v, causal, scale, limit } = self;
         let (dtype, shape) = q.layout()?;
         // The whole operation is exact in f32, so tf32 gets its speed from the matmuls.
         let wants_tf32 =
@@ -112,7 +120,8 @@ impl Attention {
         if v.sizes()?[3] != shape[3] || wants_tf32 {
             return Ok(self.decomposed(None)?.0);
         }
-        Ok(emit(Op::Attention { causal, scale }, &[q, k, v], dtype, &shape))
+        let operands = [&[q, k, v], limit.as_slice()].concat();
+        Ok(emit(Op::Attention { causal, scale }, &operands, dtype, &shape))
     }
 
     /// The result and the scores' log-sum-exp.
@@ -139,15 +148,15 @@ impl Attention {
     /// The gradients of the queries, keys and values from the whole operation. Their own gradients
     /// come from the decomposition.
     pub fn gradients(self, result: Tensor, gradient: Tensor) -> Outcome<Vec<Tensor>> {
-        let Attention { q, k, v, causal, scale } = self;
+        let Attention { q, k, v, causal, scale, limit } = self;
         let ((dtype, shape), kv_shape) = (q.layout()?, k.sizes()?);
         let lse = emit(Op::Extra(0), &[result], DType::F32, &shape[..3]);
-        let operands = [q, k, v, result, lse, gradient];
+        let operands = [&[q, k, v, result, lse, gradient], limit.as_slice()].concat();
         let dq = emit(Op::AttentionGrad { causal, scale }, &operands, dtype, &shape);
         let [dk, dv] = [0, 1].map(|extra| emit(Op::Extra(extra), &[dq], dtype, &kv_shape));
         with_joint_rule(&[dq, dk, dv], &[q, k, v, gradient], move |second| {
             let fresh @ [q, k, v, gradient] = [q, k, v, gradient].map(Tensor::alias);
-            let (result, _) = Attention { q, k, v, causal, scale }.decomposed(None)?;
+            let (result, _) = Attention { q, k, v, causal, scale, limit }.decomposed(None)?;
             let first = or_zeros(pull(&[(result, gradient)], &fresh[..3])?, &fresh);
             let seeds = first.into_iter().zip(second).filter_map(|(of, seed)| Some((of, seed?)));
             Ok(or_zeros(pull(&seeds.collect::<Vec<_>>(), &fresh)?, &fresh))
@@ -178,11 +187,13 @@ impl Attention {
 
     fn scores(&self) -> Outcome {
         let scores = self.grouped_product(self.q, self.k.t())? * f64::from(self.scale.as_f32());
-        Ok(if self.causal {
-            scores.masked_fill(scores.diagonals().gt(0), f64::NEG_INFINITY)
-        } else {
-            scores
-        })
+        let hidden = match self.limit {
+            Some(keep) if !self.causal => !keep.unsqueeze(1).unsqueeze(1),
+            Some(start) => scores.diagonals().gt(start),
+            None if self.causal => scores.diagonals().gt(0),
+            None => return Ok(scores),
+        };
+        Ok(scores.masked_fill(hidden, f64::NEG_INFINITY))
     }
 
     /// Stacks the rows of the query heads that share a key head, so that no key is repeated.

@@ -55,11 +55,19 @@ impl Tensor {
                 )));
             }
             require(part[at] - 1, || format!("the values {part:?} are empty"))?;
-            let position = Tensor::arange(shape[at]) - self.checked_start(at, start, part[at])?;
-            let inside = position.ge(0) & position.lt(Dim::from(part[at]));
-            let placed = if part[at] == Expr::ONE { values } else { values.taken(at, position)? };
-            Ok(inside.along(at, shape.len())?.where_cond(placed.to_dtype(dtype), self))
+            let operands = [self, values.to_dtype(dtype), self.checked_start(at, start, part[at])?];
+            Ok(emit(Op::Update { axis: at }, &operands, dtype, &shape))
         })
+    }
+
+    /// [`Op::Update`] as a choice for each element.
+    pub(crate) fn updated(self, axis: usize, start: Tensor, values: Tensor) -> Outcome {
+        let (shape, length) = (self.sizes()?, values.sizes()?[axis]);
+        let position =
+            Tensor::arange(shape[axis]) - start.minimum(Dim::from(shape[axis] - length)).maximum(0);
+        let inside = position.ge(0) & position.lt(Dim::from(length));
+        let placed = if length == Expr::ONE { values } else { values.taken(axis, position)? };
+        Ok(inside.along(axis, shape.len())?.where_cond(placed, self))
     }
 
     /// For integers `[..]`, the i64 tensor `[.., classes]` that is 1 at each one's position.
@@ -137,7 +145,7 @@ impl Tensor {
     }
 
     /// The slices that the one-axis i64 `index` names, clamped and not checked.
-    pub(super) fn taken(self, axis: usize, index: Tensor) -> Outcome {
+    pub(crate) fn taken(self, axis: usize, index: Tensor) -> Outcome {
         let (mut shape, count) = (self.sizes()?, index.sizes()?[0]);
         let (outer, inner) = (Expr::product(&shape[..axis]), Expr::product(&shape[axis + 1..]));
         let table = self.reshaped(&[outer, shape[axis], inner]);

@@ -1,7 +1,7 @@
 //! Targets with extreme habits, so that small graphs reach every path of the scheduler.
 
 use tensorweld_ir::Expr;
-use tensorweld_ir::kernel::{AttentionShape, Product, Skeleton};
+use tensorweld_ir::kernel::{AttentionShape, Limit, Product, Skeleton};
 use tensorweld_ir::schedule::Target;
 
 #[derive(Clone, Copy, Debug)]
@@ -64,7 +64,7 @@ impl Target for ToyTarget {
 
     fn fuses_attention(&self, shape: &AttentionShape) -> bool {
         let row_bytes = shape.width * shape.dtype.size() as i64;
-        self.fuses_attention && row_bytes % self.alignment.unwrap_or(1) == 0
+        self.fuses_attention && shape.limit == Limit::None && row_bytes % self.alignment.unwrap_or(1) == 0
     }
 
     fn matmul_splits(&self, product: &Product) -> i64 {

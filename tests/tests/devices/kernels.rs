@@ -1,5 +1,6 @@
 //! Each skeleton, at awkward sizes, against the reference interpreter.
 
+use tensorweld::nn::{Rope, split_heads};
 use tensorweld::prelude::*;
 use tensorweld_ir::Precision;
 use tensorweld_tests::{Backend, Cases, on_each_device};
@@ -14,6 +15,8 @@ on_each_device!(
     products_tf32,
     products_bf16,
     attention,
+    limited_attention,
+    decoding,
     state
 );
 
@@ -230,6 +233,74 @@ fn attention(backend: Backend) {
             let q = inputs.floats((1, 4, B, 64));
             let (k, v) = (inputs.floats((1, 2, 270, 64)), inputs.floats((1, 2, 270, 64)));
             with_gradients(q.attention(k, v), [q, k, v])
+        });
+        cases.add("wide, over several tiles", |inputs| {
+            let [q, k, v] = [(); 3].map(|()| inputs.floats((1, 1, T + 90, 128)));
+            let mut results = with_gradients(q.attention(k, v), [q, k, v]);
+            // The first causal queries' own gradients are differences of nearly equal bf16 values.
+            results.extend(with_gradients(q.causal_attention(k, v), [v]));
+            results
+        });
+        cases.check(backend);
+    }
+}
+
+fn limited_attention(backend: Backend) {
+    let mut cases = Cases::new(Precision::Bf16);
+    cases.add("key mask", |inputs| {
+        let [q, k, v] = [(); 3].map(|()| inputs.floats((3, 2, T + 9, 48)));
+        // The first batch keeps no key.
+        let keep = inputs.of(DType::Bool, (3, 1, 1, T + 9))
+            & Tensor::arange(3).gt(0).reshape((3, 1, 1, 1));
+        with_gradients(q.masked_attention(k, v, keep), [q, k, v])
+    });
+    cases.add("many queries of a cache", |inputs| {
+        let q = inputs.floats((1, 2, T, 64));
+        let [k, v] = [(); 2].map(|()| inputs.floats((1, 1, 200, 64)));
+        with_gradients(q.cached_attention(k, v, inputs.indices((), 130)), [q, k])
+    });
+    cases.check(backend);
+}
+
+/// A Llama's layer for one token, and what it is made of.
+fn decoding(backend: Backend) {
+    for (dtype, width) in [(DType::F32, 24), (DType::BF16, 64)] {
+        let mut cases = Cases::new(Precision::F32);
+        let weight = |rows: usize, cols: usize| {
+            Buffer::new((Tensor::randn((rows, cols)) / (cols as f64).sqrt()).to_dtype(dtype))
+        };
+        let [q, k, v] = [4, 2, 2].map(|heads| weight(heads * width, 200));
+        let (gated, long) = (weight(70, 200), weight(1100, 2500));
+        let [keys, values] =
+            [(); 2].map(|()| Buffer::new(Tensor::randn((1, 2, 1100, width)).to_dtype(dtype)));
+        cases.weights([q, k, v, gated, long, keys, values].map(|buffer| buffer.slot()));
+        let cache = |start, q: Tensor, k, v| {
+            keys.set(keys.get().write_at(2, start, k));
+            values.set(values.get().write_at(2, start, v));
+            q.cached_attention(keys.get(), values.get(), start)
+        };
+        for (name, length) in
+            [("one token", Dim::from(1)), ("three", 3.into()), ("a prompt", B + 1)]
+        {
+            cases.add(name, |inputs| {
+                let x = inputs.of(dtype, (1, length, 200)).rms_norm(None, 1e-5);
+                let start = inputs.indices((), 1000);
+                let rope =
+                    Rope::new(Tensor::arange(length) + start % 7, Rope::frequencies(width, 100.0));
+                let heads = |layer: Buffer, count| split_heads(x.linear(layer.get(), None), count);
+                [cache(start, rope.forward(heads(q, 4)), rope.forward(heads(k, 2)), heads(v, 2))]
+            });
+        }
+        cases.add("gate", |inputs| {
+            let x = inputs.of(dtype, 200).layer_norm(None, None, 1e-5);
+            let halves = x.linear(gated.get(), None).chunk(2, 0);
+            [halves[0].silu() * halves[1] + inputs.of(dtype, 35)]
+        });
+        cases.add("long rows", |inputs| [inputs.of(dtype, 2500).linear(long.get(), None)]);
+        cases.add("the old cache is still wanted", |inputs| {
+            let old = keys.get();
+            keys.set(old.write_at(2, inputs.indices((), 1000), inputs.of(dtype, (1, 2, 5, width))));
+            [old.amax(2)]
         });
         cases.check(backend);
     }

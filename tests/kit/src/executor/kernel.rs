@@ -210,7 +210,7 @@ Scalar::RowReduce(op, x) => (0..row.cols).fold(op.identity(dtype), |all, col| {
 
     /// Hands the operands to the reference interpreter, and scatters its results.
     fn attention(&mut self, attention: &Attention, gradients: Option<&AttentionGradients>) {
-        let Attention { shape, q, k, v, out, lse } = attention;
+        let Attention { shape, q, k, v, out, lse, .. } = attention;
         let [batch, queries, keys] =
             [shape.batch, shape.queries, shape.keys].map(|e| self.sizes.eval(e));
         let (own, other) = (
