@@ -141,7 +141,7 @@ fn step(kernel: &Kernel, attention: &Attention, gpu: Gpu) -> Piece {
     let team = (shape.width as u64 * shape.dtype.size() as u64 / 16).next_power_of_two() as i64;
     let (threads, problems) =
         (gpu.tuning.constant("step_threads", 256), shape.batch * shape.heads * shape.queries);
-    let (items, keys) = (gpu.tuning.constant("step_items", 4), shape.keys.typical());
+    let (items, keys) = (gpu.tuning.constant("step_items", 5), shape.keys.typical());
     let wanted =
         (PROCESSORS / problems.typical().max(1)).min(keys * team / (threads * items)).clamp(1, 8);
     let splits = if gpu.tier == Tier::Sm90a {

@@ -1,6 +1,6 @@
 //! Joins each wave's pieces into launches, and their functions into translation units.
 //!
-//! On sm_90a every launch may start before the one ahead of it ends. A wave's first launch waits
+//! On sm_90a a short launch may start before the one ahead of it ends. A wave's first launch waits
 //! for that one before it touches memory. The others need nothing from it, so they fill the
 //! multiprocessors that it leaves idle, and wait only before they end.
 
@@ -71,10 +71,8 @@ impl<'a> Linker<'a> {
             let steps = wave.iter().map(|call| self.pieces[call.kernel].len()).max().unwrap_or(0);
             for step in 0..steps {
                 for (number, calls) in self.bundles(wave, step).into_iter().enumerate() {
-                    let is_dependent =
-                        !bundles.is_empty() && self.starts_early(&calls, step, number > 0);
-                    let overlaps =
-                        is_dependent && number > 0 && self.gpu.tuning.constant("overlaps", 1) == 1;
+                    let is_dependent = !bundles.is_empty() && self.is_dependent(&calls, step);
+                    let overlaps = is_dependent && number > 0;
                     bundles.push(Bundle { calls, step, is_dependent, overlaps });
                 }
             }
@@ -82,26 +80,21 @@ impl<'a> Linker<'a> {
         let (mut launches, mut is_reversed) = (Vec::new(), false);
         for (number, bundle) in bundles.iter().enumerate() {
             let is_overlapped = bundles.get(number + 1).is_some_and(|next| next.overlaps);
-            let at_once = !is_overlapped && self.gpu.tuning.constant("releases_at_once", 1) == 1;
-            launches.push(self.launch(bundle, at_once, is_reversed));
+
+            launches.push(self.launch(bundle, !is_overlapped, is_reversed));
             // The next launch then starts on what is still in L2.
             is_reversed ^= bytes(&bundle.calls) >= REVERSING_BYTES;
         }
         launches
     }
 
-    fn starts_early(&self, calls: &[&Call], step: usize, is_later: bool) -> bool {
+    /// Whether the launch may start before the one ahead of it ends. That hides a short kernel's
+    /// start and a matvec's weights; long kernels measure slower with it.
+    fn is_dependent(&self, calls: &[&Call], step: usize) -> bool {
         let piece = self.piece((calls[0].kernel, step));
-        let bit = match piece.family {
-            Family::Light if piece.geometry.starts_early => 16,
-            Family::Light => 1,
-            Family::HopperMatmul if is_later => 8,
-            Family::HopperMatmul => 2,
-            _ => 4,
-        };
-        let is_small = bytes(calls) < self.gpu.tuning.constant("early_megabytes", 24) << 20;
-        self.gpu.tier == Tier::Sm90a
-            && (is_small || self.gpu.tuning.constant("early", 16) & bit != 0)
+        let is_matvec = piece.family == Family::Light && piece.geometry.starts_early;
+        let is_short = bytes(calls) < self.gpu.tuning.constant("dependent_megabytes", 24) << 20;
+        self.gpu.tier == Tier::Sm90a && (is_short || is_matvec)
     }
 
     /// The calls that share each launch. Those with few blocks go first, lest they make a tail.

@@ -52,7 +52,7 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
     };
     let matrices: Vec<ValueId> = terms.iter().copied().filter(is_matrix).collect();
     let (lanes, groups) = (body.lanes, kernel.cols.div_ceil(body.lanes).typical().max(1));
-    let most_items = gpu.tuning.constant("matvec_items", 3);
+    let most_items = gpu.tuning.constant("matvec_items", 2);
     let size = (0..4)
         .map(|doubling| 32 << doubling)
         .find(|size| size * most_items >= groups)
@@ -67,7 +67,7 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
     let enough =
         kernel.rows.typical() / (teams * PROCESSORS * gpu.tuning.constant("matvec_blocks", 1));
     let each =
-        (gpu.tuning.constant("matvec_registers", 48) / row_registers).min(enough).clamp(1, 8);
+        (gpu.tuning.constant("matvec_registers", 64) / row_registers).min(enough).clamp(1, 8);
 
     let rows = body.out.size(kernel.rows);
     body.out.constants(&[("LANES", lanes), ("ITEMS", items), ("SIZE", size), ("ROWS", each)]);
