@@ -24,7 +24,7 @@ mod library {
 
 pub use library::{nn::nn, optim::optim};
 pub use tensorweld_runtime::{
-    Array, Builder, Device, Element, Error, ErrorKind, Input, Instance, Mapping, Result, bf16, f16,
+    Array, Builder, Device, DeviceInfo, Element, Error, ErrorKind, Input, Instance, Inventory, LaunchProfile, Mapping, Profile, Result, bf16, f16,
 };
 
 /// Whole networks, as model libraries.

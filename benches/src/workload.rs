@@ -5,8 +5,7 @@ use std::ops::DerefMut;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use tensorweld::{Array, Element, Instance};
-use tensorweld_runtime::LaunchProfile;
+use tensorweld::{Array, Element, Instance, Profile};
 
 pub type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 
@@ -26,7 +25,7 @@ pub trait Workload {
     /// It must come before any other step.
     fn observe(&mut self) -> Outcome<Series>;
 
-    fn profile(&mut self) -> Outcome<Vec<LaunchProfile>>;
+    fn profile(&mut self) -> Outcome<Profile>;
     fn save_weights(&mut self, path: &Path) -> Outcome<()>;
     fn kernels(&self) -> usize;
 
@@ -96,7 +95,7 @@ impl<M: DerefMut<Target = Instance<M>>, R> Workload for Running<M, R> {
         Ok(all)
     }
 
-    fn profile(&mut self) -> Outcome<Vec<LaunchProfile>> {
+    fn profile(&mut self) -> Outcome<Profile> {
         self.model.start_profile();
         (self.step)(&mut self.model)?;
         Ok(self.model.finish_profile())

@@ -15,6 +15,9 @@ use crate::text::{Text, block, emit};
 /// A value that costs this much is kept from one pass over a row to the next, not recomputed.
 const WORTH_KEEPING: i64 = 20;
 
+/// The runtime never cuts a map's rows of this length, so the compiler can be told their bounds.
+const UNCUT: i64 = 256;
+
 /// The outermost loop that a value can be computed in.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Level {
@@ -121,8 +124,13 @@ impl Writer<'_> {
 
     /// Maps, and the epilogues of matmuls and scatters.
     fn pointwise(&mut self, mut scope: Scope) {
+        let (cols, is_short) = (self.index(self.kernel.cols), self.kernel.cols.range().1 <= UNCUT);
+        let bounds = match self.kernel.skeleton {
+            Skeleton::Map if is_short => ["0_i64", &cols],
+            _ => ["tile.cols.start", "tile.cols.end"],
+        };
         block!(self.text, "for row in tile.rows.clone()" => {
-            self.pass(&self.point_sinks(), ["tile.cols.start", "tile.cols.end"], &mut scope);
+            self.pass(&self.point_sinks(), bounds, &mut scope);
         });
     }
 

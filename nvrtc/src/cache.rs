@@ -96,6 +96,32 @@ mod tests {
     }
 
     #[test]
+    fn a_folder_that_cannot_be_written_always_misses() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let (cache, key) = (Cache::new(file.path().join("inside")), Cache::key(&[b"source"]));
+        cache.put(&key, b"image");
+        assert_eq!(cache.get(&key), None);
+    }
+
+    #[test]
+    fn competing_writers_leave_a_whole_entry() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, key) = (&Cache::new(folder.path()), &Cache::key(&[b"source"]));
+        std::thread::scope(|scope| {
+            for writer in 0..4 {
+                scope.spawn(move || {
+                    for _ in 0..10 {
+                        cache.put(key, &[writer; 5000]);
+                        let entry = cache.get(key).unwrap();
+                        assert_eq!(entry, [entry[0]; 5000]);
+                    }
+                });
+            }
+        });
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+
+    #[test]
     fn keys_tell_parts_apart() {
         assert_ne!(Cache::key(&[b"ab", b"c"]), Cache::key(&[b"a", b"bc"]));
     }

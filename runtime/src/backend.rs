@@ -3,12 +3,13 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use tensorweld_ir::plan::{Cost, Location, Plan, Routine};
+use tensorweld_ir::plan::{Location, Plan, Routine};
 use tensorweld_ir::{Atom, Expr, Schema};
 
 use crate::Result;
 use crate::embed::Program;
 use crate::memory::Memory;
+use crate::report::{LaunchProfile, Summary};
 
 /// A place in a device's memory.
 pub(crate) type Address = usize;
@@ -30,8 +31,8 @@ pub(crate) trait Backend: Send + Sync {
 pub(crate) struct Loaded {
     pub executor: Box<dyn Executor>,
     pub memory: Arc<Memory>,
-    /// The executor's plan, without the contents of its steps.
-    pub outline: Plan<()>,
+    /// The executor's plan, in terms that no backend owns.
+    pub outline: Arc<Plan<Summary>>,
 }
 
 /// Work that a device does in order, and the memory that the work uses.
@@ -165,31 +166,6 @@ impl Frame<'_> {
                 };
                 self.arena + offset.eval(&leaf) as usize
             }
-        }
-    }
-}
-
-/// One timed launch.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct LaunchProfile {
-    pub function: String,
-    pub microseconds: f64,
-    pub bytes: i64,
-    pub flops: i64,
-    /// The source lines that it was fused from.
-    pub sites: Vec<String>,
-}
-
-impl LaunchProfile {
-    pub(crate) fn new(function: &str, microseconds: f64, cost: &Cost, sizes: Sizes) -> Self {
-        let site = |&site: &u32| sizes.schema.sites.get(site as usize).cloned();
-        LaunchProfile {
-            function: function.to_owned(),
-            microseconds,
-            bytes: sizes.eval(cost.bytes),
-            flops: sizes.eval(cost.flops),
-            sites: cost.sites.iter().filter_map(site).collect(),
         }
     }
 }

@@ -6,11 +6,10 @@ use std::path::Path;
 use tensorweld_ir::{Role, StateSpec};
 
 use crate::array::Untyped;
-use crate::backend::LaunchProfile;
 use crate::checkpoint::{self, Contents, Mapping, convert};
 use crate::machine::Machine;
 use crate::state::{shape_of, with_role};
-use crate::{Array, Device, Element, Error, Input, Result};
+use crate::{Array, Device, Element, Error, Input, Profile, Result};
 
 /// The state of a model `M` on a device. Each `Model` dereferences to one.
 ///
@@ -135,16 +134,21 @@ impl<M> Instance<M> {
         })
     }
 
-    /// Makes later calls wait for, and time, each of their launches.
-    #[doc(hidden)]
+    /// Describes each entry point on this device, with run-time sizes at their bounds: its peak
+    /// memory, and each kernel's bytes moved, floating-point operations and source lines.
+    pub fn explain(&self) -> String {
+        crate::report::explain(&self.machine)
+    }
+
+    /// Makes later calls launch their kernels one by one, and time them. Results do not change.
     pub fn start_profile(&mut self) {
         self.machine.profile = Some(Vec::new());
     }
 
-    /// The launches since `start_profile`.
-    #[doc(hidden)]
-    pub fn finish_profile(&mut self) -> Vec<LaunchProfile> {
-        self.machine.profile.take().unwrap_or_default()
+    /// Stops timing, and gives the launches since [`start_profile`](Self::start_profile).
+    pub fn finish_profile(&mut self) -> Profile {
+        let launches = self.machine.profile.take().unwrap_or_default();
+        Profile { device: self.device().name().to_owned(), launches }
     }
 
     /// The most device memory that this model has held at once.

@@ -16,14 +16,14 @@ mod error;
 mod fault;
 mod input;
 mod instance;
+mod inventory;
 mod machine;
 mod memory;
+mod report;
 mod shapes;
 mod state;
 
 pub use array::Array;
-#[doc(hidden)]
-pub use backend::LaunchProfile;
 pub use builder::Builder;
 pub use checkpoint::Mapping;
 pub use device::Device;
@@ -32,6 +32,8 @@ pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use input::Input;
 pub use instance::Instance;
+pub use inventory::{DeviceInfo, Inventory};
+pub use report::{LaunchProfile, Profile};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -6,10 +6,11 @@ use tensorweld_ir::plan::Plan;
 use tensorweld_ir::{Role, Schema};
 
 use crate::array::Untyped;
-use crate::backend::{Address, Executor, Frame, LaunchProfile, Loaded, Options, RoutineId, Sizes};
+use crate::backend::{Address, Executor, Frame, Loaded, Options, RoutineId, Sizes};
 use crate::embed::{Program, parse};
 use crate::fault::{Faults, Verdict};
 use crate::input::{Argument, Data, byte_count};
+use crate::report::{LaunchProfile, Summary};
 use crate::memory::{Buffer, Memory};
 use crate::shapes::Shapes;
 use crate::state::{States, WEIGHTS, with_role};
@@ -18,7 +19,7 @@ use crate::{Device, Error, Result};
 pub(crate) struct Machine {
     pub schema: Arc<Schema>,
     pub device: Device,
-    pub outline: Arc<Plan<()>>,
+    pub outline: Arc<Plan<Summary>>,
     pub memory: Arc<Memory>,
     /// While this is set, calls are timed into it.
     pub profile: Option<Vec<LaunchProfile>>,
@@ -54,7 +55,7 @@ impl Machine {
             arena: None,
             faults: Faults::new(&memory, schema.clone())?,
             shapes: vec![None; schema.entries.len()],
-            outline: Arc::new(outline),
+            outline,
             memory,
             schema,
         })

@@ -25,7 +25,7 @@ pub(crate) struct States {
 }
 
 impl States {
-    pub fn new(schema: &Schema, plan: &Plan<()>, memory: Arc<Memory>) -> States {
+    pub fn new<S>(schema: &Schema, plan: &Plan<S>, memory: Arc<Memory>) -> States {
         let specs = schema.states.iter().map(|state| &state.tensor).chain(&plan.derived);
         let lengths: Vec<usize> =
             specs.map(|spec| byte_count(spec.dtype, &shape_of(spec))).collect();

@@ -86,7 +86,7 @@ impl Cases {
                 .flat_map(|input| &input.shape)
                 .all(|size| size.as_const().is_some());
             let choices: [fn(i64) -> i64; 4] =
-                [|max| max, |max| (max * 2 / 3 | 1).min(max), |max| max.min(1), |_| 0];
+                [|max| max, |max| ((max * 2 / 3) | 1).min(max), |max| max.min(1), |_| 0];
             for choose in &choices[..if is_fixed { 1 } else { 4 }] {
                 let size = |name: &str| {
                     choose(schema.sizes.iter().find(|size| size.name == name).unwrap().max)

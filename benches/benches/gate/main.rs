@@ -3,7 +3,6 @@
 
 mod baseline;
 mod expected;
-mod profile;
 mod service;
 #[path = "../workloads/mod.rs"]
 mod workloads;
@@ -31,6 +30,9 @@ struct Options {
     /// Prints each kernel's time, bandwidth, FLOP/s and source lines.
     #[arg(long)]
     profile: bool,
+    /// Also writes each profile as a page in this folder.
+    #[arg(long, value_name = "FOLDER", requires = "profile")]
+    html: Option<PathBuf>,
     /// Uses the portable CUDA tier.
     #[arg(long)]
     portable: bool,
@@ -149,7 +151,12 @@ fn gate(
         println!("{name:<12} {us:>11.1} µs {kernels:>5} kernels {peak_mib:>6} MiB   {device}");
     }
     if options.profile {
-        eprintln!("{}", profile::table(workload)?);
+        let mut profiles: Vec<_> = (0..5).map(|_| workload.profile()).collect::<Outcome<_>>()?;
+        profiles.sort_by(|a, b| a.microseconds().total_cmp(&b.microseconds()));
+        eprintln!("{}\n", profiles[2]);
+        if let Some(folder) = &options.html {
+            fs::write(folder.join(format!("{name}.html")), profiles[2].html())?;
+        }
     }
     Ok(problems)
 }

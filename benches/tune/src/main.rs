@@ -142,7 +142,7 @@ fn time(job: &Job, model: &mut Instance<Model>, code: &Compiled) -> Result<()> {
     if job.get("profile", 0) == 1 {
         model.start_profile();
         batch(model, 5)?;
-        let profile = model.finish_profile();
+        let profile = model.finish_profile().launches().to_vec();
         let mut seen = BTreeSet::new();
         for launch in profile.iter().filter(|launch| seen.insert(&launch.function)) {
             let same = profile.iter().filter(|other| other.function == launch.function);

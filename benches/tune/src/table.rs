@@ -29,7 +29,7 @@ impl Table {
         batch(model, 1)?;
         model.start_profile();
         batch(model, 3)?;
-        for launch in model.finish_profile() {
+        for launch in model.finish_profile().launches() {
             let Some(&choice) = code.choices.get(&launch.function) else { continue };
             let [batch, m, n, _] = choice.key.sizes;
             let partial_bytes =

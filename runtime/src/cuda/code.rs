@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tensorweld_ir::plan::{Launch, Plan, Routine};
+use tensorweld_ir::plan::{Launch, Plan};
 use tensorweld_nvrtc::Architecture;
 
 use super::driver::{Driver, FunctionId, ModuleId, Unit};
 use crate::backend::Options;
 use crate::embed::{CudaCode, Program, parse};
+use crate::report::Summary;
 use crate::{Error, Result};
 
 /// The first compute capability whose kernels can wait for their predecessors themselves.
@@ -18,6 +19,7 @@ const EARLY_LAUNCHES: u32 = 90;
 /// One tier of a program, loaded. Every model of that program on the GPU shares it.
 pub(super) struct Code {
     pub plan: Plan<Step>,
+    pub outline: Arc<Plan<Summary>>,
     _modules: Modules,
 }
 
@@ -98,25 +100,10 @@ impl Code {
             launch.dependent &= waits;
             Step { function: functions[&(launch.unit, launch.function.clone())], launch }
         };
+        let summary = |launch: Launch| Summary { kernel: launch.function, cost: launch.cost };
+        let outline = plan.clone().map_steps(|launches| launches.into_iter().map(summary).collect());
         let plan = plan.map_steps(|launches| launches.into_iter().map(step).collect());
-        Ok(Code { plan, _modules: modules })
-    }
-
-    pub fn outline(&self) -> Plan<()> {
-        let Plan { derived, inits, refresh, entries } = &self.plan;
-        let outline = |routine: &Routine<Step>| Routine {
-            steps: vec![(); routine.steps.len()],
-            repeats: routine.repeats.clone(),
-            arena_bytes: routine.arena_bytes,
-            reads: routine.reads.clone(),
-            writes: routine.writes.clone(),
-        };
-        Plan {
-            derived: derived.clone(),
-            inits: inits.iter().map(outline).collect(),
-            refresh: outline(refresh),
-            entries: entries.iter().map(outline).collect(),
-        }
+        Ok(Code { plan, outline: Arc::new(outline), _modules: modules })
     }
 }
 

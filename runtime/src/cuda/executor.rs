@@ -8,7 +8,8 @@ use super::replay::Replays;
 use super::staging::Staging;
 use super::stream::{Event, Stream};
 use crate::Result;
-use crate::backend::{Address, Executor, Frame, LaunchProfile, RoutineId};
+use crate::backend::{Address, Executor, Frame, RoutineId};
+use crate::report::LaunchProfile;
 use crate::memory::Memory;
 
 pub(super) struct CudaExecutor {

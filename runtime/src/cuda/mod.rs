@@ -21,7 +21,7 @@ use self::driver::Driver;
 pub(crate) use self::emulation::open as open_emulated;
 use self::executor::CudaExecutor;
 use self::nvidia::Nvidia;
-pub(crate) use self::nvidia::gpu_is_present;
+pub(crate) use self::nvidia::{gpu_is_present, survey};
 use self::stream::Stream;
 use crate::backend::{Backend, Loaded, Options};
 use crate::embed::Program;
@@ -83,7 +83,7 @@ impl Backend for Gpu {
 
     fn load(&self, program: &'static Program, options: Options) -> Result<Loaded> {
         let (code, stream) = (self.code(program, options)?, Stream::new(&self.driver)?);
-        let (outline, memory) = (code.outline(), Memory::new(stream.clone()));
+        let (outline, memory) = (code.outline.clone(), Memory::new(stream.clone()));
         let executor = CudaExecutor::new(code, stream, memory.clone(), !options.plain_launches);
         Ok(Loaded { executor: Box::new(executor), memory, outline })
     }

@@ -4,12 +4,15 @@
 use std::{env, fs};
 
 use tensorweld::__private::named_slots;
+use tensorweld::models::gpt::Config;
 use tensorweld::optim::AdamW;
 use tensorweld::prelude::*;
 use tensorweld_benches::model;
 use tensorweld_codegen_cuda::Tier;
 use tensorweld_ir::plan::{Cost, Routine};
+use tensorweld_ir::rewrite::rewrite;
 use tensorweld_ir::{Module, Precision, Recording};
+use tensorweld_nvrtc::{Architecture, Cache, Nvrtc};
 
 const FILE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../benches/budgets.txt");
 
@@ -27,6 +30,14 @@ fn training<Net: State>(
     let [x, y] = shapes.map(|[rows, cols]| recording.input("input", dtype, (rows, cols)));
     recording.end_entry(&[step(&net, &optimizer, x, y)]);
     recording.finish(Vec::new()).unwrap()
+}
+
+fn head() -> Module {
+    training(Precision::Tf32, model::head, model::head_step, DType::F32, [[64, 768], [64, 1]])
+}
+
+fn gpt(precision: Precision, config: Config, batch: usize) -> Module {
+    training(precision, || model::gpt(config), model::gpt_step, DType::I64, [[batch, config.context]; 2])
 }
 
 fn mixer(dtype: DType, shape: (usize, usize, usize)) -> Module {
@@ -47,7 +58,7 @@ fn figures<'a, S>(routine: &Routine<S>, costs: impl Iterator<Item = &'a Cost>) -
 }
 
 fn measure(module: &Module, tier: Option<Tier>) -> [i64; 3] {
-    let module = tensorweld_ir::rewrite::rewrite(module);
+    let module = rewrite(module);
     let Some(tier) = tier else {
         let routine = &tensorweld_codegen_cpu::compile(&module).plan.entries[0];
         return figures(routine, routine.steps.iter().flatten().map(|call| &call.cost));
@@ -58,23 +69,12 @@ fn measure(module: &Module, tier: Option<Tier>) -> [i64; 3] {
 
 #[test]
 fn workloads_keep_to_their_budgets() {
-    let head =
-        training(Precision::Tf32, model::head, model::head_step, DType::F32, [[64, 768], [64, 1]]);
-    let gpt = |precision, config: tensorweld::models::gpt::Config, batch| {
-        training(
-            precision,
-            || model::gpt(config),
-            model::gpt_step,
-            DType::I64,
-            [[batch, config.context]; 2],
-        )
-    };
     let hopper = Some(Tier::Sm90a);
     let measured = [
-        ("head cpu", measure(&head, None)),
+        ("head cpu", measure(&head(), None)),
         ("gpt-mini cpu", measure(&gpt(Precision::F32, model::GPT_MINI, 2), None)),
         ("mixer cpu", measure(&mixer(DType::F32, (1, 1024, 1024)), None)),
-        ("head sm_90a", measure(&head, hopper)),
+        ("head sm_90a", measure(&head(), hopper)),
         ("gpt-mini sm_90a", measure(&gpt(Precision::Bf16, model::GPT_MINI, 64), hopper)),
         (
             "gpt-mini portable",
@@ -98,4 +98,30 @@ fn workloads_keep_to_their_budgets() {
         let is_within = (0..3).all(|column| figures[column] <= budget[column]);
         assert!(is_within, "{name} is over its budget of {budget:?}:\n{table}");
     }
+}
+
+/// Between them these have every kind of hot kernel.
+#[test]
+#[cfg_attr(not(nvrtc), ignore = "needs NVRTC")]
+fn kernels_compile_for_each_architecture_without_spills() {
+    let one_layer = Config { layers: 1, ..model::GPT2 };
+    let modules = [head(), gpt(Precision::Bf16, one_layer, 16), mixer(DType::BF16, (8, 2048, 2048))];
+    let (nvrtc, cache) = (Nvrtc::find().unwrap(), Cache::new(concat!(env!("CARGO_TARGET_TMPDIR"), "/nvrtc")));
+    let mut faults = Vec::new();
+    for module in modules.iter().map(rewrite) {
+        for architecture in [Architecture::Sm(80), Architecture::Sm90a, Architecture::Sm(120)] {
+            let tier = if architecture == Architecture::Sm90a { Tier::Sm90a } else { Tier::Portable };
+            let units = tensorweld_codegen_cuda::compile(&module, tier).units;
+            let compiled = nvrtc.compile_all(&units, architecture, Some(&cache)).unwrap();
+            let log: Vec<&str> = compiled.iter().flat_map(|unit| unit.log.lines()).collect();
+            assert!(log.iter().any(|line| line.contains("spill stores")), "the log has changed: {log:?}");
+            for pair in log.windows(2) {
+                let spills = pair[1].contains("spill stores") && !pair[1].contains(" 0 bytes spill stores");
+                if spills || pair[1].contains("serialized") {
+                    faults.push(format!("{architecture}: {}", pair.join(" ")));
+                }
+            }
+        }
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
 }

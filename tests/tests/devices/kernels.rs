@@ -3,7 +3,7 @@
 use tensorweld::nn::{Rope, split_heads};
 use tensorweld::prelude::*;
 use tensorweld_ir::Precision;
-use tensorweld_tests::{Backend, Cases, on_each_device};
+use tensorweld_tests::{Backend, Cases, Recorded, program, on_each_device};
 
 on_each_device!(
     maps,
@@ -330,4 +330,29 @@ fn state(backend: Backend) {
         [a.get()]
     });
     cases.check(backend);
+}
+
+/// Too large for the interpreter and the emulator, so the answers are worked out here.
+fn past_2_to_the_31(backend: Backend) {
+    const SIDE: i64 = 46_400;
+    let mut cases = Cases::new(Precision::F32);
+    let bytes = Buffer::new((Tensor::arange(SIDE * SIDE) % 251).to_dtype(DType::U8).reshape((SIDE, SIDE)));
+    cases.weights([bytes.slot()]);
+    cases.add("ends", |_| [bytes.get().select(0, SIDE - 1), bytes.get().select(1, SIDE - 1)]);
+    let module = cases.module();
+    let ends = backend.build(Recorded::builder(program(&module, backend))).call(&module.schema, 0, &[]).unwrap();
+    for (end, (first, step)) in ends.iter().zip([(SIDE * (SIDE - 1), 1), (SIDE - 1, SIDE)]) {
+        assert!(end.elements.iter().map(|x| x.as_i64()).eq((0..SIDE).map(|i| (first + i * step) % 251)));
+    }
+}
+
+#[test]
+fn huge_tensors_on_the_cpu() {
+    past_2_to_the_31(Backend::Cpu);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn huge_tensors_on_a_gpu() {
+    past_2_to_the_31(Backend::Gpu);
 }

@@ -3,7 +3,9 @@
 mod budgets;
 mod calls;
 mod checkpoints;
+mod driver;
 mod emulator;
 mod kernels;
+mod leaks;
 mod models;
 mod training;

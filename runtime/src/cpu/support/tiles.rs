@@ -5,7 +5,7 @@ use super::{Body, Call, RUN, Tile, ceil_div, piece};
 /// More tasks than threads even out threads that start late or run slowly.
 const TASKS_PER_THREAD: i64 = 4;
 
-/// Cuts between rows and, if there are few of those, between runs of columns.
+/// Cuts between rows and, if there are few of those, between whole runs of columns.
 ///
 /// # Safety
 /// See the [module](super).

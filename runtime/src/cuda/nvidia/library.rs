@@ -31,7 +31,8 @@ macro_rules! functions {
 
 functions! {
     cuCtxSetCurrent cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount cuDeviceGetName
-    cuDevicePrimaryCtxRetain cuDriverGetVersion cuEventCreate cuEventDestroy_v2 cuEventRecord
+    cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 cuDriverGetVersion cuEventCreate
+    cuEventDestroy_v2 cuEventRecord
     cuEventSynchronize cuFuncSetAttribute cuGetErrorName cuGetErrorString cuGraphAddDependencies_v2
     cuGraphAddKernelNode_v2 cuGraphCreate cuGraphDestroy cuGraphExecDestroy
     cuGraphExecKernelNodeSetParams_v2 cuGraphInstantiateWithFlags cuGraphKernelNodeSetAttribute
@@ -55,6 +56,7 @@ pub(super) use call;
 /// The driver, initialised.
 pub(super) struct Loaded {
     pub gpus: usize,
+    pub version: (u32, u32),
     /// `cuEventElapsedTime`, of which cudarc has only the version that needs CUDA 12.8.
     pub elapsed: unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult,
     _library: Library,
@@ -109,15 +111,16 @@ fn initialise(library: Library) -> Result<Loaded> {
             *library.get("cuEventElapsedTime").map_err(|_| lacks("cuEventElapsedTime"))?;
         let (mut version, mut gpus) = (0, 0);
         call!(cuDriverGetVersion(&mut version))?;
+        let (major, minor) = (version as u32 / 1000, version as u32 % 1000 / 10);
         if version < OLDEST {
-            return Err(too_old(format!("it has CUDA {}.{}", version / 1000, version % 1000 / 10)));
+            return Err(too_old(format!("it has CUDA {major}.{minor}")));
         }
         let status = api::cuInit(0);
         if status != CUresult::CUDA_ERROR_NO_DEVICE {
             check(status, "cuInit")?;
             call!(cuDeviceGetCount(&mut gpus))?;
         }
-        Ok(Loaded { gpus: gpus as usize, elapsed, _library: library })
+        Ok(Loaded { gpus: gpus as usize, version: (major, minor), elapsed, _library: library })
     }
 }
 

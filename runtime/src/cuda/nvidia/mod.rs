@@ -2,25 +2,26 @@
 
 mod graph;
 mod library;
+mod survey;
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CString, c_void};
 use std::{mem, ptr};
 
 use cudarc::driver::sys::{
-    self, CUdevice_attribute as DeviceAttribute, CUlaunchAttributeID as LaunchAttribute,
+    self, CUlaunchAttributeID as LaunchAttribute,
     CUtensorMapDataType as MapType, CUtensorMapSwizzle as Swizzle,
 };
 use tensorweld_nvrtc::{Architecture, Cache, Nvrtc};
 
 pub(crate) use self::library::gpu_is_present;
 use self::library::{Loaded, call, check};
+use self::survey::Hardware;
+pub(crate) use self::survey::survey;
 use super::driver::{
     Dispatch, Driver, EventId, FunctionId, Graph, ModuleId, StreamId, Tiling, Unit,
 };
 use crate::backend::Address;
 use crate::{Error, Result};
-
-const OLDEST_CAPABILITY: u32 = 80;
 
 pub(super) struct Nvidia {
     pub name: String,
@@ -43,36 +44,13 @@ impl Context {
 
 impl Nvidia {
     pub fn open(ordinal: usize) -> Result<Nvidia> {
-        let library = library::load()?;
-        if ordinal >= library.gpus {
-            return Err(Error::device(match library.gpus {
-                0 => "the NVIDIA driver sees no GPU".to_owned(),
-                gpus => format!("the last GPU that the driver sees is cuda:{}", gpus - 1),
-            }));
-        }
-        let (mut device, mut major, mut minor, mut name) = (0, 0, 0, [0u8; 256]);
-        // SAFETY: each pointer is to a local of the type and length that the driver writes.
-        unsafe {
-            call!(cuDeviceGet(&mut device, ordinal as i32))?;
-            call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
-            for (value, attribute) in [
-                (&mut major, DeviceAttribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
-                (&mut minor, DeviceAttribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
-            ] {
-                call!(cuDeviceGetAttribute(value, attribute, device))?;
-            }
-        }
-        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
-        let capability = (major * 10 + minor) as u32;
-        if capability < OLDEST_CAPABILITY {
-            return Err(Error::device(format!(
-                "{name} has compute capability {major}.{minor}, but 8.0 (Ampere) or later is needed"
-            )));
-        }
+        let (library, hardware) = (library::load()?, Hardware::of(ordinal)?);
+        hardware.check()?;
+        let Hardware { device, name, capability, .. } = hardware;
         let mut context = ptr::null_mut();
         // SAFETY: the device is one of the driver's.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
-        Ok(Nvidia { name: name.into(), capability, context: Context(context as usize), library })
+        Ok(Nvidia { name, capability, context: Context(context as usize), library })
     }
 }
 
