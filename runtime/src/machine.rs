@@ -10,8 +10,8 @@ use crate::backend::{Address, Executor, Frame, Loaded, Options, RoutineId, Sizes
 use crate::embed::{Program, parse};
 use crate::fault::{Faults, Verdict};
 use crate::input::{Argument, Data, byte_count};
-use crate::report::{LaunchProfile, Summary};
 use crate::memory::{Buffer, Memory};
+use crate::report::{LaunchProfile, Summary};
 use crate::shapes::Shapes;
 use crate::state::{States, WEIGHTS, with_role};
 use crate::{Device, Error, Result};

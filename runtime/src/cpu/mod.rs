@@ -17,12 +17,10 @@ use self::host::Host;
 pub(crate) use self::isa::Isa;
 use self::pool::Pool;
 use self::support::{Call, Kernel};
-use crate::backend::{
-    Address, Backend, Executor, Frame, Loaded, Options, RoutineId,
-};
+use crate::backend::{Address, Backend, Executor, Frame, Loaded, Options, RoutineId};
 use crate::embed::{Program, parse};
-use crate::report::{LaunchProfile, Summary};
 use crate::memory::Memory;
+use crate::report::{LaunchProfile, Summary};
 use crate::{DeviceInfo, Error, Inventory, Result};
 
 const THREADS_SETTING: &str = "TENSORWELD_THREADS";
@@ -70,8 +68,14 @@ impl Cpu {
     }
 
     pub fn survey(self, inventory: &mut Inventory) {
-        let architecture = self.isa.as_ref().map(|isa| format!("{isa:?}").to_lowercase()).unwrap_or_default();
-        inventory.devices.push(DeviceInfo { id: "cpu".to_owned(), name: self.name, architecture, memory: None });
+        let architecture =
+            self.isa.as_ref().map(|isa| format!("{isa:?}").to_lowercase()).unwrap_or_default();
+        inventory.devices.push(DeviceInfo {
+            id: "cpu".to_owned(),
+            name: self.name,
+            architecture,
+            memory: None,
+        });
         let errors = self.pool.err().into_iter().chain(self.isa.err());
         inventory.problems.extend(errors.map(|error| error.to_string()));
     }
@@ -103,8 +107,12 @@ impl Backend for Cpu {
         }
         let plan = parse::<Plan<Wave>>(program.cpu.plan)?
             .map_steps(|waves| waves.into_iter().flatten().collect());
-        let summary = |call: plan::Call| Summary { kernel: program.cpu.kernels[call.kernel].name.to_owned(), cost: call.cost };
-let outline = Arc::new(plan.clone().map_steps(|calls| calls.into_iter().map(summary).collect()));
+        let summary = |call: plan::Call| Summary {
+            kernel: program.cpu.kernels[call.kernel].name.to_owned(),
+            cost: call.cost,
+        };
+        let outline =
+            Arc::new(plan.clone().map_steps(|calls| calls.into_iter().map(summary).collect()));
         let (kernels, pool, isa) = (program.cpu.kernels, self.pool.clone()?, self.isa.clone()?);
         let executor = Box::new(CpuExecutor { plan, kernels, pool, isa, buffers: Vec::new() });
         Ok(Loaded { executor, memory: Memory::new(Arc::new(Host)), outline })

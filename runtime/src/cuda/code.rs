@@ -101,7 +101,8 @@ impl Code {
             Step { function: functions[&(launch.unit, launch.function.clone())], launch }
         };
         let summary = |launch: Launch| Summary { kernel: launch.function, cost: launch.cost };
-        let outline = plan.clone().map_steps(|launches| launches.into_iter().map(summary).collect());
+        let outline =
+            plan.clone().map_steps(|launches| launches.into_iter().map(summary).collect());
         let plan = plan.map_steps(|launches| launches.into_iter().map(step).collect());
         Ok(Code { plan, outline: Arc::new(outline), _modules: modules })
     }

@@ -9,8 +9,8 @@ use super::staging::Staging;
 use super::stream::{Event, Stream};
 use crate::Result;
 use crate::backend::{Address, Executor, Frame, RoutineId};
-use crate::report::LaunchProfile;
 use crate::memory::Memory;
+use crate::report::LaunchProfile;
 
 pub(super) struct CudaExecutor {
     /// None if kernels are launched one by one.

@@ -13,8 +13,11 @@ pub(crate) fn explain(machine: &Machine) -> String {
     let (schema, plan) = (&*machine.schema, &*machine.outline);
     let bounds: Vec<i64> = schema.sizes.iter().map(|size| size.max).collect();
     let sizes = Sizes { schema, values: &bounds };
-    let bytes = |spec: &TensorSpec| (sizes.eval(Expr::product(&spec.shape)) * spec.dtype.size() as i64) as f64;
-    let states: Vec<&TensorSpec> = schema.states.iter().map(|state| &state.tensor).chain(&plan.derived).collect();
+    let bytes = |spec: &TensorSpec| {
+        (sizes.eval(Expr::product(&spec.shape)) * spec.dtype.size() as i64) as f64
+    };
+    let states: Vec<&TensorSpec> =
+        schema.states.iter().map(|state| &state.tensor).chain(&plan.derived).collect();
 
     let mut text = format!("On {:?}", machine.device);
     for size in &schema.sizes {
@@ -25,9 +28,13 @@ pub(crate) fn explain(machine: &Machine) -> String {
         let state: f64 = used.into_iter().map(|state| bytes(states[state])).sum();
         let passed: f64 = signature.inputs.iter().chain(&signature.outputs).map(bytes).sum();
         let arena = sizes.eval(routine.arena_bytes) as f64;
-        let [peak, state, arena] = [state + arena + passed, state, arena].map(|n| metric(n.abs(), "B"));
+        let [peak, state, arena] =
+            [state + arena + passed, state, arena].map(|n| metric(n.abs(), "B"));
         let (name, count) = (&signature.name, routine.steps.len());
-        let _ = write!(text, "\n\n{name}: {count} kernels, {peak} at its peak ({state} of state, {arena} of temporaries)");
+        let _ = write!(
+            text,
+            "\n\n{name}: {count} kernels, {peak} at its peak ({state} of state, {arena} of temporaries)"
+        );
         let width = routine.steps.iter().map(|step| step.kernel.len()).max().unwrap_or(0);
         for (place, Summary { kernel, cost }) in routine.steps.iter().enumerate() {
             let moved = metric(sizes.eval(cost.bytes) as f64, "B");

@@ -25,7 +25,8 @@ fn source_lines(cost: &Cost, sizes: Sizes) -> Vec<String> {
 /// Three significant figures and a metric prefix, as in `1.25 GB`.
 fn metric(value: f64, unit: &str) -> String {
     let power = (value.max(1.0).log10() as i32 / 3).min(5);
-    let (scaled, prefix) = (value / 1000f64.powi(power), ["", "k", "M", "G", "T", "P"][power as usize]);
+    let (scaled, prefix) =
+        (value / 1000f64.powi(power), ["", "k", "M", "G", "T", "P"][power as usize]);
     let decimals = if power == 0 { 0 } else { 2usize.saturating_sub(scaled.log10() as usize) };
     format!("{scaled:.decimals$} {prefix}{unit}")
 }

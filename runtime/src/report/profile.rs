@@ -45,7 +45,13 @@ pub(super) struct Total<'a> {
 impl LaunchProfile {
     pub(crate) fn new(function: &str, microseconds: f64, cost: &Cost, sizes: Sizes) -> Self {
         let (bytes, flops) = (sizes.eval(cost.bytes), sizes.eval(cost.flops));
-        LaunchProfile { function: function.to_owned(), microseconds, bytes, flops, sites: source_lines(cost, sizes) }
+        LaunchProfile {
+            function: function.to_owned(),
+            microseconds,
+            bytes,
+            flops,
+            sites: source_lines(cost, sizes),
+        }
     }
 
     pub(super) fn work(&self) -> (&str, i64, i64) {
@@ -114,12 +120,18 @@ impl fmt::Display for Profile {
             let Total { first, launches, microseconds, ref sites } = total;
             let (each, [bytes, flops]) = (microseconds / launches as f64, total.rates());
             let (bytes, flops) = (metric(bytes, "B/s"), metric(flops, "FLOP/s"));
-            write!(f, "{microseconds:>10.1} {launches:>5} {each:>9.1} {bytes:>10} {flops:>13}  {} ", first.function)?;
+            write!(
+                f,
+                "{microseconds:>10.1} {launches:>5} {each:>9.1} {bytes:>10} {flops:>13}  {} ",
+                first.function
+            )?;
             let short = |site: &str| {
                 let (file, line) = html::places(site).last().unwrap_or((site, 0));
                 format!("{}:{line}", file.rsplit(['/', '\\']).next().unwrap_or(file))
             };
-            BTreeSet::from_iter(sites.iter().map(|site| short(site))).iter().try_for_each(|site| write!(f, " {site}"))?;
+            BTreeSet::from_iter(sites.iter().map(|site| short(site)))
+                .iter()
+                .try_for_each(|site| write!(f, " {site}"))?;
             writeln!(f)?;
         }
         write!(f, "{:>10.1} {:>5}  on {}", self.microseconds(), self.launches.len(), self.device)

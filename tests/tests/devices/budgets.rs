@@ -37,7 +37,13 @@ fn head() -> Module {
 }
 
 fn gpt(precision: Precision, config: Config, batch: usize) -> Module {
-    training(precision, || model::gpt(config), model::gpt_step, DType::I64, [[batch, config.context]; 2])
+    training(
+        precision,
+        || model::gpt(config),
+        model::gpt_step,
+        DType::I64,
+        [[batch, config.context]; 2],
+    )
 }
 
 fn mixer(dtype: DType, shape: (usize, usize, usize)) -> Module {
@@ -105,18 +111,25 @@ fn workloads_keep_to_their_budgets() {
 #[cfg_attr(not(nvrtc), ignore = "needs NVRTC")]
 fn kernels_compile_for_each_architecture_without_spills() {
     let one_layer = Config { layers: 1, ..model::GPT2 };
-    let modules = [head(), gpt(Precision::Bf16, one_layer, 16), mixer(DType::BF16, (8, 2048, 2048))];
-    let (nvrtc, cache) = (Nvrtc::find().unwrap(), Cache::new(concat!(env!("CARGO_TARGET_TMPDIR"), "/nvrtc")));
+    let modules =
+        [head(), gpt(Precision::Bf16, one_layer, 16), mixer(DType::BF16, (8, 2048, 2048))];
+    let (nvrtc, cache) =
+        (Nvrtc::find().unwrap(), Cache::new(concat!(env!("CARGO_TARGET_TMPDIR"), "/nvrtc")));
     let mut faults = Vec::new();
     for module in modules.iter().map(rewrite) {
         for architecture in [Architecture::Sm(80), Architecture::Sm90a, Architecture::Sm(120)] {
-            let tier = if architecture == Architecture::Sm90a { Tier::Sm90a } else { Tier::Portable };
+            let tier =
+                if architecture == Architecture::Sm90a { Tier::Sm90a } else { Tier::Portable };
             let units = tensorweld_codegen_cuda::compile(&module, tier).units;
             let compiled = nvrtc.compile_all(&units, architecture, Some(&cache)).unwrap();
             let log: Vec<&str> = compiled.iter().flat_map(|unit| unit.log.lines()).collect();
-            assert!(log.iter().any(|line| line.contains("spill stores")), "the log has changed: {log:?}");
+            assert!(
+                log.iter().any(|line| line.contains("spill stores")),
+                "the log has changed: {log:?}"
+            );
             for pair in log.windows(2) {
-                let spills = pair[1].contains("spill stores") && !pair[1].contains(" 0 bytes spill stores");
+                let spills =
+                    pair[1].contains("spill stores") && !pair[1].contains(" 0 bytes spill stores");
                 if spills || pair[1].contains("serialized") {
                     faults.push(format!("{architecture}: {}", pair.join(" ")));
                 }

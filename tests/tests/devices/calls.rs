@@ -134,7 +134,7 @@ fn each_launch_is_explained_and_profiled(backend: Backend) {
     model.start_profile();
     assert_eq!(model.logits(&x).unwrap().to_vec().unwrap(), wanted);
     let profile = model.finish_profile();
-let launches = profile.launches();
+    let launches = profile.launches();
     assert_eq!(Some(launches.len()), model.kernel_count("logits"));
     assert_eq!(
         launches.iter().map(|launch| launch.flops).sum::<i64>(),
@@ -148,7 +148,8 @@ let launches = profile.launches();
     for text in [&explanation, &profile.to_string(), &profile.html()] {
         assert!(launches.iter().all(|launch| text.contains(&launch.function)), "{text}");
     }
-    for part in ["B at 30000", "models.rs:", "28.8 MFLOP", "double: 1 kernels, 2.88 MB at its peak"] {
+    for part in ["B at 30000", "models.rs:", "28.8 MFLOP", "double: 1 kernels, 2.88 MB at its peak"]
+    {
         assert!(explanation.contains(part), "`{part}` is not in:\n{explanation}");
     }
 }

@@ -37,20 +37,39 @@ fn attempt() -> Result<String> {
 /// What a process says when its driver is built with this definition, and lacks this function.
 fn outcome(definition: &str, lacking: &str, keep_nvrtc: bool) -> String {
     let usual = ["VERSION=13000", "INIT=0", "MAJOR=9", "ALLOCATE=0", "LOAD=0", "LAUNCH=0"];
-    let words = include_str!("../../../runtime/src/cuda/nvidia/library.rs").split(|c: char| !c.is_alphanumeric() && c != '_');
-    let is_function = |word: &&str| word.strip_prefix("cu").is_some_and(|rest| rest.starts_with(char::is_uppercase));
+    let words = include_str!("../../../runtime/src/cuda/nvidia/library.rs")
+        .split(|c: char| !c.is_alphanumeric() && c != '_');
+    let is_function = |word: &&str| {
+        word.strip_prefix("cu").is_some_and(|rest| rest.starts_with(char::is_uppercase))
+    };
     let plain = BTreeSet::from_iter(words.filter(is_function)).into_iter();
     let plain = plain.filter(|&name| name != lacking && !STAND_IN.contains(&format!("({name}")));
-    let source = plain.fold(STAND_IN.to_owned(), |text, name| text + "BEHAVES(" + name + ") { return 0; }\n");
+    let source = plain
+        .fold(STAND_IN.to_owned(), |text, name| text + "BEHAVES(" + name + ") { return 0; }\n");
 
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("driver.cpp"), source).unwrap();
     let mut compiler = Command::new("g++");
-    compiler.current_dir(&folder).args(["-w", "-shared", "-fPIC", "driver.cpp", "-o", "libcuda.so"]);
-    assert!(compiler.args(usual.iter().chain([&definition]).map(|d| format!("-D{d}"))).status().unwrap().success());
+    compiler.current_dir(&folder).args([
+        "-w",
+        "-shared",
+        "-fPIC",
+        "driver.cpp",
+        "-o",
+        "libcuda.so",
+    ]);
+    assert!(
+        compiler
+            .args(usual.iter().chain([&definition]).map(|d| format!("-D{d}")))
+            .status()
+            .unwrap()
+            .success()
+    );
 
     let mut child = Command::new(env::current_exe().unwrap());
-    child.args(["driver_faults_are_errors_that_say_why", "--nocapture"]).env_remove("TENSORWELD_DEVICE");
+    child
+        .args(["driver_faults_are_errors_that_say_why", "--nocapture"])
+        .env_remove("TENSORWELD_DEVICE");
     if !keep_nvrtc {
         child.env_clear();
     }
@@ -71,10 +90,29 @@ fn driver_faults_are_errors_that_say_why() {
         ("INIT=0", "cuGraphLaunch", false, &["it lacks cuGraphLaunch", "driver 550"]),
         ("INIT=100", "", false, &["ran on cpu", "the NVIDIA driver sees no GPU", "No problems"]),
         ("INIT=803", "", false, &["cuda:0 cannot be used: it is planted (error 803 from cuInit)"]),
-        ("MAJOR=7", "", false, &["auto: Err", "TENSORWELD_DEVICE=cpu", "problem: cuda:0: Stand-in has compute capability 7.0"]),
-        ("LOAD=222", "", false, &["no code that this GPU can load", "CUDA_COMPUTE_CAP=90", "Stand-in, sm_90, 3 MiB"]),
+        (
+            "MAJOR=7",
+            "",
+            false,
+            &[
+                "auto: Err",
+                "TENSORWELD_DEVICE=cpu",
+                "problem: cuda:0: Stand-in has compute capability 7.0",
+            ],
+        ),
+        (
+            "LOAD=222",
+            "",
+            false,
+            &["no code that this GPU can load", "CUDA_COMPUTE_CAP=90", "Stand-in, sm_90, 3 MiB"],
+        ),
         ("ALLOCATE=2", "", true, &["auto: Err(allocating 8 bytes"]),
-        ("LAUNCH=701", "", true, &["auto: Err(`logits`: kernel `", "error 701 from cuLaunchKernelEx"]),
+        (
+            "LAUNCH=701",
+            "",
+            true,
+            &["auto: Err(`logits`: kernel `", "error 701 from cuLaunchKernelEx"],
+        ),
     ] {
         let outcome = outcome(definition, lacking, keep_nvrtc);
         for part in parts {

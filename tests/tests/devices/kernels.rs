@@ -3,7 +3,7 @@
 use tensorweld::nn::{Rope, split_heads};
 use tensorweld::prelude::*;
 use tensorweld_ir::Precision;
-use tensorweld_tests::{Backend, Cases, Recorded, program, on_each_device};
+use tensorweld_tests::{Backend, Cases, Recorded, on_each_device, program};
 
 on_each_device!(
     maps,
@@ -336,13 +336,19 @@ fn state(backend: Backend) {
 fn past_2_to_the_31(backend: Backend) {
     const SIDE: i64 = 46_400;
     let mut cases = Cases::new(Precision::F32);
-    let bytes = Buffer::new((Tensor::arange(SIDE * SIDE) % 251).to_dtype(DType::U8).reshape((SIDE, SIDE)));
+    let bytes =
+        Buffer::new((Tensor::arange(SIDE * SIDE) % 251).to_dtype(DType::U8).reshape((SIDE, SIDE)));
     cases.weights([bytes.slot()]);
     cases.add("ends", |_| [bytes.get().select(0, SIDE - 1), bytes.get().select(1, SIDE - 1)]);
     let module = cases.module();
-    let ends = backend.build(Recorded::builder(program(&module, backend))).call(&module.schema, 0, &[]).unwrap();
+    let ends = backend
+        .build(Recorded::builder(program(&module, backend)))
+        .call(&module.schema, 0, &[])
+        .unwrap();
     for (end, (first, step)) in ends.iter().zip([(SIDE * (SIDE - 1), 1), (SIDE - 1, SIDE)]) {
-        assert!(end.elements.iter().map(|x| x.as_i64()).eq((0..SIDE).map(|i| (first + i * step) % 251)));
+        assert!(
+            end.elements.iter().map(|x| x.as_i64()).eq((0..SIDE).map(|i| (first + i * step) % 251))
+        );
     }
 }
 

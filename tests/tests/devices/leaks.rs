@@ -51,6 +51,7 @@ fn steps_and_models_leak_nothing(backend: Backend) {
     let (mut model, (x, _)) = (mlp::Model::new(&device).unwrap(), examples(1));
     let step = || assert_eq!(model.double(&x).unwrap().shape(), [1, 12]);
     assert_eq!(growth(steps, step), 0);
-    let use_once = || assert!(mlp::Model::new(&device).unwrap().double(&x).unwrap().to_vec().is_ok());
+    let use_once =
+        || assert!(mlp::Model::new(&device).unwrap().double(&x).unwrap().to_vec().is_ok());
     assert_eq!(growth(models, use_once), 0);
 }

@@ -8,8 +8,8 @@ use std::ffi::{CString, c_void};
 use std::{mem, ptr};
 
 use cudarc::driver::sys::{
-    self, CUlaunchAttributeID as LaunchAttribute,
-    CUtensorMapDataType as MapType, CUtensorMapSwizzle as Swizzle,
+    self, CUlaunchAttributeID as LaunchAttribute, CUtensorMapDataType as MapType,
+    CUtensorMapSwizzle as Swizzle,
 };
 use tensorweld_nvrtc::{Architecture, Cache, Nvrtc};
 

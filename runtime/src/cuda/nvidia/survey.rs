@@ -77,7 +77,9 @@ pub(crate) fn survey(inventory: &mut Inventory) {
         });
         inventory.problems.extend(usable.err().map(|error| format!("cuda:{ordinal}: {error}")));
     }
-    if let Some((major, _)) = inventory.nvrtc.filter(|nvrtc| driver.gpus > 0 && nvrtc.0 > driver.version.0) {
+    if let Some((major, _)) =
+        inventory.nvrtc.filter(|nvrtc| driver.gpus > 0 && nvrtc.0 > driver.version.0)
+    {
         inventory.problems.push(format!(
             "this driver cannot load what NVRTC {major} compiles; update it, or build with NVRTC \
              {0}: `pip install --target DIR nvidia-cuda-nvrtc-cu{0}` and set CUDA_PATH=DIR",
