@@ -5,6 +5,8 @@ use tensorweld_ir::kernel::{
     Attention, AttentionGradients, AttentionShape, Kernel, Limit, Strided,
 };
 
+use tensorweld_ir::schedule::Target;
+
 use crate::Tier;
 use crate::piece::{Family, Geometry, Piece, Writer};
 use crate::scalar::{literal, stored_type};
@@ -180,22 +182,27 @@ fn piece(
     let band = ((16 << 20) / (4 * shape.width * (shape.queries + shape.keys).typical().max(1)))
         .clamp(1, 1024);
     let holds = shape.width <= 64 || gpu.tier == Tier::Sm90a;
-    out.constants(&[("BAND", band), ("HOLDS_OPERANDS", holds.into())]);
+    let gradient_heads = if gpu.spreads_gradients(&shape) { shape.heads } else { shape.kv_heads };
+    out.constants(&[
+        ("BAND", band),
+        ("GRADIENT_HEADS", gradient_heads),
+        ("HOLDS_OPERANDS", holds.into()),
+    ]);
     out.function(
         "void run(int block)",
         format!("Attention<Self>::{}(*this, block)", pass.function),
     );
 
     let (heads, length) = match pass.function {
-        "key_gradients" => (shape.kv_heads, shape.keys),
+        "key_gradients" => (gradient_heads, shape.keys),
         _ => (shape.heads, shape.queries),
     };
     let row_bytes = (shape.width + 63) / 64 * 128;
     let tiles = (pass.own_tiles * pass.own + 2 * pass.stages * pass.streamed) * row_bytes;
-    let (notes, alignment) = (8 * pass.stages * pass.streamed, 1024);
+    let notes = 8 * pass.stages * pass.streamed;
     let geometry = Geometry {
         threads: 2 * pass.own,
-        shared_bytes: tiles + notes + alignment,
+        shared_bytes: tiles + notes,
         resident: pass.resident,
         is_sociable: false,
         ..Geometry::light(shape.batch * heads * length.div_ceil(pass.own))

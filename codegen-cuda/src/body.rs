@@ -8,7 +8,7 @@
 use std::collections::BTreeSet;
 
 use tensorweld_ir::kernel::{Access, Guard, Kernel, Scalar, Store, ValueId};
-use tensorweld_ir::{DType, Expr, Var};
+use tensorweld_ir::{DType, Expr, UnaryOp, Var};
 
 use crate::piece::{Writer, writes_state};
 use crate::scalar::{self, held_type, stored_type};
@@ -340,6 +340,9 @@ impl<'k> Body<'k> {
                     name(index),
                     self.index(*extent - 1)
                 )
+            }
+            Scalar::Unary(UnaryOp::Erf, x) if scalar::is_swamped(&self.kernel, id) => {
+                format!("erf_absolute({})", name(x))
             }
             Scalar::Unary(op, x) => scalar::unary(*op, &name(x), dtype),
             Scalar::Binary(op, a, b) => scalar::binary(*op, &name(a), &name(b), self.dtype(*a)),

@@ -91,6 +91,24 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     let [a, b] = Operand::pair(matmul);
     out.line(format!("using Element = {};", stored_type(product.dtype)));
     out.constants(&[("A_K_MAJOR", a.is_k_major.into()), ("B_K_MAJOR", b.is_k_major.into())]);
+    // Weights come from memory, not from the kernel before, so L2 can have them by the start.
+    out.open("TW_INLINE void prefetch_weights(int block) const");
+    for side in [a, b]
+        .iter()
+        .filter(|side| kernel.bindings[side.strided.buffer].is_steady && product.batch == Expr::ONE)
+    {
+        let bytes = if side.is_k_major { side.rows } else { product.k }
+            * side.pitch
+            * product.dtype.size() as i64;
+        if bytes.typical() <= gpu.tuning.constant("prefetched_megabytes", 8) << 20 {
+            let (first, bytes) = (out.size(side.strided.offset), out.size(bytes));
+            out.line(format!(
+                "prefetch_share(b{} + {first}, {bytes}, block, blocks());",
+                side.strided.buffer
+            ));
+        }
+    }
+    out.close();
     let epilogue = weigh(kernel);
     let mut piece = match tile(matmul, epilogue, gpu) {
         Tile::Portable(tile) => portable(out, matmul, tile),
@@ -132,7 +150,11 @@ fn portable(mut out: Writer, matmul: &Matmul, tile: PortableTile) -> Piece {
         ("WARPS_K", warps_k),
         ("TF32", product.tf32.into()),
     ]);
-    out.function("void run(int block)", "matmul(*this, block)");
+    out.line("template <class Begin>");
+    out.function(
+        "void run(int block, Begin begin)",
+        "prefetch_weights(block), begin(), matmul(*this, block)",
+    );
     let blocks =
         product.batch * product.splits * product.m.div_ceil(tile.m) * product.n.div_ceil(tile.n);
     // Threads beyond a small tile's rows read past it, and drop what they read.
@@ -140,6 +162,7 @@ fn portable(mut out: Writer, matmul: &Matmul, tile: PortableTile) -> Piece {
     let geometry = Geometry {
         shared_bytes: (stages * stage_bytes).max(result_bytes.min(SHARED_BYTES)),
         is_sociable: blocks.typical() <= 2 * PROCESSORS,
+        starts_early: true,
         resident: if product.dtype == DType::F32 && tile.m > 64 { 1 } else { 2 },
         ..Geometry::light(blocks)
     };
@@ -176,7 +199,10 @@ fn hopper(mut out: Writer, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> Piece
     }
     // Where a few rows of tiles fill the GPU, going straight across reads the left operand once.
     let band = if product.n.div_ceil(tile.n).typical() <= 32 { 1 } else { 16 / tile.cluster_m };
-    let (stages, chunk, shared_bytes) = tile.shared_memory(gpu);
+    // An operand whose k is not contiguous comes in slabs of 64.
+    let b_rows = if Operand::pair(matmul)[1].is_k_major { tile.n } else { (tile.n + 63) / 64 * 64 };
+    let (stages, chunk, shared_bytes) = tile.shared_memory(b_rows);
+    out.constants(&[("B_ROWS", b_rows), ("COMPACT", tile.is_compact.into())]);
     out.constants(&[("TILE_M", tile.m), ("TILE_N", tile.n), ("STAGES", stages), ("CHUNK", chunk)]);
     out.constants(&[
         ("TEAMS", tile.teams),
@@ -191,16 +217,16 @@ fn hopper(mut out: Writer, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> Piece
     ]);
     out.line("template <class Begin>");
     out.function("void run(int, Begin begin)", "HopperMatmul<Self>::run(*this, begin)");
-    let cluster = tile.cluster_m * tile.cluster_n;
+    let (cluster, resident) = (tile.cluster_m * tile.cluster_n, 1 + i64::from(tile.is_compact));
     let down = product.m.div_ceil(tile.m * tile.cluster_m);
     let clusters =
         product.batch * product.splits * down * product.n.div_ceil(tile.n * tile.cluster_n);
     let geometry = Geometry {
-        blocks: clusters.least((PROCESSORS / cluster).into()) * cluster,
-        threads: 128 * (1 + tile.teams * tile.team_groups),
+        blocks: clusters.least((resident * PROCESSORS / cluster).into()) * cluster,
+        threads: 128 * tile.teams * tile.team_groups + if tile.is_compact { 32 } else { 128 },
         shared_bytes,
         cluster,
-        resident: 1,
+        resident,
         is_sociable: false,
         starts_early: true,
     };

@@ -1,5 +1,6 @@
 //! Scalar operations as C expressions. Narrow floats are held as `float`, narrow integers as `int`.
 
+use tensorweld_ir::kernel::{Kernel, Scalar, ValueId};
 use tensorweld_ir::{BinaryOp, DType, Literal, UnaryOp};
 
 pub fn stored_type(dtype: DType) -> &'static str {
@@ -62,6 +63,22 @@ pub fn unary(op: UnaryOp, x: &str, dtype: DType) -> String {
         UnaryOp::Trunc => "truncf",
     };
     format!("{function}({x})")
+}
+
+/// Whether the value is only ever scaled and added to a constant no smaller than the scale, as in
+/// GELU, so that its digits below one's do not count.
+pub fn is_swamped(kernel: &Kernel, id: ValueId) -> bool {
+    let size = |id: ValueId| match kernel.body[id as usize].op {
+        Scalar::Const(literal) => literal.as_f32().abs(),
+        _ => f32::NAN,
+    };
+    let mut users = kernel.body.iter().filter(|value| value.op.operands().contains(&id));
+    kernel.stores.iter().all(|store| store.value() != id)
+        && users.all(|user| match user.op {
+            Scalar::MulAdd(a, b, c) => size(c) >= size(if a == id { b } else { a }),
+            Scalar::Binary(BinaryOp::Add, a, b) => size(if a == id { b } else { a }) >= 1.0,
+            _ => false,
+        })
 }
 
 /// `dtype` is the operands'.

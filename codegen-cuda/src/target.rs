@@ -90,6 +90,11 @@ impl Target for Gpu<'_> {
         self.tuning.constant("shares", 1) == 1
     }
 
+    fn spreads_gradients(&self, shape: &AttentionShape) -> bool {
+        let blocks = (shape.batch * shape.kv_heads * shape.keys.div_ceil(64)).typical();
+        shape.heads > shape.kv_heads && blocks < 4 * PROCESSORS
+    }
+
     fn operations_per_byte(&self) -> i64 {
         8
     }

@@ -70,6 +70,8 @@ pub struct HopperTile {
     /// At most one of the two is more than one.
     pub cluster_m: i64,
     pub cluster_n: i64,
+    /// Two blocks fit on a multiprocessor, so one starts while the kernel before it still runs.
+    pub is_compact: bool,
 }
 
 const PORTABLE: [PortableTile; 4] = [
@@ -140,29 +142,44 @@ impl HopperTile {
                 team_groups,
                 cluster_m,
                 cluster_n,
+                is_compact: false,
             })
         };
-        SHAPES.into_iter().flat_map(clustered).collect()
+        let compact =
+            [[128, 128], [128, 96], [128, 64], [64, 192], [64, 128], [64, 96], [64, 64], [64, 32]]
+                .map(|[m, n]| HopperTile {
+                    m,
+                    n,
+                    teams: 1,
+                    team_groups: m / 64,
+                    cluster_m: 1,
+                    cluster_n: 1,
+                    is_compact: true,
+                });
+        SHAPES.into_iter().flat_map(clustered).chain(compact).collect()
     }
 
     /// What each consumer thread has, once the producer has given up most of its own.
     pub(crate) fn registers(&self) -> i64 {
         match self.teams * self.team_groups {
+            1 if self.is_compact => 200,
+            _ if self.is_compact => 112,
             ..=2 => 232,
             3 => 160,
             _ => 112,
         }
     }
 
-    /// The stages of the ring, the columns staged at a time, and the bytes of both.
-    pub(crate) fn shared_memory(&self, gpu: Gpu) -> (i64, i64, i64) {
-        /// All but the barriers and the room to align.
-        const ROOM: i64 = 232_448 - 1280;
+    /// The stages of the ring, the columns staged at a time, and the bytes of both. The right
+    /// operand takes up `b_rows`.
+    pub(crate) fn shared_memory(&self, b_rows: i64) -> (i64, i64, i64) {
+        const BARRIER_BYTES: i64 = 256;
+        let room = if self.is_compact { 113 << 10 } else { 227 << 10 };
         let consumers = self.teams * self.team_groups;
-        let chunk = gpu.tuning.constant("chunk", if consumers > 2 { 32 } else { 64 });
-        let (staging, stage) = (consumers * 64 * chunk * 4, (self.m + self.n) * 128);
-        let stages = ((ROOM - staging) / stage).min(8);
-        (stages, chunk, stages * stage + staging + 1280)
+        let chunk = if consumers > 2 || self.is_compact { 32 } else { 64 };
+        let (rest, stage) = (consumers * 64 * chunk * 4 + BARRIER_BYTES, (self.m + b_rows) * 128);
+        let stages = ((room - rest) / stage).min(8);
+        (stages, chunk, stages * stage + rest)
     }
 
     fn cycles(&self, problem: &Problem, splits: i64, epilogue: Epilogue) -> f64 {
@@ -182,6 +199,10 @@ impl HopperTile {
         let finishing = area * (moving.max(epilogue.operations as f64 / 100.0) + 0.04);
         let start = 1500.0 + 400.0 * (cluster - 1) as f64;
         match self.teams {
+            // A shallow ring stalls more, and neighbours hide part of each other's epilogues.
+            _ if self.is_compact => {
+                rounds * multiplying * 1.15 + (rounds + 1.0) * finishing * 0.5 - 500.0
+            }
             1 => start + rounds * (multiplying + finishing),
             _ => start + rounds * multiplying.max(finishing) + multiplying.min(finishing),
         }
@@ -193,7 +214,10 @@ pub fn hopper_tiles(product: &Product, gpu: Gpu) -> Vec<HopperTile> {
     match gpu.tuning.tile {
         _ if gpu.tier != Tier::Sm90a || product.dtype.size() != 2 => Vec::new(),
         Some(tile) => vec![tile],
-        None => HopperTile::all(),
+        None => HopperTile::all()
+            .into_iter()
+            .filter(|tile| gpu.tuning.constant("compact", 1) != i64::from(!tile.is_compact) * 2)
+            .collect(),
     }
 }
 

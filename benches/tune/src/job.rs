@@ -21,13 +21,15 @@ impl Job {
         for word in words {
             let misfit = || format!("`{word}` in `{line}` is not a setting");
             let (name, value) = word.split_once('=').ok_or_else(misfit)?;
-            let numbers = value.split('x').map(|number| number.parse().map_err(|_| misfit()));
-            match (name, &numbers.collect::<std::result::Result<Vec<i64>, _>>()?[..]) {
-                ("tile", &[m, n, teams, team_groups, cluster_m, cluster_n]) => {
-                    tile = Some(HopperTile { m, n, teams, team_groups, cluster_m, cluster_n });
-                }
-                (_, &[number]) if name != "tile" => drop(constants.insert(name.to_owned(), number)),
-                _ => return Err(misfit().into()),
+            if name == "tile" {
+                tile = Some(
+                    HopperTile::all()
+                        .into_iter()
+                        .find(|known| known.to_string() == value)
+                        .ok_or_else(misfit)?,
+                );
+            } else {
+                constants.insert(name.to_owned(), value.parse().map_err(|_| misfit())?);
             }
         }
         let splits = constants.remove("splits");

@@ -85,7 +85,7 @@ struct Attention {
 
   static TW_INLINE void forward(const Kernel& kernel, int block) {
     struct Shared { OwnTile q; Pair pairs[STAGES]; };
-    Shared& shared = shared_tiles<Shared>();
+    Shared& shared = *(Shared*)ptx::dynamic_shared();
     const int tiles = count_of(kernel.queries(), OWN);
     const Place at = place(kernel, block, Kernel::HEADS, tiles);
     // The last queries see the most keys, so they go first.
@@ -129,7 +129,7 @@ struct Attention {
   // Also leaves each query's result times its gradient in the scratch space, for `key_gradients`.
   static TW_INLINE void query_gradients(const Kernel& kernel, int block) {
     struct Shared { OwnTile q, d_out, out; Pair pairs[STAGES]; };
-    Shared& shared = shared_tiles<Shared>();
+    Shared& shared = *(Shared*)ptx::dynamic_shared();
     const int tiles = count_of(kernel.queries(), OWN);
     const Place at = place(kernel, block, Kernel::HEADS, tiles);
     const Index top = (tiles - 1 - at.tile) * OWN;
@@ -179,20 +179,22 @@ struct Attention {
       float notes[STAGES][2][STREAMED];
     };
     static_assert(2 * STREAMED <= THREADS, "each note has a thread");
-    Shared& shared = shared_tiles<Shared>();
-    const Place at = place(kernel, block, Kernel::KV_HEADS, count_of(kernel.keys(), OWN));
+    Shared& shared = *(Shared*)ptx::dynamic_shared();
+    const Place at = place(kernel, block, Kernel::GRADIENT_HEADS, count_of(kernel.keys(), OWN));
+    // A block adds up the gradients from SUMMED query heads.
+    constexpr int SUMMED = Kernel::HEADS / Kernel::GRADIENT_HEADS;
     const Index top = at.tile * OWN, queries = kernel.queries();
-    shared.k.template fill<THREADS>(kernel.k(at.batch, at.head), top);
-    shared.v.template fill<THREADS>(kernel.v(at.batch, at.head), top);
+    shared.k.template fill<THREADS>(kernel.k(at.batch, at.head * SUMMED / GROUP), top);
+    shared.v.template fill<THREADS>(kernel.v(at.batch, at.head * SUMMED / GROUP), top);
     ptx::commit_copies();
 
     const int skipped = CAUSAL ? top / STREAMED : 0, per_head = greatest<int>(count_of(queries, STREAMED) - skipped, 0);
-    const int steps = GROUP * per_head, kind = threadIdx.x / STREAMED;
-    const auto first_query = [&](int step) -> Index { return (skipped + (GROUP > 1 ? remainder_of(step, per_head) : step)) * STREAMED; };
+    const int steps = SUMMED * per_head, kind = threadIdx.x / STREAMED;
+    const auto first_query = [&](int step) -> Index { return (skipped + (SUMMED > 1 ? remainder_of(step, per_head) : step)) * STREAMED; };
     const auto fetch = [&](int step) {
       float note = 0;
       if (step < steps) {
-        const int head = at.head * GROUP + (GROUP > 1 ? quotient(step, per_head) : 0);
+        const int head = at.head * SUMMED + (SUMMED > 1 ? quotient(step, per_head) : 0);
         const Index query = first_query(step), own = query + threadIdx.x % STREAMED;
         shared.pairs[step % STAGES].first.template fill<THREADS>(kernel.q(at.batch, head), query);
         shared.pairs[step % STAGES].second.template fill<THREADS>(kernel.d_out(at.batch, head), query);

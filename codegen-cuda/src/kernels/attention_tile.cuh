@@ -131,15 +131,6 @@ TW_INLINE void await_tiles() {
   __syncthreads();
 }
 
-template <class Shared>
-TW_INLINE Shared& shared_tiles() {
-#ifdef TW_HOPPER
-  return *(Shared*)ptx::swizzle_aligned(ptx::dynamic_shared());
-#else
-  return *(Shared*)ptx::dynamic_shared();
-#endif
-}
-
 // A result as the left operand of the next product.
 template <class T, int GROUPS>
 TW_INLINE void as_left(unsigned (&left)[GROUPS / 2][4], const float (&sums)[GROUPS][4]) {

@@ -33,6 +33,15 @@ constexpr float LOG2_E = 1.44269504f;
 
 TW_INLINE float exponential(float x) { return ptx::exp2_approx(x * LOG2_E); }
 TW_INLINE float sigmoid(float x) { return ptx::reciprocal_approx(1.0f + ptx::exp2_approx(x * -LOG2_E)); }
+// erf to within 2e-7, which for tiny arguments is not many digits: 1 - 2^(t P(t)), by a minimax fit.
+TW_INLINE float erf_absolute(float x) {
+  constexpr float FIT[] = {-3.76751123e-05f, 3.8956129e-04f, -1.33008778e-03f, -1.00128225e-03f, 2.84239221e-02f, -0.148547128f, -0.918404996f, -1.62790918f};
+  const float t = ptx::min_nan(fabsf(x), 4.0f);
+  float p = FIT[0];
+  EACH(i, 7) p = fmaf(p, t, FIT[i + 1]);
+  return copysignf(1.0f - ptx::exp2_approx(p * t), x);
+}
+
 TW_INLINE i64 to_integer(float x) { return x == x ? __float2ll_rz(x) : 0; }
 TW_INLINE i64 divided(i64 a, i64 b) { return b == 0 ? 0 : b == -1 ? (i64)(0 - (u64)a) : a / b; }
 TW_INLINE i64 left_over(i64 a, i64 b) { return b == 0 || b == -1 ? 0 : a % b; }

@@ -4,9 +4,6 @@ namespace ptx {
 
 struct __align__(64) TensorMap { unsigned char opaque[128]; };
 
-// Swizzled tiles repeat every 1024 bytes, counted from address zero.
-TW_INLINE unsigned char* swizzle_aligned(unsigned char* shared) { return shared + (0 - shared_address(shared)) % 1024; }
-
 struct Barrier {
   u64 state;
 

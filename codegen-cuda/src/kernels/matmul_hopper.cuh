@@ -15,14 +15,14 @@ struct HopperMatmul {
   static constexpr bool LOADS_AHEAD = Kernel::LOADED_BYTES * CHUNK / 8 <= Kernel::SPARE_REGISTERS;
   using Loads = typename Kernel::template Loads<16 / STEP>;
 
-  struct Stage { T a[M * K], b[N * K]; };
+  struct Stage { T a[M * K], b[Kernel::B_ROWS * K]; };
   struct Shared {
     Stage stages[STAGES];
     // Each warp turns its accumulators into rows here, CHUNK columns at a time.
     float staging[4 * CONSUMERS][16 * CHUNK];
     ptx::Barrier full[STAGES], empty[STAGES], turn[TEAMS];
   };
-  static TW_INLINE Shared& shared() { return *(Shared*)ptx::swizzle_aligned(ptx::dynamic_shared()); }
+  static TW_INLINE Shared& shared() { return *(Shared*)ptx::dynamic_shared(); }
 
   struct Cursor {
     int stage = 0, parity = 0;
@@ -60,16 +60,18 @@ struct HopperMatmul {
 
   template <class Begin>
   static TW_INLINE void run(const Kernel& kernel, Begin begin) {
+    kernel.prefetch_weights(blockIdx.x);
     prepare(kernel);
     begin();
     // Through a shuffle, the compiler knows it to be uniform.
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
-    if (group == 0) {
-      if constexpr (CONSUMERS > 1) ptx::shrink_registers<CONSUMERS == 2 ? 40 : 32>();
-      if (threadIdx.x == 0) produce(kernel);
+    constexpr bool TRADES_REGISTERS = CONSUMERS > 1 && !Kernel::COMPACT;
+    if (group == CONSUMERS) {
+      if constexpr (TRADES_REGISTERS) ptx::shrink_registers<CONSUMERS == 2 ? 40 : 32>();
+      if (threadIdx.x == 128 * CONSUMERS) produce(kernel);
     } else {
-      if constexpr (CONSUMERS > 1) ptx::grow_registers<Kernel::REGISTERS>();
-      consume(kernel, (group - 1) / GROUPS, (group - 1) % GROUPS);
+      if constexpr (TRADES_REGISTERS) ptx::grow_registers<Kernel::REGISTERS>();
+      consume(kernel, group / GROUPS, group % GROUPS);
     }
   }
 
@@ -90,7 +92,7 @@ struct HopperMatmul {
         own.empty[at.stage].wait(at.parity ^ 1);
         full.arrive_expecting(sizeof(Stage));
         fill<M, Kernel::A_K_MAJOR, CLUSTER_N>(own.stages[at.stage].a, kernel.a_map, tile.m * M, step * K, tile.batch * Kernel::A_BATCHED, full);
-        fill<N, Kernel::B_K_MAJOR, CLUSTER_M>(own.stages[at.stage].b, kernel.b_map, tile.n * N, step * K, tile.batch * Kernel::B_BATCHED, full);
+        fill<Kernel::B_ROWS, Kernel::B_K_MAJOR, CLUSTER_M>(own.stages[at.stage].b, kernel.b_map, tile.n * N, step * K, tile.batch * Kernel::B_BATCHED, full);
       }
     });
     // The block must outlive the other blocks' arrivals at its barriers.
@@ -112,9 +114,9 @@ struct HopperMatmul {
       if (visited++ % TEAMS != team) return at.skip(tile.steps);
       const Index base = (tile.split * size.batch + tile.batch) * size.m, left = (Index)tile.n * N;
       const Index top = base + (Index)tile.m * M + member * SLABS * 64 + warp * 16, end = base + size.m;
-      EACH(slab, SLABS) EACH(j, N / 64) {
+      EACH(slab, SLABS) EACH(j, (N + 63) / 64) {
         const Index row = top + slab * 64 + lane / 2, col = left + j * 64 + lane % 2 * 32;
-        if (row < end && col < size.n) kernel.prefetch(row, col / Kernel::LANES);
+        if (row < end && col < least<Index>(size.n, left + N)) kernel.prefetch(row, col / Kernel::LANES);
       }
 
       Loads loads;
@@ -141,7 +143,7 @@ struct HopperMatmul {
       ptx::wait_products<0>();
       EACH(slab, SLABS) ptx::pin(sums[slab]);
       if (tile.steps > 0) release(previous);
-      if (tile.m * M < size.m) finish(kernel, loads, sums, own.staging[threadIdx.x / 32 - 4], top, end, left, (tile.m * GROUPS + member) * 4 + warp);
+      if (tile.m * M < size.m) finish(kernel, loads, sums, own.staging[threadIdx.x / 32], top, end, left, (tile.m * GROUPS + member) * 4 + warp);
     });
   }
 

@@ -3,9 +3,9 @@
 #ifndef TW_HOST
 namespace ptx {
 
-// The block's dynamic shared memory, aligned to at least 128 bytes.
+// The block's dynamic shared memory, aligned as swizzled tiles must be.
 __device__ __forceinline__ unsigned char* dynamic_shared() {
-  extern __shared__ __align__(128) unsigned char memory[];
+  extern __shared__ __align__(1024) unsigned char memory[];
   return memory;
 }
 

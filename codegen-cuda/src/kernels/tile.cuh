@@ -64,3 +64,9 @@ TW_INLINE void finish_tile(const Epilogue& epilogue, float* tile, Index first_ro
     if (row == 0) epilogue.store_sums(strip, first_col / LANES + group, sums);
   }
 }
+
+// Brings this block's share of some bytes into L2.
+TW_INLINE void prefetch_share(const void* first, int bytes, int block, int blocks) {
+  const int share = count_of(count_of(bytes, 128), blocks) * 128, end = least(bytes, (block + 1) * share);
+  for (int at = block * share + threadIdx.x * 128; at < end; at += blockDim.x * 128) ptx::prefetch_to_l2((const u8*)first + at);
+}

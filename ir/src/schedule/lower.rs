@@ -35,7 +35,18 @@ pub(super) fn lower(graph: &Graph, staged: &BTreeSet<usize>, target: &dyn Target
             }
             // A kernel writes each of its results once, however often it is asked for.
             Op::Extra(number) => {
-                let fresh = || emit(node.op.clone(), inputs, node.dtype, &node.shape);
+                let spread = attention_shape(graph, node.inputs[0])
+                    .filter(|shape| shape.is_gradient && target.spreads_gradients(shape));
+                let fresh = || {
+                    let Some(shape) = spread else {
+                        return emit(node.op.clone(), inputs, node.dtype, &node.shape);
+                    };
+                    let sizes = [shape.batch, shape.heads.into(), shape.keys, shape.width.into()];
+                    let each = emit(node.op.clone(), inputs, node.dtype, &sizes);
+                    each.unflatten(1, (shape.kv_heads, shape.heads / shape.kv_heads))
+                        .sum(2)
+                        .to_dtype(node.dtype)
+                };
                 return Ok(Some(*extras.entry((node.inputs[0], number)).or_insert_with(fresh)));
             }
             _ => return Ok(None),

@@ -55,6 +55,12 @@ pub trait Target {
         false
     }
 
+    /// Whether the backward kernel leaves the keys' and values' gradients for each query head, to be
+    /// added up over a group afterwards.
+    fn spreads_gradients(&self, _shape: &AttentionShape) -> bool {
+        false
+    }
+
     /// How many simple operations take as long as moving one byte.
     fn operations_per_byte(&self) -> i64;
 

@@ -52,7 +52,10 @@ pub(super) fn describe(layout: &mut Layout, groups: &Groups) -> Vec<Task> {
 fn spare_buffers(layout: &mut Layout, id: NodeId) -> Vec<usize> {
     let node = layout.graph.nodes[id].clone();
     let lse = || (Expr::product(&node.shape[..3]), DType::F32);
-    let keys = || (layout.graph.nodes[node.inputs[1]].count(), node.dtype);
+    let keys = || {
+        let keys = layout.graph.nodes[node.inputs[1]].shape[2];
+        (node.shape[0] * node.shape[1] * keys * node.shape[3], node.dtype)
+    };
     let wanted = match node.op {
         Op::Attention { .. } => vec![lse()],
         Op::AttentionGrad { .. } => vec![keys(), keys(), lse()],
@@ -265,7 +268,7 @@ impl Describer<'_> {
         let [dk, dv] = [dk, dv].map(|(number, used)| {
             used.unwrap_or_else(|| {
                 let head = shape.keys * shape.width;
-                let strides = vec![head * shape.kv_heads, head, shape.width.into(), Expr::ONE];
+                let strides = vec![head * shape.heads, head, shape.width.into(), Expr::ONE];
                 Strided {
                     buffer: write(self.spare[number], node.dtype),
                     offset: Expr::ZERO,
