@@ -47,7 +47,7 @@ pub fn pieces(
         }
         (None, false) => vec![pass("forward", 1, [64, 64, 2, 2])],
         (Some(_), true) => vec![
-            pass("query_gradients", 3, [64, 64, 2, 3]),
+            pass("query_gradients", 3, [64, 64, 2, if gpu.tier == Tier::Sm90a { 3 } else { 2 }]),
             pass(
                 "key_gradients",
                 2,

@@ -387,8 +387,21 @@ impl<'k> Body<'k> {
 
     /// Writes an item's stores. Column sum `n` is added to the vector `sums(n)`.
     pub fn store_item(&mut self, sums: &dyn Fn(usize) -> String) {
+        self.store_some(&|_| true, sums);
+    }
+
+    /// The same for the stores of the chosen values.
+    pub fn store_some(
+        &mut self,
+        is_chosen: &dyn Fn(ValueId) -> bool,
+        sums: &dyn Fn(usize) -> String,
+    ) {
         let mut summed = 0;
         for store in self.kernel.stores.clone() {
+            summed += usize::from(matches!(store, Store::ColumnSum { .. }));
+            if !is_chosen(store.value()) {
+                continue;
+            }
             self.now = self.window.lag(store.value());
             let value = self.name(store.value());
             let each = "EACH(l, LANES) if (l < count";
@@ -396,7 +409,6 @@ impl<'k> Body<'k> {
                 Store::Row { .. } => continue,
                 Store::Point { buffer, offset, value } => self.point_store(buffer, offset, value),
                 Store::ColumnSum { .. } => {
-                    summed += 1;
                     format!(
                         "EACH(l, LANES) if ({}) {}[l] += {value};",
                         self.owns_row(),

@@ -1,9 +1,10 @@
 //! Specialises `matmul.cuh` and `matmul_hopper.cuh`.
 
-use tensorweld_ir::kernel::{Kernel, Matmul, Scalar, Store, Strided};
+use tensorweld_ir::kernel::{Gathered, Kernel, Matmul, Scalar, Store, Strided};
 use tensorweld_ir::plan::TensorMap;
 use tensorweld_ir::{DType, Expr, Var};
 
+use crate::body::conjunction;
 use crate::piece::{Family, Geometry, Piece, Writer};
 use crate::scalar::stored_type;
 use crate::target::{Gpu, PROCESSORS};
@@ -48,10 +49,13 @@ fn tile(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Tile {
     let product = &matmul.product;
     let is_mappable =
         Operand::pair(matmul).iter().all(|side| side.batch_stride(product.batch).is_some());
-    let hopper = if is_mappable { tiles::hopper_tiles(product, gpu) } else { Vec::new() };
+    let mut hopper = if is_mappable { tiles::hopper_tiles(product, gpu) } else { Vec::new() };
+    hopper.retain(|tile| matmul.gathered.is_none() || tile.can_gather());
     match table::find(|known| known.key == key(matmul, epilogue) && known.splits == product.splits)
     {
-        Some(known) if hopper.len() > 1 && gpu.uses_table() => Tile::Hopper(known.tile),
+        Some(known) if hopper.len() > 1 && hopper.contains(&known.tile) && gpu.uses_table() => {
+            Tile::Hopper(known.tile)
+        }
         _ => tiles::choose(&Problem::of(product), product.splits, epilogue, &hopper).1,
     }
 }
@@ -91,10 +95,22 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     let [a, b] = Operand::pair(matmul);
     out.line(format!("using Element = {};", stored_type(product.dtype)));
     out.constants(&[("A_K_MAJOR", a.is_k_major.into()), ("B_K_MAJOR", b.is_k_major.into())]);
+    out.constants(&[("GATHERS", matmul.gathered.is_some().into())]);
+    if let Some(Gathered { offset, guard }) = &matmul.gathered {
+        let index = |e| out.index(e, &|var| if var == Var::Row { "row" } else { "run" }.into());
+        let holds =
+            conjunction(guard.iter().map(|&bound| format!("({} >= 0)", index(bound))).collect())
+                .replace("&&", "&");
+        let (signature, place) =
+            ("(Index row, Index run)", format!("b{} + {}", matmul.a.buffer, index(*offset)));
+        out.function(format!("const Element* a_run{signature}"), place);
+        out.function(format!("bool a_holds{signature}"), holds);
+    }
     // Weights come from memory, not from the kernel before, so L2 can have them by the start.
     out.open("TW_INLINE void prefetch_weights(int block) const");
     for side in [a, b]
         .iter()
+        .skip(matmul.gathered.iter().count())
         .filter(|side| kernel.bindings[side.strided.buffer].is_steady && product.batch == Expr::ONE)
     {
         let bytes = if side.is_k_major { side.rows } else { product.k }
@@ -175,7 +191,10 @@ fn hopper(mut out: Writer, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> Piece
         ("a_map", "A_BATCHED", tile.m, tile.cluster_n),
         ("b_map", "B_BATCHED", tile.n, tile.cluster_m),
     ];
-    for (side, (name, flag, rows, sharers)) in Operand::pair(matmul).iter().zip(sides) {
+    let gathers = matmul.gathered.is_some();
+    for (side, (name, flag, rows, sharers)) in
+        Operand::pair(matmul).iter().zip(sides).skip(gathers.into())
+    {
         let (first, stride) = side.batch_stride(product.batch).unwrap_or((Expr::ZERO, Expr::ZERO));
         let (sizes, lines) = if side.is_k_major {
             ([product.k, side.rows], rows)
@@ -210,9 +229,9 @@ fn hopper(mut out: Writer, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> Piece
         ("BAND", gpu.tuning.constant("band", band)),
     ]);
     out.constants(&[("CLUSTER_M", tile.cluster_m), ("CLUSTER_N", tile.cluster_n)]);
-    let spare = (tile.registers() - tile.m * tile.n / (128 * tile.team_groups) - 36) / 2;
+    let spare = (tile.registers(gathers) - tile.m * tile.n / (128 * tile.team_groups) - 36) / 2;
     out.constants(&[
-        ("REGISTERS", tile.registers()),
+        ("REGISTERS", tile.registers(gathers)),
         ("SPARE_REGISTERS", gpu.tuning.constant("spare_registers", spare)),
     ]);
     out.line("template <class Begin>");

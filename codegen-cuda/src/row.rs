@@ -197,17 +197,31 @@ impl Row<'_> {
                 self.plan_stash(stages.first(), tier);
             }
         }
-        for reductions in &stages {
+        let stage_of = kernel.stages();
+        // A sliding kernel overwrites no operand, so it stores early and has less to hold.
+        let due = |id: ValueId| if kernel.slides() { stage_of[id as usize] } else { stages.len() };
+        let store = |row: &mut Row, stage: usize| {
+            let is_due = |id: ValueId| due(id) == stage;
+            let stores = kernel
+                .stores
+                .iter()
+                .filter(|store| !matches!(store, Store::Row { .. }) && is_due(store.value()));
+            let roots: Vec<ValueId> = stores.flat_map(Store::operands).collect();
+            let write =
+                |body: &mut Body| body.store_some(&is_due, &|number| format!("sums[{number}][i]"));
+            if !roots.is_empty() {
+                walk(&mut row.body, row.teams, &mut row.to_stash, &roots, &write);
+            }
+        };
+        for (stage, reductions) in stages.iter().enumerate() {
+            store(self, stage);
             reduce(&mut self.body, reductions, |body, roots, then| {
                 walk(body, self.teams, &mut self.to_stash, roots, then)
             });
         }
         let row_stores = kernel.stores.iter().filter(|store| matches!(store, Store::Row { .. }));
         self.body.compute(&row_stores.clone().flat_map(Store::operands).collect::<Vec<_>>());
-        if !points.is_empty() {
-            let store = |body: &mut Body| body.store_item(&|number| format!("sums[{number}][i]"));
-            walk(&mut self.body, self.teams, &mut self.to_stash, &points, &store);
-        }
+        store(self, stages.len());
         let is_loaded = |own| {
             kernel.body.iter().any(|v| matches!(v.op, Scalar::Load { buffer, .. } if buffer == own))
         };

@@ -95,6 +95,10 @@ impl Target for Gpu<'_> {
         shape.heads > shape.kv_heads && blocks < 4 * PROCESSORS
     }
 
+    fn gathers_operands(&self) -> bool {
+        self.tuning.constant("gathers", 1) == 1
+    }
+
     fn operations_per_byte(&self) -> i64 {
         8
     }

@@ -159,9 +159,17 @@ impl HopperTile {
         SHAPES.into_iter().flat_map(clustered).chain(compact).collect()
     }
 
+    /// Gathering takes a whole warpgroup and its registers.
+    pub(crate) fn can_gather(&self) -> bool {
+        !self.is_compact
+            && self.teams * self.team_groups == 2
+            && self.cluster_m * self.cluster_n == 1
+    }
+
     /// What each consumer thread has, once the producer has given up most of its own.
-    pub(crate) fn registers(&self) -> i64 {
+    pub(crate) fn registers(&self, gathers: bool) -> i64 {
         match self.teams * self.team_groups {
+            _ if gathers => 200,
             1 if self.is_compact => 200,
             _ if self.is_compact => 112,
             ..=2 => 232,

@@ -75,6 +75,12 @@ pub enum Op {
     Flip {
         axis: usize,
     },
+    /// Makes `axis` two: element `(i, tap)` is the input's `i * stride + tap * dilation`.
+    Windows {
+        axis: usize,
+        stride: i64,
+        dilation: i64,
+    },
     Concat {
         axis: usize,
     },
@@ -168,6 +174,7 @@ impl Op {
                 | Op::Broadcast
                 | Op::Slice { .. }
                 | Op::Flip { .. }
+                | Op::Windows { .. }
                 | Op::Concat { .. }
         )
     }

@@ -93,6 +93,17 @@ pub struct Matmul {
     pub a: Strided,
     /// `[k, n]`.
     pub b: Strided,
+    /// Where `a` is, if no strides describe it.
+    pub gathered: Option<Gathered>,
+}
+
+/// The left operand of a single product, read in aligned runs along k: an implicit convolution.
+/// [`Var::Row`] is its row and [`Var::Col`] counts runs.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Gathered {
+    pub offset: Expr,
+    /// Where it fails the run is zeros.
+    pub guard: Guard,
 }
 
 /// [`Scalar::Accumulator`] at row `b * slots + s`, column `j`, is the f32 sum, in order, of

@@ -27,6 +27,19 @@ struct OperandTile {
     }
   }
 
+  // The same for a left operand that the kernel locates run by run.
+  template <int THREADS, class Kernel, class Index>
+  TW_INLINE void gather(const Kernel& kernel, Index row, Index k, Index rows, Index depth) {
+    constexpr int PER_LINE = LENGTH / VECTOR;
+    static_assert(THREADS % PER_LINE == 0 && LINES * PER_LINE % THREADS == 0, "each thread has one run of some lines");
+    const Index run = k / VECTOR + threadIdx.x % PER_LINE;
+    EACH(i, LINES * PER_LINE / THREADS) {
+      const int line = i * (THREADS / PER_LINE) + threadIdx.x / PER_LINE;
+      const bool exists = row + line < rows && run * VECTOR < depth && kernel.a_holds(row + line, run);
+      ptx::copy_async(elements + line * PITCH + threadIdx.x % PER_LINE * VECTOR, kernel.a_run(row + line, run), exists ? 16 : 0);
+    }
+  }
+
   // 16 rows by one mma step, as the registers (row, k), (row + 8, k), (row, k'), (row + 8, k').
   TW_INLINE void fragment(unsigned (&r)[4], int row, int k) const {
     const int lane = threadIdx.x % 32;
@@ -86,7 +99,8 @@ TW_INLINE void matmul(const Kernel& kernel, int block) {
     if (step < steps) {
       Stage& stage = stages[step % STAGES];
       const Index k = (Index)(first + step) * K;
-      stage.a.template fill<THREADS, Index>(a, kernel.a_pitch(), top, k, size.m, size.k);
+      if constexpr (Kernel::GATHERS) stage.a.template gather<THREADS>(kernel, top, k, size.m, size.k);
+      else stage.a.template fill<THREADS, Index>(a, kernel.a_pitch(), top, k, size.m, size.k);
       stage.b.template fill<THREADS, Index>(b, kernel.b_pitch(), left, k, size.n, size.k);
     }
     ptx::commit_copies();

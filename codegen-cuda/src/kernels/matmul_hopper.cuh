@@ -49,8 +49,9 @@ struct HopperMatmul {
   // Needs nothing from the kernel before, so it runs ahead of the wait for it.
   static TW_INLINE void prepare(const Kernel& kernel) {
     if (threadIdx.x == 0) {
-      ptx::prefetch_map(kernel.a_map), ptx::prefetch_map(kernel.b_map);
-      EACH(s, STAGES) shared().full[s].expect(1), shared().empty[s].expect(4 * GROUPS * CLUSTER);
+      if constexpr (!Kernel::GATHERS) ptx::prefetch_map(kernel.a_map);
+      ptx::prefetch_map(kernel.b_map);
+      EACH(s, STAGES) shared().full[s].expect(Kernel::GATHERS ? 129 : 1), shared().empty[s].expect(4 * GROUPS * CLUSTER);
       EACH(t, TEAMS) shared().turn[t].expect(4 * GROUPS);
       ptx::publish_barriers();
     }
@@ -67,8 +68,9 @@ struct HopperMatmul {
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
     constexpr bool TRADES_REGISTERS = CONSUMERS > 1 && !Kernel::COMPACT;
     if (group == CONSUMERS) {
-      if constexpr (TRADES_REGISTERS) ptx::shrink_registers<CONSUMERS == 2 ? 40 : 32>();
-      if (threadIdx.x == 128 * CONSUMERS) produce(kernel);
+      if constexpr (TRADES_REGISTERS) ptx::shrink_registers<Kernel::GATHERS ? 104 : CONSUMERS == 2 ? 40 : 32>();
+      if constexpr (Kernel::GATHERS) gather(kernel);
+      else if (threadIdx.x == 128 * CONSUMERS) produce(kernel);
     } else {
       if constexpr (TRADES_REGISTERS) ptx::grow_registers<Kernel::REGISTERS>();
       consume(kernel, group / GROUPS, group % GROUPS);
@@ -99,6 +101,34 @@ struct HopperMatmul {
     for (int s = 0; CLUSTER > 1 && s < STAGES; s++, at.advance()) own.empty[at.stage].wait(at.parity ^ 1);
   }
 
+  // The whole warpgroup loads a left operand that no tensor map describes.
+  static TW_INLINE void gather(const Kernel& kernel) {
+    Shared& own = shared();
+    const Sizes<Index> size = kernel.sizes();
+    const int line = threadIdx.x % 128 / 8, unit = threadIdx.x % 8;
+    Cursor at;
+    for_each_tile(kernel, [&](Work tile) {
+      _Pragma("unroll 1") for (int step = tile.first; step < tile.first + tile.steps; step++, at.advance()) {
+        Stage& stage = own.stages[at.stage];
+        ptx::Barrier& full = own.full[at.stage];
+        own.empty[at.stage].wait(at.parity ^ 1);
+        if (threadIdx.x % 128 == 0) {
+          full.arrive_expecting(sizeof stage.b);
+          fill<Kernel::B_ROWS, Kernel::B_K_MAJOR, 1>(stage.b, kernel.b_map, tile.n * N, step * K, 0, full);
+        }
+        const Index run = step * 8 + unit;
+        EACH(i, M / 16) {
+          const Index row = (Index)tile.m * M + i * 16 + line;
+          const bool exists = (row < size.m) & (run * 8 < size.k) & kernel.a_holds(row, run);
+          ptx::copy_async(stage.a + (i * 16 + line) * K + (unit ^ line % 8) * 8, kernel.a_run(row, run), exists ? 16 : 0);
+        }
+        full.arrive_after_copies();
+      }
+    });
+    ptx::commit_copies();
+    ptx::wait_copies<0>();
+  }
+
   static TW_INLINE void consume(const Kernel& kernel, int team, int member) {
     Shared& own = shared();
     const Sizes<Index> size = kernel.sizes();
@@ -127,6 +157,7 @@ struct HopperMatmul {
       EACH(slab, SLABS) ptx::pin(sums[slab]);
       _Pragma("unroll 1") for (int step = 0; step < tile.steps; step++, at.advance()) {
         own.full[at.stage].wait(at.parity);
+        if constexpr (Kernel::GATHERS) ptx::publish_shared();
         const u64 a = ptx::describe(own.stages[at.stage].a + member * SLABS * 64 * K, SLAB_BYTES);
         const u64 b = ptx::describe(own.stages[at.stage].b, SLAB_BYTES);
         ptx::begin_products();

@@ -36,6 +36,11 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
                 (0..shape.len()).filter(|&axis| shape[axis] != node.shape[axis]).collect();
             vec![g.summed(&stretched)?]
         }
+        Op::Windows { axis, stride, dilation } => {
+            let fresh = [x.alias()];
+            let windows = fresh[0].windows_by_copies(axis, &node.shape, stride, dilation)?;
+            return super::pull(&[(windows, g)], &fresh);
+        }
         Op::Flip { axis } => vec![g.flip(axis as i64)],
         Op::Concat { axis } => g.split(
             inputs.iter().map(|part| part.size(axis as i64)).collect::<Vec<_>>(),

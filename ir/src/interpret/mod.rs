@@ -162,6 +162,10 @@ fn element_at(
         Op::Permute(ref order) => order.iter().zip(at.clone()).for_each(|(&axis, i)| at[axis] = i),
         Op::Broadcast => at.iter_mut().zip(&source.shape).for_each(|(i, &size)| *i %= size),
         Op::Slice { axis, start } => at[axis] += size(start) as usize,
+        Op::Windows { axis, stride, dilation } => {
+            let tap = at.remove(axis + 1);
+            at[axis] = at[axis] * stride as usize + tap * dilation as usize;
+        }
         Op::Flip { axis } => at[axis] = shape[axis] - 1 - at[axis],
         Op::Concat { axis } => {
             for next in &operands[1..] {

@@ -85,6 +85,11 @@ fn position(op: &Op, shape: &[Expr], source: &[Expr], flat: Expr) -> Expr {
     };
     match *op {
         Op::Slice { axis, start } => along(axis, &|at| at + start),
+        Op::Windows { axis, stride, dilation } => {
+            let lines = Lines::of(source, axis, axis + 1);
+            let at = flat.unflatten(&[lines.outer, shape[axis], shape[axis + 1], lines.inner]);
+            Expr::flatten(&[at[0], at[1] * stride + at[2] * dilation, at[3]], &lines.shape())
+        }
         Op::Flip { axis } => along(axis, &|at| shape[axis] - 1 - at),
         Op::Permute(ref order) => {
             let mut at = vec![Expr::ZERO; order.len()];

@@ -6,10 +6,11 @@
 use std::collections::BTreeSet;
 
 use super::Target;
-use super::index::{bases, follow, uses};
+use super::index::{bases, follow, parts, uses};
 use crate::graph::{Graph, Node, NodeId, Op};
+use crate::kernel::Gathered;
 use crate::plan::Location;
-use crate::{DType, Expr, Var};
+use crate::{DType, Expr, Literal, Var};
 
 /// A concatenation of more computed parts than this is assembled in memory rather than selected.
 const MOST_SELECTED_PARTS: usize = 2;
@@ -104,6 +105,7 @@ pub(super) struct Layout {
     /// The copies that commit staged state. Each needs a kernel of its own.
     pub commits: Vec<NodeId>,
     alignment: Option<i64>,
+    gathers: bool,
     uses: Vec<usize>,
 }
 
@@ -113,6 +115,7 @@ impl Layout {
         let (count, writes, outputs) =
             (graph.nodes.len(), graph.writes.clone(), graph.outputs.clone());
         let mut layout = Layout {
+            gathers: target.gathers_operands(),
             uses: uses(&graph),
             graph,
             storage: Vec::new(),
@@ -198,6 +201,34 @@ impl Layout {
         self.suits(node, offset, &strides, demand).then_some((base, offset, strides))
     }
 
+    /// The node behind a left operand that is a padded view of it, and where the operand's runs
+    /// are in that node, or would be if it were dense.
+    pub fn gathered(&self, id: NodeId) -> Option<(NodeId, Gathered)> {
+        let (graph, node) = (&self.graph, &self.graph.nodes[id]);
+        let run = self.alignment.filter(|_| self.gathers && node.shape[0] == Expr::ONE)?
+            / node.dtype.size() as i64;
+        let lane = Expr::var(Var::Lane, run.into());
+        let k = Expr::var(Var::Col, node.shape[2].exact_div(run)?) * run + lane;
+        let (mut base, mut flat) =
+            follow(graph, id, Expr::var(Var::Row, node.shape[1]) * node.shape[2] + k);
+        let mut guard = Vec::new();
+        while matches!(graph.nodes[base].op, Op::Concat { .. }) {
+            let is_zero = |id| {
+                graph.nodes[follow(graph, id, Expr::ZERO).0].op == Op::Const(Literal::Float(0.0))
+            };
+            let mut inside = parts(graph, base, flat);
+            inside.retain(|part| !is_zero(part.0));
+            let [(part, own, bounds)] = <[_; 1]>::try_from(inside).ok()?;
+            guard.extend(bounds);
+            (base, flat) = follow(graph, part, own);
+        }
+        let offset = self.placements[base].as_ref().map_or(flat, |own| own.offset_of(flat)) - lane;
+        let is_even = guard.iter().chain([&offset]).all(|e| !e.uses(Var::Lane));
+        let is_computed = !matches!(graph.nodes[base].op, Op::Const(_));
+        (is_even && is_computed && offset.is_multiple_of(run))
+            .then_some((base, Gathered { offset, guard }))
+    }
+
     fn suits(&self, node: &Node, offset: Expr, strides: &[Expr], demand: Demand) -> bool {
         let unit = self.alignment.map_or(1, |bytes| bytes / node.dtype.size() as i64);
         let sizes = &node.shape[node.shape.len() - strides.len()..];
@@ -280,7 +311,9 @@ impl Layout {
                     }
                     break;
                 }
-                Op::Broadcast | Op::Slice { .. } | Op::Flip { .. } => return None,
+                Op::Broadcast | Op::Slice { .. } | Op::Flip { .. } | Op::Windows { .. } => {
+                    return None;
+                }
                 Op::Const(_) | Op::Size(_) | Op::Iota => return None,
                 _ => break,
             }
@@ -302,12 +335,13 @@ impl Layout {
         let limit = (demand == Demand::Heads && count % 3 == 1).then_some((count - 1, Demand::Any));
         for (operand, demand) in operands.iter().map(|&operand| (operand, demand)).chain(limit) {
             let input = self.graph.nodes[id].inputs[operand];
-            self.graph.nodes[id].inputs[operand] = self.operand(input, demand);
+            self.graph.nodes[id].inputs[operand] =
+                self.operand(input, demand, demand == Demand::Matrices && operand == 0);
         }
     }
 
     /// The operand, or a copy of it, made readable as `demand` asks.
-    fn operand(&mut self, id: NodeId, demand: Demand) -> NodeId {
+    fn operand(&mut self, id: NodeId, demand: Demand, may_gather: bool) -> NodeId {
         if self.strided(id, demand).is_some() {
             return id;
         }
@@ -325,6 +359,10 @@ impl Layout {
                 self.placements[placed] = None;
             }
             self.storage.pop();
+        }
+        if let Some((base, _)) = self.gathered(id).filter(|_| may_gather) {
+            self.store(base, None);
+            return id;
         }
         let placement = self.temporary(id, last_axis(self, id));
         self.copy(id, placement)

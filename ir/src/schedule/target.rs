@@ -61,6 +61,11 @@ pub trait Target {
         false
     }
 
+    /// Whether a product can read a [gathered](crate::kernel::Gathered) operand.
+    fn gathers_operands(&self) -> bool {
+        false
+    }
+
     /// How many simple operations take as long as moving one byte.
     fn operations_per_byte(&self) -> i64;
 

@@ -72,8 +72,17 @@ pub(super) fn matmul_skeleton(
 ) -> Option<Skeleton> {
     let node = &layout.graph.nodes[id];
     let Op::Matmul { .. } = node.op else { return None };
-    let [a, b] = [0, 1].map(|side| strided(layout, node.inputs[side], Demand::Matrices, bind));
-    Some(Skeleton::Matmul(Matmul { product: product(&layout.graph, id), a, b }))
+    let (product, left) = (product(&layout.graph, id), node.inputs[0]);
+    let gathered =
+        layout.strided(left, Demand::Matrices).map_or_else(|| layout.gathered(left), |_| None);
+    let a = match gathered {
+        Some((base, _)) => {
+            Strided { buffer: bind(base), offset: Expr::ZERO, strides: vec![product.k, Expr::ONE] }
+        }
+        None => strided(layout, left, Demand::Matrices, bind),
+    };
+    let b = strided(layout, node.inputs[1], Demand::Matrices, bind);
+    Some(Skeleton::Matmul(Matmul { product, a, b, gathered: gathered.map(|(_, runs)| runs) }))
 }
 
 fn strided(

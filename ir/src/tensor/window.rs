@@ -1,6 +1,7 @@
 //! Strided slices and sliding windows. They are views, so a kernel reads them in place.
 
-use crate::record::{Outcome, attempt, mistake, require};
+use crate::graph::Op;
+use crate::record::{Outcome, attempt, emit, mistake, require};
 use crate::{Dim, Expr, Shape, Tensor};
 
 /// How a window moves along one axis.
@@ -122,11 +123,26 @@ impl Tensor {
             let tiles = self.sliced(axis, Expr::ZERO, count * size).reshaped(&shape);
             return Ok(tiles.movedim(at + 1, -1));
         }
+        let dtype = self.dtype();
+        shape.splice(axis..=axis, [count, size.into()]);
+        Ok(emit(Op::Windows { axis, stride, dilation }, &[self], dtype, &shape).movedim(at + 1, -1))
+    }
+
+    /// [`Op::Windows`] of `sizes` from views whose gradients are known.
+    pub(crate) fn windows_by_copies(
+        self,
+        axis: usize,
+        sizes: &[Expr],
+        stride: i64,
+        dilation: i64,
+    ) -> Outcome {
+        let (mut shape, at) = (self.sizes()?, axis as i64);
+        let (length, count, size) = (shape[axis], sizes[axis], sizes[axis + 1]);
         // Copies laid end to end and cut into longer rows begin one tap later in each row.
-        shape.insert(axis, size.into());
+        shape.insert(axis, size);
         let copies = self.unsqueeze(at).broadcast(&shape).flatten(at, at + 1);
         shape[axis + 1] = length + dilation;
-        let rows = copies.pad(at, 0, size * dilation, 0).reshaped(&shape);
-        Ok(rows.strided(axis + 1, Expr::ZERO, count, stride)?.movedim(at, -1))
+        let rows = copies.pad(at, 0, Dim::from(size * dilation), 0).reshaped(&shape);
+        Ok(rows.strided(axis + 1, Expr::ZERO, count, stride)?.transpose(at, at + 1))
     }
 }

@@ -17,6 +17,7 @@ on_each_device!(
     attention,
     limited_attention,
     decoding,
+    convolutions,
     state
 );
 
@@ -302,6 +303,21 @@ fn decoding(backend: Backend) {
             keys.set(old.write_at(2, inputs.indices((), 1000), inputs.of(dtype, (1, 2, 5, width))));
             [old.amax(2)]
         });
+        cases.check(backend);
+    }
+}
+
+/// Channels last and in whole vectors, so that a GPU gathers the patches as it multiplies.
+fn convolutions(backend: Backend) {
+    for precision in [Precision::F32, Precision::Bf16] {
+        let mut cases = Cases::new(precision);
+        for (name, batch, stride) in [("overlapping", Dim::from(9), 1), ("strided", B, 2)] {
+            cases.add(name, |inputs| {
+                let (x, filter) =
+                    (inputs.floats((batch, 15, 14, 24)), inputs.floats((72, 24, 3, 3)));
+                [x.permute([0, 3, 1, 2]).conv2d(filter * 0.1, None, stride, 1, 1, 1).relu()]
+            });
+        }
         cases.check(backend);
     }
 }
