@@ -205,12 +205,10 @@ impl HopperTile {
         // Blocks finish in step, so they share memory's bandwidth.
         let moving = epilogue.bytes as f64 * tiles.min(PROCESSORS) as f64 / (1.2 * MEMORY_RATE);
         let finishing = area * (moving.max(epilogue.operations as f64 / 100.0) + 0.04);
-        let start = 1500.0 + 400.0 * (cluster - 1) as f64;
+        let start = 2000.0 + 400.0 * (cluster - 1) as f64;
         match self.teams {
             // A shallow ring stalls more, and neighbours hide part of each other's epilogues.
-            _ if self.is_compact => {
-                rounds * multiplying * 1.15 + (rounds + 1.0) * finishing * 0.5 - 500.0
-            }
+            _ if self.is_compact => rounds * multiplying * 1.15 + (rounds + 1.0) * finishing * 0.5,
             1 => start + rounds * (multiplying + finishing),
             _ => start + rounds * multiplying.max(finishing) + multiplying.min(finishing),
         }
@@ -271,6 +269,6 @@ pub fn splits(product: &Product, gpu: Gpu) -> i64 {
         (1..=(problem.k / 256).clamp(1, 44)).map(|splits| (cycles(splits), splits)).collect();
     choices.sort_by(|a, b| a.0.total_cmp(&b.0));
     // A sweep tries the runners-up too.
-    let close = choices.iter().take_while(|choice| choice.0 <= 1.25 * choices[0].0).count();
-    choices[(gpu.tuning.constant("split_rank", 0) as usize).min(close - 1)].1
+    let close = choices[1..].iter().take_while(|choice| choice.0 <= 1.25 * choices[0].0).count();
+    choices[(gpu.tuning.constant("split_rank", 0) as usize).min(close)].1
 }
