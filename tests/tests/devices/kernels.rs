@@ -271,7 +271,7 @@ fn decoding(backend: Backend) {
             Buffer::new((Tensor::randn((rows, cols)) / (cols as f64).sqrt()).to_dtype(dtype))
         };
         let [q, k, v] = [4, 2, 2].map(|heads| weight(heads * width, 200));
-        let (gated, long) = (weight(70, 200), weight(1100, 2500));
+        let (gated, long) = (weight(70, 200), weight(270, 2500));
         let [keys, values] =
             [(); 2].map(|()| Buffer::new(Tensor::randn((1, 2, 1100, width)).to_dtype(dtype)));
         cases.weights([q, k, v, gated, long, keys, values].map(|buffer| buffer.slot()));
@@ -311,10 +311,12 @@ fn decoding(backend: Backend) {
 fn convolutions(backend: Backend) {
     for precision in [Precision::F32, Precision::Bf16] {
         let mut cases = Cases::new(precision);
-        for (name, batch, stride) in [("overlapping", Dim::from(9), 1), ("strided", B, 2)] {
+        for (name, batch, height, stride) in
+            [("overlapping", Dim::from(2), 9, 1), ("strided", B, 3, 2)]
+        {
             cases.add(name, |inputs| {
                 let (x, filter) =
-                    (inputs.floats((batch, 15, 14, 24)), inputs.floats((72, 24, 3, 3)));
+                    (inputs.floats((batch, height, 6, 16)), inputs.floats((20, 16, 3, 3)));
                 [x.permute([0, 3, 1, 2]).conv2d(filter * 0.1, None, stride, 1, 1, 1).relu()]
             });
         }
