@@ -1,0 +1,123 @@
+//! What the examples share: finding a model's files, and ending with a readable error.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use hf_hub::api::sync::ApiBuilder;
+use serde_json::Value;
+use tensorweld::Device;
+use tokenizers::Tokenizer;
+
+pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+pub const GPT2: &str = "openai-community/gpt2";
+pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// Parses the command line, runs the example, and prints its error if it has one.
+pub fn run<Options: clap::Parser>(example: fn(Options) -> Result<()>) -> ExitCode {
+    match example(Options::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// The device that `name` chooses, which is announced.
+pub fn device(name: &str) -> Result<Device> {
+    let device: Device = name.parse()?;
+    eprintln!("device {device}: {}", device.name());
+    Ok(device)
+}
+
+/// A local folder, or else the name of a model on the Hugging Face hub.
+pub struct Source(String);
+
+impl Source {
+    pub fn new(name: &str) -> Source {
+        Source(match name {
+            "gpt2" => GPT2.into(),
+            "smollm2-135m" => SMOLLM2.into(),
+            _ => name.into(),
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0
+    }
+
+    /// One of its files, downloaded with a progress bar unless it has been before.
+    pub fn file(&self, name: &str) -> Result<PathBuf> {
+        if Path::new(&self.0).is_dir() {
+            return Ok(Path::new(&self.0).join(name));
+        }
+        let fetched =
+            ApiBuilder::from_env().build().and_then(|hub| hub.model(self.0.clone()).get(name));
+        Ok(fetched.map_err(|error| {
+            format!("`{}` is no folder, and the hub gave no {name}: {error}", self.0)
+        })?)
+    }
+
+    /// What to load the weights from. A folder may hold shards.
+    pub fn weights(&self) -> Result<PathBuf> {
+        if Path::new(&self.0).is_dir() {
+            Ok(self.0.clone().into())
+        } else {
+            self.file("model.safetensors")
+        }
+    }
+
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        let path = self.file("tokenizer.json")?;
+        Ok(Tokenizer::from_file(&path).map_err(|error| format!("{}: {error}", path.display()))?)
+    }
+
+    pub fn json(&self, name: &str) -> Result<Value> {
+        let path = self.file(name)?;
+        let read = || -> Result<Value> {
+            Ok(serde_json::from_str(
+                std::fs::read_to_string(&path)?.trim_start_matches('\u{feff}'),
+            )?)
+        };
+        Ok(read().map_err(|error| format!("{}: {error}", path.display()))?)
+    }
+
+    /// Refuses a model whose settings are not those that the example was `built` with. Loading
+    /// checks the weights' shapes, but cannot see a setting such as the number of heads.
+    pub fn check_config(&self, built: &str) -> Result<()> {
+        let (built, given): (Value, Value) =
+            (serde_json::from_str(built)?, self.json("config.json")?);
+        for (key, wanted) in built.as_object().into_iter().flatten() {
+            let Some(found) = given.get(key).or(given["rope_parameters"].get(key)) else {
+                continue;
+            };
+            if found != wanted && (found.as_f64().is_none() || found.as_f64() != wanted.as_f64()) {
+                return Err(format!(
+                    "`{}` has {key} = {found}, but this program was built for {wanted}; put its \
+                     config.json in examples/pretrained/configs and build again",
+                    self.0
+                )
+                .into());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What transformers or timm gives, as `references.py` recorded it.
+pub fn reference(name: &str) -> Value {
+    let all: Value = serde_json::from_str(include_str!("../references.json")).expect("it is JSON");
+    all[name].clone()
+}
+
+/// Holds every `stride`th value to within 1e-4 of the largest of the reference's.
+#[track_caller]
+pub fn assert_matches(values: &[f32], stride: usize, reference: &Value) {
+    let wanted: Vec<f64> = serde_json::from_value(reference.clone()).expect("it is numbers");
+    let largest = wanted.iter().fold(0.0, |largest, x| x.abs().max(largest));
+    assert_eq!(values.len().div_ceil(stride), wanted.len());
+    for (&got, wanted) in values.iter().step_by(stride).zip(wanted) {
+        assert!((f64::from(got) - wanted).abs() <= 1e-4 * largest, "{got} is not {wanted}");
+    }
+}
