@@ -61,7 +61,7 @@ pub use tensorweld_macros::model;
 pub mod prelude {
     pub use tensorweld_ir::{
         Axes, Buffer, DType, Dim, Grads, Json, Operand, Param, Shape, Tensor, Tensors, checkpoint,
-        grad, is_training, scan,
+        cuda_kernel, grad, is_training, scan,
     };
 
     #[doc(inline)]
@@ -80,6 +80,11 @@ macro_rules! __tensor_type {
         $crate::prelude::Tensor
     };
 }
+
+/// Has the guide's complete example run as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
+struct Guide;
 
 /// What generated code uses. It may change in any release.
 #[doc(hidden)]

@@ -20,6 +20,7 @@ mod table;
 mod target;
 mod tiles;
 mod tuning;
+mod user;
 mod window;
 
 use std::collections::BTreeMap;
@@ -66,7 +67,7 @@ pub fn compile_tuned(module: &Module, tier: Tier, tuning: &Tuning) -> Compiled {
     let pieces: Vec<Vec<Piece>> = schedule.kernels.iter().map(|k| pieces(k, gpu)).collect();
     let mut linker = launch::Linker::new(&pieces, gpu);
     let plan = schedule.plan.map_steps(|waves| linker.launches(&waves));
-    Compiled { plan, choices: linker.choices(), units: linker.into_units() }
+    user::with_kernels(Compiled { plan, choices: linker.choices(), units: linker.into_units() })
 }
 
 /// The pieces that run, one after another, to do a kernel's work.

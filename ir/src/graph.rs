@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{BinaryOp, DType, Expr, Literal, ReduceOp, Schema, UnaryOp};
 
 /// A place in the model's source: an index into [`Schema::sites`].
@@ -149,12 +151,27 @@ pub struct Scan {
     pub length: Expr,
     pub carries: usize,
     pub sequences: usize,
+    /// What a GPU runs in place of the body. Such a loop has one turn and no carry.
+    pub kernel: Option<UserKernel>,
+}
+
+/// CUDA C that a model supplies. Its function `run` takes a pointer for each input, one for each
+/// result, and the sizes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct UserKernel {
+    pub source: String,
+    pub blocks: Expr,
+    pub threads: u32,
+    pub inputs: Vec<DType>,
+    pub results: Vec<DType>,
+    pub sizes: Vec<Expr>,
 }
 
 impl fmt::Debug for Scan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Scan { body, length, carries, sequences } = self;
+        let Scan { body, length, carries, sequences, kernel } = self;
         writeln!(f, "{length} turns, {carries} carries, {sequences} sequences")?;
+        kernel.iter().try_for_each(|kernel| writeln!(f, "    {kernel:?}"))?;
         body.to_string().lines().try_for_each(|line| writeln!(f, "    {line}"))
     }
 }

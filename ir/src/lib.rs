@@ -33,7 +33,7 @@ pub use graph::{Module, Site};
 pub use json::Json;
 pub use record::{Diagnostic, Recording, is_training};
 pub use scalar::{BinaryOp, Literal, ReduceOp, UnaryOp};
-pub use scan::{checkpoint, scan};
+pub use scan::{checkpoint, cuda_kernel, scan};
 pub use schema::*;
 pub use state::{Buffer, Param, Slot};
 pub use tensor::{Operand, Tensor, Tensors};

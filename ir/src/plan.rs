@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::graph::UserKernel;
 use crate::{DType, Expr, TensorSpec};
 
 /// Every buffer, and every offset into the arena, is aligned to this many bytes.
@@ -40,35 +41,41 @@ pub struct Routine<S> {
 pub struct Repeat {
     pub steps: Range<usize>,
     pub count: Expr,
+    /// A kernel that a GPU runs in place of the steps, and its inputs and results.
+    pub replacement: Option<(UserKernel, Vec<Location>)>,
 }
 
 impl<S> Routine<S> {
-    /// The steps in stretches, each with its count if it repeats.
-    fn stretches(&self) -> impl Iterator<Item = (Range<usize>, Option<Expr>)> {
+    /// The steps in stretches, each with its [`Repeat`] if it has one.
+    fn stretches(&self) -> impl Iterator<Item = (Range<usize>, Option<&Repeat>)> {
         let ends = [0].into_iter().chain(self.repeats.iter().map(|repeat| repeat.steps.end));
         let repeats = self.repeats.iter().map(Some).chain([None]);
         ends.zip(repeats).flat_map(|(start, repeat)| {
             let end = repeat.map_or(self.steps.len(), |repeat| repeat.steps.start);
-            let repeated = repeat.map(|repeat| (repeat.steps.clone(), Some(repeat.count)));
+            let repeated = repeat.map(|repeat| (repeat.steps.clone(), Some(repeat)));
             [(start..end, None)].into_iter().chain(repeated)
         })
     }
 
     /// The place and the turn of each step that runs, in order.
     pub fn unrolled(&self, eval: impl Fn(Expr) -> i64) -> impl Iterator<Item = (usize, i64)> {
-        self.stretches().flat_map(move |(places, count)| {
-            let turns = 0..count.map_or(1, &eval);
+        self.stretches().flat_map(move |(places, repeat)| {
+            let turns = 0..repeat.map_or(1, |repeat| eval(repeat.count));
             turns.flat_map(move |turn| places.clone().map(move |place| (place, turn)))
         })
     }
 
-    fn map_steps<T>(self, translate: &mut impl FnMut(Vec<S>) -> Vec<T>) -> Routine<T> {
-        let stretches: Vec<_> = self.stretches().collect();
+    fn map_steps<T>(
+        self,
+        translate: &mut impl FnMut(Vec<S>, Option<&Repeat>) -> Vec<T>,
+    ) -> Routine<T> {
+        let stretches: Vec<_> =
+            self.stretches().map(|(places, own)| (places, own.cloned())).collect();
         let (mut old, mut steps, mut repeats) = (self.steps.into_iter(), Vec::new(), Vec::new());
-        for (places, count) in stretches {
+        for (places, repeat) in stretches {
             let start = steps.len();
-            steps.extend(translate(old.by_ref().take(places.len()).collect()));
-            repeats.extend(count.map(|count| Repeat { steps: start..steps.len(), count }));
+            steps.extend(translate(old.by_ref().take(places.len()).collect(), repeat.as_ref()));
+            repeats.extend(repeat.map(|repeat| Repeat { steps: start..steps.len(), ..repeat }));
         }
         let Routine { arena_bytes, reads, writes, .. } = self;
         Routine { steps, repeats, arena_bytes, reads, writes }
@@ -155,6 +162,14 @@ pub struct TensorMap {
 impl<S> Plan<S> {
     /// The same plan with its steps translated, one straight stretch at a time.
     pub fn map_steps<T>(self, mut translate: impl FnMut(Vec<S>) -> Vec<T>) -> Plan<T> {
+        self.map_stretches(|steps, _| translate(steps))
+    }
+
+    /// [`map_steps`](Self::map_steps) for a translation that needs to know how a stretch repeats.
+    pub fn map_stretches<T>(
+        self,
+        mut translate: impl FnMut(Vec<S>, Option<&Repeat>) -> Vec<T>,
+    ) -> Plan<T> {
         let mut routine = |routine: Routine<S>| routine.map_steps(&mut translate);
         Plan {
             derived: self.derived,

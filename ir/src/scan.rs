@@ -12,10 +12,10 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::autodiff::{or_zeros, pull, with_joint_rule};
-use crate::graph::{Graph, Node, NodeId, Op, Scan};
+use crate::graph::{Graph, Node, NodeId, Op, Scan, UserKernel};
 use crate::record::{Outcome, Substitution, emit, mistake, placeholder, try_attempt, with};
 use crate::tensor::{flattened, refilled};
-use crate::{DType, Expr, Tensor, Tensors};
+use crate::{DType, Dim, Expr, Shape, Tensor, Tensors};
 
 /// A recurrence over the first axis of `xs`, whose length may be a run-time size.
 ///
@@ -28,19 +28,60 @@ pub fn scan<C: Tensors, X: Tensors, Y: Tensors>(
     xs: X,
     body: impl FnOnce(C, X) -> (C, Y),
 ) -> (C, Y) {
-    run("scan", carry, xs, body)
+    run("scan", None, carry, xs, body)
 }
 
 /// `block(inputs)`, without keeping what lies between: the backward pass computes that again,
 /// which trades time for memory. The block is held to the rules of a [`scan`]'s body.
 pub fn checkpoint<X: Tensors, Y: Tensors>(inputs: X, block: impl FnOnce(X) -> Y) -> Y {
-    let once = inputs.map_tensors(&mut |x| x.unsqueeze(0));
-    let ((), results) = run("checkpoint", (), once, |(), inputs| ((), block(inputs)));
+    once("checkpoint", None, inputs, block)
+}
+
+/// A CUDA kernel of your own. Where there is no GPU, and for gradients, `fallback` stands for it;
+/// [`Tensor::with_gradient`] can give it a gradient of its own.
+///
+/// `source` includes nothing, and defines `__device__ void run(..)`. That takes a pointer for each
+/// of `inputs`, one for each result of `fallback`, and a `long long` for each of `sizes`. Tensors
+/// are dense and row-major, a half-precision element is an `unsigned short` and a bool an
+/// `unsigned char`. `grid` is the number of blocks and the constant number of threads in each. The
+/// kernel must write all of its results and nothing else; nothing checks that it does.
+pub fn cuda_kernel<X: Tensors, Y: Tensors>(
+    source: &str,
+    grid: (impl Into<Dim>, usize),
+    sizes: impl Into<Shape>,
+    inputs: X,
+    fallback: impl FnOnce(X) -> Y,
+) -> Y {
+    let threads = try_attempt("cuda_kernel", || match grid.1 {
+        threads @ 1..=1024 => Ok(threads as u32),
+        other => Err(mistake(format!("a block has 1 to 1024 threads, not {other}"))),
+    });
+    let kernel = threads.map(|threads| UserKernel {
+        source: source.to_owned(),
+        blocks: grid.0.into().expr(),
+        threads,
+        inputs: flattened(&inputs).into_iter().map(Tensor::dtype).collect(),
+        results: Vec::new(),
+        sizes: sizes.into().0,
+    });
+    once("cuda_kernel", kernel, inputs, fallback)
+}
+
+/// `block(inputs)`, as a loop of one turn.
+fn once<X: Tensors, Y: Tensors>(
+    name: &'static str,
+    kernel: Option<UserKernel>,
+    inputs: X,
+    block: impl FnOnce(X) -> Y,
+) -> Y {
+    let inputs = inputs.map_tensors(&mut |x| x.unsqueeze(0));
+    let ((), results) = run(name, kernel, (), inputs, |(), inputs| ((), block(inputs)));
     results.map_tensors(&mut |y| y.squeeze(0))
 }
 
 fn run<C: Tensors, X: Tensors, Y: Tensors>(
     name: &'static str,
+    kernel: Option<UserKernel>,
     carry: C,
     xs: X,
     body: impl FnOnce(C, X) -> (C, Y),
@@ -51,8 +92,8 @@ fn run<C: Tensors, X: Tensors, Y: Tensors>(
     with(|recorder| recorder.turn = slices.last().copied().or(outer));
     let (next, ys) = body(refilled(carry.clone(), carries), refilled(xs, slices));
     with(|recorder| recorder.turn = outer);
-    let results =
-        open.and_then(|own| try_attempt(name, || own.close(flattened(&next), flattened(&ys))));
+    let results = open
+        .and_then(|own| try_attempt(name, || own.close(flattened(&next), flattened(&ys), kernel)));
     let mut results = results.unwrap_or_default().into_iter();
     (refilled(carry, results.by_ref()), refilled(ys, results))
 }
@@ -74,7 +115,9 @@ struct Loop {
 impl Loop {
     fn open(carries: Vec<Tensor>, mut sequences: Vec<Tensor>) -> Outcome<Loop> {
         if with(|recorder| recorder.turn.is_some()) {
-            return Err(mistake("a `scan` or a `checkpoint` cannot be inside another"));
+            return Err(mistake(
+                "a `scan`, `checkpoint` or `cuda_kernel` cannot be inside another",
+            ));
         }
         let shapes = sequences.iter().map(|x| x.sizes()).collect::<Outcome<Vec<_>>>()?;
         let length = shapes.first().and_then(|shape| shape.first());
@@ -100,7 +143,12 @@ impl Loop {
     }
 
     /// The last carries, and then the stacked results.
-    fn close(mut self, next: Vec<Tensor>, ys: Vec<Tensor>) -> Outcome<Vec<Tensor>> {
+    fn close(
+        mut self,
+        next: Vec<Tensor>,
+        ys: Vec<Tensor>,
+        kernel: Option<UserKernel>,
+    ) -> Outcome<Vec<Tensor>> {
         let (carried, _) = self.stand_ins();
         next.iter().try_for_each(|carry| carry.id().map(drop))?;
         if next.len() != carried.len() {
@@ -115,6 +163,7 @@ impl Loop {
             }
             self.outputs.push(new.to_dtype(dtype));
         }
+        let results = ys.iter().map(|y| y.dtype()).collect();
         self.outputs.extend(ys.into_iter().chain(carried));
         self.template.end = with(|recorder| recorder.graph.nodes.len());
 
@@ -123,7 +172,12 @@ impl Loop {
             length: self.length,
             carries: self.carries,
             sequences: self.placeholders.len() - self.carries,
+            kernel: kernel.map(|kernel| UserKernel { results, ..kernel }),
         };
+        if scan.kernel.is_some() && self.uses_a_variable() {
+            return Err(mistake("the fallback uses a tensor that the kernel is not given")
+                .help("add it to the inputs"));
+        }
         let has_checks = !scan.body.checks.is_empty();
         let (node, results) = scan.emit(&self.operands, |count, _| count)?;
         with(|recorder| recorder.graph.checks.extend(has_checks.then_some(node.node as NodeId)));
@@ -137,6 +191,14 @@ impl Loop {
         history.get_or_init(|| results.split_off(kept));
         results.truncate(kept);
         Ok(results)
+    }
+
+    /// Whether an input, a state or a random number reaches the body from outside.
+    fn uses_a_variable(&self) -> bool {
+        let outputs = self.operands[self.placeholders.len()..].iter().map(|x| x.node as NodeId);
+        let nodes = with(|recorder| recorder.graph.nodes.clone());
+        let shared = Graph { nodes, outputs: outputs.collect(), ..Graph::default() }.pruned();
+        shared.nodes.iter().any(|node| matches!(node.op, Op::Input(_) | Op::Read(_)))
     }
 
     /// The nodes that belong in the loop. What they use from outside joins the operands.
@@ -210,7 +272,7 @@ impl Loop {
             let rest = flows.split_off(carries);
             ((flows, sums), rest)
         };
-        let ((first, sums), rest) = run("backward", (last, sums), (inputs, stacked), turn);
+        let ((first, sums), rest) = run("backward", None, (last, sums), (inputs, stacked), turn);
         let (sequences, unsummed) = rest.split_at(varying - carries);
         let totals = sums.unwrap_or_else(|| unsummed.iter().map(|g| g.squeeze(0)).collect());
         let totals = totals.iter().zip(shared).map(|(g, x)| g.to_dtype(x.dtype())).collect();

@@ -14,7 +14,8 @@ use crate::{Error, Result};
 /// - a scalar;
 /// - a slice, array or `Vec` in row-major order, from whose length one unknown size is inferred;
 /// - a pair of one of those and its shape, such as `(&tokens, [batch, length])`;
-/// - an [`Array`], which does not leave its device.
+/// - an [`Array`], which does not leave its device;
+/// - with the `candle` or `ndarray` feature, a reference to that crate's tensor.
 ///
 /// Where `T` is `i64`, host values may also be `u32` or `i32`. The trait is sealed.
 #[diagnostic::on_unimplemented(
@@ -44,8 +45,26 @@ pub struct Argument<'a> {
 
 pub(crate) enum Data<'a> {
     Host(&'a [u8]),
-    Widened(Vec<i64>),
+    Copied(Box<dyn Copied>),
+    /// Another library's tensor that cannot be used, and why.
+    #[cfg(feature = "candle")]
+    Refused(String),
     Device(&'a Untyped),
+}
+
+/// Elements that had to be converted or put in order.
+pub(crate) trait Copied {
+    fn bytes(&self) -> &[u8];
+}
+
+impl<T: Element> Copied for Vec<T> {
+    fn bytes(&self) -> &[u8] {
+        bytes_of(self)
+    }
+}
+
+fn widened<V: Copy + Into<i64>>(values: &[V]) -> Data<'static> {
+    Data::Copied(Box::new(values.iter().map(|&value| value.into()).collect::<Vec<i64>>()))
 }
 
 /// A host value that can stand for a `T`.
@@ -63,8 +82,8 @@ impl Argument<'_> {
     pub(crate) fn host_bytes(&self) -> &[u8] {
         match &self.data {
             Data::Host(bytes) => bytes,
-            Data::Widened(values) => bytes_of(values),
-            Data::Device(_) => &[],
+            Data::Copied(values) => values.bytes(),
+            _ => &[],
         }
     }
 
@@ -78,6 +97,10 @@ impl Argument<'_> {
 
     /// Checks that the shape, if there is one, covers exactly the data.
     pub(crate) fn check_length(&self) -> Result<()> {
+        #[cfg(feature = "candle")]
+        if let Data::Refused(why) = &self.data {
+            return Err(Error::input(why.clone()));
+        }
         match self.shape {
             Some(shape) if element_count(shape) != Some(self.length) => Err(Error::input(format!(
                 "{} elements were given with the shape {shape:?}",
@@ -117,8 +140,8 @@ macro_rules! values {
 
 values!(f32, bf16, f16, i64, i32, i8, u8, bool);
 values! {
-    u32 => i64: |values| Data::Widened(values.iter().map(|&value| value.into()).collect());
-    i32 => i64: |values| Data::Widened(values.iter().map(|&value| value.into()).collect());
+    u32 => i64: |values| widened(values);
+    i32 => i64: |values| widened(values);
 }
 
 macro_rules! sequences {

@@ -16,6 +16,7 @@ mod error;
 mod fault;
 mod input;
 mod instance;
+mod interop;
 mod inventory;
 mod machine;
 mod memory;

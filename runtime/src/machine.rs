@@ -123,7 +123,9 @@ impl Machine {
                         array.device, self.device
                     )));
                 }
-                _ => on_host[input] = Some(argument.host_bytes()),
+                _ => {
+                    on_host[input] = Some(argument.check_length().map(|()| argument.host_bytes())?)
+                }
             }
         }
         self.executor.stage(entry, &on_host, &mut addresses)?;

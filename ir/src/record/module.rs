@@ -6,8 +6,8 @@ use std::mem::take;
 use super::{Diagnostic, Recorder, attempt, emit, mistake, try_attempt, with};
 use crate::graph::{Graph, Module, Op};
 use crate::{
-    Atom, DType, Expr, Precision, Role, Schema, Shape, Signature, SizeSpec, Slot, StateSpec,
-    Tensor, TensorSpec,
+    Atom, DType, Precision, Role, Schema, Shape, Signature, SizeSpec, Slot, StateSpec, Tensor,
+    TensorSpec,
 };
 
 /// A module in the making. A thread records one at a time.
@@ -159,10 +159,16 @@ impl Recording {
         });
         for node in graph.nodes.iter().chain(bodies) {
             let own = match node.op {
-                Op::Size(e) | Op::Slice { start: e, .. } => e,
-                _ => Expr::ZERO,
+                Op::Size(e) | Op::Slice { start: e, .. } => vec![e],
+                Op::Scan(ref scan) => scan
+                    .kernel
+                    .iter()
+                    .flat_map(|k| k.sizes.iter().chain([&k.blocks]))
+                    .copied()
+                    .collect(),
+                _ => Vec::new(),
             };
-            for size in node.shape.iter().chain([&own]) {
+            for size in node.shape.iter().chain(&own) {
                 size.for_each_leaf(&mut |atom| {
                     if let (Atom::Size { name, .. }, false) = (atom, given.contains(&atom)) {
                         given.push(atom);

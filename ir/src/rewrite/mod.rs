@@ -41,7 +41,9 @@ fn simplified(graph: &Graph) -> Graph {
         rewriter.site = node.site;
         let inputs: Vec<Id> = node.inputs.iter().map(|&input| classes[input]).collect();
         let op = match &node.op {
-            Op::Scan(scan) => Op::Scan(Scan { body: simplified(&scan.body), ..**scan }.into()),
+            Op::Scan(scan) => {
+                Op::Scan(Scan { body: simplified(&scan.body), ..Scan::clone(scan) }.into())
+            }
             op => op.clone(),
         };
         classes.push(rewriter.add(op, &inputs, node.dtype, &node.shape));

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
-use crate::graph::{Graph, Node, NodeId, Op, Scan};
+use crate::graph::{Graph, Node, NodeId, Op, Scan, UserKernel};
 use crate::plan::{ALIGNMENT, Location, Repeat, Routine, Wave};
 use crate::record::rebuild;
 use crate::{DType, Expr, Tensor, Var};
@@ -54,7 +54,13 @@ pub(super) fn routine(
         writes.extend(own.writes);
         scratch = scratch.greatest(own.arena_bytes);
         let range = steps.len()..steps.len() + own.steps.len();
-        repeats.extend(piece.turns.map(|count| Repeat { steps: range, count }));
+        if let Some(scan) = piece.scan {
+            let given = |kernel: &UserKernel| {
+                [&piece.inputs[..kernel.inputs.len()], &piece.outputs].concat()
+            };
+            let replacement = scan.kernel.as_ref().map(|kernel| (kernel.clone(), given(kernel)));
+            repeats.push(Repeat { steps: range, count: scan.length, replacement });
+        }
         steps.extend(own.steps);
     }
     let (reads, writes) = (Vec::from_iter(reads), Vec::from_iter(writes));
@@ -121,12 +127,16 @@ fn prepared(graph: &Graph) -> Graph {
 /// The loop with just the `wanted` results, and the operands that it still has. The carries that
 /// those results depend on are added to `wanted`.
 fn trim(scan: &Scan, wanted: &mut BTreeSet<usize>) -> (Scan, Vec<usize>) {
+    // A user's kernel has the arguments that it has.
+    let given = scan.kernel.as_ref().map_or(0, |kernel| kernel.inputs.len());
+    wanted.extend(0..scan.kernel.as_ref().map_or(0, |kernel| kernel.results.len()));
     loop {
         let outputs = wanted.iter().map(|&number| scan.body.outputs[number]).collect();
         let mut body = Graph { outputs, ..scan.body.clone() }.pruned();
         let is_input =
             |node: &Node| if let Op::Input(number) = node.op { Some(number) } else { None };
-        let mut used: BTreeSet<usize> = body.nodes.iter().filter_map(is_input).collect();
+        let mut used: BTreeSet<usize> =
+            body.nodes.iter().filter_map(is_input).chain(0..given).collect();
         let count = wanted.len();
         wanted.extend(used.range(..scan.carries));
         if wanted.len() > count {
@@ -140,17 +150,20 @@ fn trim(scan: &Scan, wanted: &mut BTreeSet<usize>) -> (Scan, Vec<usize>) {
         }
         let carries = used.range(..scan.carries).count();
         let sequences = used.range(scan.carries..scan.carries + scan.sequences).count();
-        return (Scan { body, length: scan.length, carries, sequences }, Vec::from_iter(used));
+        return (
+            Scan { body, length: scan.length, carries, sequences, kernel: scan.kernel.clone() },
+            Vec::from_iter(used),
+        );
     }
 }
 
 /// A graph without loops, and where its inputs and outputs really are.
-struct Piece {
+struct Piece<'g> {
     graph: Graph,
     inputs: Vec<Location>,
     outputs: Vec<Location>,
-    /// For a body, how often it runs.
-    turns: Option<Expr>,
+    /// The loop whose body it is.
+    scan: Option<&'g Scan>,
 }
 
 struct Cutter<'g> {
@@ -185,16 +198,18 @@ impl<'g> Cutter<'g> {
         start
     }
 
-    /// Where a piece after `stage` finds the node, which that stage is told to leave there.
-    fn export(&mut self, id: NodeId, stage: usize) -> Location {
+    /// Where a later piece finds the node, which the stage that computes it is told to leave there.
+    fn export(&mut self, id: NodeId) -> Location {
         let node = &self.graph.nodes[id];
         match (&node.op, self.slots.get(&id)) {
             (_, Some(&known)) => known,
+            (Op::Reshape, _) => self.export(node.inputs[0]),
             (&Op::Input(number), _) => Location::Input(number),
             (&Op::Read(state), _) => Location::State(state),
             _ => {
                 let location = Location::Arena(self.allocate(bytes(node)));
-                self.exports[stage].push((id, location));
+                let source = if let Op::Extra(_) = node.op { node.inputs[0] } else { id };
+                self.exports[self.stages[source]].push((id, location));
                 self.slots.insert(id, location);
                 location
             }
@@ -218,7 +233,7 @@ impl<'g> Cutter<'g> {
         }
     }
 
-    fn body(&mut self, id: NodeId, stage: usize) -> Piece {
+    fn body(&mut self, id: NodeId, stage: usize) -> Piece<'g> {
         let node = &self.graph.nodes[id];
         let scan = scan_of(node).expect("only loops have bodies");
         let turn = Expr::var(Var::Turn, scan.length);
@@ -235,7 +250,7 @@ impl<'g> Cutter<'g> {
                 self.exports[stage].push((operand, Location::Arena(start)));
                 Location::Arena(start + own.shape[1] * own.dtype.size() as i64 * turn)
             } else {
-                self.export(operand, self.stages[operand])
+                self.export(operand)
             });
         }
         let output = |(number, &output): (usize, &NodeId)| {
@@ -245,10 +260,10 @@ impl<'g> Cutter<'g> {
             )
         };
         let outputs = scan.body.outputs.iter().enumerate().map(output).collect();
-        Piece { graph: scan.body.clone(), inputs, outputs, turns: Some(scan.length) }
+        Piece { graph: scan.body.clone(), inputs, outputs, scan: Some(scan) }
     }
 
-    fn stage(&mut self, stage: usize) -> Piece {
+    fn stage(&mut self, stage: usize) -> Piece<'g> {
         let graph = self.graph;
         let (roots, outputs) = std::mem::take(&mut self.exports[stage]).into_iter().unzip();
         let mut own = Graph { outputs: roots, ..Graph::default() };
@@ -272,9 +287,8 @@ impl<'g> Cutter<'g> {
                 ref op => self.stages[id] < stage && !op.costs_nothing(),
             };
             if is_given {
-                let source = if let Op::Extra(_) = node.op { node.inputs[0] } else { id };
                 inputs.insert(id, locations.len());
-                locations.push(self.export(id, self.stages[source]));
+                locations.push(self.export(id));
             } else {
                 pending.extend(&node.inputs);
             }
@@ -288,7 +302,7 @@ impl<'g> Cutter<'g> {
             }
         };
         let graph = own.with_nodes(seen.iter().map(copy).collect(), |id| places[&id]);
-        Piece { graph, inputs: locations, outputs, turns: None }
+        Piece { graph, inputs: locations, outputs, scan: None }
     }
 }
 

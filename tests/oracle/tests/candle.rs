@@ -1,4 +1,5 @@
-//! A second opinion on values and gradients, from candle, at sizes that reach the tiled kernels.
+//! A second opinion on values and gradients, from candle, at sizes that reach the tiled kernels;
+//! and other crates' tensors as arguments and results.
 
 use candle_core::{D, Device, Result, Tensor, Var};
 use tensorweld::model;
@@ -111,4 +112,39 @@ fn cpu() {
 #[ignore = "needs a GPU"]
 fn gpu() {
     agree(Backend::Gpu);
+}
+
+#[model]
+mod shift {
+    use tensorweld::prelude::*;
+
+    const B: Dim = Dim::up_to(8);
+
+    #[forward]
+    fn rows(x: Tensor![f32; B, 3], by: Tensor![i64; B]) -> Tensor {
+        x + by.unsqueeze(1)
+    }
+}
+
+#[test]
+fn candle_tensors_go_in_and_come_out() -> Result<()> {
+    let mut model = Backend::Cpu.build(shift::Model::builder());
+    let x = Tensor::new(&[[1_f32, 2.0], [3.0, 4.0], [5.0, 6.0]], &Device::Cpu)?.t()?;
+    let by = Tensor::new(&[10_u32, 20], &Device::Cpu)?;
+    let result = Tensor::try_from(&model.rows(&x, &by).unwrap()).unwrap();
+    assert_eq!(result.to_vec2::<f32>()?, [[11.0, 13.0, 15.0], [22.0, 24.0, 26.0]]);
+    let error = model.rows(&x.to_dtype(candle_core::DType::F64)?, &by).unwrap_err().to_string();
+    assert!(error.contains("F64"), "{error}");
+    Ok(())
+}
+
+#[test]
+fn ndarray_arrays_go_in_and_come_out() {
+    let mut model = Backend::Cpu.build(shift::Model::builder());
+    let x = ndarray::arr2(&[[1_f32, 2.0], [3.0, 4.0], [5.0, 6.0]]);
+    let result = model.rows(&x.t(), &ndarray::arr1(&[10_i64, 20])).unwrap();
+    let wanted = ndarray::arr2(&[[11.0, 13.0, 15.0], [22.0, 24.0, 26.0]]);
+    assert_eq!(ndarray::Array2::try_from(&result).unwrap(), wanted);
+    assert!(ndarray::Array1::try_from(&result).is_err());
+    assert!(model.rows(&x, [1_i64, 2]).is_err());
 }

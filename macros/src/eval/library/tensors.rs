@@ -228,6 +228,9 @@ table!(FREE in Tensor, |evaluator| {
     checkpoint(inputs: Group, block: Value) => evaluator.calling_back(|back| {
         tensorweld_ir::checkpoint(inputs, |inputs| back.call(&block, vec![inputs.into()]))
     })?;
+    cuda_kernel(source: Name, grid: (Dim, usize), sizes: Shape, inputs: Group, fallback: Value) => evaluator.calling_back(|back| {
+        tensorweld_ir::cuda_kernel(&source, grid, sizes, inputs, |inputs| back.call(&fallback, vec![inputs.into()]))
+    })?;
     is_training() => tensorweld_ir::is_training();
 });
 
