@@ -24,7 +24,8 @@ mod library {
 
 pub use library::{nn::nn, optim::optim};
 pub use tensorweld_runtime::{
-    Array, Builder, Device, DeviceInfo, Element, Error, ErrorKind, Input, Instance, Inventory, LaunchProfile, Mapping, Profile, Result, bf16, f16,
+    Array, Builder, Device, DeviceInfo, Element, Error, ErrorKind, Input, Instance, Inventory,
+    LaunchProfile, Mapping, Profile, Result, bf16, f16,
 };
 
 /// Whole networks, as model libraries.
@@ -60,8 +61,8 @@ pub use tensorweld_macros::model;
 /// What the code inside a `#[model]` module is written in.
 pub mod prelude {
     pub use tensorweld_ir::{
-        Axes, Buffer, DType, Dim, Grads, Json, Operand, Param, Shape, Tensor, Tensors, checkpoint,
-        cuda_kernel, grad, is_training, scan,
+        Axes, Buffer, DType, Dim, Grads, Json, Operand, Param, Quantization, Shape, Tensor,
+        Tensors, checkpoint, cuda_kernel, grad, is_training, scan,
     };
 
     #[doc(inline)]

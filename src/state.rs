@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Display;
 
 use tensorweld_ir::record::state_name;
-use tensorweld_ir::{Buffer, DType, Dim, Grads, Json, Param, Slot, Tensor};
+use tensorweld_ir::{Buffer, DType, Dim, Grads, Json, Param, Quantization, Slot, Tensor};
 
 /// A value that may hold [`Param`]s and [`Buffer`]s.
 ///
@@ -27,6 +27,17 @@ pub trait State {
     fn freeze(&self) {
         for param in self.params() {
             param.freeze();
+        }
+    }
+
+    /// [Quantises](Param::quantize) every parameter that is a matrix. Only in `#[init]`.
+    fn quantize(&self, quantization: Quantization) {
+        for (_, member) in members(self) {
+            if let Member::Param(param) = member
+                && param.shape().len() == 2
+            {
+                param.quantize(quantization);
+            }
         }
     }
 
@@ -98,7 +109,7 @@ macro_rules! stateless {
 }
 
 stateless!(i8, i16, i32, i64, isize, u8, u16, u32, u64, usize, f32, f64, bool, str, String, ());
-stateless!(Tensor, Dim, DType, Grads, Json);
+stateless!(Tensor, Dim, DType, Grads, Json, Quantization);
 
 impl<T> State for std::ops::Range<T> {
     fn visit(&self, _: &mut Visitor) {}

@@ -14,6 +14,7 @@ pub mod interpret;
 mod json;
 pub mod kernel;
 pub mod plan;
+mod quantize;
 pub mod record;
 #[cfg(feature = "compiler")]
 pub mod rewrite;
@@ -31,6 +32,7 @@ pub use dtype::{DType, Precision};
 pub use expr::{Atom, Expr, Name, Term, Var};
 pub use graph::{Module, Site};
 pub use json::Json;
+pub use quantize::{INT4_GROUP, Quantization};
 pub use record::{Diagnostic, Recording, is_training};
 pub use scalar::{BinaryOp, Literal, ReduceOp, UnaryOp};
 pub use scan::{checkpoint, cuda_kernel, scan};

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Expr};
+use crate::{DType, Expr, Quantization};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Schema {
@@ -36,6 +36,8 @@ pub struct StateSpec {
     /// The other paths of a tied tensor.
     pub aliases: Vec<String>,
     pub role: Role,
+    /// For the codes of a quantised matrix, how it is stored and which state holds its scales.
+    pub quantized: Option<(Quantization, usize)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use crate::graph::Op;
 use crate::record::{Outcome, Problem, attempt, emit, mistake, try_attempt, with};
 use crate::scalar::GOLDEN_GAMMA;
-use crate::{DType, Dim, Expr, Role, Site, Tensor};
+use crate::{DType, Dim, Expr, Quantization, Role, Site, Tensor};
 
 /// A weight: state that is trained unless it is frozen.
 ///
@@ -28,6 +28,8 @@ pub(crate) struct SlotData {
     pub paths: Vec<String>,
     pub is_param: bool,
     pub frozen: bool,
+    /// For a quantised parameter, the slots of its codes and its scales, which are stored instead.
+    pub packed: Option<(Quantization, [Slot; 2])>,
     /// An optimizer has asked for its gradient, and some entry point has had one.
     pub wants_gradient: bool,
     pub has_gradient: bool,
@@ -48,6 +50,7 @@ impl SlotData {
             paths: Vec::new(),
             is_param: false,
             frozen: false,
+            packed: None,
             wants_gradient: false,
             has_gradient: false,
             value: None,
@@ -112,7 +115,12 @@ impl Slot {
     fn get(self) -> Tensor {
         attempt("get", || match self.edit(|slot| (slot.value, slot.dtype, slot.shape.clone()))? {
             (Some(value), ..) => Ok(value),
-            (None, dtype, shape) => self.hold(emit(Op::Read(self.0), &[], dtype, &shape)),
+            (None, dtype, shape) => self.hold(match self.edit(|slot| slot.packed)? {
+                Some((how, [codes, scales])) => {
+                    how.unpack(codes.get(), scales.get()).to_dtype(dtype)
+                }
+                None => emit(Op::Read(self.0), &[], dtype, &shape),
+            }),
         })
     }
 
@@ -122,6 +130,9 @@ impl Slot {
             if with(|recorder| recorder.turn.is_some()) {
                 return Err(mistake("state cannot change inside a `scan` or a `checkpoint`")
                     .help("return the value, and `set` it afterwards"));
+            }
+            if slot.packed.is_some() {
+                return Err(mistake("a quantised parameter cannot change"));
             }
             let (dtype, shape) = value.layout()?;
             if shape != slot.shape {
@@ -217,6 +228,27 @@ impl Param {
     pub fn freeze(self) -> Param {
         try_attempt("freeze", || {
             only_in_init().and_then(|()| self.0.edit(|slot| slot.frozen = true))
+        });
+        self
+    }
+
+    /// Freezes this matrix and stores it in fewer bits, unless that has been done. Only in `#[init]`.
+    ///
+    /// [`get`](Self::get) still gives floats: a product with a vector widens the elements as it
+    /// reads them. `load` quantises a file's floats, and `save` writes the codes and, under
+    /// `name.scale`, the scales.
+    pub fn quantize(self, quantization: Quantization) -> Param {
+        try_attempt("quantize", || {
+            only_in_init()?;
+            if self.0.edit(|slot| slot.packed.is_some())? {
+                return Ok(());
+            }
+            let slots = quantization.pack(self.get())?.map(|part| Buffer::new(part).0);
+            self.0.edit(|slot| {
+                (slot.packed, slot.is_param, slot.frozen) =
+                    (Some((quantization, slots)), false, true);
+                slot.forget_values();
+            })
         });
         self
     }

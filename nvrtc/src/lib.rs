@@ -1,8 +1,11 @@
 //! Compiles CUDA C with NVRTC: during the build, and at run time when nothing embedded loads.
 
+#[cfg(feature = "compiler")]
 mod architecture;
 mod cache;
+#[cfg(feature = "compiler")]
 mod compiler;
+#[cfg(feature = "compiler")]
 mod search;
 
 use std::num::NonZero;
@@ -10,8 +13,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{fmt, thread};
 
+#[cfg(feature = "compiler")]
 pub use architecture::Architecture;
 pub use cache::{Cache, Key};
+#[cfg(feature = "compiler")]
 pub use compiler::{Compiled, Nvrtc};
 
 /// The environment variables that decide what is compiled, and by which NVRTC.

@@ -51,7 +51,17 @@ impl Recording {
         with(|recorder| {
             for (group, members) in groups.into_iter().enumerate() {
                 let mut values = Vec::new();
-                for (path, Slot(slot)) in members {
+                let stored = |(path, slot): (String, Slot)| match recorder
+                    .slots
+                    .get(slot.0)
+                    .and_then(|data| data.packed)
+                {
+                    Some((_, [codes, scales])) => {
+                        vec![(path.clone(), codes), (path + ".scale", scales)]
+                    }
+                    None => vec![(path, slot)],
+                };
+                for (path, Slot(slot)) in members.into_iter().flat_map(stored).collect::<Vec<_>>() {
                     let Some(data) = recorder.slots.get_mut(slot) else { continue };
                     if data.role.is_none() {
                         data.role = Some(Role::Group(group));
@@ -227,7 +237,13 @@ impl Recording {
                 tensor,
                 aliases: data.paths.iter().skip(1).cloned().collect(),
                 role,
+                quantized: None,
             });
+        }
+        for (how, [codes, scales]) in recorder.slots.iter().filter_map(|data| data.packed) {
+            if recorder.slots[codes.0].role.is_some() {
+                states[numbers[codes.0]].quantized = Some((how, numbers[scales.0]));
+            }
         }
         let renumber = |mut graph: Graph| {
             graph.writes.iter_mut().for_each(|(state, _)| *state = numbers[*state]);

@@ -6,6 +6,7 @@
 //! cheapest. Extraction keeps those, which shares every common subexpression.
 
 mod casts;
+mod layout;
 mod scalars;
 mod views;
 
@@ -20,7 +21,7 @@ use crate::{DType, Expr, Literal, Site};
 /// A rule gives a simpler equal of a node, if it knows one.
 type Rule = fn(&mut Rewriter, &Form) -> Option<Id>;
 
-const RULES: [&[Rule]; 3] = [scalars::RULES, views::RULES, casts::RULES];
+const RULES: [&[Rule]; 4] = [scalars::RULES, views::RULES, casts::RULES, layout::RULES];
 
 /// How many rules may be in progress at once. Only a long chain of views comes near it.
 const MOST_NESTED: usize = 32;

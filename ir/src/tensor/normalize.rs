@@ -74,7 +74,9 @@ impl Tensor {
     ) -> Tensor {
         self.in_f32("batch_norm", |x| {
             let scale = (x.per_channel("variance", variance)? + eps).rsqrt();
-            ((x - x.per_channel("mean", mean)?) * scale).channel_affine(weight, bias)
+            let scale =
+                weight.map_or(Ok(scale), |weight| Ok(scale * x.per_channel("weight", weight)?))?;
+            ((x - x.per_channel("mean", mean)?) * scale).channel_affine(None, bias)
         })
     }
 

@@ -8,7 +8,7 @@ use std::cmp::Ordering;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use tensorweld_ir::{Buffer, DType, Dim, Grads, Json, Param, Tensor};
+use tensorweld_ir::{Buffer, DType, Dim, Grads, Json, Param, Quantization, Tensor};
 
 use super::call::Callable;
 use super::iter::Iter;
@@ -34,6 +34,7 @@ pub enum Value {
     Dim(Dim),
     DType(DType),
     Json(Rc<Json>),
+    Quantization(Quantization),
     /// `Default::default()`, until it meets a declared type.
     Default,
     /// The value of a variable whose initialiser failed. Reading it fails without a new error.
@@ -133,6 +134,7 @@ impl Value {
             Self::Grads(_) => "Grads",
             Self::Dim(_) => "Dim",
             Self::DType(_) => "DType",
+            Self::Quantization(_) => "Quantization",
             Self::Json(_) => "Json",
             Self::Default => "Default::default()",
             Self::Failed => "{unknown}",
@@ -158,6 +160,7 @@ impl Value {
             (Self::Bool(a), Self::Bool(b)) => Some(a.cmp(&b)),
             (Self::Str(a), Self::Str(b)) => Some(a.cmp(&b)),
             (Self::DType(a), Self::DType(b)) => same(a == b),
+            (Self::Quantization(a), Self::Quantization(b)) => same(a == b),
             (Self::Param(a), Self::Param(b)) => same(a == b),
             (Self::Buffer(a), Self::Buffer(b)) => same(a == b),
             (a @ (Self::Dim(_) | Self::Int(..)), b @ (Self::Dim(_) | Self::Int(..))) => {

@@ -3,6 +3,7 @@
 pub(crate) mod convert;
 mod files;
 mod mapping;
+mod quantize;
 mod read;
 mod write;
 

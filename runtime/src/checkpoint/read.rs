@@ -6,6 +6,7 @@ use std::path::Path;
 use safetensors::tensor::TensorView;
 
 use super::files::{self, Stored};
+use super::quantize::{Made, quantized};
 use super::{Contents, Mapping, Member, VERSION, convert, failure};
 use crate::Result;
 use crate::machine::Machine;
@@ -21,10 +22,17 @@ pub(crate) fn load(
 ) -> Result<()> {
     let failed = |why| failure("load", path, why);
     let schema = machine.schema.clone();
-    let members = contents.members(&schema, mapping).map_err(failed)?;
+    let mut members = contents.members(&schema, mapping).map_err(failed)?;
     let shards = files::open(path).map_err(failed)?;
     let Stored { tensors, state_version } = files::read(&shards).map_err(failed)?;
     let holds_more = holds_more(state_version.as_deref(), contents).map_err(failed)?;
+
+    let made = quantized(&tensors, &mut members, &schema, mapping).map_err(failed)?;
+    let mut tensors: BTreeMap<String, TensorView> = tensors;
+    for Made { key, dtype, shape, bytes } in &made {
+        let view = TensorView::new(convert::stored(*dtype), shape.clone(), bytes);
+        tensors.insert(key.clone(), view.map_err(|error| failed(error.to_string()))?);
+    }
 
     // A weight that the mapping leaves out is no surprise in the file.
     let states = contents.states(&schema).into_iter().map(|state| &schema.states[state]);

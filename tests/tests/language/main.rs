@@ -13,6 +13,7 @@ macro_rules! agree_with_rustc {
 mod kernels;
 mod libraries;
 mod programs;
+mod quantization;
 mod random;
 mod subset;
 mod training;

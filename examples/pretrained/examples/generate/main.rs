@@ -10,6 +10,7 @@ mod models;
 mod tests;
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -44,6 +45,12 @@ struct Options {
     /// A LoRA adapter for SmolLM2, from the `lora` example or from PEFT
     #[arg(long, value_name = "FOLDER")]
     adapter: Option<String>,
+    /// Stores SmolLM2's matrices in fewer bits
+    #[arg(long, value_enum, conflicts_with = "adapter")]
+    quantize: Option<models::Bits>,
+    /// Prints the perplexity of this text instead of writing any
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "chat"])]
+    perplexity: Option<PathBuf>,
     /// auto, cpu, cuda or cuda:N
     #[arg(long, default_value = "auto")]
     device: String,
@@ -100,6 +107,20 @@ impl Writer<'_> {
     }
 }
 
+/// Over windows as long as the cache, each read from its start.
+fn perplexity(model: &mut dyn LanguageModel, tokenizer: &Tokenizer, text: &str) -> Result<f64> {
+    let ids = tokenizer.encode(text.trim_start_matches('\u{feff}'), false)?.get_ids().to_vec();
+    if ids.len() < 2 {
+        return Err("a perplexity needs at least two tokens".into());
+    }
+    let (mut total, length) = (0.0, model.capacity());
+    for start in (0..ids.len() - 1).step_by(length) {
+        let window = &ids[start..ids.len().min(start + length + 1)];
+        total += f64::from(model.loss(window)?) * (window.len() - 1) as f64;
+    }
+    Ok((total / (ids.len() - 1) as f64).exp())
+}
+
 fn generate(options: Options) -> Result<()> {
     if !(0.0..f32::INFINITY).contains(&options.temperature) {
         return Err(format!("the temperature cannot be {}", options.temperature).into());
@@ -107,10 +128,12 @@ fn generate(options: Options) -> Result<()> {
     let (source, device) =
         (Source::new(&options.model), tensorweld_pretrained::device(&options.device)?);
     let mut model: Box<dyn LanguageModel> = if source.json("config.json")?["model_type"] == "gpt2" {
-        if options.chat || options.adapter.is_some() {
-            return Err("--chat and --adapter are for SmolLM2, not GPT-2".into());
+        if options.chat || options.adapter.is_some() || options.quantize.is_some() {
+            return Err("--chat, --adapter and --quantize are for SmolLM2, not GPT-2".into());
         }
         Box::new(models::load_gpt2(&source, &device, options.seed)?)
+    } else if let Some(bits) = options.quantize {
+        models::load_quantized(&source, &device, options.seed, bits)?
     } else {
         let mut model = models::load_smollm2(&source, &device, options.seed)?;
         if let Some(folder) = &options.adapter {
@@ -120,6 +143,12 @@ fn generate(options: Options) -> Result<()> {
     };
 
     let (tokenizer, temperature) = (&source.tokenizer()?, options.temperature);
+    if let Some(path) = &options.perplexity {
+        let text = std::fs::read_to_string(path)
+            .map_err(|error| format!("{}: {error}", path.display()))?;
+        println!("perplexity {:.3}", perplexity(&mut *model, tokenizer, &text)?);
+        return Ok(());
+    }
     let mut writer = Writer { model: &mut *model, tokenizer, read: 0, temperature };
     if !options.chat {
         return writer.extend(&options.prompt, options.tokens, &mut io::stdout());

@@ -2,7 +2,9 @@
 
 use std::rc::Rc;
 
-use tensorweld_ir::{Axes, Buffer, DType, Dim, Grads, Json, Operand, Param, Shape, Tensor};
+use tensorweld_ir::{
+    Axes, Buffer, DType, Dim, Grads, Json, Operand, Param, Quantization, Shape, Tensor,
+};
 
 use crate::ast::{IntType, Name};
 use crate::eval::iter::Iter;
@@ -39,6 +41,7 @@ variants! {
     Param(Param): "a `Param`",
     Buffer(Buffer): "a `Buffer`",
     DType(DType): "a `DType`",
+    Quantization(Quantization): "a `Quantization`",
     Json(Rc<Json>): "`Json`",
 }
 
@@ -52,7 +55,15 @@ macro_rules! wrap {
     )*};
 }
 
-wrap!(Bool(bool), Float(f64), Str(String), Iter(Iter), Ref(Place), Json(Json));
+wrap!(
+    Bool(bool),
+    Float(f64),
+    Str(String),
+    Iter(Iter),
+    Ref(Place),
+    Json(Json),
+    Quantization(Quantization)
+);
 wrap!(Tensor(Tensor), Param(Param), Buffer(Buffer), Grads(Grads), Dim(Dim), DType(DType));
 
 macro_rules! integers {

@@ -43,6 +43,8 @@ mod tensors;
 
 pub use tensors::check_tensor;
 
+use tensorweld_ir::Quantization;
+
 use super::value::Value;
 use super::{Evaluator, Flow};
 use crate::ast::IntType;
@@ -107,6 +109,8 @@ pub fn functions(owner: &str) -> impl Iterator<Item = &'static Row> {
 pub fn constant(owner: &str, name: &str) -> Option<Value> {
     match (owner, name) {
         ("" | "Option", "None") => Some(None::<Value>.into()),
+        ("Quantization", "Int8") => Some(Quantization::Int8.into()),
+        ("Quantization", "Int4") => Some(Quantization::Int4.into()),
         ("DType", _) => tensors::dtype(name),
         ("", _) => tensors::dtype(name).or_else(|| numbers::constant("consts", name)),
         _ => numbers::constant(owner, name),

@@ -2,7 +2,9 @@
 
 use std::rc::Rc;
 
-use tensorweld_ir::{Axes, Buffer, DType, Dim, Grads, Json, Operand, Param, Shape, Tensor};
+use tensorweld_ir::{
+    Axes, Buffer, DType, Dim, Grads, Json, Operand, Param, Quantization, Shape, Tensor,
+};
 
 use super::callback::Group;
 use crate::ast::Name;
@@ -243,6 +245,7 @@ table!(PARAM for Param, |evaluator, param| {
     freeze();
     get();
     is_frozen();
+    quantize(quantization: Quantization);
     set(value: Tensor);
     shape();
     to_dtype(dtype: DType);
@@ -314,6 +317,11 @@ table!(STATE for Value, |evaluator, value| {
     freeze() => for (_, state) in evaluator.state_in(&value)? {
         if let Value::Param(param) = state {
             param.freeze();
+        }
+    };
+    quantize(quantization: Quantization) => for (_, state) in evaluator.state_in(&value)? {
+        if let Value::Param(param) = state && param.shape().len() == 2 {
+            param.quantize(quantization);
         }
     };
     to_dtype(dtype: DType) => for (_, state) in evaluator.state_in(&value)? {

@@ -1,23 +1,22 @@
 //! Compiles a recorded module for every target.
 
+#[cfg(feature = "cuda")]
+mod cuda;
+
 use std::any::TypeId;
 use std::hash::{Hash, Hasher};
 use std::path::{Path, PathBuf};
-use std::{env, fs, io, panic, thread};
+use std::{env, fs, io};
 
 use serde::{Deserialize, Serialize};
-use tensorweld_codegen_cuda::Tier;
 use tensorweld_ir::Module;
-use tensorweld_nvrtc::{Architecture, Cache, Nvrtc};
-
-use crate::driver::STACK_BYTES;
-use crate::error::with_help;
+use tensorweld_nvrtc::Cache;
 
 /// Names a folder that gets each model's graphs, plans and generated source.
 pub const DUMP: &str = "TENSORWELD_DUMP";
 
 /// What a model embeds. The schema and the plans are JSON.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Code {
     pub schema: String,
     pub cpu_plan: String,
@@ -26,7 +25,7 @@ pub struct Code {
     pub sm90a: CudaCode,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct CudaCode {
     pub plan: String,
     pub units: Vec<String>,
@@ -42,7 +41,7 @@ pub fn compile(module: &Module, name: &str) -> Result<Option<Code>, String> {
         return Ok(None);
     }
     let build = Build::find();
-    let mut code = match &build {
+    let code = match &build {
         Some(build) => build.cached(module, || generate(module)),
         None => generate(module),
     };
@@ -51,29 +50,22 @@ pub fn compile(module: &Module, name: &str) -> Result<Option<Code>, String> {
         dump(&folder, module, &code)
             .map_err(|error| format!("{DUMP}: cannot write to {}: {error}", folder.display()))?;
     }
-    add_images(&mut code, build.as_ref().map(|build| &build.cache))?;
+    #[cfg(feature = "cuda")]
+    let code = cuda::with_images(code, build.as_ref().map(|build| &build.cache))?;
     Ok(Some(code))
 }
 
 fn generate(module: &Module) -> Code {
     let module = &tensorweld_ir::rewrite::rewrite(module);
-    let cuda = |tier| {
-        let compiled = tensorweld_codegen_cuda::compile(module, tier);
-        CudaCode { plan: json(&compiled.plan), units: compiled.units, images: Vec::new() }
+    let cpu = || {
+        let compiled = tensorweld_codegen_cpu::compile(module);
+        let (schema, cpu_plan) = (json(&module.schema), json(&compiled.plan));
+        Code { schema, cpu_plan, cpu_source: compiled.source, ..Code::default() }
     };
-    thread::scope(|scope| {
-        let tiers = [Tier::Portable, Tier::Sm90a].map(|tier| {
-            let thread = thread::Builder::new().stack_size(STACK_BYTES);
-            (tier, thread.spawn_scoped(scope, move || cuda(tier)))
-        });
-        let cpu = tensorweld_codegen_cpu::compile(module);
-        let [portable, sm90a] = tiers.map(|(tier, thread)| match thread {
-            Ok(thread) => thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)),
-            Err(_) => cuda(tier),
-        });
-        let (schema, cpu_plan) = (json(&module.schema), json(&cpu.plan));
-        Code { schema, cpu_plan, cpu_source: cpu.source, portable, sm90a }
-    })
+    #[cfg(feature = "cuda")]
+    return cuda::generate_beside(module, cpu);
+    #[cfg(not(feature = "cuda"))]
+    cpu()
 }
 
 fn dump(folder: &Path, module: &Module, code: &Code) -> io::Result<()> {
@@ -101,33 +93,6 @@ pub fn is_unoptimised() -> bool {
 
 fn json(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("plans and schemas have only string keys")
-}
-
-fn add_images(code: &mut Code, cache: Option<&Cache>) -> Result<(), String> {
-    let requested = env::var("CUDA_COMPUTE_CAP").ok();
-    let architectures = Architecture::requested(requested.as_deref()).map_err(|e| e.to_string())?;
-    if architectures.is_empty() {
-        return Ok(());
-    }
-    let nvrtc = match (Nvrtc::find(), &requested) {
-        (Ok(nvrtc), _) => nvrtc,
-        // The source is embedded, for the first run on a GPU to compile.
-        (Err(_), None) => return Ok(()),
-        (Err(error), Some(list)) => {
-            let message = format!("CUDA_COMPUTE_CAP={list} needs NVRTC: {error}");
-            return Err(with_help(message, "unset it to compile the kernels on their first run"));
-        }
-    };
-    for architecture in architectures {
-        let tier = match architecture {
-            Architecture::Sm90a => &mut code.sm90a,
-            _ => &mut code.portable,
-        };
-        let compiled = nvrtc.compile_all(&tier.units, architecture, cache);
-        let images = compiled.map_err(|error| error.to_string())?.into_iter().map(|c| c.image);
-        tier.images.push((architecture.to_string(), images.collect()));
-    }
-    Ok(())
 }
 
 /// The cargo build that this expansion is part of.

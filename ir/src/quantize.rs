@@ -1,0 +1,62 @@
+//! Weights that are stored in fewer bits, and are widened by the kernels that read them.
+
+use serde::{Deserialize, Serialize};
+
+use crate::record::{Outcome, mistake};
+use crate::{DType, Expr, Tensor};
+
+/// How the rows of a quantised matrix are stored. See [`Param::quantize`](crate::Param::quantize).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Quantization {
+    /// An i8 for each element, and an f32 scale for each row.
+    Int8,
+    /// Four bits for each element, and an f16 scale for each 32 of a row.
+    Int4,
+}
+
+/// How many elements share a scale in [`Quantization::Int4`]. The first half of a group lies in the
+/// low halves of its bytes, and the second in the high halves.
+pub const INT4_GROUP: usize = 32;
+
+impl Quantization {
+    /// The codes and the scales for a matrix. The runtime does the same when it loads one.
+    pub(crate) fn pack(self, matrix: Tensor) -> Outcome<[Tensor; 2]> {
+        let (shape, x) = (matrix.sizes()?, matrix.to_dtype(DType::F32));
+        let unit = if self == Quantization::Int4 { INT4_GROUP as i64 } else { 1 };
+        if shape.len() != 2 || !shape[1].is_multiple_of(unit) || shape[1] == Expr::ZERO {
+            return Err(mistake(format!(
+                "{shape:?} is not a matrix whose rows divide into {unit}s"
+            )));
+        }
+        let steps = |x: Tensor, scales: Tensor| (x / scales).masked_fill(scales.eq(0), 0).round();
+        Ok(match self {
+            Quantization::Int8 => {
+                let scales = x.abs().amax_keepdim(1) / 127.0;
+                [steps(x, scales).to_dtype(DType::I8), scales]
+            }
+            Quantization::Int4 => {
+                // The element of largest magnitude gets the one code, -8, that has no opposite.
+                let groups = x.unflatten(1, (-1, INT4_GROUP));
+                let (low, high) = (groups.amin_keepdim(2), groups.amax_keepdim(2));
+                let scales = (high.gt(-low).where_cond(high, low) / -8.0).to_dtype(DType::F16);
+                let halves = (steps(groups, scales).clamp(-8, 7) + 8).chunk(2, 2);
+                [(halves[0] + halves[1] * 16).to_dtype(DType::U8).flatten(1, 2), scales.squeeze(2)]
+            }
+        })
+    }
+
+    /// The f32 matrix that the codes and the scales stand for.
+    pub(crate) fn unpack(self, codes: Tensor, scales: Tensor) -> Tensor {
+        match self {
+            Quantization::Int8 => codes * scales,
+            Quantization::Int4 => {
+                let rows = codes.size(0);
+                let bytes = codes.unflatten(1, (-1, 1, INT4_GROUP / 2)).expand((-1, -1, 2, -1));
+                let is_low = Tensor::arange(2).unsqueeze(1).eq(0);
+                let nibbles = is_low.where_cond(bytes & 15, bytes.trunc_divide(16));
+                ((nibbles - 8.0) * scales.reshape((rows, scales.size(1), 1, 1))).flatten(1, 3)
+            }
+        }
+    }
+}

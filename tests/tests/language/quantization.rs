@@ -1,0 +1,97 @@
+//! Weights stored in eight and in four bits.
+
+use tensorweld::{ErrorKind, Mapping, model};
+use tensorweld_tests::{Backend, assert_close, on_each_device};
+
+on_each_device!(floats_are_quantised_on_load);
+
+macro_rules! tied_model {
+    ($name:ident $(, $quantization:ident)?) => {
+        #[model]
+        mod $name {
+            use tensorweld::nn::{Embedding, Linear};
+            use tensorweld::prelude::*;
+
+            const T: Dim = Dim::up_to(5);
+
+            struct Net {
+                table: Embedding,
+                mix: Linear,
+                head: Linear,
+            }
+
+            #[init]
+            fn init() -> Net {
+                let (table, mix) = (Embedding::new(7, 64), Linear::new(64, 64));
+                table.weight.set(table.weight.get() * Tensor::arange(7).unsqueeze(1));
+                let net = Net { head: Linear::from_params(table.weight, None), table, mix };
+                $(net.quantize(Quantization::$quantization);)?
+                net
+            }
+
+            /// The logits for the first id by products with vectors, and for all by matrix products.
+            #[forward]
+            fn run(net: &Net, ids: Tensor![i64; T]) -> (Tensor, Tensor) {
+                let logits = |ids| net.head.forward(net.mix.forward(net.table.forward(ids)));
+                (logits(ids.narrow(0, 0, 1)), logits(ids))
+            }
+
+            #[forward]
+            fn table(net: &Net) -> Tensor {
+                net.table.weight.get()
+            }
+        }
+    };
+}
+
+tied_model!(floats);
+tied_model!(bytes, Int8);
+tied_model!(nibbles, Int4);
+
+fn floats_are_quantised_on_load(backend: Backend) {
+    let folder = tempfile::tempdir().unwrap();
+    let (plain, packed) = (folder.path().join("plain"), folder.path().join("packed"));
+    let turned = Mapping::new().transpose(|name| name == "table.weight");
+    let mut original = backend.build(floats::Model::builder());
+    original.save_with(&plain, &turned).unwrap();
+    let (ids, exact) = ([3_i64, 0, 6], original.table().unwrap().to_vec().unwrap());
+    let wanted = original.run(ids).unwrap().1.to_vec().unwrap();
+
+    macro_rules! check {
+        ($name:ident, $group:expr, $steps:expr, $tolerance:expr) => {
+            let mut model =
+                backend.build($name::Model::builder().seed(9).checkpoint_with(&plain, &turned));
+            let table = model.table().unwrap().to_vec().unwrap();
+            for (got, exact) in table.chunks($group).zip(exact.chunks($group)) {
+                let step = exact.iter().fold(0.0, |largest, x| x.abs().max(largest)) / $steps;
+                assert!(
+                    got.iter().zip(exact).all(|(a, b)| (a - b).abs() <= step * 1.01),
+                    "{got:?}"
+                );
+            }
+            let (first, all) = model.run(ids).unwrap();
+            assert_close("the logits", &all.to_vec().unwrap(), &wanted, $tolerance);
+            assert_close("a vector's", &first.to_vec().unwrap(), &all.to_vec().unwrap()[..7], 1e-5);
+
+            // `#[init]` quantises as loading does, and what is saved loads unchanged.
+            let mut fresh = backend.build($name::Model::builder());
+            assert_eq!(fresh.table().unwrap().to_vec().unwrap(), table);
+            model.save(&packed).unwrap();
+            assert!(packed.metadata().unwrap().len() * 3 < plain.metadata().unwrap().len());
+            let mut copy = backend.build($name::Model::builder().seed(9).checkpoint(&packed));
+            assert_eq!(copy.table().unwrap().to_vec().unwrap(), table);
+            let error = copy.load(&plain).unwrap_err();
+            assert!(
+                error.kind() == ErrorKind::Checkpoint && error.to_string().contains("[64, 7]"),
+                "{error}"
+            );
+        };
+    }
+    check!(bytes, 64, 254.0, 0.03);
+    check!(nibbles, 32, 8.0, 0.5);
+
+    original.set::<f32>("mix.weight", vec![f32::NAN; 64 * 64]).unwrap();
+    original.save(&plain).unwrap();
+    let error = backend.build(bytes::Model::builder()).load(&plain).unwrap_err().to_string();
+    assert!(error.contains("`mix.weight`") && error.contains("NaN"), "{error}");
+}
