@@ -299,7 +299,7 @@ fn key_of_call() -> Tensor {
     let mut key = seed.get() * (GOLDEN_GAMMA as i64);
     if !initialising {
         draws.set(draws.get() + 1);
-        key = key + draws.get();
+        key += draws.get();
     }
     with(|recorder| recorder.random_key = Some(key));
     key

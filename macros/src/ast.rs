@@ -328,7 +328,7 @@ impl Operator {
 }
 
 pub enum Statement {
-    Let { pattern: Pattern, ty: Type, value: Option<Expr>, otherwise: Option<Expr> },
+    Let { pattern: Box<Pattern>, ty: Type, value: Option<Expr>, otherwise: Option<Box<Expr>> },
     Expr(Expr),
 }
 

@@ -120,9 +120,9 @@ where
     }
 }
 
-fn logic<A: Into<Value>, B>(operator: Operator, a: A, b: B) -> Option<Value>
+fn logic<A, B>(operator: Operator, a: A, b: B) -> Option<Value>
 where
-    A: BitAnd<B, Output = A> + BitOr<B, Output = A> + BitXor<B, Output = A>,
+    A: Into<Value> + BitAnd<B, Output = A> + BitOr<B, Output = A> + BitXor<B, Output = A>,
 {
     match operator {
         Operator::BitAnd => Some((a & b).into()),

@@ -13,12 +13,12 @@ pub fn rust(mut module: syn::ItemMod, krate: &TokenStream, additions: TokenStrea
     let (_, items) = module.content.get_or_insert_default();
     for item in items.iter_mut() {
         match item {
-            syn::Item::Fn(function) => {
-                if function.attrs.iter().any(|attribute| Role::of(attribute).is_some()) {
-                    function.attrs.retain(|attribute| Role::of(attribute).is_none());
-                    // Its arguments are the model's inputs, however many those are.
-                    function.attrs.push(parse_quote!(#[allow(clippy::too_many_arguments)]));
-                }
+            syn::Item::Fn(function) if function.attrs.iter().any(|a| Role::of(a).is_some()) => {
+                function.attrs.retain(|attribute| Role::of(attribute).is_none());
+                // Its arguments are the model's inputs, and its state by the exact type.
+                let lints =
+                    quote!(clippy::too_many_arguments, clippy::ptr_arg, clippy::borrowed_box);
+                function.attrs.push(parse_quote!(#[allow(#lints)]));
             }
             syn::Item::Const(constant) if is_named(&constant.ty, "Dim") => {
                 let (value, name) = (&constant.expr, constant.ident.to_string());

@@ -257,7 +257,7 @@ impl Lowering<'_> {
                 Statement::Expr(self.invocation(&invocation.mac))
             }
             syn::Stmt::Item(syn::Item::Const(item)) => Statement::Let {
-                pattern: Pattern::Both(name(&item.ident), Box::new(Pattern::Wild)),
+                pattern: Box::new(Pattern::Both(name(&item.ident), Box::new(Pattern::Wild))),
                 ty: self.ty(&item.ty),
                 value: Some(self.expr(&item.expr)),
                 otherwise: None,
@@ -274,7 +274,12 @@ impl Lowering<'_> {
         let (pattern, ty) = self.typed_pattern(&local.pat);
         let value = local.init.as_ref().map(|init| self.expr(&init.expr));
         let otherwise = local.init.as_ref().and_then(|init| init.diverge.as_ref());
-        Statement::Let { pattern, ty, value, otherwise: otherwise.map(|(_, e)| self.expr(e)) }
+        Statement::Let {
+            pattern: Box::new(pattern),
+            ty,
+            value,
+            otherwise: otherwise.map(|(_, e)| self.boxed(e)),
+        }
     }
 }
 

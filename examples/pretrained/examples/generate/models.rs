@@ -34,7 +34,7 @@ macro_rules! language_model {
             #[init]
             fn init() -> ($net, Cache) {
                 let $made = $net::new(Config::from_json(&Json::parse(CONFIG)));
-                $prepare
+                $prepare;
                 let cache = $made.cache(1, CAPACITY);
                 ($made, cache)
             }
@@ -66,7 +66,7 @@ macro_rules! language_model {
             }
 
             #[forward]
-            fn loss(net: &$net, ids: Tensor![i64; 1, T + 1]) -> Tensor {
+    fn loss(net: &$net, ids: Tensor![i64; 1, T + 1]) -> Tensor {
                 net.loss(ids.narrow(1, 0, T), ids.narrow(1, 1, T))
             }
         }

@@ -57,7 +57,7 @@ fn constants_fold_through_views() {
 fn neutral_operands_go() {
     becomes(|x| ((1.0 * x / 1.0 - 0.0) + -0.0).pow(1.0), "");
     becomes(|x| (x.to_dtype(I64) + 0) & -1, "Cast");
-    becomes(|x| x.to_dtype(I64) * 0, "Const");
+    becomes(|x| x.to_dtype(I64) * Tensor::full((), 0), "Const");
 }
 
 #[test]
