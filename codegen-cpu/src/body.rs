@@ -157,7 +157,7 @@ impl Writer<'_> {
             let sinks = self.row_sinks();
             self.define(&roots(&sinks), Level::Outer, &mut scope);
             for sink in &sinks {
-                self.finish(sink, &scalar::to_memory(sink.dtype, &format!("v{}", sink.value)), false);
+                self.finish(sink, &scalar::to_memory(sink.dtype, &format!("v{}", sink.value)), None);
             }
         });
     }
@@ -238,18 +238,26 @@ impl Writer<'_> {
             }
         });
         for (number, sink) in sinks.iter().enumerate() {
-            self.finish(sink, &format!("run{number}"), true);
+            self.finish(sink, &format!("run{number}"), Some(scope));
         }
     }
 
-    /// Does a sink's action with `source`, which is a run or a single value.
-    fn finish(&mut self, sink: &Sink, source: &str, is_run: bool) {
+    /// Does a sink's action with `source`, which is a single value unless it comes with the scope
+    /// of a run.
+    fn finish(&mut self, sink: &Sink, source: &str, run: Option<&Scope>) {
         match sink.action {
             Action::Store { buffer, offset } => {
                 let place = scalar::element(buffer, &self.index(offset));
-                let store = |writer: &mut Self| match is_run {
-                    true => writer.lanes(|writer| emit!(writer.text, "{place} = {source}.get(i);")),
-                    false => emit!(writer.text, "{place} = {source};"),
+                let store = |writer: &mut Self| match run {
+                    Some(scope) => writer.lanes(|writer| {
+                        writer.define(
+                            &Scalar::Index(offset).operands(),
+                            Level::Lane,
+                            &mut scope.clone(),
+                        );
+                        emit!(writer.text, "{place} = {source}.get(i);");
+                    }),
+                    None => emit!(writer.text, "{place} = {source};"),
                 };
                 match self.kernel.bindings[buffer].access {
                     Access::WriteState => block!(self.text, "if call.healthy" => { store(self) }),
@@ -390,7 +398,11 @@ impl Writer<'_> {
 }
 
 fn roots(sinks: &[Sink]) -> Vec<ValueId> {
-    sinks.iter().map(|sink| sink.value).collect()
+    let named = |sink: &Sink| match sink.action {
+        Action::Store { offset, .. } => Scalar::Index(offset).operands(),
+        _ => Vec::new(),
+    };
+    sinks.iter().map(|sink| sink.value).chain(sinks.iter().flat_map(named)).collect()
 }
 
 fn totals(sinks: &[Sink]) -> Vec<(ReduceOp, ValueId, DType)> {

@@ -88,7 +88,7 @@ impl Describer<'_> {
         }
     }
 
-    fn attention(&self, Attention { shape: s, q, k, v, out, lse, .. }: &Attention) -> String {
+    fn attention(&self, Attention { shape: s, q, k, v, out, lse, limit }: &Attention) -> String {
         let sizes = self.fields(&[
             ("batch", s.batch),
             ("heads", s.heads.into()),
@@ -98,9 +98,12 @@ impl Describer<'_> {
             ("width", s.width.into()),
         ]);
         let (causal, scale) = (s.causal, scalar::literal(s.scale, DType::F32));
+        let limit =
+            limit.as_ref().map(|limit| format!("({})", self.matrices(limit))).unwrap_or_default();
         let tensors = self.heads(&[("q", q), ("k", k), ("v", v), ("out", out)]);
         format!(
-            "Attention {{{sizes}\n    causal: {causal}, scale: {scale}, lse: {lse},{tensors}\n}}"
+            "Attention {{{sizes}\n    causal: {causal}, scale: {scale}, lse: {lse},{tensors}\n    limit: Limit::{:?}{limit},\n}}",
+            s.limit
         )
     }
 

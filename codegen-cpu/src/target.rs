@@ -2,7 +2,7 @@
 //! neither does any result.
 
 use tensorweld_ir::Expr;
-use tensorweld_ir::kernel::{AttentionShape, Limit, Product, Skeleton};
+use tensorweld_ir::kernel::{AttentionShape, Product, Skeleton};
 use tensorweld_ir::schedule::Target;
 
 /// Work is divided until it could keep this many threads busy.
@@ -21,8 +21,12 @@ impl Target for Cpu {
         None
     }
 
-    fn fuses_attention(&self, shape: &AttentionShape) -> bool {
- shape.limit == Limit::None
+    fn fuses_attention(&self, _: &AttentionShape) -> bool {
+        true
+    }
+
+    fn stores_at_positions(&self) -> bool {
+        true
     }
 
     fn matmul_splits(&self, product: &Product) -> i64 {

@@ -43,7 +43,9 @@ fn outcome(definition: &str, lacking: &str, keep_nvrtc: bool) -> String {
         word.strip_prefix("cu").is_some_and(|rest| rest.starts_with(char::is_uppercase))
     };
     let plain = BTreeSet::from_iter(words.filter(is_function)).into_iter();
-    let plain = plain.filter(|&name| name != lacking && !STAND_IN.contains(&format!("({name}")));
+    let plain = plain.filter(|&name| {
+        name != lacking && !STAND_IN.split(['(', ',', ')']).any(|word| word == name)
+    });
     let source = plain
         .fold(STAND_IN.to_owned(), |text, name| text + "BEHAVES(" + name + ") { return 0; }\n");
 

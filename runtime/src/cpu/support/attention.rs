@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::gemm::multiply;
 use super::matrix::{Stored, View, sized, with_scratch};
 use super::vector::vectorised;
-use super::{Call, Operand, ceil_div, exp, fold, maximum, piece, span};
+use super::{Call, Matrices, Operand, ceil_div, exp, fold, maximum, piece, span};
 
 /// The sides of a block of scores.
 const QUERIES: i64 = 64;
@@ -19,7 +19,25 @@ pub struct Heads {
     pub strides: [i64; 3],
 }
 
-pub struct Attention {
+/// What else decides which keys a query sees.
+pub enum Limit<'a> {
+    None,
+    /// A column of bools for each batch: whether to keep each key.
+    Mask(Matrices<'a>),
+    /// An i64 that is added to each causal query's position.
+    Start(Matrices<'a>),
+}
+
+/// Which keys the queries of one batch see.
+struct Sight {
+    /// Query `i` sees no key after `i + reach`.
+    reach: i64,
+    keys: i64,
+    /// The first of the mask's bools, and the distance between them.
+    mask: Option<(*const u8, i64)>,
+}
+
+pub struct Attention<'a> {
     pub batch: i64,
     pub heads: i64,
     pub kv_heads: i64,
@@ -34,6 +52,7 @@ pub struct Attention {
     pub out: Heads,
     /// The binding of the scores' log-sum-exp.
     pub lse: usize,
+    pub limit: Limit<'a>,
 }
 
 pub struct AttentionGradients {
@@ -54,17 +73,50 @@ impl Heads {
     }
 }
 
-impl Attention {
+impl Sight {
     /// The blocks of keys that any of these queries sees.
     fn key_blocks(&self, queries: &Range<i64>) -> impl Iterator<Item = Range<i64>> {
-        let seen = if self.causal { self.keys.min(queries.end) } else { self.keys };
+        let seen = queries.end.saturating_add(self.reach).clamp(0, self.keys);
         (0..ceil_div(seen, KEYS)).map(move |block| piece(block, KEYS, seen))
     }
 
-    /// How many of these keys, from the first, the query sees.
+    /// How many of these keys, from the first, are within the query's reach.
     fn visible(&self, query: i64, keys: &Range<i64>) -> usize {
-        let end = if self.causal { (query + 1).clamp(keys.start, keys.end) } else { keys.end };
-        span(&(keys.start..end))
+        span(&(keys.start..(query + 1).saturating_add(self.reach).clamp(keys.start, keys.end)))
+    }
+
+    /// Whether the mask keeps each of these keys. Empty if there is no mask.
+    ///
+    /// # Safety
+    /// The keys must be the attention's.
+    unsafe fn kept<'k>(
+        &self,
+        keys: &Range<i64>,
+        room: &'k mut [bool; KEYS as usize],
+    ) -> &'k [bool] {
+        let Some((first, stride)) = self.mask else { return &[] };
+        for (kept, key) in room.iter_mut().zip(keys.clone()) {
+            // SAFETY: the mask has an element for each key.
+            *kept = unsafe { *first.offset((key * stride) as isize) } != 0;
+        }
+        &room[..span(keys)]
+    }
+}
+
+impl Attention<'_> {
+    /// # Safety
+    /// See the [module](super).
+    unsafe fn sight(&self, call: &Call, batch: i64) -> Sight {
+        let plain =
+            Sight { reach: if self.causal { 0 } else { i64::MAX }, keys: self.keys, mask: None };
+        match &self.limit {
+            Limit::None => plain,
+            Limit::Mask(mask) => {
+                Sight { mask: Some((mask.first(call, batch), mask.strides[0])), ..plain }
+            }
+            // SAFETY: the operand is one i64.
+            Limit::Start(start) => Sight { reach: unsafe { *start.first(call, 0) }, ..plain },
+        }
     }
 
     fn lse(&self, call: &Call, batch: i64, head: i64, query: i64) -> *mut f32 {
@@ -90,20 +142,22 @@ pub unsafe fn attention(call: &Call, a: &Attention) {
             let q = a.q.of(call, batch, head).block(queries.clone(), 0..a.width, q);
             let out = sized(out, span(&queries) * width);
             out.fill(0.0);
+            let (sight, mut mask) = (a.sight(call, batch), [false; KEYS as usize]);
             let mut softmaxes = [RunningSoftmax::EMPTY; QUERIES as usize];
-            for keys in a.key_blocks(&queries) {
+            for keys in sight.key_blocks(&queries) {
                 let k = a.k.of(call, batch, kv_head).block(keys.clone(), 0..a.width, k);
                 let v = a.v.of(call, batch, kv_head).block(keys.clone(), 0..a.width, v);
-                let shape = [span(&queries), span(&keys)];
+                let (shape, kept) = ([span(&queries), span(&keys)], sight.kept(&keys, &mut mask));
                 let scores = sized(scores, shape[0] * shape[1]);
                 multiply(call.isa, q, k.transposed(), scores, false);
                 for (row, scores) in scores.chunks_mut(shape[1]).enumerate() {
-                    let visible = a.visible(queries.start + row as i64, &keys);
+                    let visible = sight.visible(queries.start + row as i64, &keys);
                     absorb(
                         call.isa,
                         &mut softmaxes[row],
                         scores,
                         visible,
+                        kept,
                         a.scale,
                         &mut out[row * width..][..width],
                     );
@@ -112,9 +166,10 @@ pub unsafe fn attention(call: &Call, a: &Attention) {
             }
             for (row, query) in queries.clone().enumerate() {
                 let RunningSoftmax { peak, total } = softmaxes[row];
-                let share = if total == 0.0 { 0.0 } else { total.recip() };
+                let (share, lse) =
+                    if total == 0.0 { (0.0, 0.0) } else { (total.recip(), peak + total.ln()) };
                 out[row * width..][..width].iter_mut().for_each(|x| *x *= share);
-                *a.lse(call, batch, head, query) = peak + total.ln();
+                *a.lse(call, batch, head, query) = lse;
             }
             a.out.of(call, batch, head).store(queries.start, width, out);
         });
@@ -132,6 +187,7 @@ pub unsafe fn attention_backward(call: &Call, a: &Attention, gradients: &Attenti
             let [dk, dv] = [dk, dv].map(|sums| sized(sums, a.keys as usize * width));
             dk.fill(0.0);
             dv.fill(0.0);
+            let (sight, mut mask) = (a.sight(call, batch), [false; KEYS as usize]);
             let blocks = ceil_div(a.queries, QUERIES);
             for index in 0..group * blocks {
                 let (head, queries) =
@@ -151,10 +207,11 @@ pub unsafe fn attention_backward(call: &Call, a: &Attention, gradients: &Attenti
                     gradients.d_out.of(call, batch, head).block(queries.clone(), 0..a.width, d_out);
                 let dq = sized(dq, span(&queries) * width);
                 dq.fill(0.0);
-                for keys in a.key_blocks(&queries) {
+                for keys in sight.key_blocks(&queries) {
                     let k = a.k.of(call, batch, kv_head).block(keys.clone(), 0..a.width, k);
                     let v = a.v.of(call, batch, kv_head).block(keys.clone(), 0..a.width, v);
-                    let shape = [span(&queries), span(&keys)];
+                    let (shape, kept) =
+                        ([span(&queries), span(&keys)], sight.kept(&keys, &mut mask));
                     let [weights, slopes] =
                         [&mut *weights, &mut *slopes].map(|s| sized(s, shape[0] * shape[1]));
                     multiply(call.isa, q, k.transposed(), weights, false);
@@ -167,7 +224,8 @@ pub unsafe fn attention_backward(call: &Call, a: &Attention, gradients: &Attenti
                             call.isa,
                             weights,
                             slopes,
-                            a.visible(query, &keys),
+                            sight.visible(query, &keys),
+                            kept,
                             a.scale,
                             lse,
                             mean,
@@ -202,11 +260,12 @@ impl RunningSoftmax {
 vectorised! {
     /// Turns one query's products with a block of keys into weights, and rescales `out`, the
     /// weighted sum of the earlier blocks' values, to match them.
-    unsafe fn absorb(softmax: &mut RunningSoftmax, scores: &mut [f32], visible: usize, scale: f32, out: &mut [f32]) {
+    unsafe fn absorb(softmax: &mut RunningSoftmax, scores: &mut [f32], visible: usize, kept: &[bool], scale: f32, out: &mut [f32]) {
         for score in &mut scores[..visible] {
             *score *= scale;
         }
         scores[visible..].fill(f32::NEG_INFINITY);
+        replace_hidden(scores, kept, f32::NEG_INFINITY);
         let peak = maximum(softmax.peak, fold(scores, f32::NEG_INFINITY, maximum));
         let shift = if peak == f32::NEG_INFINITY { 0.0 } else { peak };
         for score in &mut *scores {
@@ -224,8 +283,7 @@ vectorised! {
 vectorised! {
     /// Turns one query's products with a block of keys into weights, and the gradients of those
     /// weights, whose weighted mean is `mean`, into the gradients of the products.
-    unsafe fn differentiate(weights: &mut [f32], slopes: &mut [f32], visible: usize, scale: f32, lse: f32, mean: f32) {
-        let visible = if lse == f32::NEG_INFINITY { 0 } else { visible };
+    unsafe fn differentiate(weights: &mut [f32], slopes: &mut [f32], visible: usize, kept: &[bool], scale: f32, lse: f32, mean: f32) {
         // Whole vectors are quicker than a ragged end, and the excess is cleared below.
         let padded = visible.next_multiple_of(32).min(weights.len());
         for (weight, slope) in weights[..padded].iter_mut().zip(&mut slopes[..padded]) {
@@ -234,5 +292,14 @@ vectorised! {
         }
         weights[visible..].fill(0.0);
         slopes[visible..].fill(0.0);
+        replace_hidden(weights, kept, 0.0);
+        replace_hidden(slopes, kept, 0.0);
+    }
+}
+
+#[inline(always)]
+fn replace_hidden(values: &mut [f32], kept: &[bool], replacement: f32) {
+    for (value, &is_kept) in values.iter_mut().zip(kept) {
+        *value = if is_kept { *value } else { replacement };
     }
 }

@@ -6,7 +6,9 @@
 
 use std::cell::RefCell;
 
+use super::DType;
 use super::matrix::{View, sized};
+use super::matvec::{Rows, dots};
 use super::prefetch::{self, Prefetch};
 use super::vector::{Vector, vectorised};
 use crate::cpu::Isa;
@@ -87,6 +89,11 @@ impl Panels {
 /// # Safety
 /// Both views must be readable.
 pub(super) unsafe fn multiply(isa: Isa, a: View, b: View, c: &mut [f32], add: bool) {
+    if let ([1, k @ (1..)], 1, [1, pitch], false) = (a.shape, a.strides[1], b.strides, add) {
+        let rows = Rows { start: b.start.cast(), dtype: DType::F32, count: b.shape[1], pitch };
+        // SAFETY: `a` is one row of adjacent elements, and so is each column of `b`.
+        return unsafe { dots(isa, rows, std::slice::from_raw_parts(a.start, k), k, c, [1, 0]) };
+    }
     thread_local!(static PACKED: RefCell<[Vec<f32>; 2]> = RefCell::default());
     // SAFETY: the views are readable, and what is packed is used while its scratch is held.
     PACKED.with_borrow_mut(|[left, right]| unsafe {

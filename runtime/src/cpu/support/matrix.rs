@@ -48,6 +48,11 @@ impl Operand {
 }
 
 impl Matrices<'_> {
+    /// A problem's first element, which is a `T`.
+    pub(super) fn first<T>(&self, call: &Call, problem: i64) -> *const T {
+        self.of(call, problem).at(0, 0)
+    }
+
     pub(super) fn of(&self, call: &Call, problem: i64) -> Stored {
         self.operand.matrix(call, (self.offset)(problem), self.strides)
     }

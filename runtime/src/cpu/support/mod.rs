@@ -24,7 +24,7 @@ use std::ptr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub use attention::{Attention, AttentionGradients, Heads, attention, attention_backward};
+pub use attention::{Attention, AttentionGradients, Heads, Limit, attention, attention_backward};
 pub use math::*;
 pub use matmul::{Matmul, matmul};
 pub use matrix::{Matrices, Operand};

@@ -32,9 +32,7 @@ pub unsafe fn scatter(call: &Call, scatter: &Scatter, body: Body) {
         let problem = task / (down * across);
         let (rows, cols) =
             (piece(task / across % down, height, slots), piece(task % across, width, cols));
-        let indices = call
-            .buffer::<i64>(index.operand.buffer)
-            .wrapping_offset((index.offset)(problem) as isize);
+        let indices = index.first::<i64>(call, problem);
         let (source, width) = (source.of(call, problem), span(&cols));
         // SAFETY: both operands have `count` rows, and no other task has the tile's points.
         with_scratch(|[sums, ..]| unsafe {
