@@ -67,7 +67,7 @@ pub(super) fn page(profile: &Profile) -> String {
 pub(super) fn places(site: &str) -> impl Iterator<Item = (&str, usize)> {
     site.split(" (").filter_map(|place| {
         let (file, line) = place.trim_end_matches(')').rsplit_once(':')?;
-        Some((file.strip_prefix("in ").unwrap_or(file), line.parse().ok()?))
+        Some((file, line.parse().ok()?))
     })
 }
 
