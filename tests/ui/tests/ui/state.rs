@@ -60,4 +60,22 @@ mod twice {
     fn run() {}
 }
 
+#[tensorweld::model]
+mod quantised {
+    use tensorweld::{nn::Linear, prelude::*};
+
+    #[init]
+    fn init() -> Linear {
+        let net = Linear::new(40, 2);
+        net.quantize(Quantization::Int4);
+        net.quantize(Quantization::Int8);
+        net
+    }
+
+    #[train]
+    fn run(net: &Linear) {
+        net.weight.set(net.weight.get() * 0.5);
+    }
+}
+
 fn main() {}
