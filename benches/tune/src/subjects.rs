@@ -3,7 +3,7 @@
 
 use tensorweld::__private::named_slots;
 use tensorweld::models::gpt::{Config, Gpt};
-use tensorweld::models::{bert, llama};
+use tensorweld::models::{bert, llama, resnet};
 use tensorweld::nn::Linear;
 use tensorweld::optim::AdamW;
 use tensorweld::prelude::*;
@@ -29,13 +29,14 @@ pub fn record(job: &Job) -> Result<Module> {
         "mlp" => mlp(job, &mut state),
         "decode" => decode(job, &mut state),
         "lora" => lora(job, &mut state),
+        "resnet" => resnet(job, &mut state),
         "encoder" => encoder(job, &mut state),
         "mixer" => mixer(job, &mut state),
         other => return Err(format!("`{other}` is not a subject").into()),
     };
     let Setup { mut recording, slots } = state;
     recording.name_state(vec![slots]);
-    recording.begin_entry("step", true);
+    recording.begin_entry("step", job.subject != "resnet");
     step();
     recording.end_entry(&[]);
     recording.begin_entry("digest", false);
@@ -239,4 +240,13 @@ fn encoder(job: &Job, state: &mut Setup) -> Step {
     let keep = state.keep(Buffer::new(Tensor::arange(context).to_dtype(DType::F32).lt(lengths)));
     let result = state.normal(DType::BF16, (batch, width));
     (Box::new(move || result.set(net.embed(ids.get(), keep.get()))), vec![result])
+}
+
+fn resnet(job: &Job, state: &mut Setup) -> Step {
+    let net = resnet::ResNet::new(resnet::Config::standard(job.get("layers", 18) as usize, 1000));
+    net.to_dtype(DType::BF16);
+    let (net, batch) = (state.keep(net), job.get("batch", 32));
+    let images = state.normal(DType::BF16, (batch, 224, 224, 3));
+    let result = state.normal(DType::BF16, (batch, 1000));
+    (Box::new(move || result.set(net.forward(images.get().permute([0, 3, 1, 2])))), vec![result])
 }
