@@ -348,6 +348,20 @@ impl<'k> Body<'k> {
             Scalar::Binary(op, a, b) => scalar::binary(*op, &name(a), &name(b), self.dtype(*a)),
             Scalar::MulAdd(a, b, c) => format!("fmaf({}, {}, {})", name(a), name(b), name(c)),
             Scalar::Select(c, a, b) => format!("{} ? {} : {}", name(c), name(a), name(b)),
+            Scalar::Cast(x)
+                if dtype.is_float()
+                    && by_lane
+                    && self.dtype(*x).size() == 1
+                    && self.stream(*x).is_some()
+                    && self.window.lags.is_empty() =>
+            {
+                // Every float type holds a byte exactly.
+                return self.out.line(format!(
+                    "EACH(l, LANES) {} = {}.widened(l);",
+                    name(&id),
+                    self.pack(*x)
+                ));
+            }
             Scalar::Cast(x) => scalar::cast(&name(x), self.dtype(*x), dtype),
             Scalar::Random(a, b, c) => format!("uniform({}, {}, {})", name(a), name(b), name(c)),
             Scalar::RowReduce(..) => unreachable!("the row skeleton defines reductions"),

@@ -10,7 +10,7 @@ use tensorweld_ir::Expr;
 use tensorweld_ir::plan::{Call, Cost, Launch, Wave};
 
 use crate::piece::{Family, Piece};
-use crate::target::Gpu;
+use crate::target::{Gpu, PROCESSORS};
 use crate::{Choice, Tier, hopper};
 
 /// Below the limit that drivers since CUDA 12.1 put on a kernel's parameters.
@@ -108,19 +108,23 @@ impl<'a> Linker<'a> {
             (Vec::<Vec<&Call>>::new(), BTreeMap::<_, (usize, usize)>::new());
         for call in calls {
             let piece = self.piece((call.kernel, step));
+            let is_long = call.cost.bytes.typical()
+                >= self.gpu.tuning.constant("grouped_megabytes", 100) << 20;
+            let is_alone = piece.work.is_some() && (is_long || !piece.geometry.is_sociable);
             let class = (
                 piece.family,
                 piece.geometry.resident,
                 (!piece.geometry.is_sociable).then_some(call.kernel),
             );
             match open.get_mut(&class) {
-                Some((bundle, bytes)) if *bytes + piece.argument_bytes() <= MOST_ARGUMENT_BYTES => {
+                Some((bundle, bytes))
+                    if !is_alone && *bytes + piece.argument_bytes() <= MOST_ARGUMENT_BYTES =>
+                {
                     *bytes += piece.argument_bytes();
                     bundles[*bundle].push(call);
                 }
                 _ => {
-                    // A persistent kernel counts on having the grid to itself.
-                    if piece.family != Family::HopperMatmul {
+                    if !is_alone {
                         open.insert(class, (bundles.len(), piece.argument_bytes()));
                     }
                     bundles.push(vec![call]);
@@ -147,12 +151,12 @@ impl<'a> Linker<'a> {
             arguments: Vec::new(),
             cost: Cost { bytes: Expr::ZERO, flops: Expr::ZERO, sites: Vec::new() },
         };
-        for call in calls {
+        for (call, blocks) in calls.iter().zip(self.shares(calls, step)) {
             let (piece, steps) =
                 (self.piece((call.kernel, step)), self.pieces[call.kernel].len() as i64);
-            launch.blocks = launch.blocks + piece.geometry.blocks;
+            launch.blocks = launch.blocks + blocks;
             launch.shared_bytes = launch.shared_bytes.max(piece.geometry.shared_bytes as u32);
-            launch.arguments.extend(piece.arguments(call, is_reversed));
+            launch.arguments.extend(piece.arguments(call, is_reversed, blocks));
             launch.cost.bytes = launch.cost.bytes + call.cost.bytes / steps;
             launch.cost.flops = launch.cost.flops + call.cost.flops / steps;
             launch.cost.sites.extend(&call.cost.sites);
@@ -161,6 +165,34 @@ impl<'a> Linker<'a> {
         launch.cost.sites.sort_unstable();
         launch.cost.sites.dedup();
         launch
+    }
+
+    /// Each call's blocks. Persistent pieces divide the multiprocessors so as to end together.
+    fn shares(&self, calls: &[&Call], step: usize) -> Vec<Expr> {
+        let piece = |call: &Call| self.piece((call.kernel, step));
+        if calls.len() == 1 || piece(calls[0]).work.is_none() {
+            return calls.iter().map(|call| piece(call).geometry.blocks).collect();
+        }
+        // Calls of one kernel are neighbours, and get the same share.
+        let runs: Vec<&[&Call]> = calls.chunk_by(|a, b| a.kernel == b.kernel).collect();
+        let (mut shares, mut left) = (vec![1; runs.len()], PROCESSORS - calls.len() as i64);
+        loop {
+            let time = |run: usize| {
+                let (tiles, cycles) = piece(runs[run][0]).work.unwrap_or_default();
+                ((tiles + shares[run] - 1) / shares[run]) as f64
+                    * cycles
+                    * f64::from(u8::from(tiles > shares[run]))
+            };
+            let can_grow = |&run: &usize| time(run) > 0.0 && runs[run].len() as i64 <= left;
+            let Some(slowest) =
+                (0..runs.len()).filter(can_grow).max_by(|&a, &b| time(a).total_cmp(&time(b)))
+            else {
+                break;
+            };
+            shares[slowest] += 1;
+            left -= runs[slowest].len() as i64;
+        }
+        runs.iter().zip(shares).flat_map(|(run, share)| vec![share.into(); run.len()]).collect()
     }
 
     fn function(&mut self, function: Function) -> (usize, String) {
@@ -226,7 +258,12 @@ impl<'a> Linker<'a> {
     /// Each function that does one product on the sm_90a kernel, with that choice.
     pub fn choices(&self) -> BTreeMap<String, Choice> {
         let choice = |(function, (_, name)): (&Function, &(usize, String))| {
-            Some((name.clone(), self.piece(function.parts[0].0).choice?))
+            Some((
+                name.clone(),
+                self.piece(function.parts[0].0)
+                    .choice
+                    .filter(|_| matches!(function.parts[..], [(_, 1)]))?,
+            ))
         };
         self.functions.iter().filter_map(choice).collect()
     }

@@ -130,6 +130,7 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
         Tile::Portable(tile) => portable(out, matmul, tile),
         Tile::Hopper(tile) => {
             let mut piece = hopper(out, matmul, tile, gpu);
+            piece.work = Some(tile.work(&Problem::of(product), product.splits, epilogue));
             piece.choice =
                 Some(Choice { key: key(matmul, epilogue), splits: product.splits, tile });
             piece
@@ -221,7 +222,7 @@ fn hopper(mut out: Writer, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> Piece
     // An operand whose k is not contiguous comes in slabs of 64.
     let b_rows = if Operand::pair(matmul)[1].is_k_major { tile.n } else { (tile.n + 63) / 64 * 64 };
     let (stages, chunk, shared_bytes) = tile.shared_memory(b_rows);
-    out.constants(&[("B_ROWS", b_rows), ("COMPACT", tile.is_compact.into())]);
+    out.constants(&[("B_ROWS", b_rows)]);
     out.constants(&[("TILE_M", tile.m), ("TILE_N", tile.n), ("STAGES", stages), ("CHUNK", chunk)]);
     out.constants(&[
         ("TEAMS", tile.teams),
@@ -235,18 +236,21 @@ fn hopper(mut out: Writer, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> Piece
         ("SPARE_REGISTERS", gpu.tuning.constant("spare_registers", spare)),
     ]);
     out.line("template <class Begin>");
-    out.function("void run(int, Begin begin)", "HopperMatmul<Self>::run(*this, begin)");
-    let (cluster, resident) = (tile.cluster_m * tile.cluster_n, 1 + i64::from(tile.is_compact));
+    out.function(
+        "void run(int block, Begin begin)",
+        "HopperMatmul<Self>::run(*this, block, begin)",
+    );
+    let cluster = tile.cluster_m * tile.cluster_n;
     let down = product.m.div_ceil(tile.m * tile.cluster_m);
     let clusters =
         product.batch * product.splits * down * product.n.div_ceil(tile.n * tile.cluster_n);
     let geometry = Geometry {
-        blocks: clusters.least((resident * PROCESSORS / cluster).into()) * cluster,
-        threads: 128 * tile.teams * tile.team_groups + if tile.is_compact { 32 } else { 128 },
+        blocks: clusters.least((PROCESSORS / cluster).into()) * cluster,
+        threads: 128 * (tile.teams * tile.team_groups + 1),
         shared_bytes,
         cluster,
-        resident,
-        is_sociable: false,
+        resident: 1,
+        is_sociable: tile.is_sociable(),
         starts_early: true,
     };
     let mut piece = out.finish(Family::HopperMatmul, geometry);

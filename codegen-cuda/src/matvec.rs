@@ -51,6 +51,12 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
         is_steady && body.op(id).operands().is_empty()
     };
     let matrices: Vec<ValueId> = terms.iter().copied().filter(is_matrix).collect();
+    // What else a row's terms load from state, such as the scale of a quantised row.
+    let is_factor = |&id: &ValueId| {
+        let is_steady = matches!(*body.op(id), Scalar::Load { buffer, .. } if kernel.bindings[buffer].is_steady);
+        is_steady && !body.by_col[id as usize] && body.op(id).operands().is_empty()
+    };
+    let factors: Vec<ValueId> = terms.iter().copied().filter(is_factor).collect();
     let (lanes, groups) = (body.lanes, kernel.cols.div_ceil(body.lanes).typical().max(1));
     let most_items = gpu.tuning.constant("matvec_items", 2);
     let size = (0..4)
@@ -66,8 +72,9 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
     let teams = THREADS / size;
     let enough =
         kernel.rows.typical() / (teams * PROCESSORS * gpu.tuning.constant("matvec_blocks", 1));
-    let each =
-        (gpu.tuning.constant("matvec_registers", 64) / row_registers).min(enough).clamp(1, 8);
+    let each = (gpu.tuning.constant("matvec_registers", 64) / row_registers)
+        .min(enough)
+        .clamp(1, gpu.tuning.constant("matvec_rows", 16));
 
     let rows = body.out.size(kernel.rows);
     body.out.constants(&[("LANES", lanes), ("ITEMS", items), ("SIZE", size), ("ROWS", each)]);
@@ -88,8 +95,14 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
             .line(format!("Pack<{}, LANES> matrix{id}[ROWS][ITEMS];", stored_type(body.dtype(id))));
         body.scope.declared.insert(id);
     }
+    factors.iter().for_each(|&id| body.declare_as(&format!("factor{id}[ROWS]"), id, ""));
     each_row(&mut body);
     body.fetch(&matrices, false);
+    body.compute(&factors);
+    for &id in &factors {
+        body.out.line(format!("factor{id}[r] = v{id};"));
+        body.scope.forget(id);
+    }
     body.out.close();
     body.out.line("begin();");
 
@@ -97,12 +110,12 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
     body.out.line("const Index row = first + Threads::rank();");
     body.out.line(format!("const bool has_row = Threads::rank() < ROWS && row < {rows};"));
     let results: Vec<ValueId> = kernel.stores.iter().flat_map(Store::operands).collect();
-    let everything = body.needed(&results);
-    let mut early = everything.clone();
+    let mut early = body.needed(&results);
     early.retain(|&id| {
         matches!(body.op(id), Scalar::Load { .. })
             && (shared[id as usize] || !body.by_col[id as usize])
     });
+    early.retain(|id| !factors.contains(id));
     body.fetch(&early, false);
     for stage in &prologue {
         crate::row::reduce(&mut body, stage, |body, roots, then| body.for_items(roots, true, then));
@@ -114,6 +127,7 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
     let outside = body.scope.clone();
     terms.iter().filter(|id| !matrices.contains(id)).for_each(|&id| body.scope.forget(id));
     each_row(&mut body);
+    factors.iter().for_each(|&id| body.define(id, &format!("factor{id}[r]")));
     body.for_items(&operands, true, |body| {
         for (number, &operand) in operands.iter().enumerate() {
             accumulate(body, ReduceOp::Sum, &format!("sums[{number} * ROWS + r]"), operand);

@@ -59,6 +59,7 @@ enum Field {
     Buffer(usize),
     Fault,
     Direction,
+    Share,
     Immediate(usize),
     Size(Expr),
 }
@@ -72,18 +73,21 @@ pub struct Piece {
     /// The wgmma shapes that it uses: element type, width, and whether `a` is in registers.
     pub products: Vec<(DType, i64, bool)>,
     pub choice: Option<Choice>,
+    /// For a persistent piece, its tiles and the cycles that each takes.
+    pub work: Option<(i64, f64)>,
     fields: Vec<Field>,
 }
 
 impl Piece {
     /// With `is_reversed`, the piece goes through its rows last to first.
-    pub fn arguments(&self, call: &Call, is_reversed: bool) -> Vec<Argument> {
+    pub fn arguments(&self, call: &Call, is_reversed: bool, blocks: Expr) -> Vec<Argument> {
         let argument = |field: &Field| match field {
             Field::Map(buffer, map) => {
                 Argument::TensorMap(TensorMap { location: call.buffers[*buffer], ..map.clone() })
             }
             Field::Buffer(buffer) => Argument::Pointer(call.buffers[*buffer]),
             Field::Fault => Argument::Fault,
+            Field::Share => Argument::Integer(blocks),
             Field::Direction => Argument::Integer(i64::from(is_reversed).into()),
             Field::Immediate(number) => Argument::Integer(call.immediates[*number].into()),
             Field::Size(size) => Argument::Integer(*size),
@@ -92,7 +96,7 @@ impl Piece {
     }
 
     pub fn argument_bytes(&self) -> usize {
-        self.fields.iter().map(|field| if let Field::Map(..) = field { 128 } else { 8 }).sum()
+        self.fields.iter().map(|field| if let Field::Map(..) = field { 128 + 64 } else { 8 }).sum()
     }
 }
 
@@ -186,7 +190,11 @@ impl<'k> Writer<'k> {
 
     pub fn finish(mut self, family: Family, geometry: Geometry) -> Piece {
         self.constants(&[("STARTS_EARLY", geometry.starts_early.into())]);
-        self.function("int blocks()", self.size(geometry.blocks));
+        let is_persistent = family == Family::HopperMatmul;
+        self.function(
+            "int blocks()",
+            if is_persistent { "share".into() } else { self.size(geometry.blocks) },
+        );
         let kernel = self.kernel;
         let mut fields = Vec::new();
         for (name, map) in self.maps {
@@ -201,6 +209,7 @@ impl<'k> Writer<'k> {
             fields.push(("u64* fault".into(), Field::Fault));
         }
         fields.push(("i64 is_reversed".into(), Field::Direction));
+        fields.extend(is_persistent.then(|| ("i64 share".into(), Field::Share)));
         for value in &kernel.body {
             if let tensorweld_ir::kernel::Scalar::Immediate(number) = value.op {
                 fields.push((format!("i64 immediate{number}"), Field::Immediate(number)));
@@ -218,6 +227,7 @@ impl<'k> Writer<'k> {
             geometry,
             products: Vec::new(),
             choice: None,
+            work: None,
             fields: fields.into_iter().map(|(_, field)| field).collect(),
         }
     }

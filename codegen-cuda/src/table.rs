@@ -61,12 +61,8 @@ impl fmt::Display for Choice {
 
 impl fmt::Display for HopperTile {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            HopperTile { m, n, is_compact: true, .. } => write!(f, "{m}x{n}c"),
-            HopperTile { m, n, teams, team_groups, cluster_m, cluster_n, .. } => {
-                write!(f, "{m}x{n}x{teams}x{team_groups}x{cluster_m}x{cluster_n}")
-            }
-        }
+        let HopperTile { m, n, teams, team_groups, cluster_m, cluster_n } = self;
+        write!(f, "{m}x{n}x{teams}x{team_groups}x{cluster_m}x{cluster_n}")
     }
 }
 

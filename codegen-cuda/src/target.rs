@@ -38,14 +38,14 @@ impl Target for Gpu<'_> {
 
     fn reduction_splits(&self, outputs: i64, length: i64, across: bool) -> i64 {
         // What one block reads in about the time of a launch, and how many blocks there are anyway.
-        let (piece, blocks) = if across { (512, outputs / 8) } else { (16_384, outputs) };
+        let (piece, blocks) = if across { (512, outputs / 8) } else { (8192, outputs) };
         if length <= piece || blocks >= PROCESSORS {
             return 1;
         }
         let wanted = if across {
             (length / 256).min(8 * PROCESSORS / blocks.max(1))
         } else {
-            (length / 4096).min(piece)
+            (length / 4096).min(16_384)
         };
         // Pieces that need no padding keep the reduction fused with its producer.
         let is_even = |&splits: &i64| length % (splits * if across { 1 } else { 8 }) == 0;

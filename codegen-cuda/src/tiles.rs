@@ -70,8 +70,6 @@ pub struct HopperTile {
     /// At most one of the two is more than one.
     pub cluster_m: i64,
     pub cluster_n: i64,
-    /// Two blocks fit on a multiprocessor, so one starts while the kernel before it still runs.
-    pub is_compact: bool,
 }
 
 const PORTABLE: [PortableTile; 4] = [
@@ -121,7 +119,7 @@ impl PortableTile {
 impl HopperTile {
     /// Every tile that fits in registers.
     pub fn all() -> Vec<HopperTile> {
-        const SHAPES: [[i64; 4]; 11] = [
+        const SHAPES: [[i64; 4]; 15] = [
             [128, 256, 1, 2],
             [256, 128, 1, 2],
             [192, 192, 1, 3],
@@ -133,6 +131,10 @@ impl HopperTile {
             [128, 64, 2, 1],
             [64, 128, 2, 1],
             [64, 64, 2, 1],
+            [128, 96, 1, 2],
+            [128, 64, 1, 2],
+            [128, 32, 1, 2],
+            [256, 64, 1, 2],
         ];
         let clustered = |[m, n, teams, team_groups]: [i64; 4]| {
             [(1, 1), (2, 1), (1, 2)].map(|(cluster_m, cluster_n)| HopperTile {
@@ -142,36 +144,26 @@ impl HopperTile {
                 team_groups,
                 cluster_m,
                 cluster_n,
-                is_compact: false,
             })
         };
-        let compact =
-            [[128, 128], [128, 96], [128, 64], [64, 192], [64, 128], [64, 96], [64, 64], [64, 32]]
-                .map(|[m, n]| HopperTile {
-                    m,
-                    n,
-                    teams: 1,
-                    team_groups: m / 64,
-                    cluster_m: 1,
-                    cluster_n: 1,
-                    is_compact: true,
-                });
-        SHAPES.into_iter().flat_map(clustered).chain(compact).collect()
+        SHAPES.into_iter().flat_map(clustered).collect()
     }
 
     /// Gathering takes a whole warpgroup and its registers.
     pub(crate) fn can_gather(&self) -> bool {
-        !self.is_compact
-            && self.teams * self.team_groups == 2
-            && self.cluster_m * self.cluster_n == 1
+        self.is_sociable()
+    }
+
+    /// Products with such tiles have blocks of one size, and so can share a launch.
+    pub fn is_sociable(&self) -> bool {
+        self.teams * self.team_groups == 2 && self.cluster_m * self.cluster_n == 1
     }
 
     /// What each consumer thread has, once the producer has given up most of its own.
     pub(crate) fn registers(&self, gathers: bool) -> i64 {
         match self.teams * self.team_groups {
             _ if gathers => 200,
-            1 if self.is_compact => 200,
-            _ if self.is_compact => 112,
+
             ..=2 => 232,
             3 => 160,
             _ => 112,
@@ -182,20 +174,27 @@ impl HopperTile {
     /// operand takes up `b_rows`.
     pub(crate) fn shared_memory(&self, b_rows: i64) -> (i64, i64, i64) {
         const BARRIER_BYTES: i64 = 256;
-        let room = if self.is_compact { 113 << 10 } else { 227 << 10 };
+        let room = 227 << 10;
         let consumers = self.teams * self.team_groups;
-        let chunk = if consumers > 2 || self.is_compact { 32 } else { 64 };
+        let chunk = if consumers > 2 || self.n % 64 != 0 { 32 } else { 64 };
         let (rest, stage) = (consumers * 64 * chunk * 4 + BARRIER_BYTES, (self.m + b_rows) * 128);
         let stages = ((room - rest) / stage).min(8);
         (stages, chunk, stages * stage + rest)
     }
 
-    fn cycles(&self, problem: &Problem, splits: i64, epilogue: Epilogue) -> f64 {
+    /// How many tiles there are, and the cycles that each adds to its block's time.
+    pub(crate) fn work(&self, problem: &Problem, splits: i64, epilogue: Epilogue) -> (i64, f64) {
+        let (tiles, multiplying, finishing) = self.phases(problem, splits, epilogue);
+        (tiles, if self.teams == 1 { multiplying + finishing } else { multiplying.max(finishing) })
+    }
+
+    /// How many tiles there are, and the cycles of each one's products and of its epilogue.
+    fn phases(&self, problem: &Problem, splits: i64, epilogue: Epilogue) -> (i64, f64, f64) {
         let cluster = self.cluster_m * self.cluster_n;
         let down = count_of(problem.m, self.m * self.cluster_m);
         let tiles =
             problem.batch * splits * down * count_of(problem.n, self.n * self.cluster_n) * cluster;
-        let (rounds, area) = (count_of(tiles, PROCESSORS) as f64, (self.m * self.n) as f64);
+        let area = (self.m * self.n) as f64;
         let loaded = 128 * (self.m / self.cluster_n + self.n / self.cluster_m);
         // Tiles that take turns are long done with a slice of k by the time a neighbour wants it.
         let drift = if self.teams > 1 && problem.k > 2048 * splits { 1.1 } else { 1.0 };
@@ -205,10 +204,14 @@ impl HopperTile {
         // Blocks finish in step, so they share memory's bandwidth.
         let moving = epilogue.bytes as f64 * tiles.min(PROCESSORS) as f64 / (1.2 * MEMORY_RATE);
         let finishing = area * (moving.max(epilogue.operations as f64 / 100.0) + 0.04);
-        let start = 2000.0 + 400.0 * (cluster - 1) as f64;
+        (tiles, multiplying, finishing)
+    }
+
+    fn cycles(&self, problem: &Problem, splits: i64, epilogue: Epilogue) -> f64 {
+        let (tiles, multiplying, finishing) = self.phases(problem, splits, epilogue);
+        let rounds = count_of(tiles, PROCESSORS) as f64;
+        let start = 2000.0 + 400.0 * (self.cluster_m * self.cluster_n - 1) as f64;
         match self.teams {
-            // A shallow ring stalls more, and neighbours hide part of each other's epilogues.
-            _ if self.is_compact => rounds * multiplying * 1.15 + (rounds + 1.0) * finishing * 0.5,
             1 => start + rounds * (multiplying + finishing),
             _ => start + rounds * multiplying.max(finishing) + multiplying.min(finishing),
         }
@@ -220,10 +223,7 @@ pub fn hopper_tiles(product: &Product, gpu: Gpu) -> Vec<HopperTile> {
     match gpu.tuning.tile {
         _ if gpu.tier != Tier::Sm90a || product.dtype.size() != 2 => Vec::new(),
         Some(tile) => vec![tile],
-        None => HopperTile::all()
-            .into_iter()
-            .filter(|tile| gpu.tuning.constant("compact", 1) != i64::from(!tile.is_compact) * 2)
-            .collect(),
+        None => HopperTile::all(),
     }
 }
 
@@ -235,7 +235,12 @@ pub fn choose(
     hopper: &[HopperTile],
 ) -> (f64, Tile) {
     let timed = |tile: Tile| match tile {
-        Tile::Portable(own) => (own.cycles(problem, splits, epilogue), tile),
+        // Beside sm_90a products, a portable one takes a launch of its own.
+        Tile::Portable(own) => (
+            own.cycles(problem, splits, epilogue)
+                + if hopper.is_empty() || problem.m.max(problem.n) < 512 { 0.0 } else { LAUNCH },
+            tile,
+        ),
         Tile::Hopper(own) => (own.cycles(problem, splits, epilogue), tile),
     };
     let first = match hopper {

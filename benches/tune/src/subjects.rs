@@ -177,6 +177,9 @@ fn llama(job: &Job) -> llama::Llama {
         tied: true,
     });
     net.to_dtype(DType::BF16);
+    if job.get("int8", 0) == 1 {
+        net.quantize(Quantization::Int8);
+    }
     net
 }
 

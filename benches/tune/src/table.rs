@@ -9,13 +9,20 @@ use crate::{Model, Result, batch, median};
 
 /// The rate, in bytes per microsecond, at which a later kernel adds up partial products.
 const SUMMING_RATE: f64 = 2.5e6;
+/// The microseconds that its launch adds.
+const LAUNCH: f64 = 1.0;
 
-/// Each job with each tile, and with the two likeliest splits of k.
+/// Each job with each tile, and with the two likeliest splits of k. With `short=1`, only the
+/// tiles that can share a launch; with `whole=1`, only the likeliest split.
 pub fn variants(jobs: &[String]) -> Vec<String> {
     let mut variants = Vec::new();
     for job in jobs.iter().filter(|job| !job.trim().is_empty()) {
-        for tile in HopperTile::all() {
-            variants.extend([0, 1].map(|rank| format!("{job} tile={tile} split_rank={rank}")));
+        let is_short = job.contains("short=1");
+        for tile in HopperTile::all().into_iter().filter(|tile| !is_short || tile.is_sociable()) {
+            variants
+                .extend((0..if job.contains("whole=1") { 1 } else { 2 }).map(|rank| {
+                    format!("{job} tile={tile} split_rank={rank} grouped_megabytes=0")
+                }));
         }
     }
     variants
@@ -34,7 +41,9 @@ impl Table {
             let [batch, m, n, _] = choice.key.sizes;
             let partial_bytes =
                 if choice.splits > 1 { 4 * choice.splits * batch * m * n } else { 0 };
-            let time = launch.microseconds + partial_bytes as f64 / SUMMING_RATE;
+            let summing =
+                if partial_bytes > 0 { LAUNCH + partial_bytes as f64 / SUMMING_RATE } else { 0.0 };
+            let time = launch.microseconds + summing;
             let tried = self.0.entry(choice.key).or_default();
             match tried.iter_mut().find(|(known, _)| *known == choice) {
                 Some((_, times)) => times.push(time),

@@ -129,6 +129,13 @@ struct Pack {
     }
   }
 
+  // A byte as a float. Put into the mantissa of 2^23, it needs no conversion, which is slow.
+  TW_INLINE float widened(int l) const {
+    constexpr bool IS_SIGNED = is_same<T, i8>;
+    const unsigned bits = __byte_perm(words[l / 4] ^ (IS_SIGNED ? 0x80808080 : 0), 0x4B000000, 0x7650 + l % 4);
+    return __uint_as_float(bits) - (0x1p23f + (IS_SIGNED ? 128 : 0));
+  }
+
   TW_INLINE auto operator[](int l) const {
     const unsigned word = words[l * SIZE / 4];
     if constexpr (is_same<T, float>) return __uint_as_float(word);

@@ -34,11 +34,11 @@ struct HopperMatmul {
 
   // Calls `visit` with each of this block's tiles.
   template <class Visit>
-  static TW_INLINE void for_each_tile(const Kernel& kernel, Visit visit) {
+  static TW_INLINE void for_each_tile(const Kernel& kernel, int block, Visit visit) {
     const Sizes<Index> size = kernel.sizes();
     const int down = count_of(size.m, M * CLUSTER_M), across = count_of(size.n, N * CLUSTER_N);
     const int steps = count_of(size.k, K), rank = blockIdx.x % CLUSTER;
-    _Pragma("unroll 1") for (int number = blockIdx.x / CLUSTER; number < down * across * size.batch * size.splits; number += gridDim.x / CLUSTER) {
+    _Pragma("unroll 1") for (int number = block / CLUSTER; number < down * across * size.batch * size.splits; number += kernel.blocks() / CLUSTER) {
       TilePlace tile = place_tile<Kernel::BAND>(number, down, across, size.batch, kernel.is_reversed);
       tile.m = tile.m * CLUSTER_M + rank % CLUSTER_M, tile.n = tile.n * CLUSTER_N + rank % CLUSTER_N;
       const int first = first_step(steps, tile.split, size.splits);
@@ -60,20 +60,19 @@ struct HopperMatmul {
   }
 
   template <class Begin>
-  static TW_INLINE void run(const Kernel& kernel, Begin begin) {
-    kernel.prefetch_weights(blockIdx.x);
+  static TW_INLINE void run(const Kernel& kernel, int block, Begin begin) {
+    kernel.prefetch_weights(block);
     prepare(kernel);
     begin();
     // Through a shuffle, the compiler knows it to be uniform.
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
-    constexpr bool TRADES_REGISTERS = CONSUMERS > 1 && !Kernel::COMPACT;
     if (group == CONSUMERS) {
-      if constexpr (TRADES_REGISTERS) ptx::shrink_registers<Kernel::GATHERS ? 104 : CONSUMERS == 2 ? 40 : 32>();
-      if constexpr (Kernel::GATHERS) gather(kernel);
-      else if (threadIdx.x == 128 * CONSUMERS) produce(kernel);
+      ptx::shrink_registers<Kernel::GATHERS ? 104 : CONSUMERS == 2 ? 40 : 32>();
+      if constexpr (Kernel::GATHERS) gather(kernel, block);
+      else if (threadIdx.x == 128 * CONSUMERS) produce(kernel, block);
     } else {
-      if constexpr (TRADES_REGISTERS) ptx::grow_registers<Kernel::REGISTERS>();
-      consume(kernel, group / GROUPS, group % GROUPS);
+      ptx::grow_registers<Kernel::REGISTERS>();
+      consume(kernel, block, group / GROUPS, group % GROUPS);
     }
   }
 
@@ -85,10 +84,10 @@ struct HopperMatmul {
     else EACH(slab, ROWS / 64) ptx::copy_box<SHARERS>(tile + (slab * K + line) * 64, map, row + slab * 64, k + line, batch, done);
   }
 
-  static TW_INLINE void produce(const Kernel& kernel) {
+  static TW_INLINE void produce(const Kernel& kernel, int block) {
     Shared& own = shared();
     Cursor at;
-    for_each_tile(kernel, [&](Work tile) {
+    for_each_tile(kernel, block, [&](Work tile) {
       _Pragma("unroll 1") for (int step = tile.first; step < tile.first + tile.steps; step++, at.advance()) {
         ptx::Barrier& full = own.full[at.stage];
         own.empty[at.stage].wait(at.parity ^ 1);
@@ -102,12 +101,12 @@ struct HopperMatmul {
   }
 
   // The whole warpgroup loads a left operand that no tensor map describes.
-  static TW_INLINE void gather(const Kernel& kernel) {
+  static TW_INLINE void gather(const Kernel& kernel, int block) {
     Shared& own = shared();
     const Sizes<Index> size = kernel.sizes();
     const int line = threadIdx.x % 128 / 8, unit = threadIdx.x % 8;
     Cursor at;
-    for_each_tile(kernel, [&](Work tile) {
+    for_each_tile(kernel, block, [&](Work tile) {
       _Pragma("unroll 1") for (int step = tile.first; step < tile.first + tile.steps; step++, at.advance()) {
         Stage& stage = own.stages[at.stage];
         ptx::Barrier& full = own.full[at.stage];
@@ -129,7 +128,7 @@ struct HopperMatmul {
     ptx::wait_copies<0>();
   }
 
-  static TW_INLINE void consume(const Kernel& kernel, int team, int member) {
+  static TW_INLINE void consume(const Kernel& kernel, int block, int team, int member) {
     Shared& own = shared();
     const Sizes<Index> size = kernel.sizes();
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
@@ -139,7 +138,7 @@ struct HopperMatmul {
     };
     Cursor at;
     int visited = 0;
-    for_each_tile(kernel, [&](Work tile) {
+    for_each_tile(kernel, block, [&](Work tile) {
       const int round = visited / TEAMS;
       if (visited++ % TEAMS != team) return at.skip(tile.steps);
       const Index base = (tile.split * size.batch + tile.batch) * size.m, left = (Index)tile.n * N;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 
 use super::group::{GroupId, Groups, Kind};
-use super::index::{follow, parts};
+use super::index::{follow, parts, through_padding};
 use super::layout::{Layout, Placement, Start, Storage};
 use crate::graph::{Node, NodeId, Op};
 use crate::kernel::{Access, Binding, Guard, Scalar, Value, ValueId};
@@ -256,6 +256,23 @@ impl<'a> Builder<'a> {
     /// An element of a concatenation, chosen among its parts.
     fn selected(&mut self, id: NodeId, flat: Expr, outer: &Guard) -> Attempt {
         let dtype = self.node(id).dtype;
+        let is_view = |id: NodeId| self.layout.placements[id].is_none();
+        let padded = through_padding(&self.layout.graph, id, flat, &is_view);
+        if let (Some(fill), true) =
+            (padded.fill, self.groups.homes[padded.base] != Some(self.group))
+        {
+            let value = self.operand(
+                padded.base,
+                padded.flat,
+                &[outer.clone(), padded.guard.clone()].concat(),
+            )?;
+            if padded.guard.is_empty() {
+                return Ok(value);
+            }
+            let holds = self.push(Scalar::Holds(padded.guard), DType::Bool);
+            let fill = self.push(Scalar::Const(fill), dtype);
+            return Ok(self.push(Scalar::Select(holds, value, fill), dtype));
+        }
         let mut chosen = None;
         for (part, flat, own) in parts(&self.layout.graph, id, flat).into_iter().rev() {
             let mut guard = [outer.clone(), own.clone()].concat();

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::graph::{Graph, NodeId, Op};
 use crate::kernel::{AttentionShape, Guard, Limit, Product};
-use crate::{DType, Expr, ReduceOp, Var};
+use crate::{DType, Expr, Literal, ReduceOp, Var};
 
 /// A tensor seen as `outer * inner` lines of `length` elements, which lie `inner` apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,6 +138,63 @@ pub(super) fn parts(graph: &Graph, concat: NodeId, flat: Expr) -> Vec<(NodeId, E
         }
     }
     found
+}
+
+/// An element of a node that is seen through padding.
+pub(super) struct Padded {
+    pub base: NodeId,
+    pub flat: Expr,
+    /// Where it fails the element is `fill`.
+    pub guard: Guard,
+    pub fill: Option<Literal>,
+}
+
+/// Follows element `flat` of `id` through views and through padding with one constant, for which
+/// `is_view` must hold. Coordinates inside the padding are known to be in range as it goes, which
+/// keeps the position simple.
+pub(super) fn through_padding(
+    graph: &Graph,
+    id: NodeId,
+    flat: Expr,
+    is_view: &dyn Fn(NodeId) -> bool,
+) -> Padded {
+    let constant = |id| match graph.nodes[follow(graph, id, Expr::ZERO).0].op {
+        Op::Const(literal) => Some(literal),
+        _ => None,
+    };
+    let (mut base, mut flat) = follow(graph, id, flat);
+    let (mut guard, mut fill, mut stand_ins) = (Vec::new(), None, Vec::new());
+    while let (&Op::Concat { axis }, true) = (&graph.nodes[base].op, is_view(base)) {
+        let node = &graph.nodes[base];
+        let Some(inside) = node.inputs.iter().position(|&part| constant(part).is_none()) else {
+            break;
+        };
+        let mut others =
+            (0..node.inputs.len()).filter(|&i| i != inside).map(|i| constant(node.inputs[i]));
+        let own = others.next().flatten();
+        if own.is_none() || others.chain(fill.map(Some)).any(|other| other != own) {
+            break;
+        }
+        let size = |part: &NodeId| graph.nodes[*part].shape[axis];
+        let (lines, length) = (Lines::of(&node.shape, axis, axis + 1), size(&node.inputs[inside]));
+        let mut at = flat.unflatten(&lines.shape());
+        let within = node.inputs[..inside].iter().fold(at[1], |rest, part| rest - size(part));
+        guard.extend([within, length - 1 - within]);
+        at[1] = Expr::var(Var::Probe(stand_ins.len() as u32), length);
+        stand_ins.push(within);
+        (base, flat) = follow(
+            graph,
+            node.inputs[inside],
+            Expr::flatten(&at, &Lines { length, ..lines }.shape()),
+        );
+        fill = own;
+    }
+    let resolve = |e: Expr| {
+        let pairs = stand_ins.iter().enumerate().rev();
+        pairs.fold(e, |e, (number, &value)| e.with(Var::Probe(number as u32), value))
+    };
+    let guard = guard.into_iter().map(resolve).filter(|bound| !bound.is_non_negative()).collect();
+    Padded { base, flat: resolve(flat), guard, fill }
 }
 
 pub(super) fn is_simple_view(op: &Op) -> bool {

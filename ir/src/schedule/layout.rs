@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::Target;
-use super::index::{bases, follow, parts, uses};
+use super::index::{Padded, bases, follow, through_padding, uses};
 use crate::graph::{Graph, Node, NodeId, Op};
 use crate::kernel::Gathered;
 use crate::plan::Location;
@@ -209,22 +209,12 @@ impl Layout {
             / node.dtype.size() as i64;
         let lane = Expr::var(Var::Lane, run.into());
         let k = Expr::var(Var::Col, node.shape[2].exact_div(run)?) * run + lane;
-        let (mut base, mut flat) =
-            follow(graph, id, Expr::var(Var::Row, node.shape[1]) * node.shape[2] + k);
-        let mut guard = Vec::new();
-        while matches!(graph.nodes[base].op, Op::Concat { .. }) {
-            let is_zero = |id| {
-                graph.nodes[follow(graph, id, Expr::ZERO).0].op == Op::Const(Literal::Float(0.0))
-            };
-            let mut inside = parts(graph, base, flat);
-            inside.retain(|part| !is_zero(part.0));
-            let [(part, own, bounds)] = <[_; 1]>::try_from(inside).ok()?;
-            guard.extend(bounds);
-            (base, flat) = follow(graph, part, own);
-        }
+        let flat = Expr::var(Var::Row, node.shape[1]) * node.shape[2] + k;
+        let Padded { base, flat, guard, fill } = through_padding(graph, id, flat, &|_| true);
         let offset = self.placements[base].as_ref().map_or(flat, |own| own.offset_of(flat)) - lane;
         let is_even = guard.iter().chain([&offset]).all(|e| !e.uses(Var::Lane));
-        let is_computed = !matches!(graph.nodes[base].op, Op::Const(_));
+        let is_computed = !matches!(graph.nodes[base].op, Op::Const(_) | Op::Concat { .. })
+            && fill.is_none_or(|fill| fill == Literal::Float(0.0));
         (is_even && is_computed && offset.is_multiple_of(run))
             .then_some((base, Gathered { offset, guard }))
     }

@@ -14,7 +14,7 @@ use crate::tensor::attention::Attention;
 use crate::{BinaryOp, DType, Expr, Literal, ReduceOp, Tensor};
 
 /// A reduction across at most this many slices is written out, and so fuses like arithmetic.
-const MOST_UNROLLED: i64 = 8;
+const MOST_UNROLLED: i64 = 9;
 
 /// The `staged` states cannot be changed in place.
 pub(super) fn lower(graph: &Graph, staged: &BTreeSet<usize>, target: &dyn Target) -> Graph {

@@ -125,10 +125,10 @@ impl Describer<'_> {
             .into_iter()
             .filter_map(|cols| Some(self.task(Lines::rows(space.points.exact_div(cols)?, cols))));
         let best = folded.fold(None, |best: Option<Task>, task| match best {
-            Some(best) if divisions(&best) <= divisions(&task) => Some(best),
+            Some(best) if awkwardness(&best) <= awkwardness(&task) => Some(best),
             _ => Some(task),
         });
-        best.filter(|best| divisions(best) < divisions(&flat)).unwrap_or(flat)
+        best.filter(|best| awkwardness(best) < awkwardness(&flat)).unwrap_or(flat)
     }
 
     fn task(&self, lines: Lines) -> Task {
@@ -316,8 +316,11 @@ fn column_divisors(kernel: &Kernel) -> Vec<Expr> {
     divisors
 }
 
-fn divisions(task: &Task) -> usize {
-    column_divisors(&task.kernel).len()
+/// Lower is better: rows too short for vectors, then divisions in the inner loop.
+fn awkwardness(task: &Task) -> (bool, usize) {
+    const SHORTEST_ROW: i64 = 32;
+    let Kernel { rows, cols, .. } = task.kernel;
+    (cols.typical() < SHORTEST_ROW.min(rows.typical()), column_divisors(&task.kernel).len())
 }
 
 fn flops(skeleton: &Skeleton) -> Expr {

@@ -45,7 +45,13 @@ impl Tensor {
                 Window::each(size.into(), stride.into(), padding.into(), dilation.into())?;
             let lowest = f64::NEG_INFINITY;
             let x = if self.dtype().is_float() { self } else { self.to_dtype(DType::I64) };
-            Ok(x.patches(windows, ceil_mode, [lowest; 2])?.max(-1).0.to_dtype(self.dtype()))
+            let patches = x.patches(windows, ceil_mode, [lowest; 2])?;
+            // A batch of images usually comes from a convolution, with its channels last.
+            let largest = match patches.sizes()?.len() {
+                5 => patches.movedim(1, -1).max(3).0.movedim(-1, 1),
+                _ => patches.max(-1).0,
+            };
+            Ok(largest.to_dtype(self.dtype()))
         })
     }
 
