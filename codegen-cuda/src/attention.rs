@@ -32,7 +32,7 @@ pub fn pieces(
     if is_step(&attention.shape) {
         return vec![step(kernel, attention, gpu)];
     }
-    let is_narrow = attention.shape.width <= 64;
+    let shape = attention.shape;
     let pass = |function, own_tiles, defaults: [i64; 4]| {
         let mut defaults = defaults.into_iter();
         let [own, streamed, stages, resident] =
@@ -41,23 +41,20 @@ pub fn pieces(
             });
         Pass { function, own_tiles, own, streamed, stages, resident }
     };
-    let passes = match (gradients, is_narrow) {
-        (None, true) => {
-            vec![pass("forward", 1, [64, 64, 2, if gpu.tier == Tier::Sm90a { 5 } else { 3 }])]
-        }
-        (None, false) => vec![pass("forward", 1, [64, 64, 2, 2])],
-        (Some(_), true) => vec![
-            pass("query_gradients", 3, [64, 64, 2, if gpu.tier == Tier::Sm90a { 3 } else { 2 }]),
-            pass(
-                "key_gradients",
-                2,
-                if gpu.tier == Tier::Sm90a { [64, 64, 3, 3] } else { [64, 64, 2, 2] },
-            ),
-        ],
-        (Some(_), false) => vec![
-            pass("query_gradients", 3, [64, 32, 2, 2]),
-            pass("key_gradients", 2, [64, 32, 2, 2]),
-        ],
+    let is_hopper = gpu.tier == Tier::Sm90a;
+    // With few blocks, time is the longest block's; with many, what fits on a multiprocessor counts.
+    let is_sparse =
+        (shape.batch * shape.heads * shape.queries.div_ceil(64)).typical() <= 3 * PROCESSORS;
+    let [forward, queries, keys] = match shape.width {
+        65.. => [[64, 64, 2, 2], [64, 32, 2, 2], [64, 32, 2, 2]],
+        _ if !is_hopper => [[64, 64, 2, 3], [64, 64, 2, 2], [64, 64, 2, 2]],
+        _ if is_sparse => [[64, 64, 3, 3], [64, 64, 2, 3], [64, 64, 2, 3]],
+        ..=32 => [[128, 64, 2, 3], [64, 64, 2, 3], [64, 64, 3, 3]],
+        _ => [[64, 64, 2, 5], [64, 64, 2, 3], [64, 64, 3, 3]],
+    };
+    let passes = match gradients {
+        None => vec![pass("forward", 1, forward)],
+        Some(_) => vec![pass("query_gradients", 3, queries), pass("key_gradients", 2, keys)],
     };
     passes.iter().map(|pass| piece(kernel, attention, gradients, pass, gpu)).collect()
 }

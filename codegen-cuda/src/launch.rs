@@ -70,7 +70,11 @@ impl<'a> Linker<'a> {
         for wave in waves {
             let steps = wave.iter().map(|call| self.pieces[call.kernel].len()).max().unwrap_or(0);
             for step in 0..steps {
-                for (number, calls) in self.bundles(wave, step).into_iter().enumerate() {
+                let shared = self
+                    .bundles(wave, step)
+                    .into_iter()
+                    .flat_map(|calls| self.unless_slower(calls, step));
+                for (number, calls) in shared.collect::<Vec<_>>().into_iter().enumerate() {
                     let is_dependent = !bundles.is_empty() && self.is_dependent(&calls, step);
                     let overlaps = is_dependent && number > 0;
                     bundles.push(Bundle { calls, step, is_dependent, overlaps });
@@ -89,12 +93,18 @@ impl<'a> Linker<'a> {
     }
 
     /// Whether the launch may start before the one ahead of it ends. That hides a short kernel's
-    /// start and a matvec's weights; long kernels measure slower with it.
+    /// start and a matvec's weights; long kernels, and those that fill a multiprocessor, measure
+    /// slower with it.
     fn is_dependent(&self, calls: &[&Call], step: usize) -> bool {
         let piece = self.piece((calls[0].kernel, step));
-        let is_matvec = piece.family == Family::Light && piece.geometry.starts_early;
-        let is_short = bytes(calls) < self.gpu.tuning.constant("dependent_megabytes", 24) << 20;
-        self.gpu.tier == Tier::Sm90a && (is_short || is_matvec)
+        let (name, megabytes) = match piece.family {
+            Family::Light if piece.geometry.starts_early => return self.gpu.tier == Tier::Sm90a,
+            Family::HopperMatmul => ("dependent_product_megabytes", 4),
+            Family::HopperAttention if !piece.geometry.starts_early => return false,
+            _ => ("dependent_megabytes", 24),
+        };
+        self.gpu.tier == Tier::Sm90a
+            && bytes(calls) < self.gpu.tuning.constant(name, megabytes) << 20
     }
 
     /// The calls that share each launch. Those with few blocks go first, lest they make a tail.
@@ -165,6 +175,25 @@ impl<'a> Linker<'a> {
         launch.cost.sites.sort_unstable();
         launch.cost.sites.dedup();
         launch
+    }
+
+    /// The bundle, or its calls one by one if their tiles divide the multiprocessors badly.
+    fn unless_slower<'w>(&self, calls: Vec<&'w Call>, step: usize) -> Vec<Vec<&'w Call>> {
+        /// What a launch's start and end leave idle.
+        const LAUNCH_CYCLES: f64 = 6000.0;
+        let cycles = |call: &Call, blocks: i64| {
+            let (tiles, each) = self.piece((call.kernel, step)).work.unwrap_or_default();
+            ((tiles + blocks - 1) / blocks.max(1)) as f64 * each
+        };
+        let shares = calls.iter().zip(self.shares(&calls, step));
+        let together =
+            shares.map(|(call, blocks)| cycles(call, blocks.typical())).fold(0.0, f64::max);
+        let apart: f64 = calls.iter().map(|call| cycles(call, PROCESSORS) + LAUNCH_CYCLES).sum();
+        if together + LAUNCH_CYCLES <= apart {
+            vec![calls]
+        } else {
+            calls.into_iter().map(|call| vec![call]).collect()
+        }
     }
 
     /// Each call's blocks. Persistent pieces divide the multiprocessors so as to end together.
