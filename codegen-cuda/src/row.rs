@@ -102,7 +102,18 @@ pub fn piece(kernel: &Kernel, across: bool, gpu: Gpu) -> Piece {
         "const Index group = {base}i * SIZE + Threads::rank(); const int count = {};",
         body.count()
     );
-    if !sums.is_empty() {
+    // A window leaves no registers for the sums.
+    let sum_bytes = teams.threads * ((sums.len() as i64 * teams.items * lanes + 3) / 4 * 16);
+    let sums_are_shared = kernel.slides() && (1..=48 << 10).contains(&sum_bytes);
+    if sums_are_shared {
+        body.out.line(format!(
+            "struct __align__(16) Sums {{ float all[{}][ITEMS][LANES]; }};",
+            sums.len()
+        ));
+        body.out.line(
+            "auto& sums = (((Sums*)(ptx::dynamic_shared() + SUMS_AT))[threadIdx.x] = {}).all;",
+        );
+    } else if !sums.is_empty() {
         body.out.line(format!("float sums[{}][ITEMS][LANES] = {{}};", sums.len()));
     }
     let blocks = match (sums.is_empty(), kernel.slides()) {
@@ -143,6 +154,10 @@ pub fn piece(kernel: &Kernel, across: bool, gpu: Gpu) -> Piece {
         shared_bytes = shared_bytes.max(teams.threads * teams.items * lanes * 4);
     }
     body.out.close();
+    if sums_are_shared {
+        body.out.constants(&[("SUMS_AT", shared_bytes)]);
+        shared_bytes += sum_bytes;
+    }
     let is_sociable = teams.threads == THREADS && shared_bytes <= 32 << 10;
     let streams = (0..kernel.body.len())
         .filter(|&id| body.by_row[id] && body.stream(id as ValueId).is_some());
