@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use hf_hub::api::sync::ApiBuilder;
+use hf_hub::Cache;
+use hf_hub::api::sync::{ApiBuilder, ApiError};
+use indicatif::ProgressBar;
 use serde_json::Value;
 use tensorweld::Device;
 use tokenizers::Tokenizer;
@@ -52,11 +54,9 @@ impl Source {
         if Path::new(&self.0).is_dir() {
             return Ok(Path::new(&self.0).join(name));
         }
-        let fetched =
-            ApiBuilder::from_env().build().and_then(|hub| hub.model(self.0.clone()).get(name));
-        Ok(fetched.map_err(|error| {
-            format!("`{}` is no folder, and the hub gave no {name}: {error}", self.0)
-        })?)
+        let blame =
+            |error| format!("`{}` is no folder, and the hub gave no {name}: {error}", self.0);
+        Ok(download(&self.0, name).map_err(blame)?)
     }
 
     /// What to load the weights from. A folder may hold shards.
@@ -103,6 +103,30 @@ impl Source {
         }
         Ok(())
     }
+}
+
+fn download(model: &str, name: &str) -> Result<PathBuf> {
+    let mirrored =
+        Cache::from_env().path().join("mirrored").join(model.replace('/', "--")).join(name);
+    if mirrored.is_file() {
+        return Ok(mirrored);
+    }
+    let repository = ApiBuilder::from_env().build()?.model(model.to_owned());
+    match repository.get(name) {
+        // A mirror may leave out the headers that hf-hub files its downloads by.
+        Err(ApiError::MissingHeader(_)) => {}
+        fetched => return Ok(fetched?),
+    }
+    let response = ureq::get(&repository.url(name)).call()?;
+    let length = response.header("content-length").and_then(|length| length.parse().ok());
+    let bar = length.map_or_else(ProgressBar::new_spinner, ProgressBar::new);
+    let folder = mirrored.parent().ok_or("the cache has no folder")?;
+    std::fs::create_dir_all(folder)?;
+    let mut partial = tempfile::NamedTempFile::new_in(folder)?;
+    std::io::copy(&mut bar.wrap_read(response.into_reader()), &mut partial)?;
+    bar.finish_and_clear();
+    partial.persist(&mirrored)?;
+    Ok(mirrored)
 }
 
 /// What transformers or timm gives, as `references.py` recorded it.
