@@ -64,7 +64,9 @@ impl Target for ToyTarget {
 
     fn fuses_attention(&self, shape: &AttentionShape) -> bool {
         let row_bytes = shape.width * shape.dtype.size() as i64;
-        self.fuses_attention && shape.limit == Limit::None && row_bytes % self.alignment.unwrap_or(1) == 0
+        self.fuses_attention
+            && shape.limit == Limit::None
+            && row_bytes % self.alignment.unwrap_or(1) == 0
     }
 
     fn matmul_splits(&self, product: &Product) -> i64 {

@@ -159,7 +159,7 @@ impl Launch<'_> {
             )),
             Scalar::Accumulator => Literal::of(self.accumulator(row.index, col), DType::F32),
             Scalar::Shifted(..) => unreachable!("the toy targets have no window of rows"),
-Scalar::RowReduce(op, x) => (0..row.cols).fold(op.identity(dtype), |all, col| {
+            Scalar::RowReduce(op, x) => (0..row.cols).fold(op.identity(dtype), |all, col| {
                 op.combiner().apply(all, row.get(*x, col), dtype)
             }),
         }
