@@ -1,6 +1,7 @@
-use tensorweld_ir::graph::Module;
+use tensorweld_ir::graph::{Graph, Module, Node, Op, Scan};
 use tensorweld_ir::rewrite::rewrite;
 use tensorweld_ir::schedule::schedule;
+use tensorweld_ir::{DType, Expr};
 
 use crate::{Executor, TARGETS, compare, for_seeds, random_module};
 
@@ -13,4 +14,55 @@ fn check(module: &Module, is_rewritten: bool, target: usize, seed: u64) {
 #[test]
 fn random_models_keep_their_meaning() {
     for_seeds(160, |seed| check(&random_module(seed), seed % 3 > 0, seed as usize, seed));
+}
+
+/// The graph with each operation in a loop of one turn, across which nothing is ever fused.
+fn unfused(graph: &Graph) -> Graph {
+    let (mut nodes, mut moved) = (Vec::new(), Vec::new());
+    for node in &graph.nodes {
+        let inputs: Vec<usize> = node.inputs.iter().map(|&input| moved[input]).collect();
+        let stands_alone = matches!(
+            node.op,
+            Op::Scan(_)
+                | Op::Extra(_)
+                | Op::Check { .. }
+                | Op::Attention { .. }
+                | Op::AttentionGrad { .. }
+        );
+        if stands_alone || inputs.is_empty() || node.op.is_view() {
+            nodes.push(Node { inputs, ..node.clone() });
+        } else {
+            let count = inputs.len();
+            let given = |(number, &input): (usize, &usize)| Node {
+                op: Op::Input(number),
+                inputs: Vec::new(),
+                ..graph.nodes[input].clone()
+            };
+            let own = Node { inputs: (0..count).collect(), ..node.clone() };
+            let body = node.inputs.iter().enumerate().map(given).chain([own]).collect();
+            let body = Graph { nodes: body, outputs: vec![count], ..Graph::default() };
+            let op = Op::Scan(
+                Scan { body, length: Expr::ONE, carries: 0, sequences: 0, kernel: None }.into(),
+            );
+            let (first, row) = (nodes.len(), vec![Expr::ONE, node.count()]);
+            nodes.extend([
+                Node { op, inputs, dtype: DType::Bool, shape: Vec::new(), site: node.site },
+                Node { op: Op::Extra(0), inputs: vec![first], shape: row, ..node.clone() },
+                Node { op: Op::Reshape, inputs: vec![first + 1], ..node.clone() },
+            ]);
+        }
+        moved.push(nodes.len() - 1);
+    }
+    graph.with_nodes(nodes, |id| moved[id])
+}
+
+#[test]
+fn random_models_keep_their_meaning_without_fusion() {
+    for_seeds(40, |seed| {
+        let module = random_module(seed);
+        let mut source = if seed % 2 == 0 { rewrite(&module) } else { module.clone() };
+        source.entries[0] = unfused(&source.entries[0]);
+        let scheduled = schedule(&source, &TARGETS[seed as usize / 2 % TARGETS.len()]);
+        compare(&module, &mut Executor::new(&module, &scheduled), seed);
+    });
 }
