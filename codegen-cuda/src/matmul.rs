@@ -51,6 +51,7 @@ fn tile(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Tile {
         Operand::pair(matmul).iter().all(|side| side.batch_stride(product.batch).is_some());
     let mut hopper = if is_mappable { tiles::hopper_tiles(product, gpu) } else { Vec::new() };
     hopper.retain(|tile| matmul.gathered.is_none() || tile.can_gather());
+    hopper.retain(|tile| !epilogue.looks_up || tile.is_roomy());
     match table::find(|known| known.key == key(matmul, epilogue) && known.splits == product.splits)
     {
         Some(known) if hopper.len() > 1 && hopper.contains(&known.tile) && gpu.uses_table() => {
@@ -74,7 +75,8 @@ fn weigh(kernel: &Kernel) -> Epilogue {
         return Epilogue::WITH_SUMS;
     }
     let (by_row, by_col) = (kernel.varies_with(Var::Row), kernel.varies_with(Var::Col));
-    let mut epilogue = Epilogue { operations: 0, bytes: 0, has_sums: false };
+    let looks_up = kernel.body.iter().any(|value| matches!(value.op, Scalar::Position { .. }));
+    let mut epilogue = Epilogue { operations: 0, bytes: 0, has_sums: false, looks_up };
     for (_, value) in kernel.body.iter().enumerate().filter(|&(id, _)| by_row[id] && by_col[id]) {
         match value.op {
             Scalar::Load { .. } => epilogue.bytes += value.dtype.size() as i64,

@@ -23,13 +23,17 @@ pub struct Epilogue {
     pub operations: i64,
     pub bytes: i64,
     pub has_sums: bool,
+    /// It loads at positions that it has loaded, which takes many registers.
+    pub looks_up: bool,
 }
 
 impl Epilogue {
     /// Column sums fix the tile before the rest of the epilogue is known.
-    pub const WITH_SUMS: Epilogue = Epilogue { operations: 20, bytes: 6, has_sums: true };
-    const PLAIN: Epilogue = Epilogue { operations: 2, bytes: 2, has_sums: false };
-    const PARTIAL: Epilogue = Epilogue { operations: 1, bytes: 4, has_sums: false };
+    pub const WITH_SUMS: Epilogue =
+        Epilogue { operations: 20, bytes: 6, has_sums: true, looks_up: false };
+    const PLAIN: Epilogue = Epilogue { operations: 2, bytes: 2, has_sums: false, looks_up: false };
+    const PARTIAL: Epilogue =
+        Epilogue { operations: 1, bytes: 4, has_sums: false, looks_up: false };
 
     /// Epilogues of one class like the same tiles.
     pub fn class(self) -> &'static str {
@@ -147,6 +151,11 @@ impl HopperTile {
             })
         };
         SHAPES.into_iter().flat_map(clustered).collect()
+    }
+
+    /// Whether its accumulators leave most of a thread's registers free.
+    pub(crate) fn is_roomy(&self) -> bool {
+        self.is_sociable() && self.m * self.n <= 64 * 128 * self.team_groups
     }
 
     /// Gathering takes a whole warpgroup and its registers.

@@ -142,7 +142,9 @@ impl<'a> Builder<'a> {
     fn operand(&self, id: NodeId, flat: Expr, guard: &Guard) -> Attempt {
         let (id, flat) = follow(&self.layout.graph, id, flat);
         let count = self.node(id).count();
-        let guard = if guard.is_empty() || !flat.is_within(count) {
+        // An input may be a loop's slot, whose gaps hold nothing.
+        let has_gaps = matches!(self.node(id).op, Op::Input(_));
+        let guard = if guard.is_empty() || has_gaps || !flat.is_within(count) {
             guard.clone()
         } else {
             // Ranges are reckoned as if no size were zero.
