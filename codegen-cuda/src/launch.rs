@@ -159,7 +159,7 @@ impl<'a> Linker<'a> {
             cluster: geometry.cluster as u32,
             dependent: is_dependent,
             arguments: Vec::new(),
-            cost: Cost { bytes: Expr::ZERO, flops: Expr::ZERO, sites: Vec::new() },
+            cost: Cost::NONE,
         };
         for (call, blocks) in calls.iter().zip(self.shares(calls, step)) {
             let (piece, steps) =
@@ -167,9 +167,7 @@ impl<'a> Linker<'a> {
             launch.blocks = launch.blocks + blocks;
             launch.shared_bytes = launch.shared_bytes.max(piece.geometry.shared_bytes as u32);
             launch.arguments.extend(piece.arguments(call, is_reversed, blocks));
-            launch.cost.bytes = launch.cost.bytes + call.cost.bytes / steps;
-            launch.cost.flops = launch.cost.flops + call.cost.flops / steps;
-            launch.cost.sites.extend(&call.cost.sites);
+            launch.cost.join(&call.cost, steps);
         }
 
         launch.cost.sites.sort_unstable();

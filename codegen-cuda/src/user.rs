@@ -19,7 +19,10 @@ pub fn with_kernels(Compiled { plan, mut units, choices }: Compiled) -> Compiled
             units.len() - 1
         });
         let pointers = buffers.iter().copied().map(Argument::Pointer);
-        let sites = launches.into_iter().flat_map(|launch| launch.cost.sites).take(1).collect();
+        let mut cost = Cost::NONE;
+        launches.iter().for_each(|launch| cost.join(&launch.cost, 1));
+        cost.sites.truncate(1);
+        cost.written.retain(|region| buffers.contains(&region.location));
         vec![Launch {
             unit,
             function: FUNCTION.into(),
@@ -31,7 +34,7 @@ pub fn with_kernels(Compiled { plan, mut units, choices }: Compiled) -> Compiled
             arguments: pointers
                 .chain(kernel.sizes.iter().copied().map(Argument::Integer))
                 .collect(),
-            cost: Cost { bytes: Expr::ZERO, flops: Expr::ZERO, sites },
+            cost: Cost { bytes: Expr::ZERO, flops: Expr::ZERO, ..cost },
         }]
     });
     Compiled { plan, units, choices }

@@ -55,7 +55,7 @@ impl fmt::Display for DType {
 }
 
 /// What matrix products and attention do with f32 operands.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Precision {
     #[default]
     F32,

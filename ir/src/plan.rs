@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::graph::UserKernel;
-use crate::{DType, Expr, TensorSpec};
+use crate::{DType, Expr, Precision, TensorSpec};
 
 /// Every buffer, and every offset into the arena, is aligned to this many bytes.
 pub const ALIGNMENT: i64 = 256;
@@ -111,6 +111,40 @@ pub struct Cost {
     pub bytes: Expr,
     pub flops: Expr,
     pub sites: Vec<u32>,
+    /// What `flops` are operations on.
+    pub precision: Precision,
+    /// The bytes of the temporaries that are alive meanwhile.
+    pub live_bytes: Expr,
+    /// The floating-point buffers of which it stores some or all.
+    pub written: Vec<Region>,
+}
+
+/// A whole buffer, padding included.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Region {
+    pub location: Location,
+    pub dtype: DType,
+    pub bytes: Expr,
+}
+
+impl Cost {
+    pub const NONE: Cost = Cost {
+        bytes: Expr::ZERO,
+        flops: Expr::ZERO,
+        sites: Vec::new(),
+        precision: Precision::F32,
+        live_bytes: Expr::ZERO,
+        written: Vec::new(),
+    };
+
+    /// Adds work of the same wave, which is one of `parts` launches that together cost `whole`.
+    pub fn join(&mut self, whole: &Cost, parts: i64) {
+        self.bytes = self.bytes + whole.bytes / parts;
+        self.flops = self.flops + whole.flops / parts;
+        self.sites.extend(&whole.sites);
+        (self.precision, self.live_bytes) = (whole.precision, whole.live_bytes);
+        self.written.extend(&whole.written);
+    }
 }
 
 /// A CUDA kernel launch.

@@ -12,6 +12,8 @@ pub struct Schema {
     pub checks: Vec<CheckSpec>,
     /// "file:line" for each [`Site`](crate::Site).
     pub sites: Vec<String>,
+    /// The sites that can make a NaN from finite numbers, each with what does, as in "a division".
+    pub hazards: Vec<(u32, String)>,
 }
 
 /// A run-time size, from zero to `max`.
@@ -27,6 +29,12 @@ pub struct TensorSpec {
     pub name: String,
     pub dtype: DType,
     pub shape: Vec<Expr>,
+}
+
+impl TensorSpec {
+    pub fn bytes(&self) -> Expr {
+        Expr::product(&self.shape) * self.dtype.size() as i64
+    }
 }
 
 /// A tensor that outlives calls. Its shape is constant.
@@ -50,11 +58,13 @@ pub enum Role {
     Draws,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Signature {
     pub name: String,
     pub inputs: Vec<TensorSpec>,
     pub outputs: Vec<TensorSpec>,
+    /// The graph has these as further outputs.
+    pub taps: Vec<TensorSpec>,
     /// What the entry point assumes about its sizes; the runtime checks it before each call.
     pub requirements: Vec<Requirement>,
 }

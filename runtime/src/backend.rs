@@ -9,7 +9,7 @@ use tensorweld_ir::{Atom, Expr, Schema};
 use crate::Result;
 use crate::embed::Program;
 use crate::memory::Memory;
-use crate::report::{LaunchProfile, Summary};
+use crate::report::{LaunchProfile, Limits, Summary};
 
 /// A place in a device's memory.
 pub(crate) type Address = usize;
@@ -23,6 +23,9 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Where arrays that belong to no model live.
     fn memory(&self) -> &Arc<Memory>;
+
+    /// What it can do at best, if that is known. Finding out may take a fraction of a second.
+    fn limits(&self) -> Option<Limits>;
 
     fn load(&self, program: &'static Program, options: Options) -> Result<Loaded>;
 }
@@ -81,6 +84,12 @@ pub(crate) trait Executor: Send {
     /// Each buffer that the routine uses must be in the frame, be as large as the plan says for
     /// the frame's sizes, and stay allocated until the queue has run it.
     unsafe fn run(&mut self, routine: RoutineId, frame: &Frame) -> Result<()>;
+
+    /// Queues the step at this place, for the frame's turn.
+    ///
+    /// # Safety
+    /// As for `run`, and the steps before it must have been queued.
+    unsafe fn run_step(&mut self, routine: RoutineId, place: usize, frame: &Frame) -> Result<()>;
 
     /// Like `run`, but waits, and times each launch.
     ///

@@ -29,6 +29,8 @@ pub enum ErrorKind {
     OutOfMemory,
     /// The device is missing, unusable or has failed.
     Device,
+    /// [`check_finite`](crate::Instance::check_finite) found a NaN. No state changed.
+    NotANumber,
 }
 
 impl Error {

@@ -1,9 +1,10 @@
 //! The methods that every model has.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::Path;
 
-use tensorweld_ir::{Role, StateSpec};
+use tensorweld_ir::{DType, Role, StateSpec};
 
 use crate::array::Untyped;
 use crate::checkpoint::{self, Contents, Mapping, convert};
@@ -76,15 +77,36 @@ impl<M> Instance<M> {
         let state = self.find(name)?;
         let bytes = self.machine.read(state)?;
         let spec = &self.machine.schema.states[state].tensor;
-        let from = convert::stored(spec.dtype);
-        convert::check(from, T::DTYPE, &bytes)
+        self.converted(name, spec.dtype, &bytes, &shape_of(spec))
+    }
+
+    /// What `x.tap(name)` held in the last call that passed it, converted by value to `T`.
+    pub fn tapped<T: Element>(&self, name: &str) -> Result<Array<T>> {
+        let taps = self.machine.schema.entries.iter().flat_map(|entry| &entry.taps);
+        match self.machine.taps.get(name) {
+            Some((dtype, array)) if *dtype == T::DTYPE => Ok(array.clone().typed()),
+            Some((dtype, array)) => self.converted(name, *dtype, &array.read()?, &array.shape),
+            None if taps.clone().any(|tap| tap.name == name) => {
+                Err(Error::input(format!("no call has passed the tap `{name}` yet")))
+            }
+            None => {
+                let known = BTreeSet::from_iter(taps.map(|tap| &tap.name));
+                Err(Error::input(format!("the model has no tap `{name}`; it has {known:?}")))
+            }
+        }
+    }
+
+    fn converted<T: Element>(
+        &self,
+        name: &str,
+        dtype: DType,
+        bytes: &[u8],
+        shape: &[usize],
+    ) -> Result<Array<T>> {
+        let from = convert::stored(dtype);
+        convert::check(from, T::DTYPE, bytes)
             .map_err(|why| Error::input(format!("`{name}` {why}")))?;
-        Ok(Untyped::upload(
-            self.device(),
-            &convert::apply(from, T::DTYPE, &bytes),
-            &shape_of(spec),
-        )?
-        .typed())
+        Ok(Untyped::upload(self.device(), &convert::apply(from, T::DTYPE, bytes), shape)?.typed())
     }
 
     /// Replaces the tensor with this name, converting `values` to its type by value.
@@ -140,6 +162,15 @@ impl<M> Instance<M> {
         crate::report::explain(&self.machine)
     }
 
+    /// While this is on, a call that meets a NaN fails, changes no state, and names the argument,
+    /// the state, or the first kernel and its source line that it came from. Infinities, such as
+    /// those of a mask, are allowed.
+    ///
+    /// The kernels are the usual ones, but the host reads all that each stores, which is slow.
+    pub fn check_finite(&mut self, on: bool) {
+        self.machine.checks_finite = on;
+    }
+
     /// Makes later calls launch their kernels one by one, and time them. Results do not change.
     pub fn start_profile(&mut self) {
         self.machine.profile = Some(Vec::new());
@@ -148,7 +179,7 @@ impl<M> Instance<M> {
     /// Stops timing, and gives the launches since [`start_profile`](Self::start_profile).
     pub fn finish_profile(&mut self) -> Profile {
         let launches = self.machine.profile.take().unwrap_or_default();
-        Profile { device: self.device().name().to_owned(), launches }
+        Profile { device: Some(self.device().clone()), launches }
     }
 
     /// The most device memory that this model has held at once.

@@ -14,6 +14,7 @@ mod element;
 pub mod embed;
 mod error;
 mod fault;
+mod finite;
 mod input;
 mod instance;
 mod interop;

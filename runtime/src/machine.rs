@@ -1,20 +1,22 @@
 //! A program with its state, on a device: the untyped core of every model.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tensorweld_ir::plan::Plan;
-use tensorweld_ir::{Role, Schema};
+use tensorweld_ir::{DType, Role, Schema};
 
 use crate::array::Untyped;
 use crate::backend::{Address, Executor, Frame, Loaded, Options, RoutineId, Sizes};
 use crate::embed::{Program, parse};
 use crate::fault::{Faults, Verdict};
+use crate::finite::Search;
 use crate::input::{Argument, Data, byte_count};
 use crate::memory::{Buffer, Memory};
-use crate::report::{LaunchProfile, Summary};
+use crate::report::{LaunchProfile, Summary, resident_bytes};
 use crate::shapes::Shapes;
 use crate::state::{States, WEIGHTS, with_role};
-use crate::{Device, Error, Result};
+use crate::{Device, Error, ErrorKind, Result};
 
 pub(crate) struct Machine {
     pub schema: Arc<Schema>,
@@ -23,6 +25,10 @@ pub(crate) struct Machine {
     pub memory: Arc<Memory>,
     /// While this is set, calls are timed into it.
     pub profile: Option<Vec<LaunchProfile>>,
+    /// While this is set, calls look for NaNs and are not timed.
+    pub checks_finite: bool,
+    /// Each tap's latest value.
+    pub taps: BTreeMap<String, (DType, Untyped)>,
     program: &'static Program,
     options: Options,
     /// What `#[init]` draws from, however late a group is first used.
@@ -47,6 +53,8 @@ impl Machine {
         Ok(Machine {
             device: device.clone(),
             profile: None,
+            checks_finite: false,
+            taps: BTreeMap::new(),
             program,
             options,
             first_seed: seed,
@@ -75,7 +83,8 @@ impl Machine {
         self.prepare(routine.reads.iter().chain(&routine.writes).copied())?;
 
         let inputs = self.inputs(entry, arguments)?;
-        let specs = self.schema.entries[entry].outputs.iter().zip(&shapes.outputs);
+        let signature = &self.schema.entries[entry];
+        let specs = signature.outputs.iter().chain(&signature.taps).zip(&shapes.outputs);
         let results: Vec<Buffer> = specs
             .map(|(spec, shape)| self.memory.recycled(byte_count(spec.dtype, shape)))
             .collect::<Result<_>>()?;
@@ -84,8 +93,12 @@ impl Machine {
         self.reserve_arena(shapes.arena_bytes)?;
         // SAFETY: the inputs were checked against these sizes and the outputs were made for them;
         // the states are prepared and the arena is reserved.
-        let verdict =
-            unsafe { self.run(RoutineId::Entry(entry), &shapes.sizes, &inputs, &outputs) }?;
+        let queued = unsafe { self.run(RoutineId::Entry(entry), &shapes.sizes, &inputs, &outputs) };
+        // A bad index is the cause of whatever followed it.
+        let verdict = queued.or_else(|error| match error.kind() {
+            ErrorKind::NotANumber => self.faults.check().and(Err(error)),
+            _ => Err(error),
+        })?;
         if self.memory.queue.is_synchronous() {
             verdict.wait()?;
         }
@@ -95,7 +108,12 @@ impl Machine {
             device: self.device.clone(),
             verdict: Some(verdict.clone()),
         };
-        Ok(results.into_iter().zip(&shapes.outputs).map(array).collect())
+        let mut arrays = results.into_iter().zip(&shapes.outputs).map(array);
+        let signature = &self.schema.entries[entry];
+        let returned = arrays.by_ref().take(signature.outputs.len()).collect();
+        let tapped = signature.taps.iter().zip(arrays);
+        self.taps.extend(tapped.map(|(spec, array)| (spec.name.clone(), (spec.dtype, array))));
+        Ok(returned)
     }
 
     fn shapes(&mut self, entry: usize, arguments: &[Argument]) -> Result<Arc<Shapes>> {
@@ -165,8 +183,16 @@ impl Machine {
         // ahead of the work in its queue.
         self.faults.watch(sizes, || unsafe {
             match (&mut self.profile, routine) {
-                (Some(profile), RoutineId::Entry(_)) => {
-                    self.executor.profile(routine, &frame).map(|launches| profile.extend(launches))
+                (_, RoutineId::Entry(entry)) if self.checks_finite => {
+                    let (executor, queue) = (&mut *self.executor, &*self.memory.queue);
+                    Search { executor, queue, plan: &self.outline, entry, frame: &frame }.run()
+                }
+                (Some(profile), RoutineId::Entry(entry)) => {
+                    let resident_bytes =
+                        resident_bytes(&self.outline, entry, frame.sizes).iter().sum();
+                    let launches = self.executor.profile(routine, &frame)?.into_iter();
+                    profile.extend(launches.map(|own| LaunchProfile { resident_bytes, ..own }));
+                    Ok(())
                 }
                 _ => self.executor.run(routine, &frame),
             }

@@ -15,6 +15,7 @@ pub(crate) struct Shapes {
     given: Vec<(usize, Option<Vec<usize>>)>,
     /// A size that the entry point does not use is zero.
     pub sizes: Vec<i64>,
+    /// Of the results, and then of the taps.
     pub outputs: Vec<Arc<[usize]>>,
     pub arena_bytes: usize,
 }
@@ -60,7 +61,7 @@ impl Shapes {
             |output: &TensorSpec| output.shape.iter().map(|&size| sizes.count(size)).collect();
         Ok(Shapes {
             given: arguments.iter().map(|a| (a.length, a.shape.map(<[usize]>::to_vec))).collect(),
-            outputs: signature.outputs.iter().map(shape).collect(),
+            outputs: signature.outputs.iter().chain(&signature.taps).map(shape).collect(),
             arena_bytes: sizes.count(arena_bytes),
             sizes: values,
         })
@@ -246,8 +247,7 @@ mod tests {
             shape: shape.to_vec(),
         };
         let inputs = ["x", "y"].into_iter().zip(shapes).map(spec).collect();
-        let signature =
-            Signature { name: "f".into(), inputs, outputs: vec![], requirements: vec![] };
+        let signature = Signature { name: "f".into(), inputs, ..Signature::default() };
         let arguments: Vec<_> = given
             .iter()
             .map(|&(length, shape)| Argument { data: Data::Host(&[]), length, shape })

@@ -17,8 +17,13 @@ impl Tensor {
             return Tensor::POISON;
         };
         let gradient = placeholder(dtype, &shape);
+        let taps = with(|recorder| recorder.taps.len());
         let (operands, flows) = (flattened(&operands), flattened(&rule(gradient)));
         let result = try_attempt("with_gradient", || {
+            if with(|recorder| recorder.taps.len()) > taps {
+                return Err(mistake("a rule is only a pattern, and has no values to tap")
+                    .help("tap the result of `grad`"));
+            }
             let flows = fitted(&operands, &flows)?;
             let template = gradient.id()?..with(|recorder| recorder.graph.nodes.len());
             self.with_rule(&operands, move |actual| {

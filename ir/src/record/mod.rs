@@ -4,7 +4,9 @@
 //! Operations never fail: a mistake is noted as a [`Diagnostic`] and gives a poisoned tensor, which
 //! later operations pass on in silence, so one build reports every independent mistake.
 
+mod hazards;
 mod module;
+mod tap;
 mod template;
 
 use std::cell::RefCell;
@@ -57,6 +59,7 @@ pub(crate) struct Recorder {
     pub rules: Vec<GradientRule>,
     pub checks: Vec<CheckSpec>,
     pub requirements: Vec<Requirement>,
+    pub taps: Vec<(String, Tensor)>,
     /// The seed and the count of draws, once something is random.
     pub random_slots: Option<[usize; 2]>,
     pub random_key: Option<Tensor>,

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::mem::take;
 
-use super::{Diagnostic, Recorder, attempt, emit, mistake, try_attempt, with};
+use super::hazards::hazards;
+use super::{Diagnostic, Recorder, attempt, emit, mistake, tap, try_attempt, with};
 use crate::graph::{Graph, Module, Op};
 use crate::{
     Atom, DType, Precision, Role, Schema, Shape, Signature, SizeSpec, Slot, StateSpec, Tensor,
@@ -100,10 +101,10 @@ impl Recording {
             (recorder.random_key, recorder.streams) = (None, 0);
             recorder.rules.clear();
             recorder.requirements.clear();
+            recorder.taps.clear();
             recorder.slots.iter_mut().for_each(|slot| slot.forget_values());
         });
-        let (inputs, outputs, requirements) = Default::default();
-        self.signatures.push(Signature { name: name.to_owned(), inputs, outputs, requirements });
+        self.signatures.push(Signature { name: name.to_owned(), ..Signature::default() });
     }
 
     /// The entry point's next tensor argument.
@@ -119,8 +120,10 @@ impl Recording {
 
     /// Ends the entry point, and gives its signature.
     pub fn end_entry(&mut self, outputs: &[Tensor]) -> Option<&Signature> {
-        let outputs: Vec<usize> =
+        let mut outputs: Vec<usize> =
             outputs.iter().filter_map(|output| try_attempt("return", || output.id())).collect();
+        let (returned, taps) = (outputs.len(), tap::take_named());
+        outputs.extend(taps.iter().map(|(_, value)| value.node as usize));
         let (graph, requirements) = with(|recorder| {
             let written = recorder.slots.iter().enumerate().filter(|(_, slot)| slot.written);
             let writes =
@@ -132,14 +135,17 @@ impl Recording {
         });
         let mut signature = self.signatures.pop()?;
         signature.requirements = requirements;
-        for (number, &output) in graph.outputs.iter().enumerate() {
+        let numbers = (0..returned).map(|number| number.to_string());
+        for (name, &output) in numbers.chain(taps.into_iter().map(|tap| tap.0)).zip(&graph.outputs)
+        {
             let node = &graph.nodes[output];
             signature.outputs.push(TensorSpec {
-                name: number.to_string(),
+                name,
                 dtype: node.dtype,
                 shape: node.shape.clone(),
             });
         }
+        signature.taps = signature.outputs.split_off(returned);
         self.note_sizes(&signature.inputs, &signature.name, &graph);
         self.signatures.push(signature);
         self.entries.push(graph);
@@ -263,6 +269,7 @@ impl Recording {
             .into_iter()
             .map(|(name, max)| SizeSpec { name: name.to_owned(), max })
             .collect();
+        let hazards = hazards(&self.entries);
         Ok(Module {
             inits: inits.collect(),
             entries: self.entries.into_iter().map(renumber).collect(),
@@ -272,6 +279,7 @@ impl Recording {
                 entries: self.signatures,
                 checks: recorder.checks,
                 sites,
+                hazards,
             },
         })
     }

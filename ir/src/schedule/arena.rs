@@ -19,16 +19,21 @@ struct Tenant {
     waves: RangeInclusive<usize>,
 }
 
-/// Each buffer's offset, and the arena's size, in bytes.
-pub(super) fn pack(storage: &[Storage], tasks: &[Task], waves: &[Vec<usize>]) -> (Vec<Expr>, Expr) {
+/// For each buffer that is used, its first wave and its last.
+pub(super) fn lifetimes(tasks: &[Task], waves: &[Vec<usize>]) -> BTreeMap<usize, (usize, usize)> {
     let mut lives: BTreeMap<usize, (usize, usize)> = BTreeMap::new();
     for (number, wave) in waves.iter().enumerate() {
         for &(buffer, _) in wave.iter().flat_map(|&task| &tasks[task].buffers) {
             lives.entry(buffer).or_insert((number, number)).1 = number;
         }
     }
+    lives
+}
+
+/// Each buffer's offset, and the arena's size, in bytes.
+pub(super) fn pack(storage: &[Storage], tasks: &[Task], waves: &[Vec<usize>]) -> (Vec<Expr>, Expr) {
     let mut classes: BTreeMap<Expr, Vec<Tenant>> = BTreeMap::new();
-    for (buffer, (first, last)) in lives {
+    for (buffer, (first, last)) in lifetimes(tasks, waves) {
         let Storage::Temporary(bytes) = storage[buffer] else { continue };
         let size = bytes.terms().iter().fold(0, |common, term| gcd(common, term.coefficient));
         let (unit, size) = match bytes.as_const() {

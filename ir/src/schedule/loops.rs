@@ -40,13 +40,17 @@ pub(super) fn routine(
     let (mut reads, mut writes) = (BTreeSet::new(), BTreeSet::new());
     for piece in ordered.into_iter().rev() {
         let mut own = straight(&piece.graph);
-        for location in own.steps.iter_mut().flatten().flat_map(|call| &mut call.buffers) {
-            *location = match *location {
-                Location::Input(number) => piece.inputs[number],
-                Location::Output(number) => piece.outputs[number],
-                Location::Arena(offset) => Location::Arena(slots + offset),
-                state @ Location::State(_) => state,
-            };
+        for call in own.steps.iter_mut().flatten() {
+            call.cost.live_bytes = call.cost.live_bytes + slots;
+            let written = call.cost.written.iter_mut().map(|region| &mut region.location);
+            for location in call.buffers.iter_mut().chain(written) {
+                *location = match *location {
+                    Location::Input(number) => piece.inputs[number],
+                    Location::Output(number) => piece.outputs[number],
+                    Location::Arena(offset) => Location::Arena(slots + offset),
+                    state @ Location::State(_) => state,
+                };
+            }
         }
         let is_state =
             |at: &Location| if let Location::State(state) = *at { Some(state) } else { None };

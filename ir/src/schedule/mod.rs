@@ -9,6 +9,7 @@ mod arena;
 mod body;
 mod cut;
 mod derived;
+mod footprint;
 mod group;
 mod index;
 mod layout;
@@ -28,7 +29,7 @@ pub use target::Target;
 
 use crate::graph::{Graph, Module};
 use crate::kernel::{Access, Kernel};
-use crate::plan::{Call, Location, Plan, Routine, Wave};
+use crate::plan::{Call, Cost, Location, Plan, Routine, Wave};
 use group::Groups;
 use layout::{Layout, Storage};
 use task::Task;
@@ -79,7 +80,7 @@ impl Scheduler<'_> {
                     if self.target.overwrites_operands() {
                         overwrite::share_buffers(&layout.storage, &mut tasks, &waves);
                     }
-                    return self.assemble(&layout.storage, &tasks, &waves);
+                    return self.assemble(graph, &layout.storage, &tasks, &waves);
                 }
                 Err(states) => {
                     assert!(!states.is_subset(&staged), "the kernels depend on each other");
@@ -91,13 +92,14 @@ impl Scheduler<'_> {
 
     fn assemble(
         &mut self,
+        graph: &Graph,
         storage: &[Storage],
         tasks: &[Task],
         waves: &[Vec<usize>],
     ) -> Routine<Wave> {
         let (offsets, arena_bytes) = arena::pack(storage, tasks, waves);
         let (mut reads, mut writes) = (BTreeSet::new(), BTreeSet::new());
-        let mut call = |task: &Task| {
+        let mut call = |task: &Task, live_bytes| {
             let mut buffers = Vec::new();
             for (&(buffer, shift), binding) in task.buffers.iter().zip(&task.kernel.bindings) {
                 buffers.push(match storage[buffer] {
@@ -115,10 +117,17 @@ impl Scheduler<'_> {
                 self.kernels.push(task.kernel.clone());
                 self.kernels.len() - 1
             });
-            Call { kernel, buffers, immediates: task.immediates.clone(), cost: task.cost.clone() }
+            let cost = Cost {
+                precision: footprint::precision(&task.kernel),
+                live_bytes,
+                written: footprint::written(task, graph, storage, &offsets),
+                ..task.cost.clone()
+            };
+            Call { kernel, buffers, immediates: task.immediates.clone(), cost }
         };
-        let steps =
-            waves.iter().map(|wave| wave.iter().map(|&t| call(&tasks[t])).collect()).collect();
+        let steps = (waves.iter().zip(footprint::live_bytes(storage, tasks, waves)))
+            .map(|(wave, live)| wave.iter().map(|&task| call(&tasks[task], live)).collect())
+            .collect();
         Routine {
             steps,
             repeats: Vec::new(),

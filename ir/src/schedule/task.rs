@@ -203,8 +203,8 @@ impl Describer<'_> {
         let indices = builder.body.iter().flat_map(|value| value.op.expressions());
         largest = indices.fold(largest, |most, e| most.max(e.range().1).max(-e.range().0));
         builder.sites.extend(self.effects.iter().map(|&id| graph.nodes[id].site.0));
-        let cost =
-            Cost { bytes, flops: flops(&skeleton), sites: builder.sites.into_iter().collect() };
+        let sites = builder.sites.into_iter().collect();
+        let cost = Cost { bytes, flops: flops(&skeleton), sites, ..Cost::NONE };
         let mut kernel = Kernel {
             name: String::new(),
             skeleton,

@@ -80,13 +80,13 @@ pub(crate) fn transpose(bytes: &[u8], shape: &[usize]) -> Vec<u8> {
     turned
 }
 
-type Values<'a, T> = Box<dyn Iterator<Item = T> + 'a>;
+pub(crate) type Values<'a, T> = Box<dyn Iterator<Item = T> + 'a>;
 
 fn each<const N: usize, T: 'static>(bytes: &[u8], decode: fn([u8; N]) -> T) -> Values<'_, T> {
     Box::new(bytes.as_chunks().0.iter().copied().map(decode))
 }
 
-fn floats(dtype: Dtype, bytes: &[u8]) -> Option<Values<'_, f32>> {
+pub(crate) fn floats(dtype: Dtype, bytes: &[u8]) -> Option<Values<'_, f32>> {
     Some(match dtype {
         Dtype::F64 => each(bytes, |b| f64::from_le_bytes(b) as f32),
         Dtype::F32 => each(bytes, f32::from_le_bytes),

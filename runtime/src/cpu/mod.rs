@@ -2,6 +2,7 @@
 
 mod host;
 mod isa;
+mod limits;
 mod pool;
 pub mod support;
 
@@ -20,7 +21,7 @@ use self::support::{Call, Kernel};
 use crate::backend::{Address, Backend, Executor, Frame, Loaded, Options, RoutineId};
 use crate::embed::{Program, parse};
 use crate::memory::Memory;
-use crate::report::{LaunchProfile, Summary};
+use crate::report::{LaunchProfile, Limits, Summary};
 use crate::{DeviceInfo, Error, Inventory, Result};
 
 const THREADS_SETTING: &str = "TENSORWELD_THREADS";
@@ -94,6 +95,10 @@ impl Backend for Cpu {
         &self.memory
     }
 
+    fn limits(&self) -> Option<Limits> {
+        Some(limits::measure(self.pool.as_ref().ok()?, *self.isa.as_ref().ok()?))
+    }
+
     fn load(&self, program: &'static Program, _: Options) -> Result<Loaded> {
         static NOTICE: std::sync::Once = std::sync::Once::new();
         if program.cpu.is_slow {
@@ -120,13 +125,14 @@ impl Backend for Cpu {
 }
 
 impl CpuExecutor {
-    /// Makes each of the routine's calls, and then tells `finished` of it.
+    /// Makes each of the routine's calls, or just the one at `only`, and then tells `finished` of it.
     ///
     /// # Safety
     /// As for [`Executor::run`].
     unsafe fn execute(
         &mut self,
         routine: RoutineId,
+        only: Option<usize>,
         frame: &Frame,
         mut finished: impl FnMut(&Kernel, &plan::Call),
     ) {
@@ -134,7 +140,8 @@ impl CpuExecutor {
         // only between runs.
         let fault = unsafe { AtomicU64::from_ptr(ptr::with_exposed_provenance_mut(frame.fault)) };
         let routine = routine.of(&self.plan);
-        for (place, turn) in routine.unrolled(|count| frame.sizes.eval(count)) {
+        let all = only.is_none().then(|| routine.unrolled(|count| frame.sizes.eval(count)));
+        for (place, turn) in all.into_iter().flatten().chain(only.map(|at| (at, frame.turn))) {
             let (step, frame) = (&routine.steps[place], Frame { turn, ..*frame });
             self.buffers.clear();
             self.buffers.extend(step.buffers.iter().map(|&location| frame.address(location)));
@@ -170,7 +177,13 @@ impl Executor for CpuExecutor {
 
     unsafe fn run(&mut self, routine: RoutineId, frame: &Frame) -> Result<()> {
         // SAFETY: the contract is the same.
-        unsafe { self.execute(routine, frame, |_, _| {}) };
+        unsafe { self.execute(routine, None, frame, |_, _| {}) };
+        Ok(())
+    }
+
+    unsafe fn run_step(&mut self, routine: RoutineId, place: usize, frame: &Frame) -> Result<()> {
+        // SAFETY: the contract is the same.
+        unsafe { self.execute(routine, Some(place), frame, |_, _| {}) };
         Ok(())
     }
 
@@ -182,7 +195,7 @@ impl Executor for CpuExecutor {
             start = Instant::now();
         };
         // SAFETY: the contract is the same.
-        unsafe { self.execute(routine, frame, record) };
+        unsafe { self.execute(routine, None, frame, record) };
         Ok(launches)
     }
 }

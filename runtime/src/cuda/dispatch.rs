@@ -21,22 +21,12 @@ pub(super) fn dispatches(
 ) -> Result<(Vec<Dispatch>, Vec<Origin>)> {
     let (mut dispatches, mut places) = (Vec::new(), Vec::new());
     for (place, turn) in routine.unrolled(|count| frame.sizes.eval(count)) {
-        let step @ Step { launch, function } = &routine.steps[place];
-        let blocks = frame.sizes.eval(launch.blocks);
-        if blocks > MOST_BLOCKS {
-            return Err(step.blame(Error::input(format!("{blocks} blocks are too many for a GPU"))));
-        } else if blocks > 0 {
-            dispatches.push(Dispatch {
-                function: *function,
-                blocks: blocks as u32,
-                threads: launch.threads,
-                shared_bytes: launch.shared_bytes,
-                cluster: launch.cluster,
-                // What a kernel does before its wait is safe only after its planned predecessor.
-                early: launch.dependent
-                    && places.last().is_some_and(|&(last, _)| last + 1 == place),
-                parameter: step.parameter(driver, &Frame { turn, ..*frame })?,
-            });
+        let step = &routine.steps[place];
+        if let Some(mut dispatch) = step.dispatch(driver, &Frame { turn, ..*frame })? {
+            // What a kernel does before its wait is safe only after its planned predecessor.
+            dispatch.early =
+                step.launch.dependent && places.last().is_some_and(|&(last, _)| last + 1 == place);
+            dispatches.push(dispatch);
             places.push((place, turn));
         }
     }
@@ -44,6 +34,25 @@ pub(super) fn dispatches(
 }
 
 impl Step {
+    /// A launch that waits for the one before it, unless it would have no blocks.
+    pub fn dispatch(&self, driver: &dyn Driver, frame: &Frame) -> Result<Option<Dispatch>> {
+        let blocks = frame.sizes.eval(self.launch.blocks);
+        if blocks > MOST_BLOCKS {
+            return Err(self.blame(Error::input(format!("{blocks} blocks are too many for a GPU"))));
+        } else if blocks <= 0 {
+            return Ok(None);
+        }
+        Ok(Some(Dispatch {
+            function: self.function,
+            blocks: blocks as u32,
+            threads: self.launch.threads,
+            shared_bytes: self.launch.shared_bytes,
+            cluster: self.launch.cluster,
+            early: false,
+            parameter: self.parameter(driver, frame)?,
+        }))
+    }
+
     /// The arguments, laid out as C lays out a struct of them.
     pub fn parameter(&self, driver: &dyn Driver, frame: &Frame) -> Result<Vec<u8>> {
         let (mut bytes, mut alignment) = (Vec::new(), 1);

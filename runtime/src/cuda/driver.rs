@@ -5,6 +5,7 @@ use tensorweld_nvrtc::Architecture;
 
 use crate::Result;
 use crate::backend::Address;
+use crate::report::Limits;
 
 macro_rules! handles {
     ($($name:ident),*) => {$(
@@ -50,6 +51,10 @@ pub(super) struct Tiling<'a> {
 pub(super) trait Driver: Send + Sync {
     /// 86 stands for compute capability 8.6.
     fn capability(&self) -> u32;
+
+    fn limits(&self) -> Option<Limits> {
+        None
+    }
 
     /// Whether code that was compiled for `architecture` runs here.
     fn runs(&self, architecture: Architecture) -> bool;

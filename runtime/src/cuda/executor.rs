@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::code::Code;
 use super::dispatch::dispatches;
+use super::driver::Dispatch;
 use super::replay::Replays;
 use super::staging::Staging;
 use super::stream::{Event, Stream};
@@ -44,15 +45,23 @@ impl Executor for CudaExecutor {
             // SAFETY: the contract is the same.
             return unsafe { replays.run(&self.stream, entry, own, frame) };
         }
+        // With nothing overlapped, these launches are a reference for the graph.
         let (dispatches, places) = dispatches(driver, own, frame)?;
-        for (mut dispatch, (place, _)) in dispatches.into_iter().zip(places) {
-            // With nothing overlapped, these launches are a reference for the graph.
-            dispatch.early = false;
+        for (dispatch, (place, _)) in dispatches.into_iter().zip(places) {
             // SAFETY: the parameter was made from the frame, which the caller vouches for.
-            unsafe { driver.launch(self.stream.id, &dispatch) }
+            unsafe { driver.launch(self.stream.id, &Dispatch { early: false, ..dispatch }) }
                 .map_err(|e| own.steps[place].blame(e))?;
         }
         Ok(())
+    }
+
+    unsafe fn run_step(&mut self, routine: RoutineId, place: usize, frame: &Frame) -> Result<()> {
+        let (step, driver) = (&routine.of(&self.code.plan).steps[place], &*self.stream.driver);
+        let Some(dispatch) = step.dispatch(driver, frame)? else { return Ok(()) };
+        // SAFETY: the parameter was made from the frame, which the caller vouches for.
+        unsafe { driver.launch(self.stream.id, &dispatch) }
+            .and_then(|()| driver.synchronize(self.stream.id))
+            .map_err(|error| step.blame(error))
     }
 
     unsafe fn profile(&mut self, routine: RoutineId, frame: &Frame) -> Result<Vec<LaunchProfile>> {

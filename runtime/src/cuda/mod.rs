@@ -26,6 +26,7 @@ use self::stream::Stream;
 use crate::backend::{Backend, Loaded, Options};
 use crate::embed::Program;
 use crate::memory::Memory;
+use crate::report::Limits;
 use crate::{Result, lock};
 
 struct Gpu {
@@ -44,7 +45,7 @@ pub(crate) fn open(ordinal: usize) -> Result<Arc<dyn Backend>> {
         Entry::Occupied(known) => known.get().clone(),
         Entry::Vacant(slot) => {
             let driver = Nvidia::open(ordinal)?;
-            let name = driver.name.clone();
+            let name = driver.hardware.name.clone();
             slot.insert(Gpu::new(format!("cuda:{ordinal}"), name, Arc::new(driver))?).clone()
         }
     })
@@ -79,6 +80,10 @@ impl Backend for Gpu {
 
     fn memory(&self) -> &Arc<Memory> {
         &self.memory
+    }
+
+    fn limits(&self) -> Option<Limits> {
+        self.driver.limits()
     }
 
     fn load(&self, program: &'static Program, options: Options) -> Result<Loaded> {

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use tensorweld_ir::{Expr, TensorSpec};
+use tensorweld_ir::TensorSpec;
+use tensorweld_ir::plan::Plan;
 
 use super::{Summary, metric, source_lines};
 use crate::backend::Sizes;
@@ -13,23 +14,15 @@ pub(crate) fn explain(machine: &Machine) -> String {
     let (schema, plan) = (&*machine.schema, &*machine.outline);
     let bounds: Vec<i64> = schema.sizes.iter().map(|size| size.max).collect();
     let sizes = Sizes { schema, values: &bounds };
-    let bytes = |spec: &TensorSpec| {
-        (sizes.eval(Expr::product(&spec.shape)) * spec.dtype.size() as i64) as f64
-    };
-    let states: Vec<&TensorSpec> =
-        schema.states.iter().map(|state| &state.tensor).chain(&plan.derived).collect();
 
     let mut text = format!("On {:?}", machine.device);
     for size in &schema.sizes {
         let _ = write!(text, ", with {} at {}", size.name, size.max);
     }
-    for (signature, routine) in schema.entries.iter().zip(&plan.entries) {
-        let used: BTreeSet<usize> = routine.reads.iter().chain(&routine.writes).copied().collect();
-        let state: f64 = used.into_iter().map(|state| bytes(states[state])).sum();
-        let passed: f64 = signature.inputs.iter().chain(&signature.outputs).map(bytes).sum();
+    for (entry, (signature, routine)) in schema.entries.iter().zip(&plan.entries).enumerate() {
+        let [state, passed] = resident_bytes(plan, entry, sizes).map(|bytes| bytes as f64);
         let arena = sizes.eval(routine.arena_bytes) as f64;
-        let [peak, state, arena] =
-            [state + arena + passed, state, arena].map(|n| metric(n.abs(), "B"));
+        let [peak, state, arena] = [state + arena + passed, state, arena].map(|n| metric(n, "B"));
         let (name, count) = (&signature.name, routine.steps.len());
         let _ = write!(
             text,
@@ -47,4 +40,15 @@ pub(crate) fn explain(machine: &Machine) -> String {
         }
     }
     text
+}
+
+/// The bytes of the state that an entry point uses, and those of its arguments and results.
+pub(crate) fn resident_bytes(plan: &Plan<Summary>, entry: usize, sizes: Sizes) -> [i64; 2] {
+    let (routine, signature) = (&plan.entries[entry], &sizes.schema.entries[entry]);
+    let states: Vec<&TensorSpec> =
+        sizes.schema.states.iter().map(|state| &state.tensor).chain(&plan.derived).collect();
+    let used: BTreeSet<usize> = routine.reads.iter().chain(&routine.writes).copied().collect();
+    let passed = signature.inputs.iter().chain(&signature.outputs).chain(&signature.taps);
+    let bytes = |spec: &TensorSpec| sizes.eval(spec.bytes());
+    [used.into_iter().map(|state| bytes(states[state])).sum(), passed.map(bytes).sum()]
 }

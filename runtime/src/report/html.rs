@@ -4,49 +4,82 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::fs;
 
-use super::metric;
 use super::profile::{Profile, Total};
+use super::{LaunchProfile, Limits, metric};
 
 const STYLE: &str = include_str!("page.css");
 
-pub(super) fn page(profile: &Profile) -> String {
+pub(super) fn page(profile: &Profile, limits: Option<Limits>) -> String {
     let (totals, all) = (profile.totals(), profile.microseconds());
-    let (device, count) = (escape(&profile.device), profile.launches.len());
-    let mut page = format!(
+    let (device, count) = (escape(profile.device_name()), profile.launches.len());
+    format!(
         "<!doctype html>\n<html lang=en><meta charset=utf-8><title>Tensorweld profile</title>\n\
-         <style>{STYLE}</style>\n<h1>{all:.1} µs in {count} launches on {device}</h1>\n<nav>"
-    );
+         <style>{STYLE}</style>\n<h1>{all:.1} µs in {count} launches on {device}</h1>\n\
+         {}{}{}</html>\n",
+        timeline(profile, &totals),
+        memory(profile),
+        kernels(&totals, limits),
+    )
+}
+
+fn timeline(profile: &Profile, totals: &[Total]) -> String {
     let ranks: BTreeMap<_, usize> =
         totals.iter().map(|total| total.first.work()).zip(0..).collect();
+    let all = profile.microseconds().max(1e-3);
+    let mut html = "<h2>Timeline <small>launches in order, as wide as they are long</small></h2>\n\
+                    <nav>"
+        .to_owned();
     for launch in &profile.launches {
         let (rank, name, time) =
             (ranks[&launch.work()], escape(&launch.function), launch.microseconds);
-        let style = format!("flex-grow:{:.0};{}", time / all.max(1e-3) * 1e6, colour(rank));
-        let _ = write!(page, "<a href=#k{rank} style='{style}' title='{name}: {time:.1} µs'></a>");
+        let style = format!("flex-grow:{:.0};{}", time / all * 1e6, colour(rank));
+        let _ = write!(html, "<a href=#k{rank} style='{style}' title='{name}: {time:.1} µs'></a>");
     }
-    page += "</nav>\n<p>Launches in order, as wide as they are long. Bars compare a kernel with the \
-             best in this profile.</p>\n\
-             <table><tr><th>Kernel<th>Time<th>Memory<th>Products<th>Source\n";
+    html + "</nav>\n"
+}
 
-    let best =
-        [0, 1].map(|rate| totals.iter().map(|total| total.rates()[rate]).fold(1.0, f64::max));
+/// A column under each launch of the timeline.
+fn memory(profile: &Profile) -> String {
+    let held = |launch: &LaunchProfile| (launch.resident_bytes + launch.temporary_bytes) as f64;
+    let (peak, all) =
+        (profile.launches.iter().map(held).fold(0.0, f64::max), profile.microseconds());
+    let mut html = format!(
+        "<h2>Memory <small>{} at the peak: <i class=resident></i>state, arguments and results, \
+         <i class=temporary></i>live temporaries</small></h2>\n<figure>",
+        metric(peak, "B")
+    );
+    for launch in &profile.launches {
+        let parts = [launch.temporary_bytes, launch.resident_bytes].map(|bytes| bytes as f64);
+        let [temporary, resident] = parts.map(|bytes| 100.0 * bytes / peak.max(1.0));
+        let _ = write!(
+            html,
+            "<div style='flex-grow:{:.0}' title='{}: {} of temporaries'>\
+             <b class=temporary style='height:{temporary:.1}%'></b>\
+             <b class=resident style='height:{resident:.1}%'></b></div>",
+            launch.microseconds / all.max(1e-3) * 1e6,
+            escape(&launch.function),
+            metric(parts[0], "B"),
+        );
+    }
+    html + "</figure>\n"
+}
+
+fn kernels(totals: &[Total], limits: Option<Limits>) -> String {
+    let mut html = format!("<h2>Kernels <small>{}</small></h2>\n", describe(limits));
+    html += "<table><tr><th>Kernel<th>Time<th>Memory<th>Products<th>Source\n";
     let mut files = BTreeMap::new();
     for (rank, total) in totals.iter().enumerate() {
         let Total { first, launches, microseconds, .. } = total;
         let (name, [bytes, flops]) = (escape(&first.function), total.rates());
         let _ = write!(
-            page,
+            html,
             "<tr id=k{rank}><td><i style='{}'></i>{name} <small>× {launches}</small>",
             colour(rank)
         );
-        page += &bar(&format!("{microseconds:.1} µs"), microseconds / totals[0].microseconds);
-        page += &bar(&metric(bytes, "B/s"), bytes / best[0]);
-        page += &if flops > 0.0 {
-            bar(&metric(flops, "FLOP/s"), flops / best[1])
-        } else {
-            "<td>".to_owned()
-        };
-        page += "<td>";
+        html += &bar(&format!("{microseconds:.1} µs"), microseconds / totals[0].microseconds);
+        html += &rate(bytes, "B/s", limits.map(|limits| limits.bytes));
+        html += &rate(flops, "FLOP/s", limits.map(|limits| limits.flops(first.precision)));
+        html += "<td>";
         for (file, line) in BTreeSet::from_iter(total.sites.iter().flat_map(|site| places(site))) {
             let source: &String =
                 files.entry(file).or_insert_with(|| fs::read_to_string(file).unwrap_or_default());
@@ -54,25 +87,47 @@ pub(super) fn page(profile: &Profile) -> String {
             let (path, name) =
                 (escape(file), escape(file.rsplit(['/', '\\']).next().unwrap_or(file)));
             let _ = write!(
-                page,
+                html,
                 "<div><small title='{path}'>{name}:{line}</small> <code>{quoted}</code></div>"
             );
         }
-        page += "\n";
+        html += "\n";
     }
-    page + "</table></html>\n"
+    html + "</table>"
 }
 
-/// The files and lines of a site such as `main.rs:9 (linear.rs:63)`: the user's, then a library's.
+fn describe(limits: Option<Limits>) -> String {
+    let Some(limits) = limits else { return "this device's limits are not known".to_owned() };
+    let [f32, tf32, bf16] = [limits.f32, limits.tf32, limits.bf16].map(|n| metric(n, "FLOP/s"));
+    let products =
+        if f32 == bf16 { f32 } else { format!("{f32} in f32, {tf32} in tf32, {bf16} in bf16") };
+    format!(
+        "against the device's limits: {} of memory, which data in a cache can pass, and {products}",
+        metric(limits.bytes, "B/s")
+    )
+}
+
+/// The files and lines of a site such as `main.rs:9 (in linear.rs:63)`: the user's, then a library's.
 pub(super) fn places(site: &str) -> impl Iterator<Item = (&str, usize)> {
-    site.split(" (").filter_map(|place| {
+    site.split(" (in ").filter_map(|place| {
         let (file, line) = place.trim_end_matches(')').rsplit_once(':')?;
         Some((file, line.parse().ok()?))
     })
 }
 
+fn rate(value: f64, unit: &str, limit: Option<f64>) -> String {
+    match limit.map(|limit| value / limit) {
+        _ if value == 0.0 => "<td>".to_owned(),
+        Some(share) => {
+            bar(&format!("{} <small>{:.0}%</small>", metric(value, unit), 100.0 * share), share)
+        }
+        None => format!("<td class=figure>{}", metric(value, unit)),
+    }
+}
+
 fn bar(label: &str, share: f64) -> String {
-    format!("<td class=figure>{label}<b style='width:{:.0}%'></b>", 100.0 * share)
+    let width = 100.0 * share.min(1.0);
+    format!("<td class=figure>{label}<span><b style='width:{width:.0}%'></b></span>")
 }
 
 /// Steps of the golden angle keep neighbours apart.
@@ -89,26 +144,43 @@ fn escape(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use tensorweld_ir::Precision;
+
     use super::*;
-    use crate::LaunchProfile;
+
+    fn launch(function: &str, sites: Vec<String>) -> LaunchProfile {
+        LaunchProfile {
+            function: function.into(),
+            microseconds: 1.0,
+            bytes: 250,
+            flops: 1000,
+            sites,
+            temporary_bytes: 300,
+            resident_bytes: 100,
+            precision: Precision::Bf16,
+        }
+    }
 
     #[test]
     fn names_and_source_stay_text() {
         let (file, line) = (concat!(env!("CARGO_MANIFEST_DIR"), "/src/report/html.rs"), line!()); // <em>
-        let sites = vec![format!("<s>.rs:1 ({file}:{line})")];
-        let launch = LaunchProfile {
-            function: "'><u>".into(),
-            microseconds: 0.0,
-            bytes: 1,
-            flops: 1,
-            sites,
-        };
-        let page = page(&Profile { device: "<q>".into(), launches: vec![launch] });
-        for tag in ["em", "s", "u", "q"] {
+        let launches = vec![launch("'><u>", vec![format!("<s>.rs:1 (in {file}:{line})")])];
+        let page = page(&Profile { device: None, launches }, None);
+        for tag in ["em", "s", "u"] {
             assert!(
                 page.contains(&format!("&#60;{tag}&#62;")) && !page.contains(&format!("<{tag}>")),
                 "{tag}: {page}"
             );
+        }
+    }
+
+    #[test]
+    fn kernels_are_held_to_the_limit_of_their_type() {
+        let limits = Limits { bytes: 1e9, f32: 1e9, tf32: 5e9, bf16: 1e10 };
+        let page =
+            page(&Profile { device: None, launches: vec![launch("k", vec![])] }, Some(limits));
+        for part in ["MB/s <small>25%", "GFLOP/s <small>10%", "400 B at the peak", "height:75.0%"] {
+            assert!(page.contains(part), "`{part}` is not in:\n{page}");
         }
     }
 }

@@ -2,11 +2,13 @@
 
 mod explain;
 mod html;
+mod limits;
 mod profile;
 
 use tensorweld_ir::plan::Cost;
 
-pub(crate) use explain::explain;
+pub(crate) use explain::{explain, resident_bytes};
+pub(crate) use limits::Limits;
 pub use profile::{LaunchProfile, Profile};
 
 use crate::backend::Sizes;

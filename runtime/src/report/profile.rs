@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde_json::json;
+use tensorweld_ir::Precision;
 use tensorweld_ir::plan::Cost;
 
 use super::{html, metric, source_lines};
+use crate::Device;
 use crate::backend::Sizes;
 
 /// The launches of some calls, each timed by itself. It displays as a table, slowest first.
@@ -14,7 +16,7 @@ use crate::backend::Sizes;
 /// On a GPU they add up to more than the calls take as graphs, in which launches overlap.
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
-    pub(crate) device: String,
+    pub(crate) device: Option<Device>,
     pub(crate) launches: Vec<LaunchProfile>,
 }
 
@@ -32,6 +34,11 @@ pub struct LaunchProfile {
     pub flops: i64,
     /// The source lines that it was fused from.
     pub sites: Vec<String>,
+    /// The bytes of the intermediate values that are alive while it runs.
+    pub temporary_bytes: i64,
+    /// The bytes of the state, arguments and results of its call.
+    pub resident_bytes: i64,
+    pub(crate) precision: Precision,
 }
 
 /// The launches of one kernel with the same amount of work.
@@ -51,6 +58,9 @@ impl LaunchProfile {
             bytes,
             flops,
             sites: source_lines(cost, sizes),
+            temporary_bytes: sizes.eval(cost.live_bytes),
+            resident_bytes: 0,
+            precision: cost.precision,
         }
     }
 
@@ -82,7 +92,7 @@ impl Profile {
     pub fn chrome_trace(&self) -> String {
         let mut clock = 0.0;
         let event = |launch: &LaunchProfile| {
-            let LaunchProfile { function, microseconds, bytes, flops, sites } = launch;
+            let LaunchProfile { function, microseconds, bytes, flops, sites, .. } = launch;
             let start = clock;
             clock += microseconds;
             let details = json!({ "bytes": bytes, "flops": flops, "source": sites });
@@ -91,10 +101,15 @@ impl Profile {
         json!({ "traceEvents": self.launches.iter().map(event).collect::<Vec<_>>() }).to_string()
     }
 
-    /// A page that needs no other file: a timeline, and each kernel beside its source lines. The
-    /// lines are quoted if their files can be read from the current directory.
+    /// A page that needs no other file: a timeline, the memory in use along it, and each kernel
+    /// against the device's limits and beside its source lines. The lines are quoted if their
+    /// files can be read from the current directory. A CPU's limits are measured, in about 0.3 s.
     pub fn html(&self) -> String {
-        html::page(self)
+        html::page(self, self.device.as_ref().and_then(|device| device.backend().limits()))
+    }
+
+    pub(super) fn device_name(&self) -> &str {
+        self.device.as_ref().map_or("no device", Device::name)
     }
 
     /// Slowest first.
@@ -134,6 +149,12 @@ impl fmt::Display for Profile {
                 .try_for_each(|site| write!(f, " {site}"))?;
             writeln!(f)?;
         }
-        write!(f, "{:>10.1} {:>5}  on {}", self.microseconds(), self.launches.len(), self.device)
+        write!(
+            f,
+            "{:>10.1} {:>5}  on {}",
+            self.microseconds(),
+            self.launches.len(),
+            self.device_name()
+        )
     }
 }

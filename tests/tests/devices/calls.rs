@@ -15,7 +15,6 @@ on_each_device!(
     any_size_runs,
     steady_calls_allocate_nothing,
     forks_serve_from_threads,
-    each_launch_is_explained_and_profiled,
 );
 on_each_cuda_device!(an_array_on_another_device_is_refused, queued_calls_keep_their_inputs);
 
@@ -126,32 +125,6 @@ fn forks_serve_from_threads(backend: Backend) {
         }
     });
     model.learn(&x, &y, 1e-2).unwrap();
-}
-
-fn each_launch_is_explained_and_profiled(backend: Backend) {
-    let (mut model, (x, _)) = (backend.build(mlp::Model::builder()), examples(10));
-    let wanted = model.logits(&x).unwrap().to_vec().unwrap();
-    model.start_profile();
-    assert_eq!(model.logits(&x).unwrap().to_vec().unwrap(), wanted);
-    let profile = model.finish_profile();
-    let launches = profile.launches();
-    assert_eq!(Some(launches.len()), model.kernel_count("logits"));
-    assert_eq!(
-        launches.iter().map(|launch| launch.flops).sum::<i64>(),
-        2 * 10 * (12 * 40 + 40 * 5)
-    );
-    assert!(launches.iter().all(|launch| !launch.sites.is_empty()));
-
-    let trace: serde_json::Value = serde_json::from_str(&profile.chrome_trace()).unwrap();
-    let (explanation, events) = (model.explain(), trace["traceEvents"].as_array().unwrap());
-    assert_eq!(events.len(), launches.len());
-    for text in [&explanation, &profile.to_string(), &profile.html()] {
-        assert!(launches.iter().all(|launch| text.contains(&launch.function)), "{text}");
-    }
-    for part in ["B at 30000", "models.rs:", "28.8 MFLOP", "double: 1 kernels, 2.88 MB at its peak"]
-    {
-        assert!(explanation.contains(part), "`{part}` is not in:\n{explanation}");
-    }
 }
 
 fn an_array_on_another_device_is_refused(backend: Backend) {

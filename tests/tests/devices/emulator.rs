@@ -79,14 +79,9 @@ static MODEL: LazyLock<(Schema, Program)> = LazyLock::new(|| {
             cluster: 1,
             dependent: false,
             arguments: vec![Argument::Pointer(Location::Output(0))],
-            cost: Cost { bytes: Expr::ZERO, flops: Expr::ZERO, sites: vec![] },
+            cost: Cost::NONE,
         }]));
-        schema.entries.push(Signature {
-            name,
-            inputs: vec![],
-            outputs: vec![out.clone()],
-            requirements: vec![],
-        });
+        schema.entries.push(Signature { name, outputs: vec![out.clone()], ..Signature::default() });
     }
     let json = serde_json::to_string(&schema).unwrap().leak();
     (schema, Program { schema: json, portable: cuda_code(&plan, vec![source]), ..Program::EMPTY })

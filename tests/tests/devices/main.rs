@@ -5,6 +5,7 @@ mod calls;
 mod checkpoints;
 mod driver;
 mod emulator;
+mod inspection;
 mod kernels;
 mod leaks;
 mod models;

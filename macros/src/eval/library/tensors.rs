@@ -19,6 +19,7 @@ table!(TENSOR for Tensor, |evaluator, x| {
     size(axis: i64) => inspect(x, |x| x.size(axis))?;
     backward() => inspect(x, Tensor::backward)?;
     detach();
+    tap(name: Name) => x.tap(&name);
     with_gradient(operands: Group, rule: Value) => evaluator.calling_back(|back| {
         x.with_gradient(operands, |gradient| back.call(&rule, vec![gradient.into()]))
     })?;

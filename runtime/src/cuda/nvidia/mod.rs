@@ -21,11 +21,11 @@ use super::driver::{
     Dispatch, Driver, EventId, FunctionId, Graph, ModuleId, StreamId, Tiling, Unit,
 };
 use crate::backend::Address;
+use crate::report::Limits;
 use crate::{Error, Result};
 
 pub(super) struct Nvidia {
-    pub name: String,
-    capability: u32,
+    pub hardware: Hardware,
     context: Context,
     library: &'static Loaded,
 }
@@ -46,11 +46,10 @@ impl Nvidia {
     pub fn open(ordinal: usize) -> Result<Nvidia> {
         let (library, hardware) = (library::load()?, Hardware::of(ordinal)?);
         hardware.check()?;
-        let Hardware { device, name, capability, .. } = hardware;
         let mut context = ptr::null_mut();
         // SAFETY: the device is one of the driver's.
-        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
-        Ok(Nvidia { name, capability, context: Context(context as usize), library })
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, hardware.device)) }?;
+        Ok(Nvidia { hardware, context: Context(context as usize), library })
     }
 }
 
@@ -66,11 +65,15 @@ macro_rules! in_context {
 // A handle fails to be destroyed only once its context has failed, which later calls report.
 impl Driver for Nvidia {
     fn capability(&self) -> u32 {
-        self.capability
+        self.hardware.capability
+    }
+
+    fn limits(&self) -> Option<Limits> {
+        self.hardware.limits().ok().filter(|limits| limits.bytes > 0.0 && limits.f32 > 0.0)
     }
 
     fn runs(&self, architecture: Architecture) -> bool {
-        architecture.runs_on(self.capability)
+        architecture.runs_on(self.capability())
     }
 
     fn compile(&self, units: &[Unit], architecture: Architecture) -> Result<Vec<Vec<u8>>> {

@@ -6,11 +6,12 @@ use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute};
 use tensorweld_nvrtc::Nvrtc;
 
 use super::library::{self, call, gpu_is_present};
+use crate::report::Limits;
 use crate::{DeviceInfo, Error, Inventory, Result};
 
 const OLDEST_CAPABILITY: u32 = 80;
 
-pub(super) struct Hardware {
+pub(in crate::cuda) struct Hardware {
     pub device: CUdevice,
     pub name: String,
     pub capability: u32,
@@ -26,21 +27,36 @@ impl Hardware {
                 _ => format!("the last GPU that the driver sees is cuda:{}", gpus - 1),
             }));
         }
-        let (mut device, mut major, mut minor, mut memory, mut name) = (0, 0, 0, 0, [0u8; 256]);
+        let (mut device, mut memory, mut name) = (0, 0, [0u8; 256]);
         // SAFETY: each pointer is to a local of the type and length that the driver writes.
         unsafe {
             call!(cuDeviceGet(&mut device, ordinal as i32))?;
             call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
             call!(cuDeviceTotalMem_v2(&mut memory, device))?;
-            for (value, attribute) in [
-                (&mut major, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
-                (&mut minor, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
-            ] {
-                call!(cuDeviceGetAttribute(value, attribute, device))?;
-            }
         }
+        let major = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
         Ok(Hardware { device, name, capability: (major * 10 + minor) as u32, memory })
+    }
+
+    /// From its peak clocks, which a GPU under load does not hold for long.
+    pub fn limits(&self) -> Result<Limits> {
+        let value = |which| attribute(self.device, which).map(f64::from);
+        let transfers = 2e3 * value(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+        let bus_bits = value(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
+        let cycles = 1e3
+            * value(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?
+            * value(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        // A multiprocessor's operations in a cycle: plain, and dense on tensor cores in bf16.
+        let (plain, tensor) = match self.capability {
+            80 => (128.0, 2048.0),
+            90 => (256.0, 4096.0),
+            100..110 => (256.0, 8192.0),
+            _ => (256.0, 1024.0),
+        };
+        let [f32, tf32, bf16] = [plain, tensor / 2.0, tensor].map(|each| each * cycles);
+        Ok(Limits { bytes: transfers * bus_bits / 8.0, f32, tf32, bf16 })
     }
 
     pub fn check(&self) -> Result<()> {
@@ -52,6 +68,12 @@ impl Hardware {
         }
         Ok(())
     }
+}
+
+fn attribute(device: CUdevice, which: Attribute) -> Result<i32> {
+    let mut value = 0;
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value)
 }
 
 pub(crate) fn survey(inventory: &mut Inventory) {
