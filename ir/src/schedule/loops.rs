@@ -35,7 +35,7 @@ pub(super) fn routine(
         ordered.extend([body, cutter.stage(stage)]);
     }
 
-    let (slots, mut scratch) = (cutter.slot_bytes, Expr::ZERO);
+    let (slots, mut scratch) = (cutter.slot_bytes, BTreeSet::new());
     let (mut steps, mut repeats) = (Vec::new(), Vec::new());
     let (mut reads, mut writes) = (BTreeSet::new(), BTreeSet::new());
     for piece in ordered.into_iter().rev() {
@@ -56,7 +56,7 @@ pub(super) fn routine(
             |at: &Location| if let Location::State(state) = *at { Some(state) } else { None };
         reads.extend(own.reads.into_iter().chain(piece.inputs.iter().filter_map(is_state)));
         writes.extend(own.writes);
-        scratch = scratch.greatest(own.arena_bytes);
+        scratch.insert(own.arena_bytes);
         let range = steps.len()..steps.len() + own.steps.len();
         if let Some(scan) = piece.scan {
             let given = |kernel: &UserKernel| {
@@ -68,7 +68,22 @@ pub(super) fn routine(
         steps.extend(own.steps);
     }
     let (reads, writes) = (Vec::from_iter(reads), Vec::from_iter(writes));
-    Routine { steps, repeats, arena_bytes: slots + scratch, reads, writes }
+    Routine {
+        steps,
+        repeats,
+        arena_bytes: slots + largest(&Vec::from_iter(scratch)),
+        reads,
+        writes,
+    }
+}
+
+/// A balanced tree that names each size once. [`Expr::greatest`] names its operands twice, so a
+/// chain of those doubles with every piece.
+fn largest(sizes: &[Expr]) -> Expr {
+    match sizes.split_at(sizes.len() / 2) {
+        ([], rest) => rest.first().copied().unwrap_or(Expr::ZERO),
+        (left, right) => -(-largest(left)).least(-largest(right)),
+    }
 }
 
 fn scan_of(node: &Node) -> Option<&Scan> {

@@ -26,13 +26,22 @@ fn check(seed: u64, second_order: bool) {
     let terms: Vec<f32> = pairs.map(|(g, d)| g.as_f32() * d.as_f32()).collect();
     let derived: f32 = terms.iter().sum();
     let size = terms.iter().map(|term| term * term).sum::<f32>().sqrt();
-    // A function that bends sharply needs the shorter step, at the price of more rounding.
-    let errors = [1.0 / 128.0, 1.0 / 512.0].map(|step: f32| {
+    let mut measure = |step: f32| {
         let [a, b, c, d] = [-2.0, -1.0, 1.0, 2.0].map(|steps| at(steps * step)[0][0].as_f32());
-        let measured = (a - 8.0 * b + 8.0 * c - d) / (12.0 * step);
         let rounding = 4.0 * f32::EPSILON * results[0][0].as_f32().abs().max(10.0) / step;
-        (measured - derived).abs() / (5e-3 * size + rounding)
-    });
+        ((a - 8.0 * b + 8.0 * c - d) / (12.0 * step), 5e-3 * size + rounding)
+    };
+    // A function that bends sharply needs a shorter step, at the price of more rounding. It shows
+    // that by slopes which disagree with each other.
+    let (mut slopes, mut step) = (vec![measure(1.0 / 128.0), measure(1.0 / 512.0)], 1.0 / 2048.0);
+    while let [.., (longer, _), (shorter, tolerance)] = slopes[..]
+        && (longer - shorter).abs() > tolerance
+        && step > 1e-5
+    {
+        slopes.push(measure(step));
+        step /= 4.0;
+    }
+    let errors = Vec::from_iter(slopes.iter().map(|(slope, room)| (slope - derived).abs() / room));
     assert!(errors.iter().any(|&error| error <= 1.0), "{derived} is off by {errors:?} tolerances");
 }
 

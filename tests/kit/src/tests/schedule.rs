@@ -1,7 +1,7 @@
 use tensorweld_ir::graph::{Graph, Module, Node, Op, Scan};
 use tensorweld_ir::rewrite::rewrite;
 use tensorweld_ir::schedule::schedule;
-use tensorweld_ir::{DType, Expr};
+use tensorweld_ir::{DType, Dim, Expr, Precision, Recording, checkpoint};
 
 use crate::{Executor, TARGETS, compare, for_seeds, random_module};
 
@@ -65,4 +65,20 @@ fn random_models_keep_their_meaning_without_fusion() {
         let scheduled = schedule(&source, &TARGETS[seed as usize / 2 % TARGETS.len()]);
         compare(&module, &mut Executor::new(&module, &scheduled), seed);
     });
+}
+
+#[test]
+fn the_arena_of_many_loops_has_a_short_formula() {
+    let mut recording = Recording::begin(Precision::F32);
+    recording.begin_entry("run", false);
+    // Which block needs the most is known only at run time.
+    let results = ["A", "B", "C", "D", "E", "F", "G", "H"].map(|size| {
+        let x = recording.input("x", DType::F32, (Dim::up_to(1000).named(size), 4));
+        checkpoint(x, |x| x.matmul(x.t()).matmul(x))
+    });
+    recording.end_entry(&results);
+    let plan = schedule(&recording.finish(Vec::new()).unwrap(), &TARGETS[0]).plan;
+    let formula = plan.entries[0].arena_bytes.to_string();
+    let choices = formula.matches("min(").count();
+    assert!((7..16).contains(&choices), "{choices}");
 }
