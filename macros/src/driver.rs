@@ -114,7 +114,7 @@ fn describe(location: Location, spans: &Spans) -> String {
 }
 
 /// Runs `work` on a thread with a deep stack and a fresh recorder, and turns a panic into a message.
-fn isolated<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, String> {
+pub fn isolated<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, String> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().name("tensorweld".into()).stack_size(STACK_BYTES);
         let running = thread.spawn_scoped(scope, work);

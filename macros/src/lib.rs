@@ -16,6 +16,8 @@ mod expand;
 mod link;
 mod lower;
 mod syntax;
+#[cfg(test)]
+mod tests;
 
 use proc_macro::TokenStream;
 

@@ -79,6 +79,7 @@ fn differentiate(of: Tensor, wrt: &[Tensor]) -> Outcome<Vec<Option<Tensor>>> {
 pub(crate) fn pull(seeds: &[(Tensor, Tensor)], wrt: &[Tensor]) -> Outcome<Vec<Option<Tensor>>> {
     let targets = wrt.iter().map(|tensor| tensor.id()).collect::<Outcome<Vec<_>>>()?;
     let active = with(|recorder| dependents(&recorder.graph.nodes, &targets));
+    with(|recorder| recorder.visits += active.len());
     let mut inflows = vec![Inflow::default(); active.len()];
     let mut gradients = vec![None; active.len()];
     for &(result, gradient) in seeds {
@@ -127,4 +128,21 @@ fn dependents(nodes: &[Node], targets: &[NodeId]) -> Vec<bool> {
         active[id] |= node.dtype.is_float() && sources(node).iter().any(|&input| active[input]);
     }
     active
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::emit;
+    use crate::{Precision, Recording};
+
+    #[test]
+    fn a_fused_operation_without_a_rule_is_a_mistake() {
+        let mut recording = Recording::begin(Precision::F32);
+        recording.begin_entry("run", true);
+        let x = recording.input("x", DType::F32, ());
+        recording.end_entry(&[grad(emit(Op::Extra(0), &[x], DType::F32, &[]), x)]);
+        let mistakes = recording.finish(Vec::new()).unwrap_err();
+        assert_eq!(mistakes[0].message, "grad: this fused operation has no gradient");
+    }
 }

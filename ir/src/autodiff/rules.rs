@@ -3,7 +3,7 @@
 use std::f64::consts::FRAC_2_SQRT_PI;
 
 use crate::graph::{Node, Op};
-use crate::record::{Outcome, with};
+use crate::record::{Outcome, mistake, with};
 use crate::tensor::attention::Attention;
 use crate::{BinaryOp, Expr, ReduceOp, Tensor, UnaryOp};
 
@@ -66,12 +66,13 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
             vec![g.updated(axis, inputs[2], inputs[1].zeros_like())?, g.taken(axis, positions)?]
         }
         Op::Rule(rule) => with(|recorder| recorder.rules[rule].clone())(g),
-        // A slice's gradient is gathered with its siblings', and the next two are only ever seen
-        // through a rule. The others have no smooth input.
+        // Whoever records one gives it a rule. Without that, all before it would stop learning.
+        Op::AttentionGrad { .. } | Op::Extra(_) | Op::Scan(_) | Op::StripSums => {
+            return Err(mistake("this fused operation has no gradient")
+                .help("give it one with `with_gradient`, or `detach` it"));
+        }
+        // A slice's gradient is gathered with its siblings'. The others have no smooth input.
         Op::Slice { .. }
-        | Op::AttentionGrad { .. }
-        | Op::Extra(_)
-        | Op::Scan(_)
         | Op::Input(_)
         | Op::Read(_)
         | Op::Const(_)
@@ -79,7 +80,6 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
         | Op::Iota
         | Op::Random { .. }
         | Op::Check { .. }
-        | Op::StripSums
         | Op::Detach => Vec::new(),
     };
     Ok(gradients.into_iter().map(Some).collect())

@@ -64,6 +64,8 @@ pub(crate) struct Recorder {
     pub random_slots: Option<[usize; 2]>,
     pub random_key: Option<Tensor>,
     pub streams: i64,
+    /// How many nodes differentiation has looked at.
+    pub visits: usize,
     /// While the body of a loop is being recorded, the number of its turn.
     pub turn: Option<Tensor>,
 }
@@ -90,6 +92,11 @@ pub fn mistakes() -> usize {
 /// How many nodes the graph that is being recorded has.
 pub fn nodes() -> usize {
     with(|recorder| recorder.graph.nodes.len())
+}
+
+/// How many nodes differentiation has looked at since the last call.
+pub fn take_visits() -> usize {
+    with(|recorder| std::mem::take(&mut recorder.visits))
 }
 
 /// Whether the running entry point is a `#[train]` one.
@@ -139,8 +146,12 @@ pub(crate) fn attempt(name: &'static str, operation: impl FnOnce() -> Outcome) -
 pub(crate) fn emit(op: Op, inputs: &[Tensor], dtype: DType, shape: &[Expr]) -> Tensor {
     /// Far more than any device holds, and small enough for byte counts not to overflow.
     const MOST_ELEMENTS: i64 = 1 << 48;
+    const MOST_AXES: usize = 64;
     attempt("tensor", || {
         let inputs = inputs.iter().map(|input| input.id()).collect::<Outcome<_>>()?;
+        if shape.len() > MOST_AXES {
+            return Err(mistake(format!("a tensor cannot have more than {MOST_AXES} axes")));
+        }
         if shape.iter().fold(1, |count: i64, size| count.saturating_mul(size.range().1.max(1)))
             > MOST_ELEMENTS
         {

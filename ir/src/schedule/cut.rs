@@ -179,7 +179,9 @@ impl Chooser<'_> {
     }
 
     fn bytes(&self, id: NodeId, most: i64) -> u64 {
-        (self.node(id).count().typical().min(most) * self.node(id).dtype.size() as i64) as u64
+        // A size such as `3 - B` is negative with `B` at its bound.
+        (self.node(id).count().typical().min(most).max(0) * self.node(id).dtype.size() as i64)
+            as u64
     }
 
     fn compute_cost(&self, operations: i64, count: i64) -> u64 {

@@ -25,7 +25,7 @@ impl Tensor {
         attempt("full", || {
             check_sizes(&shape)?;
             let value = value.into();
-            Ok(value.as_tensor(value.natural_dtype()?).broadcast(&shape))
+            Ok(value.as_tensor(value.natural_dtype()?).expand(Shape(shape)))
         })
     }
 

@@ -55,7 +55,7 @@ pub fn compile(module: &Module, name: &str) -> Result<Option<Code>, String> {
     Ok(Some(code))
 }
 
-fn generate(module: &Module) -> Code {
+pub fn generate(module: &Module) -> Code {
     let module = &tensorweld_ir::rewrite::rewrite(module);
     let cpu = || {
         let compiled = tensorweld_codegen_cpu::compile(module);

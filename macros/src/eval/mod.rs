@@ -3,6 +3,7 @@
 mod call;
 mod coerce;
 mod control;
+mod copies;
 mod expr;
 mod iter;
 mod library;
@@ -145,7 +146,7 @@ impl<'p> Evaluator<'p> {
     }
 
     fn spend(&mut self, steps: usize) -> Flow<()> {
-        self.fuel = self.fuel.saturating_sub(steps);
+        self.fuel = self.fuel.saturating_sub(steps.saturating_add(copies::take_steps()));
         if self.fuel == 0 { Err(Exit::OutOfFuel) } else { Ok(()) }
     }
 
@@ -153,6 +154,8 @@ impl<'p> Evaluator<'p> {
     fn recording<T>(&mut self, operation: impl FnOnce(&mut Self) -> Flow<T>) -> Flow<T> {
         self.stamp();
         let result = operation(self)?;
+        // Looking at a node takes a fraction of the time of a copy.
+        copies::note(tensorweld_ir::record::take_visits() / 4);
         let nodes = tensorweld_ir::record::nodes();
         let unpaid = nodes.saturating_sub(std::mem::replace(&mut self.paid_nodes, nodes));
         self.spend(unpaid * STEPS_PER_NODE).map(|()| result)

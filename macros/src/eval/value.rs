@@ -12,10 +12,12 @@ use tensorweld_ir::{Buffer, DType, Dim, Grads, Json, Param, Quantization, Tensor
 
 use super::call::Callable;
 use super::iter::Iter;
-use super::{Flow, fail};
+use super::{Exit, Flow, copies, fail};
 use crate::ast::{Adt, IntType, Name};
 
-#[derive(Clone)]
+/// How many copies take as long as comparing or printing one value.
+const WALK: usize = 2;
+
 pub enum Value {
     /// An integer, with its type once a suffix, a cast or a declaration has told it.
     Int(i128, Option<IntType>),
@@ -39,6 +41,33 @@ pub enum Value {
     Default,
     /// The value of a variable whose initialiser failed. Reading it fails without a new error.
     Failed,
+}
+
+impl Clone for Value {
+    fn clone(&self) -> Self {
+        copies::note(1);
+        match self {
+            Self::Int(value, ty) => Self::Int(*value, *ty),
+            Self::Float(value) => Self::Float(*value),
+            Self::Bool(value) => Self::Bool(*value),
+            Self::Str(text) => Self::Str(text.clone()),
+            Self::Compound(kind, elements) => Self::Compound(kind.clone(), elements.clone()),
+            Self::Range(range) => Self::Range(*range),
+            Self::Ref(place) => Self::Ref(place.clone()),
+            Self::Iter(iter) => Self::Iter(iter.clone()),
+            Self::Callable(callable) => Self::Callable(callable.clone()),
+            Self::Tensor(tensor) => Self::Tensor(*tensor),
+            Self::Param(param) => Self::Param(*param),
+            Self::Buffer(buffer) => Self::Buffer(*buffer),
+            Self::Grads(grads) => Self::Grads(grads.clone()),
+            Self::Dim(dim) => Self::Dim(*dim),
+            Self::DType(dtype) => Self::DType(*dtype),
+            Self::Json(json) => Self::Json(json.clone()),
+            Self::Quantization(quantization) => Self::Quantization(*quantization),
+            Self::Default => Self::Default,
+            Self::Failed => Self::Failed,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -111,6 +140,7 @@ impl Value {
         let Self::Compound(kind, elements) = self.clone().load() else { return None };
         let Self::Ref(place) = self else { return Some((kind, elements.to_vec())) };
         let place = place.follow();
+        copies::note(WALK * elements.len());
         Some((kind, (0..elements.len()).map(|at| Self::Ref(place.child(at))).collect()))
     }
 
@@ -153,6 +183,10 @@ impl Value {
 
     /// Compares as the derived `PartialOrd` does. Sizes and element types are only equal or not.
     pub fn compare(&self, other: &Self) -> Flow<Option<Ordering>> {
+        if copies::are_too_many() {
+            return Err(Exit::OutOfFuel);
+        }
+        copies::note(WALK);
         let same = |equal: bool| equal.then_some(Ordering::Equal);
         Ok(match (self.clone().load(), other.clone().load()) {
             (Self::Int(a, _), Self::Int(b, _)) => Some(a.cmp(&b)),
@@ -192,7 +226,9 @@ impl Value {
 
     /// Formats as `Display` does, or as `Debug` does.
     pub fn show(&self, debug: bool) -> String {
+        copies::note(WALK);
         match self {
+            _ if copies::are_too_many() => String::new(),
             Self::Int(value, _) => value.to_string(),
             Self::Float(value) if debug => format!("{value:?}"),
             Self::Float(value) => value.to_string(),

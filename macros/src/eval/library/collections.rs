@@ -6,7 +6,7 @@ use super::convert::FromValue;
 use crate::ast::Name;
 use crate::eval::iter::Iter;
 use crate::eval::value::{Kind, Place, Value};
-use crate::eval::{Flow, fail};
+use crate::eval::{Flow, copies, fail};
 
 /// A list or an option, which is a list of at most one.
 struct Elements {
@@ -44,8 +44,8 @@ impl Elements {
     }
 
     fn borrow_all(&self) -> Iter {
-        let borrows: Vec<_> = (0..self.len()).filter_map(|at| self.borrow_at(at)).collect();
-        Iter::over(borrows.into_iter().map(Value::Ref))
+        let list = self.receiver.clone().follow();
+        Iter::over((0..self.len()).map(move |at| Value::Ref(list.child(at))))
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut Vec<Value>) -> T) -> Flow<T> {
@@ -53,6 +53,12 @@ impl Elements {
             Value::Compound(_, elements) => Ok(change(Rc::make_mut(elements))),
             other => other.mismatch("a list"),
         })
+    }
+
+    /// A change that moves every element.
+    fn shift<T>(&self, change: impl FnOnce(&mut Vec<Value>) -> T) -> Flow<T> {
+        copies::note(self.len());
+        self.change(change)
     }
 
     /// Checks that `index` is below the length plus `slack`.
@@ -63,12 +69,15 @@ impl Elements {
         Ok(())
     }
 
-    fn pieces(&self, size: usize, cut: fn(&[Value], usize) -> Vec<&[Value]>) -> Flow<Iter> {
+    /// Runs of `size` elements, or of what is left, that start at each of `starts`.
+    fn pieces(&self, size: usize, starts: impl Iterator<Item = usize> + 'static) -> Flow<Iter> {
         if size == 0 {
             fail!("the size of a piece must not be zero");
         }
-        let pieces: Vec<Value> = cut(&self.all(), size).iter().map(|p| p.to_vec().into()).collect();
-        Ok(Iter::over(pieces))
+        let all = self.all();
+        Ok(Iter::over(
+            starts.map(move |at| Value::list(all[at..].iter().take(size).cloned().collect())),
+        ))
     }
 
     fn unwrap(&self, message: &str) -> Flow<Value> {
@@ -105,15 +114,15 @@ table!(LIST for Elements, |evaluator, list| {
     iter() => Iter::over(list.all().to_vec());
     iter_mut() => list.borrow_all();
     into_iter() => list.receiver.get().get::<Iter>()?;
-    chunks(size: usize) => list.pieces(size, |all, size| all.chunks(size).collect())?;
-    windows(size: usize) => list.pieces(size, |all, size| all.windows(size).collect())?;
+    chunks(size: usize) => list.pieces(size, (0..list.len()).step_by(size.max(1)))?;
+    windows(size: usize) => list.pieces(size, 0..(list.len() + 1).saturating_sub(size))?;
 
     push(item: Value) => list.change(|all| all.push(item))?;
     pop() => list.change(Vec::pop)?;
-    insert(at: usize, item: Value) => list.check(at, 1).and_then(|()| list.change(|all| all.insert(at, item)))?;
-    remove(at: usize) => list.check(at, 0).and_then(|()| list.change(|all| all.remove(at)))?;
+    insert(at: usize, item: Value) => list.check(at, 1).and_then(|()| list.shift(|all| all.insert(at, item)))?;
+    remove(at: usize) => list.check(at, 0).and_then(|()| list.shift(|all| all.remove(at)))?;
     swap(a: usize, b: usize) => list.check(a.max(b), 0).and_then(|()| list.change(|all| all.swap(a, b)))?;
-    reverse() => list.change(|all| all.reverse())?;
+    reverse() => list.shift(|all| all.reverse())?;
     truncate(length: usize) => list.change(|all| all.truncate(length))?;
     append(other: Elements) => other.change(std::mem::take).and_then(|items| list.change(|all| all.extend(items)))?;
     split_off(at: usize) => list.check(at, 1).and_then(|()| list.change(|all| all.split_off(at)))?;

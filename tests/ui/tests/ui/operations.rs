@@ -40,6 +40,17 @@ mod net {
         let _ = cuda_kernel("", (B, 2048), (), x, Tensor::exp);
         let _ = cuda_kernel("", (B, 32), (), x.exp(), |y| x + y);
     }
+
+    #[forward]
+    fn empty(x: Tensor![f32; 4, 0]) {
+        let _ = x.amax(1);
+    }
+
+    #[forward]
+    fn taps(x: Tensor![f32; 4]) {
+        let _ = checkpoint(x, |x| x.tap("inside"));
+        let _ = x.with_gradient(x, |gradient| gradient.tap("rule"));
+    }
 }
 
 fn main() {}
