@@ -1,8 +1,8 @@
 //! The binding to NVRTC. It is made here, rather than by cudarc, because cudarc cannot be told
 //! which of several installed copies to open.
 
-use std::ffi::{CString, c_char, c_int, c_void};
-use std::path::Path;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::path::{Path, PathBuf};
 use std::ptr;
 use std::sync::OnceLock;
 
@@ -10,8 +10,10 @@ use libloading::Library;
 
 use crate::{Architecture, Cache, Error, Result, on_all_cores, search};
 
-/// Products are contracted only where the generated code says so.
-const OPTIONS: [&str; 3] = ["--fmad=false", "--std=c++17", "--ptxas-options=-v"];
+/// Products are contracted only where the generated code says so. By default NVRTC raises the
+/// whole process's stack limit and then puts it back, which threads that compile at once get wrong.
+const OPTIONS: [&str; 4] =
+    ["--fmad=false", "--std=c++17", "--ptxas-options=-v", "--modify-stack-limit=false"];
 
 /// The first release that accepts kernel parameters of more than 4 KB.
 const OLDEST: (i32, i32) = (12, 1);
@@ -29,7 +31,9 @@ type Create = unsafe extern "C" fn(
 
 /// A loaded NVRTC.
 pub struct Nvrtc {
+    path: PathBuf,
     version: (i32, i32),
+    error_name: unsafe extern "C" fn(c_int) -> *const c_char,
     create: Create,
     compile: unsafe extern "C" fn(Handle, c_int, Strings) -> c_int,
     destroy: unsafe extern "C" fn(*mut Handle) -> c_int,
@@ -70,7 +74,9 @@ impl Nvrtc {
             }
             Err(Error(format!(
                 "NVRTC was not found. Set CUDA_PATH to a CUDA toolkit, or run \
-                 `pip install nvidia-cuda-nvrtc-cu12`. Tried:{tried}"
+                 `pip install nvidia-cuda-nvrtc-cu12`. Tried:{tried}\n\
+                 Also searched: {}",
+                search::PLACES
             )))
         };
         FOUND.get_or_init(search).as_ref().map_err(Error::clone)
@@ -96,7 +102,9 @@ impl Nvrtc {
                 )));
             }
             Ok(Nvrtc {
+                path: path.to_owned(),
                 version,
+                error_name: symbol(&library, "nvrtcGetErrorString")?,
                 create: symbol(&library, "nvrtcCreateProgram")?,
                 compile: symbol(&library, "nvrtcCompileProgram")?,
                 destroy: symbol(&library, "nvrtcDestroyProgram")?,
@@ -114,6 +122,16 @@ impl Nvrtc {
     /// The major and minor release.
     pub fn version(&self) -> (i32, i32) {
         self.version
+    }
+
+    /// The library. A bare name was found by the system's loader.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn describe(&self, status: c_int) -> String {
+        // SAFETY: NVRTC gives a static string for any number.
+        unsafe { CStr::from_ptr((self.error_name)(status)) }.to_string_lossy().into_owned()
     }
 
     /// Compiles, on all cores, those of the units that the cache lacks.
@@ -154,7 +172,8 @@ impl Nvrtc {
             let status =
                 (self.create)(&mut program, source.as_ptr(), name, 0, ptr::null(), ptr::null());
             if status != 0 {
-                return Err(Error(format!("NVRTC could not create a program (error {status})")));
+                let why = self.describe(status);
+                return Err(Error(format!("NVRTC could not create a program ({why})")));
             }
             let status = (self.compile)(program, options.len() as c_int, options.as_ptr());
             let results = (status, self.log.fetch(program), output.fetch(program));
@@ -163,9 +182,9 @@ impl Nvrtc {
         };
         let log = String::from_utf8_lossy(&log).replace('\0', "");
         if status != 0 || image.is_empty() {
-            let (major, minor) = self.version;
+            let ((major, minor), why) = (self.version, self.describe(status));
             return Err(Error(format!(
-                "NVRTC {major}.{minor} could not compile for {architecture} (error {status}):\n{log}"
+                "NVRTC {major}.{minor} could not compile for {architecture} ({why}):\n{log}"
             )));
         }
         Ok(Compiled { image, log })

@@ -50,11 +50,11 @@ pub fn on_all_cores<T: Sync, R: Send + Sync>(items: &[T], work: impl Fn(&T) -> R
     };
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
     thread::scope(|scope| {
-        for _ in 1..cores.min(items.len()) {
-            // Compilers recurse deeply. A thread that cannot start leaves its share to the others.
-            let _ = thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, drain);
+        // Compilers recurse deeply, and the caller's stack may be small.
+        let start = |_| thread::Builder::new().stack_size(64 << 20).spawn_scoped(scope, drain).ok();
+        if (0..cores.min(items.len())).filter_map(start).count() == 0 {
+            drain();
         }
-        drain();
     });
     results.into_iter().filter_map(OnceLock::into_inner).collect()
 }

@@ -10,6 +10,10 @@ const NAMES: &[&str] = if cfg!(windows) {
     &["libnvrtc.so.12", "libnvrtc.so.13", "libnvrtc.so"]
 };
 
+/// Where [`candidates`] looks besides the loader's path, for people.
+pub(crate) const PLACES: &str = "CUDA_PATH, CUDA_ROOT, CUDA_HOME, NVIDIA's wheels under \
+    VIRTUAL_ENV, CONDA_PREFIX and the python3 on PATH, and /usr/local/cuda";
+
 /// The libraries to try, best first. A bare name is left to the system's loader.
 pub(crate) fn candidates() -> Vec<PathBuf> {
     let variables = |names: &[&str]| -> Vec<PathBuf> {

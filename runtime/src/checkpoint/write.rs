@@ -47,7 +47,10 @@ pub(crate) fn save(
     };
     write().and_then(|()| fs::rename(&partial, path).map_err(failed)).inspect_err(|_| {
         let _ = fs::remove_file(&partial);
-    })
+    })?;
+    // Makes the new name outlast a power cut, on the systems that can.
+    let _ = File::open(path.with_file_name(".")).and_then(|folder| folder.sync_all());
+    Ok(())
 }
 
 /// The header with its length in front, padded to a multiple of eight bytes.

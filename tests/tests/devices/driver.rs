@@ -20,7 +20,7 @@ BEHAVES(cuInit) { return INIT; }
 BEHAVES(cuDeviceGetCount, int* count) { *count = 1; return 0; }
 BEHAVES(cuDeviceGetName, char* name) { strcpy(name, "Stand-in"); return 0; }
 BEHAVES(cuDeviceTotalMem_v2, size_t* bytes) { *bytes = 3 << 20; return 0; }
-BEHAVES(cuDeviceGetAttribute, int* value, int which) { *value = which == 75 ? MAJOR : 0; return 0; }
+BEHAVES(cuDeviceGetAttribute, int* value, int which) { *value = which == 75 ? MAJOR : which == 20 ? MODE : 0; return 0; }
 BEHAVES(cuGetErrorString, int, const char** text) { *text = "it is planted"; return 0; }
 BEHAVES(cuMemHostAlloc, void** memory, size_t bytes) { *memory = malloc(bytes); return 0; }
 BEHAVES(cuMemAlloc_v2, size_t* address) { *address = 4096; return ALLOCATE; }
@@ -36,7 +36,8 @@ fn attempt() -> Result<String> {
 
 /// What a process says when its driver is built with this definition, and lacks this function.
 fn outcome(definition: &str, lacking: &str, keep_nvrtc: bool) -> String {
-    let usual = ["VERSION=13000", "INIT=0", "MAJOR=9", "ALLOCATE=0", "LOAD=0", "LAUNCH=0"];
+    let usual =
+        ["VERSION=13000", "INIT=0", "MAJOR=9", "MODE=0", "ALLOCATE=0", "LOAD=0", "LAUNCH=0"];
     let words = include_str!("../../../runtime/src/cuda/nvidia/library.rs")
         .split(|c: char| !c.is_alphanumeric() && c != '_');
     let is_function = |word: &&str| {
@@ -91,7 +92,13 @@ fn driver_faults_are_errors_that_say_why() {
         ("VERSION=12020", "", false, &["too old (it has CUDA 12.2)", "driver 550"][..]),
         ("INIT=0", "cuGraphLaunch", false, &["it lacks cuGraphLaunch", "driver 550"]),
         ("INIT=100", "", false, &["ran on cpu", "the NVIDIA driver sees no GPU", "No problems"]),
-        ("INIT=803", "", false, &["cuda:0 cannot be used: it is planted (error 803 from cuInit)"]),
+        (
+            "INIT=803",
+            "",
+            false,
+            &["cuda:0 cannot be used: it is planted (error 803 from cuInit)", "reboot"],
+        ),
+        ("MODE=2", "", false, &["problem: cuda:0: Stand-in is set to run nothing", "nvidia-smi"]),
         (
             "MAJOR=7",
             "",
@@ -106,7 +113,12 @@ fn driver_faults_are_errors_that_say_why() {
             "LOAD=222",
             "",
             false,
-            &["no code that this GPU can load", "CUDA_COMPUTE_CAP=90", "Stand-in, sm_90, 3 MiB"],
+            &[
+                "no code that this GPU can load",
+                "CUDA_COMPUTE_CAP=90",
+                "Stand-in, sm_90, 3 MiB",
+                "CUDA 13.0, libcuda.so",
+            ],
         ),
         ("ALLOCATE=2", "", true, &["auto: Err(allocating 8 bytes"]),
         (

@@ -57,6 +57,8 @@ pub(super) use call;
 pub(super) struct Loaded {
     pub gpus: usize,
     pub version: (u32, u32),
+    /// What the system's loader found it as.
+    pub name: &'static str,
     /// `cuEventElapsedTime`, of which cudarc has only the version that needs CUDA 12.8.
     pub elapsed: unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult,
     _library: Library,
@@ -80,12 +82,12 @@ pub(crate) fn gpu_is_present() -> bool {
     }
 }
 
-fn open() -> Result<Library> {
+fn open() -> Result<(Library, &'static str)> {
     let mut tried = String::new();
     for name in NAMES {
         // SAFETY: NVIDIA's driver is safe to initialise.
         match unsafe { Library::new(*name) } {
-            Ok(library) => return Ok(library),
+            Ok(library) => return Ok((library, name)),
             Err(error) => {
                 let why = std::error::Error::source(&error).unwrap_or(&error);
                 tried += &format!("\n  {name}: {why}");
@@ -98,7 +100,7 @@ fn open() -> Result<Library> {
     )))
 }
 
-fn initialise(library: Library) -> Result<Loaded> {
+fn initialise((library, name): (Library, &'static str)) -> Result<Loaded> {
     let too_old = |why| Error::device(format!("the NVIDIA driver is too old ({why}); {INSTALL}"));
     let lacks = |name| too_old(format!("it lacks {name}"));
     // SAFETY: symbols are called only with the types that cuda.h gives them, and the library is
@@ -120,7 +122,13 @@ fn initialise(library: Library) -> Result<Loaded> {
             check(status, "cuInit")?;
             call!(cuDeviceGetCount(&mut gpus))?;
         }
-        Ok(Loaded { gpus: gpus as usize, version: (major, minor), elapsed, _library: library })
+        Ok(Loaded {
+            gpus: gpus as usize,
+            version: (major, minor),
+            name,
+            elapsed,
+            _library: library,
+        })
     }
 }
 
@@ -145,5 +153,34 @@ fn describe(status: CUresult, function: &str) -> Error {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
         _ => ErrorKind::Device,
     };
-    Error::new(kind, format!("{meaning} ({name} from {function})"))
+    let fix = fix(status).map(|fix| format!("; {fix}")).unwrap_or_default();
+    Error::new(kind, format!("{meaning} ({name} from {function}){fix}"))
+}
+
+/// What mends an error that comes from how the machine is set up.
+fn fix(status: CUresult) -> Option<&'static str> {
+    Some(match status {
+        CUresult::CUDA_ERROR_STUB_LIBRARY => {
+            "take the toolkit's `stubs` folder off LD_LIBRARY_PATH"
+        }
+        CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => {
+            "libcuda and the kernel module are of different drivers: reboot after an update"
+        }
+        CUresult::CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE => {
+            "take the `cuda-compat` package's folder off LD_LIBRARY_PATH"
+        }
+        CUresult::CUDA_ERROR_SYSTEM_NOT_READY => {
+            "start the driver's daemons, such as nvidia-fabricmanager"
+        }
+        CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE => {
+            "another process may hold the GPU exclusively: see `nvidia-smi --query --display=COMPUTE`"
+        }
+        CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION => {
+            "the PTX is from an NVRTC newer than the driver"
+        }
+        CUresult::CUDA_ERROR_JIT_COMPILER_NOT_FOUND => {
+            "PTX needs the driver's libnvidia-ptxjitcompiler: install it, or embed a cubin"
+        }
+        _ => return None,
+    })
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute};
+use cudarc::driver::sys::{CUcomputemode, CUdevice, CUdevice_attribute as Attribute};
 use tensorweld_nvrtc::Nvrtc;
 
 use super::library::{self, call, gpu_is_present};
@@ -66,6 +66,13 @@ impl Hardware {
                 "{name} has compute capability {major}.{minor}, but 8.0 (Ampere) or later is needed"
             )));
         }
+        // Opening such a GPU would fail with no more than "unknown error".
+        let mode = attribute(self.device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)?;
+        if mode == CUcomputemode::CU_COMPUTEMODE_PROHIBITED as i32 {
+            return Err(Error::device(format!(
+                "{name} is set to run nothing; allow it with `nvidia-smi --compute-mode=DEFAULT`"
+            )));
+        }
         Ok(())
     }
 }
@@ -77,8 +84,12 @@ fn attribute(device: CUdevice, which: Attribute) -> Result<i32> {
 }
 
 pub(crate) fn survey(inventory: &mut Inventory) {
-    match Nvrtc::find().map(Nvrtc::version) {
-        Ok((major, minor)) => inventory.nvrtc = Some((major as u32, minor as u32)),
+    match Nvrtc::find() {
+        Ok(nvrtc) => {
+            let (major, minor) = nvrtc.version();
+            inventory.nvrtc = Some((major as u32, minor as u32));
+            inventory.nvrtc_library = Some(nvrtc.path().display().to_string());
+        }
         Err(error) => inventory.notes.push(error.to_string()),
     }
     let driver = match library::load() {
@@ -87,6 +98,7 @@ pub(crate) fn survey(inventory: &mut Inventory) {
         Err(error) => return inventory.notes.push(error.to_string()),
     };
     inventory.driver = Some(driver.version);
+    inventory.driver_library = Some(driver.name.to_owned());
     for ordinal in 0..driver.gpus {
         let usable = Hardware::of(ordinal).and_then(|gpu| {
             inventory.devices.push(DeviceInfo {
@@ -99,13 +111,27 @@ pub(crate) fn survey(inventory: &mut Inventory) {
         });
         inventory.problems.extend(usable.err().map(|error| format!("cuda:{ordinal}: {error}")));
     }
-    if let Some((major, _)) =
-        inventory.nvrtc.filter(|nvrtc| driver.gpus > 0 && nvrtc.0 > driver.version.0)
-    {
-        inventory.problems.push(format!(
-            "this driver cannot load what NVRTC {major} compiles; update it, or build with NVRTC \
-             {0}: `pip install --target DIR nvidia-cuda-nvrtc-cu{0}` and set CUDA_PATH=DIR",
-            driver.version.0
-        ));
+    if driver.gpus > 0 {
+        compare_versions(inventory, driver.version);
+    }
+}
+
+/// A driver loads cubins of its own major version or older, and PTX of its own version or older.
+fn compare_versions(inventory: &mut Inventory, driver @ (major, minor): (u32, u32)) {
+    let package = if major == 12 { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
+    let install =
+        format!("`pip install --target DIR '{package}=={major}.{minor}.*'` and set CUDA_PATH=DIR");
+    match inventory.nvrtc {
+        Some((newer, _)) if newer > major => inventory.problems.push(format!(
+            "this driver cannot load what NVRTC {newer} compiles; update it, or {install}"
+        )),
+        Some(nvrtc) if nvrtc > driver => inventory.notes.push(format!(
+            "this driver cannot load the PTX of a newer NVRTC, so a GPU without an embedded cubin \
+             compiles on its first run; name it in CUDA_COMPUTE_CAP, or {install}"
+        )),
+        Some(_) => {}
+        None => inventory.notes.push(format!(
+            "without NVRTC, a GPU runs only binaries that were built with it; to build here, {install}"
+        )),
     }
 }
