@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use tensorweld::{Array, Device, ErrorKind};
+use tensorweld::{Array, Device, ErrorKind, model};
 use tensorweld_tests::{Backend, on_each_cuda_device, on_each_device};
 
 use crate::models::{CLASSES, INPUTS, assert_mentions, examples, mlp, snapshot};
@@ -13,10 +13,29 @@ on_each_device!(
     results_are_never_overwritten,
     results_feed_other_calls_and_models,
     any_size_runs,
+    more_problems_than_a_second_grid_axis_holds,
+    an_empty_axis_has_no_maximum,
     steady_calls_allocate_nothing,
     forks_serve_from_threads,
 );
 on_each_cuda_device!(an_array_on_another_device_is_refused, queued_calls_keep_their_inputs);
+
+#[model]
+mod extremes {
+    use tensorweld::prelude::*;
+
+    const B: Dim = Dim::up_to(70_000);
+
+    #[forward]
+    fn squares(x: Tensor![f32; B, 2, 2]) -> Tensor {
+        x.matmul(x)
+    }
+
+    #[forward]
+    fn largest(x: Tensor![f32; B]) -> Tensor {
+        x.argmax(0)
+    }
+}
 
 fn scaled(values: &[f32], factor: f32) -> Vec<f32> {
     values.iter().map(|value| value * factor).collect()
@@ -100,6 +119,22 @@ fn any_size_runs(backend: Backend) {
     let small = model.logits(&x[..INPUTS]).unwrap().to_vec().unwrap();
     assert_eq!(model.logits(&x).unwrap().shape(), [300, 5]);
     assert_eq!(model.logits(&x[..INPUTS]).unwrap().to_vec().unwrap(), small);
+}
+
+/// A grid's second and third axes end at 65,535 blocks.
+fn more_problems_than_a_second_grid_axis_holds(backend: Backend) {
+    // The emulator has one axis too, and takes minutes over so many blocks.
+    let count = if backend == Backend::Emulated { 50 } else { 70_000 };
+    let matrices = |corner: f32| (0..count).flat_map(move |at| [1.0, at as f32 * corner, 0.0, 1.0]);
+    let squares = backend.build(extremes::Model::builder()).squares(Vec::from_iter(matrices(1.0)));
+    assert!(squares.unwrap().to_vec().unwrap().into_iter().eq(matrices(2.0)));
+}
+
+fn an_empty_axis_has_no_maximum(backend: Backend) {
+    let mut model = backend.build(extremes::Model::builder());
+    let error = model.largest(Vec::<f32>::new()).unwrap_err();
+    assert_mentions(error, ErrorKind::Input, &["argmax", "B is 0", "calls.rs:"]);
+    assert_eq!(model.largest([f32::NEG_INFINITY; 2]).unwrap().item().unwrap(), 0);
 }
 
 fn steady_calls_allocate_nothing(backend: Backend) {

@@ -221,26 +221,59 @@ fn other_formats_are_named() {
     }
 }
 
+/// A file that is well formed, but whose names, types, shapes and values are anything.
+fn arbitrary(random: &mut fastrand::Rng) -> Vec<u8> {
+    let types = [("F32", 32), ("F64", 64), ("BF16", 16), ("I64", 64), ("BOOL", 8), ("F4", 4)];
+    let shapes: [&[usize]; 7] = [&[2, 3], &[2], &[2], &[3, 2], &[], &[0, 1 << 62], &[1]];
+    let mut keys = ["table", "bias", "head", "Counter.calls", "module.bias", "", "é"];
+    random.shuffle(&mut keys[1..]);
+    let entry = |&key| {
+        let ((dtype, bits), shape) =
+            (random.choice(types).unwrap(), random.choice(shapes).unwrap());
+        let bytes = (0..shape.iter().product::<usize>() * bits / 8).map(|_| random.u8(..));
+        (key, dtype, shape, bytes.collect())
+    };
+    let entries: Vec<Entry> = keys.iter().map(entry).collect();
+    encode(&entries[..random.usize(..4)])
+}
+
+fn mutate(bytes: &mut Vec<u8>, random: &mut fastrand::Rng) {
+    let at = random.usize(..bytes.len());
+    match random.u8(..5) {
+        0 => bytes[at] = random.u8(..),
+        1 => bytes[at] = random.choice(*b"0123456789,[]\"-FI").unwrap(),
+        2 => bytes.swap(at, random.usize(..=at)),
+        3 => bytes.insert(at, random.choice(*b"09 ./").unwrap()),
+        _ => bytes.truncate(at.max(1)),
+    }
+}
+
 #[test]
 fn a_mutated_file_loads_or_changes_nothing() {
     let (mut scene, mut random) = (Scene::new(), fastrand::Rng::with_seed(1));
-    let whole = encode(&[table("table"), bias("bias")]);
+    let (weights, state) =
+        (encode(&[table("table"), bias("bias")]), include_bytes!("state-1.safetensors"));
+    let index = json!({ "weight_map": { "table": "shard", "bias": "shard" } }).to_string();
+    scene.file("shard", &weights);
+    let turned = Mapping::new().strip_prefix("module.").transpose(|name| name == "table");
     let rounds = std::env::var("TENSORWELD_FUZZ_ROUNDS").map_or(2000, |text| text.parse().unwrap());
     let mut refused = 0;
     for _ in 0..rounds {
-        let mut bytes = whole.clone();
-        for _ in 0..random.usize(1..4) {
-            let at = random.usize(..bytes.len());
-            match random.u8(..4) {
-                0 => bytes[at] = random.u8(..),
-                1 => bytes[at] = random.choice(*b"0123456789,[]\"-FI").unwrap(),
-                2 => bytes.swap(at, random.usize(..whole.len()).min(at)),
-                _ => bytes.truncate(at.max(whole.len() - 9)),
-            }
-        }
-        let (path, before) =
-            (scene.file("mutated", bytes), format!("{:?}", snapshot(&mut scene.model)));
-        if scene.model.load(&path).is_err() {
+        let (name, mut bytes) = match random.u8(..4) {
+            0 => ("file", weights.clone()),
+            1 => ("file", state.to_vec()),
+            2 => ("file.index.json", index.clone().into_bytes()),
+            _ => ("file", arbitrary(&mut random)),
+        };
+        (0..random.usize(..4)).for_each(|_| mutate(&mut bytes, &mut random));
+        let (path, before) = (scene.file(name, bytes), format!("{:?}", snapshot(&mut scene.model)));
+        let outcome = match random.u8(..4) {
+            0 => scene.model.load_state(&path),
+            1 => scene.model.load_with(&path, &turned),
+            _ => scene.model.load(&path),
+        };
+        if let Err(error) = outcome {
+            assert_mentions(error, ErrorKind::Checkpoint, &[name]);
             assert_eq!(format!("{:?}", snapshot(&mut scene.model)), before);
             refused += 1;
         }
@@ -283,24 +316,36 @@ fn a_failed_save_leaves_nothing_behind() {
     assert_eq!(fs::read_dir(scene.folder.path()).unwrap().count(), 1);
 }
 
-/// The test runs itself again with no room for any file, which kills that process as it writes.
+/// The test runs itself again with no room for any file. That kills the process as it writes, or,
+/// if it ignores the signal, makes the write fail as on a full disk.
 #[test]
 #[cfg(unix)]
-fn a_killed_save_keeps_the_last_checkpoint() {
+fn a_killed_or_refused_save_keeps_the_last_checkpoint() {
     const TARGET: &str = "TENSORWELD_TEST_SAVE_TO";
-    if let Some(path) = std::env::var_os(TARGET) {
-        return tied::Model::new(&Device::cpu()).unwrap().save(path).unwrap();
+    if let Ok(path) = std::env::var(TARGET) {
+        let mut model = tied::Model::new(&Device::cpu()).unwrap();
+        let error = model.save_state(&path).unwrap_err();
+        assert_mentions(error, ErrorKind::Checkpoint, &["cannot save", &path, "File too large"]);
+        model.draw().unwrap();
+        return println!("refused");
     }
-    let scene = Scene::new();
-    let path = scene.checkpoint(&[table("table"), bias("bias")]);
-    let child = std::process::Command::new("sh")
-        .args(["-c", "ulimit -c 0; ulimit -f 0; exec \"$0\" a_killed_save"])
-        .arg(std::env::current_exe().unwrap())
-        .env(TARGET, &path)
-        .output()
-        .unwrap();
-    assert_eq!(child.status.code(), None, "the save was not killed: {child:?}");
-    scene.loads(&path, &Mapping::new());
+    for (setup, code) in [("trap '' XFSZ", Some(0)), ("ulimit -c 0", None)] {
+        let scene = Scene::new();
+        let path = scene.checkpoint(&[table("table"), bias("bias")]);
+        let script = format!("{setup}; ulimit -f 0; exec \"$0\" a_killed_or_refused --nocapture");
+        let child = std::process::Command::new("sh")
+            .args(["-c", &script])
+            .arg(std::env::current_exe().unwrap())
+            .env(TARGET, &path)
+            .output()
+            .unwrap();
+        assert_eq!(child.status.code(), code, "{child:?}");
+        scene.loads(&path, &Mapping::new());
+        if code.is_some() {
+            assert!(String::from_utf8_lossy(&child.stdout).contains("refused\n"), "{child:?}");
+            assert_eq!(fs::read_dir(scene.folder.path()).unwrap().count(), 1);
+        }
+    }
 }
 
 #[test]

@@ -17,6 +17,8 @@ mod probed {
     use tensorweld::prelude::*;
 
     const B: Dim = Dim::up_to(8);
+    /// A name that is no identifier in C.
+    const GRÖẞE: Dim = Dim::up_to(8);
 
     #[init]
     fn init() -> Buffer {
@@ -52,7 +54,7 @@ mod probed {
     }
 
     #[forward]
-    fn descending(x: Tensor![f32; B]) -> Tensor {
+    fn descending(x: Tensor![f32; GRÖẞE]) -> Tensor {
         scan(Tensor::full((), 4.0), x, |rest, step| {
             let rest = rest - step;
             (rest, rest.sqrt()) // the root

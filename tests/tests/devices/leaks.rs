@@ -1,14 +1,31 @@
-//! Steps and models give back the host memory that they take.
+//! Steps and models give back the memory that they take.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use tensorweld::Device;
+use tensorweld::{Device, model};
 use tensorweld_tests::{Backend, on_each_device};
 
-use crate::models::{examples, mlp};
-
 on_each_device!(steps_and_models_leak_nothing);
+
+/// A whole training step, small enough to take a million times without optimisation.
+#[model]
+mod line {
+    use tensorweld::{optim::Sgd, prelude::*};
+
+    #[init]
+    fn init() -> (Param, Sgd) {
+        let weights = Param::new(Tensor::randn(2));
+        (weights, Sgd::new(vec![weights]).momentum(0.5))
+    }
+
+    #[train]
+    fn learn(weights: &Param, optimizer: &Sgd, x: Tensor![f32; 2]) -> Tensor {
+        let loss = (weights.get() * x - x).square().sum_all();
+        optimizer.step(loss.backward(), 0.02);
+        loss
+    }
+}
 
 /// Counts each thread's bytes apart, since tests run side by side.
 struct Counting;
@@ -48,10 +65,16 @@ fn steps_and_models_leak_nothing(backend: Backend) {
         Backend::Emulated => (Device::emulated_cuda(usize::MAX).unwrap(), 500, 100),
         _ => (backend.device(), 1_000_000, 1000),
     };
-    let (mut model, (x, _)) = (mlp::Model::new(&device).unwrap(), examples(1));
-    let step = || assert_eq!(model.double(&x).unwrap().shape(), [1, 12]);
+    let new = || line::Model::new(&device).unwrap();
+    let mut model = new();
+    let (mut peaks, mut count) = ([0; 2], 0);
+    let step = || {
+        count += 1;
+        model.learn([0.5, (count % 7) as f32]).unwrap();
+        peaks[usize::from(count > 5)] = model.peak_bytes();
+    };
     assert_eq!(growth(steps, step), 0);
-    let use_once =
-        || assert!(mlp::Model::new(&device).unwrap().double(&x).unwrap().to_vec().is_ok());
-    assert_eq!(growth(models, use_once), 0);
+    assert_eq!(peaks[0], peaks[1], "device memory grew");
+    assert!(model.learn([0.5, 1.0]).unwrap().item().unwrap() < 0.1);
+    assert_eq!(growth(models, || assert!(new().learn([0.5, 1.0]).unwrap().item().is_ok())), 0);
 }
