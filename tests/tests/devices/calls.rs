@@ -3,7 +3,8 @@
 use std::thread;
 
 use tensorweld::{Array, Device, ErrorKind, model};
-use tensorweld_tests::{Backend, on_each_cuda_device, on_each_device};
+use tensorweld_ir::{Precision, Tensor};
+use tensorweld_tests::{Backend, Cases, Recorded, on_each_cuda_device, on_each_device, program};
 
 use crate::models::{CLASSES, INPUTS, assert_mentions, examples, mlp, snapshot};
 
@@ -128,6 +129,27 @@ fn more_problems_than_a_second_grid_axis_holds(backend: Backend) {
     let matrices = |corner: f32| (0..count).flat_map(move |at| [1.0, at as f32 * corner, 0.0, 1.0]);
     let squares = backend.build(extremes::Model::builder()).squares(Vec::from_iter(matrices(1.0)));
     assert!(squares.unwrap().to_vec().unwrap().into_iter().eq(matrices(2.0)));
+}
+
+/// Too long for the emulator.
+fn count_past_2_to_the_32(backend: Backend) {
+    const LENGTH: i64 = (1 << 32) + 4096;
+    let mut cases = Cases::new(Precision::F32);
+    cases.add("count", |_| [Tensor::arange(LENGTH).ge(5).sum(0)]);
+    let module = cases.module();
+    let mut model = backend.build(Recorded::builder(program(&module, backend)));
+    assert_eq!(model.call(&module.schema, 0, &[]).unwrap()[0].elements[0].as_i64(), LENGTH - 5);
+}
+
+#[test]
+fn huge_counts_on_the_cpu() {
+    count_past_2_to_the_32(Backend::Cpu);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn huge_counts_on_a_gpu() {
+    count_past_2_to_the_32(Backend::Gpu);
 }
 
 fn an_empty_axis_has_no_maximum(backend: Backend) {

@@ -120,6 +120,12 @@ fn driver_faults_are_errors_that_say_why() {
                 "CUDA 13.0, libcuda.so",
             ],
         ),
+        (
+            "LOAD=222",
+            "",
+            true,
+            &["no code that this GPU can load", "an NVRTC newer than the driver"],
+        ),
         ("ALLOCATE=2", "", true, &["auto: Err(allocating 8 bytes"]),
         (
             "LAUNCH=701",
@@ -129,6 +135,9 @@ fn driver_faults_are_errors_that_say_why() {
         ),
     ] {
         let outcome = outcome(definition, lacking, keep_nvrtc);
+        if outcome.contains("NVRTC   none") && definition == "LOAD=222" {
+            assert!(outcome.contains("compiling for sm_90a: NVRTC was not found"), "{outcome}");
+        }
         for part in parts {
             assert!(outcome.contains(part), "with {definition}, `{part}` is not in:\n{outcome}");
         }

@@ -1,6 +1,9 @@
 //! Whole training steps: parity between devices, and what must and must not change on a replay.
 
 use std::collections::BTreeMap;
+use std::env;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
 
 use tensorweld::{Device, ErrorKind};
 use tensorweld_tests::{Backend, assert_close, on_each_cuda_device, on_each_device};
@@ -163,6 +166,41 @@ fn a_resumed_run_is_bit_equal(backend: Backend) {
         model.load_state(&path).unwrap();
         assert!(train!(*model, [[2, 9]; 2], 1e-2) == uninterrupted);
     }
+}
+
+/// The test runs itself again, saving after every step, and kills that process wherever it is.
+#[test]
+fn a_killed_run_resumes_bit_for_bit() {
+    const TARGET: &str = "TENSORWELD_TEST_TRAIN_TO";
+    let new = |seed| mlp::Model::builder().seed(seed).build(&Device::cpu()).unwrap();
+    let step = |model: &mut mlp::Model, number: i64| {
+        let (x, y) = examples(3 + number as usize % 5);
+        model.learn(x, y, 1e-2).unwrap();
+    };
+    if let Some(path) = env::var_os(TARGET) {
+        let mut model = new(3);
+        for number in 0.. {
+            step(&mut model, number);
+            model.save_state(&path).unwrap();
+            println!("saved");
+        }
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("state.safetensors");
+    let mut child = Command::new(env::current_exe().unwrap());
+    child.args(["a_killed_run_resumes", "--nocapture"]).env(TARGET, &path).stdout(Stdio::piped());
+    let mut child = child.spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    lines.by_ref().map(Result::unwrap).filter(|line| line == "saved").nth(4).unwrap();
+    child.kill().unwrap();
+    assert!(!child.wait().unwrap().success());
+
+    let (mut resumed, mut uninterrupted) = (new(0), new(3));
+    resumed.load_state(&path).unwrap();
+    let done = resumed.get::<i64>("AdamW.steps").unwrap().item().unwrap();
+    (done..done + 5).for_each(|number| step(&mut resumed, number));
+    (0..done + 5).for_each(|number| step(&mut uninterrupted, number));
+    assert!(done >= 5 && snapshot(&mut resumed) == snapshot(&mut uninterrupted));
 }
 
 fn loading_weights_refreshes_their_narrow_copies(backend: Backend) {
