@@ -109,7 +109,7 @@ class Crate:
         return measure(["cargo", "build", "--release", "--timings"], self.folder, {})
 
     def forget_models(self) -> None:
-        shutil.rmtree(self.folder / "target/release/tensorweld", ignore_errors=True)
+        shutil.rmtree(self.folder / "target/release/tensorweld.cache", ignore_errors=True)
 
     def expand(self, source: str, settings: dict[str, str], error: str = "") -> Cost:
         """Asked only for dependency information, rustc stops once macros are expanded."""

@@ -119,7 +119,8 @@ impl Build {
         stamps.sort();
         let newest = stamps.last()?;
         Some(Self {
-            cache: Cache::new(directories.first()?.parent()?.join("tensorweld")),
+            // Binaries lie beside it, and no binary's name has a dot.
+            cache: Cache::new(directories.first()?.parent()?.join("tensorweld.cache")),
             // The type tells apart two compilers that share a target directory.
             compiler: bytes_of(&(env!("CARGO_PKG_VERSION"), newest, TypeId::of::<Self>())),
         })
