@@ -438,16 +438,19 @@ impl<'k> Body<'k> {
         }
     }
 
-    fn point_store(&self, buffer: usize, offset: Expr, mut value: ValueId) -> String {
-        let (dtype, allowed) = (self.dtype(value), self.may_write(buffer));
-        // Storing rounds anyway.
-        if let Scalar::Cast(source) = *self.op(value)
-            && dtype.is_float()
-            && self.dtype(source).is_float()
-        {
-            value = source;
+    /// What to store for a value. Storing rounds anyway.
+    pub fn unrounded(&self, id: ValueId) -> ValueId {
+        match *self.op(id) {
+            Scalar::Cast(source) if self.dtype(id).is_float() && self.dtype(source).is_float() => {
+                source
+            }
+            _ => id,
         }
-        let name = self.name(value);
+    }
+
+    fn point_store(&self, buffer: usize, offset: Expr, value: ValueId) -> String {
+        let (dtype, allowed) = (self.dtype(value), self.may_write(buffer));
+        let name = self.name(self.unrounded(value));
         let Some(first) = start(offset, self.lanes) else {
             let place = self.index(offset);
             return format!(

@@ -1,16 +1,118 @@
 //! The body of a matmul or scatter, as the functions that `tile.cuh` describes.
 
-use tensorweld_ir::kernel::{Kernel, Scalar, ValueId};
+use tensorweld_ir::kernel::{Kernel, Scalar, Store, Value, ValueId};
 use tensorweld_ir::{Expr, Var};
 
 use crate::body::{Body, choose_lanes, conjunction};
 use crate::piece::Writer;
+use crate::scalar::stored_type;
+
+/// A store of a 16-bit matrix that a tensor map can describe.
+pub struct DirectStore {
+    pub buffer: usize,
+    pub first: Expr,
+    pub pitch: Expr,
+    value: ValueId,
+}
+
+/// The stores of a direct epilogue: one that loads nothing for each point, and so can work on the
+/// accumulators as they lie in registers, and leave its results to the tensor memory accelerator.
+pub fn direct_stores(kernel: &Kernel) -> Option<Vec<DirectStore>> {
+    let (by_row, by_col) = (kernel.varies_with(Var::Row), kernel.varies_with(Var::Col));
+    let is_heavy = |(id, value): (usize, &Value)| match value.op {
+        Scalar::Load { .. } => by_row[id] && by_col[id],
+        // Unrolled for every accumulator, these would be too much code.
+        Scalar::Position { .. } | Scalar::Random(..) => true,
+        _ => false,
+    };
+    let [row, col] =
+        [(Var::Row, kernel.rows), (Var::Col, kernel.cols)].map(|(v, n)| Expr::var(v, n));
+    let store =
+        |store: &Store| {
+            let &Store::Point { buffer, offset, value } = store else { return None };
+            let at = |row: i64| offset.with(Var::Col, Expr::ZERO).with(Var::Row, row.into());
+            let (first, pitch, dtype) = (at(0), at(1) - at(0), kernel.bindings[buffer].dtype);
+            // Rows are written in runs of eight, so they must be whole runs or padded to them.
+            let is_whole = kernel.cols.is_multiple_of(8) || pitch == kernel.cols.div_ceil(8) * 8;
+            let is_aligned = first.is_multiple_of(8) && pitch.is_multiple_of(8) && is_whole;
+            let is_matrix = first + row * pitch + col == offset
+                && !first.has_vars()
+                && (pitch - kernel.cols).is_non_negative();
+            (dtype.is_float() && dtype.size() == 2 && is_aligned && is_matrix)
+                .then_some(DirectStore { buffer, first, pitch, value })
+        };
+    let is_light = !kernel.body.iter().enumerate().any(is_heavy)
+        && kernel.body.len() <= 48
+        && kernel.stores.len() <= 2;
+    kernel.stores.iter().map(store).collect::<Option<_>>().filter(|_| is_light)
+}
+
+/// A piece with a direct epilogue. Its lanes are the two neighbouring columns that a thread has of
+/// the accumulators, and its `finish` leaves each store's pair of them in `words`.
+pub fn write_direct(kernel: &Kernel, sizes: [Expr; 4], splits: i64) -> Writer<'_> {
+    let (mut body, streams) = begin(kernel, 2, sizes, splits);
+    let stores = direct_stores(kernel).unwrap_or_default();
+    let rest = format!("unsigned (&words)[{}][ITEMS]", stores.len());
+    open_finish(&mut body, &streams, &rest);
+    let roots = body.point_roots();
+    body.fetch(&roots, false);
+    body.for_items(&roots, true, |body| {
+        for (number, store) in stores.iter().enumerate() {
+            let (name, dtype) = (body.name(body.unrounded(store.value)), body.dtype(store.value));
+            body.out.line(format!(
+                "{{ float lanes[2]; EACH(l, 2) lanes[l] = {name}; \
+                 words[{number}][i] = packed<{}>(lanes).words[0]; }}",
+                stored_type(dtype)
+            ));
+        }
+    });
+    body.out.close();
+    body.out
+}
 
 /// A piece that has the epilogue's members, and `sizes()` for the batch, m, n and k.
 pub fn write(kernel: &Kernel, sizes: [Expr; 4], splits: i64) -> Writer<'_> {
-    let mut body = Body::new(kernel, choose_lanes(kernel, 4), Var::Row);
-    let sums = body.column_sums();
-    body.out.constants(&[("LANES", body.lanes), ("SUMS", sums.len() as i64)]);
+    let (mut body, streams) = begin(kernel, choose_lanes(kernel, 4), sizes, splits);
+    open_finish(&mut body, &streams, "float (&sums)[SUMS + 1][LANES]");
+    body.read_fault();
+    let roots = body.point_roots();
+    body.fetch(&roots, false);
+    body.for_items(&roots, true, |body| body.store_item(&|number| format!("sums[{number}]")));
+    body.out.close();
+
+    body.out.open(
+        "TW_INLINE void store_sums(Index strip, Index group, float (&sums)[SUMS + 1][LANES]) const",
+    );
+    for (number, buffer) in body.column_sums().into_iter().enumerate() {
+        let (count, cols) = (body.count(), body.out.size(kernel.cols));
+        let first = format!("b{buffer} + strip * {cols} + group * LANES");
+        body.out.line(if kernel.cols.is_multiple_of(body.lanes) {
+            format!("if ({count}) packed<float>(sums[{number}]).write({first});")
+        } else {
+            format!("EACH(l, LANES) if (l < {count}) ({first})[l] = sums[{number}][l];")
+        });
+    }
+    body.out.close();
+    body.out
+}
+
+const PLACE: &str = "Loads<ITEMS>& loads, Index first, int step, Index end, Index group";
+
+fn open_finish(body: &mut Body, streams: &[ValueId], results: &str) {
+    body.out.line("template <int ITEMS, class Accumulator>");
+    open(body, streams, &format!("finish({PLACE}, Accumulator accumulator, {results})"));
+}
+
+fn open(body: &mut Body, streams: &[ValueId], signature: &str) {
+    body.out.open(format!("TW_INLINE void {signature} const"));
+    body.out.line(format!("const int count = {};", body.count()));
+    streams.iter().for_each(|id| body.out.line(format!("auto& p{id} = loads.p{id};")));
+}
+
+/// Writes all that comes before `finish`, and gives the loads that `fetch` makes.
+fn begin(kernel: &Kernel, lanes: i64, sizes: [Expr; 4], splits: i64) -> (Body<'_>, Vec<ValueId>) {
+    let mut body = Body::new(kernel, lanes, Var::Row);
+    body.out.constants(&[("LANES", lanes), ("SUMS", body.column_sums().len() as i64)]);
     let sizes = sizes.map(|size| body.out.size(size)).join(", ");
     body.out.function("Sizes<Index> sizes()", format!("{{{sizes}, {splits}}}"));
 
@@ -36,38 +138,9 @@ pub fn write(kernel: &Kernel, sizes: [Expr; 4], splits: i64) -> Writer<'_> {
     streams.iter().for_each(|&id| body.declare_pack(id));
     body.out.close_with(";");
     body.item = "const Index row = first + i * step; const bool has_row = row < end;".into();
-    let begin = |body: &mut Body, head: &str| {
-        body.out.open(head);
-        body.out.line(format!("const int count = {};", body.count()));
-        streams.iter().for_each(|id| body.out.line(format!("auto& p{id} = loads.p{id};")));
-    };
     body.out.line("template <int ITEMS>");
-    let place = "Loads<ITEMS>& loads, Index first, int step, Index end, Index group";
-    begin(&mut body, &format!("TW_INLINE void fetch({place}) const"));
+    open(&mut body, &streams, &format!("fetch({PLACE})"));
     body.fetch(&streams, false);
     body.out.close();
-
-    body.out.line("template <int ITEMS, class Accumulator>");
-    let rest = "Accumulator accumulator, float (&sums)[SUMS + 1][LANES]";
-    begin(&mut body, &format!("TW_INLINE void finish({place}, {rest}) const"));
-    body.read_fault();
-    let roots = body.point_roots();
-    body.fetch(&roots, false);
-    body.for_items(&roots, true, |body| body.store_item(&|number| format!("sums[{number}]")));
-    body.out.close();
-
-    body.out.open(
-        "TW_INLINE void store_sums(Index strip, Index group, float (&sums)[SUMS + 1][LANES]) const",
-    );
-    for (number, buffer) in sums.into_iter().enumerate() {
-        let (count, cols) = (body.count(), body.out.size(kernel.cols));
-        let first = format!("b{buffer} + strip * {cols} + group * LANES");
-        body.out.line(if kernel.cols.is_multiple_of(body.lanes) {
-            format!("if ({count}) packed<float>(sums[{number}]).write({first});")
-        } else {
-            format!("EACH(l, LANES) if (l < {count}) ({first})[l] = sums[{number}][l];")
-        });
-    }
-    body.out.close();
-    body.out
+    (body, streams)
 }

@@ -1,38 +1,23 @@
-//! Joins each wave's pieces into launches, and their functions into translation units.
+//! Joins each wave's pieces into launches.
 //!
 //! On sm_90a a short launch may start before the one ahead of it ends. A wave's first launch waits
 //! for that one before it touches memory. The others need nothing from it, so they fill the
 //! multiprocessors that it leaves idle, and wait only before they end.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeMap;
 
 use tensorweld_ir::Expr;
 use tensorweld_ir::plan::{Call, Cost, Launch, Wave};
 
+use crate::Tier;
 use crate::piece::{Family, Piece};
 use crate::target::{Gpu, PROCESSORS};
-use crate::{Choice, Tier, hopper};
+use crate::units::{Function, PieceId, Units};
 
 /// Below the limit that drivers since CUDA 12.1 put on a kernel's parameters.
 const MOST_ARGUMENT_BYTES: usize = 30_000;
-/// Units compile side by side, and each pays for parsing its skeletons.
-const PIECES_PER_UNIT: usize = 6;
-
 /// After a launch that moves this much, the next goes through its rows the other way.
 const REVERSING_BYTES: i64 = 8 << 20;
-
-/// A kernel, and which of its pieces.
-type PieceId = (usize, usize);
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Function {
-    /// Each piece, and how many times it is called.
-    parts: Vec<(PieceId, usize)>,
-    /// It runs beside the launch before it, and waits for that only at its end.
-    overlaps: bool,
-    /// It lets the next launch start without waiting first, which one that overlaps cannot allow.
-    releases_at_once: bool,
-}
 
 /// The calls that share a launch, and which of their pieces it runs.
 struct Bundle<'w> {
@@ -42,23 +27,15 @@ struct Bundle<'w> {
     overlaps: bool,
 }
 
-#[derive(Default)]
-struct Unit {
-    pieces: BTreeSet<PieceId>,
-    functions: String,
-}
-
 pub struct Linker<'a> {
     pieces: &'a [Vec<Piece>],
     gpu: Gpu<'a>,
-    units: Vec<(Family, Unit)>,
-    /// Each function's unit and name.
-    functions: HashMap<Function, (usize, String)>,
+    pub units: Units<'a>,
 }
 
 impl<'a> Linker<'a> {
     pub fn new(pieces: &'a [Vec<Piece>], gpu: Gpu<'a>) -> Linker<'a> {
-        Linker { pieces, gpu, units: Vec::new(), functions: HashMap::new() }
+        Linker { pieces, gpu, units: Units::new(pieces, gpu.tier) }
     }
 
     fn piece(&self, (kernel, step): PieceId) -> &'a Piece {
@@ -84,7 +61,6 @@ impl<'a> Linker<'a> {
         let (mut launches, mut is_reversed) = (Vec::new(), false);
         for (number, bundle) in bundles.iter().enumerate() {
             let is_overlapped = bundles.get(number + 1).is_some_and(|next| next.overlaps);
-
             launches.push(self.launch(bundle, !is_overlapped, is_reversed));
             // The next launch then starts on what is still in L2.
             is_reversed ^= bytes(&bundle.calls) >= REVERSING_BYTES;
@@ -148,7 +124,7 @@ impl<'a> Linker<'a> {
         let &Bundle { ref calls, step, is_dependent, overlaps } = bundle;
         let runs = calls.chunk_by(|a, b| a.kernel == b.kernel);
         let parts = runs.map(|run| ((run[0].kernel, step), run.len())).collect();
-        let (unit, function) = self.function(Function { parts, overlaps, releases_at_once });
+        let (unit, function) = self.units.function(Function { parts, overlaps, releases_at_once });
         let geometry = self.piece((calls[0].kernel, step)).geometry;
         let mut launch = Launch {
             unit,
@@ -221,118 +197,8 @@ impl<'a> Linker<'a> {
         }
         runs.iter().zip(shares).flat_map(|(run, share)| vec![share.into(); run.len()]).collect()
     }
-
-    fn function(&mut self, function: Function) -> (usize, String) {
-        if let Some(known) = self.functions.get(&function) {
-            return known.clone();
-        }
-        let main = self.piece(function.parts[function.parts.len() - 1].0);
-        let others = if function.parts.len() > 1 { "_and_more" } else { "" };
-        let name = format!("{}{others}_{}", main.name, self.functions.len());
-        let has_room = |(family, unit): &(Family, Unit)| {
-            *family == main.family && unit.pieces.len() < PIECES_PER_UNIT
-        };
-        let number = self.units.iter().position(has_room).unwrap_or_else(|| {
-            self.units.push((main.family, Unit::default()));
-            self.units.len() - 1
-        });
-        let source = self.source(&function, &name);
-        let unit = &mut self.units[number].1;
-        unit.pieces.extend(function.parts.iter().map(|&(piece, _)| piece));
-        unit.functions += &source;
-        self.functions.insert(function, (number, name.clone()));
-        (number, name)
-    }
-
-    fn source(&self, function: &Function, name: &str) -> String {
-        let pieces = || function.parts.iter().map(|&(id, _)| self.piece(id));
-        let threads = pieces().map(|piece| piece.geometry.threads).max().unwrap_or(0);
-        let resident = pieces().map(|piece| piece.geometry.resident).min().unwrap_or(1);
-        let (mut fields, mut lines) = (String::new(), Vec::new());
-        let is_hopper = self.gpu.tier == Tier::Sm90a;
-        let mut begin = String::new();
-        if is_hopper && !function.overlaps {
-            begin += " ptx::await_predecessor();";
-        }
-        if is_hopper && (function.releases_at_once || function.overlaps) {
-            lines.push("ptx::release_successor();".into());
-        } else if is_hopper {
-            begin += " ptx::release_successor();";
-        }
-        lines.push(format!("const auto begin = [] {{{begin} }};"));
-        lines.push("int block = blockIdx.x;".into());
-        let calls = function.parts.iter().enumerate().map(|(number, &(id, _))| {
-            fields +=
-                &format!(" {} part{number}[{}];", self.type_name(id), function.parts[number].1);
-            format!("run_part(args.part{number}, block, begin)")
-        });
-        lines.push(format!("{};", calls.collect::<Vec<_>>().join(" || ")));
-        if function.overlaps {
-            lines.push("if (blockIdx.x == gridDim.x - 1) ptx::await_predecessor();".into());
-        }
-        format!(
-            "\nstruct {name}_args {{{fields} }};\n\
-             extern \"C\" __global__ void __launch_bounds__({threads}, {resident}) \
-             {name}(const __grid_constant__ {name}_args args) {{\n  {}\n}}\n",
-            lines.join("\n  ")
-        )
-    }
-
-    fn type_name(&self, id: PieceId) -> String {
-        format!("{}_piece{}", self.piece(id).name, id.0)
-    }
-
-    /// Each function that does one product on the sm_90a kernel, with that choice.
-    pub fn choices(&self) -> BTreeMap<String, Choice> {
-        let choice = |(function, (_, name)): (&Function, &(usize, String))| {
-            Some((
-                name.clone(),
-                self.piece(function.parts[0].0)
-                    .choice
-                    .filter(|_| matches!(function.parts[..], [(_, 1)]))?,
-            ))
-        };
-        self.functions.iter().filter_map(choice).collect()
-    }
-
-    pub fn into_units(self) -> Vec<String> {
-        let source = |(family, unit): &(Family, Unit)| {
-            let mut text = skeletons(*family).join("\n");
-            text += &hopper::wrappers(
-                unit.pieces.iter().flat_map(|&id| self.piece(id).products.clone()),
-            );
-            for &id in &unit.pieces {
-                let (name, members) = (self.type_name(id), &self.piece(id).members);
-                text += &format!("\nstruct {name} {{\n  using Self = {name};\n{members}}};\n");
-            }
-            text + &unit.functions
-        };
-        self.units.iter().map(source).collect()
-    }
 }
 
 fn bytes(calls: &[&Call]) -> i64 {
     calls.iter().map(|call| call.cost.bytes.typical()).sum()
-}
-
-fn skeletons(family: Family) -> Vec<&'static str> {
-    macro_rules! files {
-        ($($name:literal),*) => {
-            vec![
-                include_str!("kernels/ptx.cuh"),
-                include_str!("kernels/element.cuh"),
-                include_str!("kernels/launch.cuh"),
-                $(include_str!(concat!("kernels/", $name, ".cuh"))),*
-            ]
-        };
-    }
-    match family {
-        Family::Light => files!("row"),
-        Family::Matmul => files!("tile", "matmul", "scatter"),
-        Family::HopperMatmul => files!("tile", "hopper", "matmul_hopper"),
-        Family::Attention => files!("tile", "attention_tile", "attention", "attention_step"),
-        Family::HopperAttention => {
-            files!("tile", "hopper", "attention_tile", "attention", "attention_step")
-        }
-    }
 }

@@ -5,6 +5,7 @@
 //! that specialise a skeleton. [`launch`] then joins each wave's pieces into launches.
 
 mod attention;
+mod batched_matvec;
 mod body;
 mod epilogue;
 mod hopper;
@@ -12,6 +13,7 @@ mod launch;
 mod map;
 mod matmul;
 mod matvec;
+mod persistent;
 mod piece;
 mod row;
 mod scalar;
@@ -20,6 +22,7 @@ mod table;
 mod target;
 mod tiles;
 mod tuning;
+mod units;
 mod user;
 mod window;
 
@@ -54,6 +57,8 @@ pub struct Compiled {
     pub units: Vec<String>,
     /// How each function that is one sm_90a product was tiled.
     pub choices: BTreeMap<String, Choice>,
+    /// How every sm_90a product was, whether or not it shares a launch.
+    pub products: Vec<Choice>,
 }
 
 pub fn compile(module: &Module, tier: Tier) -> Compiled {
@@ -67,14 +72,19 @@ pub fn compile_tuned(module: &Module, tier: Tier, tuning: &Tuning) -> Compiled {
     let pieces: Vec<Vec<Piece>> = schedule.kernels.iter().map(|k| pieces(k, gpu)).collect();
     let mut linker = launch::Linker::new(&pieces, gpu);
     let plan = schedule.plan.map_steps(|waves| linker.launches(&waves));
-    user::with_kernels(Compiled { plan, choices: linker.choices(), units: linker.into_units() })
+    let choices = linker.units.choices();
+    let products = pieces.iter().flatten().filter_map(|piece| piece.choice).collect();
+    user::with_kernels(Compiled { plan, choices, products, units: linker.units.into_sources() })
 }
 
 /// The pieces that run, one after another, to do a kernel's work.
 fn pieces(kernel: &Kernel, gpu: Gpu) -> Vec<Piece> {
     match &kernel.skeleton {
         Skeleton::Map => vec![map::piece(kernel)],
-        Skeleton::Row { across: false } if let Some(piece) = matvec::piece(kernel, gpu) => {
+        Skeleton::Row { across: false }
+            if let Some(piece) =
+                batched_matvec::piece(kernel, gpu).or_else(|| matvec::piece(kernel, gpu)) =>
+        {
             vec![piece]
         }
         Skeleton::Row { across } => vec![row::piece(kernel, *across, gpu)],

@@ -1,37 +1,45 @@
-//! Specialises `matmul.cuh` and `matmul_hopper.cuh`.
+//! Chooses a product's tile, and specialises `matmul.cuh`.
 
-use tensorweld_ir::kernel::{Gathered, Kernel, Matmul, Scalar, Store, Strided};
-use tensorweld_ir::plan::TensorMap;
+use tensorweld_ir::kernel::{Gathered, Kernel, Matmul, Product, Scalar, Store, Strided};
 use tensorweld_ir::{DType, Expr, Var};
 
 use crate::body::conjunction;
 use crate::piece::{Family, Geometry, Piece, Writer};
 use crate::scalar::stored_type;
 use crate::target::{Gpu, PROCESSORS};
-use crate::tiles::{self, Epilogue, HopperTile, PortableTile, Problem, Tile};
-use crate::{Choice, Key, epilogue, table};
+use crate::tiles::{self, Epilogue, PortableTile, Problem, Tile};
+use crate::{Choice, Key, epilogue, persistent};
 
 /// One side of a product, as `rows` by `k`.
-struct Operand<'k> {
-    strided: &'k Strided,
-    rows: Expr,
-    is_k_major: bool,
-    pitch: Expr,
+pub struct Operand<'k> {
+    pub strided: &'k Strided,
+    pub rows: Expr,
+    pub k: Expr,
+    pub is_k_major: bool,
+    pub pitch: Expr,
 }
 
 impl Operand<'_> {
     fn pair(matmul: &Matmul) -> [Operand<'_>; 2] {
-        [(&matmul.a, matmul.product.m, 1), (&matmul.b, matmul.product.n, 0)].map(
-            |(strided, rows, k_axis)| {
+        Operand::pairs(matmul).swap_remove(0)
+    }
+
+    /// The product's two, and then each addend's.
+    pub fn pairs(matmul: &Matmul) -> Vec<[Operand<'_>; 2]> {
+        let Product { m, n, k, .. } = matmul.product;
+        let addends = matmul.addends.iter().map(|addend| (&addend.a, &addend.b, addend.k));
+        let pairs = [(&matmul.a, &matmul.b, k)].into_iter().chain(addends).map(|(a, b, k)| {
+            [(a, m, 1), (b, n, 0)].map(|(strided, rows, k_axis)| {
                 let is_k_major = strided.strides[k_axis] == Expr::ONE;
                 let pitch = strided.strides[if is_k_major { 1 - k_axis } else { k_axis }];
-                Operand { strided, rows, is_k_major, pitch }
-            },
-        )
+                Operand { strided, rows, k, is_k_major, pitch }
+            })
+        });
+        pairs.collect()
     }
 
     /// The first matrix's offset and the distance to the next, if that is always the same.
-    fn batch_stride(&self, batch: Expr) -> Option<(Expr, Expr)> {
+    pub fn batch_stride(&self, batch: Expr) -> Option<(Expr, Expr)> {
         let [first, second] = [0, 1].map(|b| self.strided.offset.with(Var::Batch, b.into()));
         let stride = second - first;
         let is_even = first + stride * Expr::var(Var::Batch, batch) == self.strided.offset;
@@ -40,22 +48,24 @@ impl Operand<'_> {
 }
 
 fn key(matmul: &Matmul, epilogue: Epilogue) -> Key {
-    let Problem { batch, m, n, k, .. } = Problem::of(&matmul.product);
+    let Problem { batch, m, n, k, .. } = Problem::of(&matmul.whole());
     let k_major = Operand::pair(matmul).map(|side| side.is_k_major);
     Key { sizes: [batch, m, n, k], k_major, epilogue: epilogue.class() }
 }
 
 fn tile(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Tile {
-    let product = &matmul.product;
+    let product = &matmul.whole();
     let is_mappable =
         Operand::pair(matmul).iter().all(|side| side.batch_stride(product.batch).is_some());
     let mut hopper = if is_mappable { tiles::hopper_tiles(product, gpu) } else { Vec::new() };
-    hopper.retain(|tile| matmul.gathered.is_none() || tile.can_gather());
+    // Gathering takes a whole warpgroup and its registers.
+    hopper.retain(|tile| matmul.gathered.is_none() || tile.is_sociable());
     hopper.retain(|tile| !epilogue.looks_up || tile.is_roomy());
-    match table::find(|known| known.key == key(matmul, epilogue) && known.splits == product.splits)
+    match gpu.measured(|known| known.key == key(matmul, epilogue) && known.splits == product.splits)
     {
-        Some(known) if hopper.len() > 1 && hopper.contains(&known.tile) && gpu.uses_table() => {
-            Tile::Hopper(known.tile)
+        Some(known) if hopper.len() > 1 && hopper.contains(&known.tile) => Tile::Hopper(known.tile),
+        _ if !matmul.addends.is_empty() => {
+            Tile::Hopper(tiles::fastest(&Problem::of(product), epilogue, &hopper))
         }
         _ => tiles::choose(&Problem::of(product), product.splits, epilogue, &hopper).1,
     }
@@ -70,13 +80,15 @@ pub fn strips(matmul: &Matmul, gpu: Gpu) -> Expr {
 }
 
 /// What the kernel's body asks of each point.
-fn weigh(kernel: &Kernel) -> Epilogue {
+fn weigh(kernel: &Kernel, gpu: Gpu) -> Epilogue {
     if kernel.stores.iter().any(|store| matches!(store, Store::ColumnSum { .. })) {
         return Epilogue::WITH_SUMS;
     }
     let (by_row, by_col) = (kernel.varies_with(Var::Row), kernel.varies_with(Var::Col));
     let looks_up = kernel.body.iter().any(|value| matches!(value.op, Scalar::Position { .. }));
-    let mut epilogue = Epilogue { operations: 0, bytes: 0, has_sums: false, looks_up };
+    let direct = epilogue::direct_stores(kernel).filter(|_| gpu.tuning.constant("direct", 1) == 1);
+    let direct_stores = direct.map_or(0, |stores| stores.len() as i64);
+    let mut epilogue = Epilogue { looks_up, direct_stores, ..Epilogue::NONE };
     for (_, value) in kernel.body.iter().enumerate().filter(|&(id, _)| by_row[id] && by_col[id]) {
         match value.op {
             Scalar::Load { .. } => epilogue.bytes += value.dtype.size() as i64,
@@ -92,8 +104,11 @@ fn weigh(kernel: &Kernel) -> Epilogue {
 
 pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     let product = &matmul.product;
-    let mut out =
-        epilogue::write(kernel, [product.batch, product.m, product.n, product.k], product.splits);
+    let epilogue = weigh(kernel, gpu);
+    let tile = tile(matmul, epilogue, gpu);
+    let is_direct = epilogue.direct_stores > 0 && matches!(tile, Tile::Hopper(_));
+    let write = if is_direct { epilogue::write_direct } else { epilogue::write };
+    let mut out = write(kernel, [product.batch, product.m, product.n, product.k], product.splits);
     let [a, b] = Operand::pair(matmul);
     out.line(format!("using Element = {};", stored_type(product.dtype)));
     out.constants(&[("A_K_MAJOR", a.is_k_major.into()), ("B_K_MAJOR", b.is_k_major.into())]);
@@ -110,12 +125,11 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     }
     // Weights come from memory, not from the kernel before, so L2 can have them by the start.
     out.open("TW_INLINE void prefetch_weights(int block) const");
-    for side in [a, b]
-        .iter()
-        .skip(matmul.gathered.iter().count())
+    let sides = Operand::pairs(matmul).into_iter().flatten().skip(matmul.gathered.iter().count());
+    for side in sides
         .filter(|side| kernel.bindings[side.strided.buffer].is_steady && product.batch == Expr::ONE)
     {
-        let bytes = if side.is_k_major { side.rows } else { product.k }
+        let bytes = if side.is_k_major { side.rows } else { side.k }
             * side.pitch
             * product.dtype.size() as i64;
         if bytes.typical() <= gpu.tuning.constant("prefetched_megabytes", 8) << 20 {
@@ -127,18 +141,18 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
         }
     }
     out.close();
-    let epilogue = weigh(kernel);
-    let mut piece = match tile(matmul, epilogue, gpu) {
+    let problem = Problem::of(&matmul.whole());
+    let mut piece = match tile {
         Tile::Portable(tile) => portable(out, matmul, tile),
         Tile::Hopper(tile) => {
-            let mut piece = hopper(out, matmul, tile, gpu);
-            piece.work = Some(tile.work(&Problem::of(product), product.splits, epilogue));
+            let mut piece = persistent::piece(out, kernel, matmul, tile, is_direct, gpu);
+            piece.work = Some(tile.work(&problem, product.splits, epilogue));
             piece.choice =
                 Some(Choice { key: key(matmul, epilogue), splits: product.splits, tile });
             piece
         }
     };
-    let Problem { m, n, k, .. } = Problem::of(product);
+    let Problem { m, n, k, .. } = problem;
     piece.name += &format!("_{m}x{n}x{k}");
     if product.splits > 1 {
         piece.name += &format!("_in{}", product.splits);
@@ -186,76 +200,4 @@ fn portable(mut out: Writer, matmul: &Matmul, tile: PortableTile) -> Piece {
         ..Geometry::light(blocks)
     };
     out.finish(Family::Matmul, geometry)
-}
-
-fn hopper(mut out: Writer, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> Piece {
-    let product = &matmul.product;
-    let sides = [
-        ("a_map", "A_BATCHED", tile.m, tile.cluster_n),
-        ("b_map", "B_BATCHED", tile.n, tile.cluster_m),
-    ];
-    let gathers = matmul.gathered.is_some();
-    for (side, (name, flag, rows, sharers)) in
-        Operand::pair(matmul).iter().zip(sides).skip(gathers.into())
-    {
-        let (first, stride) = side.batch_stride(product.batch).unwrap_or((Expr::ZERO, Expr::ZERO));
-        let (sizes, lines) = if side.is_k_major {
-            ([product.k, side.rows], rows)
-        } else {
-            ([side.rows, product.k], 64)
-        };
-        let batch = if stride == Expr::ZERO { Expr::ONE } else { product.batch };
-        out.constants(&[(flag, (stride != Expr::ZERO).into())]);
-        // A map cannot be empty, though a run-time size can.
-        out.tensor_map(name, side.strided.buffer, |location| TensorMap {
-            location,
-            offset_bytes: first * 2,
-            dtype: product.dtype,
-            sizes: [sizes[0], sizes[1], batch].map(|size| size.greatest(Expr::ONE)).into(),
-            stride_bytes: [side.pitch, stride]
-                .map(|stride| (stride * 2).greatest(16.into()))
-                .into(),
-            tile: vec![64, (lines / sharers) as u32, 1],
-            swizzle_bytes: 128,
-        });
-    }
-    // Where a few rows of tiles fill the GPU, going straight across reads the left operand once.
-    let band = if product.n.div_ceil(tile.n).typical() <= 32 { 1 } else { 16 / tile.cluster_m };
-    // An operand whose k is not contiguous comes in slabs of 64.
-    let b_rows = if Operand::pair(matmul)[1].is_k_major { tile.n } else { (tile.n + 63) / 64 * 64 };
-    let (stages, chunk, shared_bytes) = tile.shared_memory(b_rows);
-    out.constants(&[("B_ROWS", b_rows)]);
-    out.constants(&[("TILE_M", tile.m), ("TILE_N", tile.n), ("STAGES", stages), ("CHUNK", chunk)]);
-    out.constants(&[
-        ("TEAMS", tile.teams),
-        ("TEAM_GROUPS", tile.team_groups),
-        ("BAND", gpu.tuning.constant("band", band)),
-    ]);
-    out.constants(&[("CLUSTER_M", tile.cluster_m), ("CLUSTER_N", tile.cluster_n)]);
-    let spare = (tile.registers(gathers) - tile.m * tile.n / (128 * tile.team_groups) - 36) / 2;
-    out.constants(&[
-        ("REGISTERS", tile.registers(gathers)),
-        ("SPARE_REGISTERS", gpu.tuning.constant("spare_registers", spare)),
-    ]);
-    out.line("template <class Begin>");
-    out.function(
-        "void run(int block, Begin begin)",
-        "HopperMatmul<Self>::run(*this, block, begin)",
-    );
-    let cluster = tile.cluster_m * tile.cluster_n;
-    let down = product.m.div_ceil(tile.m * tile.cluster_m);
-    let clusters =
-        product.batch * product.splits * down * product.n.div_ceil(tile.n * tile.cluster_n);
-    let geometry = Geometry {
-        blocks: clusters.least((PROCESSORS / cluster).into()) * cluster,
-        threads: 128 * (tile.teams * tile.team_groups + 1),
-        shared_bytes,
-        cluster,
-        resident: 1,
-        is_sociable: tile.is_sociable(),
-        starts_early: true,
-    };
-    let mut piece = out.finish(Family::HopperMatmul, geometry);
-    piece.products.push((product.dtype, tile.n, false));
-    piece
 }

@@ -23,19 +23,29 @@ fn shared_by_rows(kernel: &Kernel) -> Vec<bool> {
     shared
 }
 
-/// The piece, if the kernel only sums each row once, and its rows are state that holds still.
-pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
-    let shared = shared_by_rows(kernel);
-    let (mut prologue, mut sums) = (Vec::<Reductions>::new(), Vec::new());
+/// A reduction's operation and type, and then its value and its operand.
+pub type Reduction = ((ReduceOp, DType), (ValueId, ValueId));
+
+/// The stages of the reductions that `is_shared`, and all the others.
+pub fn split_reductions(
+    kernel: &Kernel,
+    is_shared: &dyn Fn(ValueId) -> bool,
+) -> (Vec<Reductions>, Vec<Reduction>) {
+    let (mut prologue, mut sums) = (Vec::new(), Vec::new());
     for mut stage in reductions_by_stage(kernel) {
         for (&kind, members) in &mut stage {
-            sums.extend(
-                members.extract_if(.., |(id, _)| !shared[*id as usize]).map(|sum| (kind, sum)),
-            );
+            sums.extend(members.extract_if(.., |(id, _)| !is_shared(*id)).map(|sum| (kind, sum)));
         }
         stage.retain(|_, members| !members.is_empty());
         prologue.extend((!stage.is_empty()).then_some(stage));
     }
+    (prologue, sums)
+}
+
+/// The piece, if the kernel only sums each row once, and its rows are state that holds still.
+pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
+    let shared = shared_by_rows(kernel);
+    let (prologue, sums) = split_reductions(kernel, &|id| shared[id as usize]);
     let operands: Vec<ValueId> = sums.iter().map(|&(_, (_, operand))| operand).collect();
     let terms = kernel.needed_for(operands.iter().copied(), &shared);
     let is_plain = kernel.stores.iter().all(|store| matches!(store, Store::Row { .. }))
@@ -148,10 +158,11 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
     let shared_bytes = 4 * THREADS * widest.max(each * sums.len() as i64) * i64::from(size > 32);
     let resident = if each * row_registers + items * lanes > 100 { 1 } else { 2 };
     let blocks: Expr = kernel.rows.div_ceil(teams * each);
-    let mut piece = body.out.finish(
-        Family::Light,
-        Geometry { shared_bytes, resident, starts_early: true, ..Geometry::light(blocks) },
-    );
+    Some(finish(body, Geometry { shared_bytes, resident, ..Geometry::light(blocks) }))
+}
+
+pub fn finish(body: Body, geometry: Geometry) -> Piece {
+    let mut piece = body.out.finish(Family::Light, Geometry { starts_early: true, ..geometry });
     piece.name = piece.name.replacen("row", "matvec", 1);
-    Some(piece)
+    piece
 }

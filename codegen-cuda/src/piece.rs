@@ -105,7 +105,7 @@ pub struct Writer<'k> {
     kernel: &'k Kernel,
     text: String,
     depth: usize,
-    maps: Vec<(&'static str, Field)>,
+    maps: Vec<(String, Field)>,
     sizes: RefCell<BTreeMap<&'static str, Expr>>,
 }
 
@@ -152,11 +152,11 @@ impl<'k> Writer<'k> {
     /// A member that describes a binding to the tensor memory accelerator. `map` needs no location.
     pub fn tensor_map(
         &mut self,
-        name: &'static str,
+        name: impl Display,
         buffer: usize,
         map: impl Fn(Location) -> TensorMap,
     ) {
-        self.maps.push((name, Field::Map(buffer, map(Location::Arena(Expr::ZERO)))));
+        self.maps.push((name.to_string(), Field::Map(buffer, map(Location::Arena(Expr::ZERO)))));
     }
 
     /// An expression over sizes, and perhaps the variable `batch`.

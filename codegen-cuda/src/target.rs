@@ -4,7 +4,7 @@ use tensorweld_ir::Expr;
 use tensorweld_ir::kernel::{AttentionShape, Limit, Product, Skeleton};
 use tensorweld_ir::schedule::Target;
 
-use crate::{Tier, Tuning, attention, matmul, row, scatter, tiles};
+use crate::{Choice, Tier, Tuning, attention, batched_matvec, matmul, row, scatter, table, tiles};
 
 /// The multiprocessors that work is divided for: an H100's. Any number gives the same bits.
 pub const PROCESSORS: i64 = 132;
@@ -16,8 +16,10 @@ pub struct Gpu<'t> {
 }
 
 impl Gpu<'_> {
-    pub fn uses_table(self) -> bool {
-        self.tuning.constant("table", 1) == 1
+    /// The first measured choice that is `wanted`.
+    pub fn measured(self, wanted: impl Fn(&Choice) -> bool) -> Option<Choice> {
+        let tried = self.tuning.table.iter().copied().find(&wanted);
+        tried.or_else(|| table::find(wanted).filter(|_| self.tuning.constant("table", 1) == 1))
     }
 }
 
@@ -86,8 +88,8 @@ impl Target for Gpu<'_> {
         true
     }
 
-    fn shares_between_rows(&self) -> bool {
-        self.tuning.constant("shares", 1) == 1
+    fn shared_vectors(&self) -> i64 {
+        self.tuning.constant("shared_vectors", batched_matvec::MOST_VECTORS)
     }
 
     fn spreads_gradients(&self, shape: &AttentionShape) -> bool {
@@ -97,6 +99,20 @@ impl Target for Gpu<'_> {
 
     fn gathers_operands(&self) -> bool {
         self.tuning.constant("gathers", 1) == 1
+    }
+
+    fn gathers_transposed(&self) -> bool {
+        self.gathers_operands()
+    }
+
+    fn sums_products(&self, whole: &Product) -> bool {
+        !tiles::hopper_tiles(whole, *self).is_empty()
+            && self.tuning.constant("sums", 1) == 1
+            && self.matmul_splits(whole) == 1
+    }
+
+    fn streams_matrix(&self, product: &Product) -> bool {
+        batched_matvec::takes(product) && self.tuning.constant("streams", 1) == 1
     }
 
     fn operations_per_byte(&self) -> i64 {

@@ -3,8 +3,8 @@
 use tensorweld_ir::DType;
 use tensorweld_ir::kernel::Product;
 
+use crate::Tier;
 use crate::target::{Gpu, PROCESSORS};
-use crate::{Tier, table};
 
 /// A product's sizes at their bounds.
 #[derive(Clone, Copy, Debug)]
@@ -25,21 +25,26 @@ pub struct Epilogue {
     pub has_sums: bool,
     /// It loads at positions that it has loaded, which takes many registers.
     pub looks_up: bool,
+    /// It is [direct](crate::epilogue::direct_stores), with this many stores; or zero.
+    pub direct_stores: i64,
 }
 
 impl Epilogue {
     /// Column sums fix the tile before the rest of the epilogue is known.
     pub const WITH_SUMS: Epilogue =
-        Epilogue { operations: 20, bytes: 6, has_sums: true, looks_up: false };
-    const PLAIN: Epilogue = Epilogue { operations: 2, bytes: 2, has_sums: false, looks_up: false };
-    const PARTIAL: Epilogue =
-        Epilogue { operations: 1, bytes: 4, has_sums: false, looks_up: false };
+        Epilogue { operations: 20, bytes: 6, has_sums: true, ..Epilogue::NONE };
+    pub const NONE: Epilogue =
+        Epilogue { operations: 0, bytes: 0, has_sums: false, looks_up: false, direct_stores: 0 };
+    const PLAIN: Epilogue =
+        Epilogue { operations: 2, bytes: 2, direct_stores: 1, ..Epilogue::NONE };
+    const PARTIAL: Epilogue = Epilogue { operations: 1, bytes: 4, ..Epilogue::NONE };
 
     /// Epilogues of one class like the same tiles.
     pub fn class(self) -> &'static str {
         match self {
             Epilogue { has_sums: true, .. } => "sums",
-            Epilogue { bytes: 5.., .. } => "wide",
+            Epilogue { bytes: 5.., direct_stores: 0, .. } => "wide",
+            Epilogue { direct_stores: 0, .. } => "loads",
             Epilogue { operations: 8.., .. } => "busy",
             _ => "plain",
         }
@@ -158,11 +163,6 @@ impl HopperTile {
         self.is_sociable() && self.m * self.n <= 64 * 128 * self.team_groups
     }
 
-    /// Gathering takes a whole warpgroup and its registers.
-    pub(crate) fn can_gather(&self) -> bool {
-        self.is_sociable()
-    }
-
     /// Products with such tiles have blocks of one size, and so can share a launch.
     pub fn is_sociable(&self) -> bool {
         self.teams * self.team_groups == 2 && self.cluster_m * self.cluster_n == 1
@@ -172,23 +172,21 @@ impl HopperTile {
     pub(crate) fn registers(&self, gathers: bool) -> i64 {
         match self.teams * self.team_groups {
             _ if gathers => 200,
-
             ..=2 => 232,
             3 => 160,
             _ => 112,
         }
     }
 
-    /// The stages of the ring, the columns staged at a time, and the bytes of both. The right
-    /// operand takes up `b_rows`.
-    pub(crate) fn shared_memory(&self, b_rows: i64) -> (i64, i64, i64) {
+    /// The stages of the ring and the bytes of all shared memory, when the right operand takes up
+    /// `b_rows` and each consumer warp has `staging_bytes`.
+    pub(crate) fn shared_memory(&self, b_rows: i64, staging_bytes: i64) -> (i64, i64) {
         const BARRIER_BYTES: i64 = 256;
         let room = 227 << 10;
-        let consumers = self.teams * self.team_groups;
-        let chunk = if consumers > 2 || self.n % 64 != 0 { 32 } else { 64 };
-        let (rest, stage) = (consumers * 64 * chunk * 4 + BARRIER_BYTES, (self.m + b_rows) * 128);
+        let rest = 4 * self.teams * self.team_groups * staging_bytes + BARRIER_BYTES;
+        let stage = (self.m + b_rows) * 128;
         let stages = ((room - rest) / stage).min(8);
-        (stages, chunk, stages * stage + rest)
+        (stages, stages * stage + rest)
     }
 
     /// How many tiles there are, and the cycles that each adds to its block's time.
@@ -206,20 +204,25 @@ impl HopperTile {
         let area = (self.m * self.n) as f64;
         let loaded = 128 * (self.m / self.cluster_n + self.n / self.cluster_m);
         // Tiles that take turns are long done with a slice of k by the time a neighbour wants it.
-        let drift = if self.teams > 1 && problem.k > 2048 * splits { 1.1 } else { 1.0 };
-        let step = (area / 29.0).max(loaded as f64 / 52.0).max((self.m + self.n) as f64 * 2.2);
-        let step = step * drift * (1.0 + 0.04 * (cluster - 1) as f64);
+        let drift = if self.teams > 1 && problem.k > 2048 * splits { 1.05 } else { 1.0 };
+        let step = (area / 29.0).max(loaded as f64 / 55.0).max((self.m + self.n) as f64 * 2.35);
+        let step = step * drift * (1.0 + 0.03 * (cluster - 1) as f64);
         let multiplying = count_of(problem.k, 64 * splits) as f64 * step;
         // Blocks finish in step, so they share memory's bandwidth.
         let moving = epilogue.bytes as f64 * tiles.min(PROCESSORS) as f64 / (1.2 * MEMORY_RATE);
-        let finishing = area * (moving.max(epilogue.operations as f64 / 100.0) + 0.04);
-        (tiles, multiplying, finishing)
+        let computing = epilogue.operations as f64 / 100.0;
+        if epilogue.direct_stores > 0 {
+            // Its stores drain behind the next tile's products.
+            let finishing = area * (computing + 0.02 * epilogue.direct_stores as f64);
+            return (tiles, multiplying.max(area * moving - finishing), finishing);
+        }
+        (tiles, multiplying, area * (moving.max(computing) + 0.04))
     }
 
     fn cycles(&self, problem: &Problem, splits: i64, epilogue: Epilogue) -> f64 {
         let (tiles, multiplying, finishing) = self.phases(problem, splits, epilogue);
         let rounds = count_of(tiles, PROCESSORS) as f64;
-        let start = 2000.0 + 400.0 * (self.cluster_m * self.cluster_n - 1) as f64;
+        let start = 2000.0 + 2500.0 * (self.cluster_m * self.cluster_n - 1) as f64;
         match self.teams {
             1 => start + rounds * (multiplying + finishing),
             _ => start + rounds * multiplying.max(finishing) + multiplying.min(finishing),
@@ -261,12 +264,19 @@ pub fn choose(
     all.map(timed).fold(first, |best, own| if own.0 < best.0 { own } else { best })
 }
 
+/// The fastest of these tiles for a product that only the sm_90a kernel can do.
+pub fn fastest(problem: &Problem, epilogue: Epilogue, hopper: &[HopperTile]) -> HopperTile {
+    const ROOMY: HopperTile =
+        HopperTile { m: 128, n: 128, teams: 1, team_groups: 2, cluster_m: 1, cluster_n: 1 };
+    let cycles = |tile: &HopperTile| tile.cycles(problem, 1, epilogue);
+    hopper.iter().copied().min_by(|a, b| cycles(a).total_cmp(&cycles(b))).unwrap_or(ROOMY)
+}
+
 /// Into how many partial products to cut k. They cost a trip through memory and a launch.
 pub fn splits(product: &Product, gpu: Gpu) -> i64 {
     let (problem, hopper) = (Problem::of(product), hopper_tiles(product, gpu));
     let sizes = [problem.batch, problem.m, problem.n, problem.k];
-    if let Some(known) = table::find(|known| known.key.sizes == sizes)
-        .filter(|_| hopper.len() > 1 && gpu.uses_table())
+    if let Some(known) = gpu.measured(|known| known.key.sizes == sizes).filter(|_| hopper.len() > 1)
     {
         return known.splits;
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::HopperTile;
+use crate::{Choice, HopperTile};
 
 #[derive(Clone, Debug, Default)]
 pub struct Tuning {
@@ -10,6 +10,8 @@ pub struct Tuning {
     pub tile: Option<HopperTile>,
     /// Into how many parts every product is split.
     pub splits: Option<i64>,
+    /// Lines that come before those of the table.
+    pub table: Vec<Choice>,
     /// Other constants, by the names under which the generator asks for them.
     pub constants: BTreeMap<String, i64>,
 }

@@ -7,7 +7,7 @@ use tensorweld_ir::{DType, Expr};
 use crate::Compiled;
 
 /// Launches each such kernel in place of its fallback.
-pub fn with_kernels(Compiled { plan, mut units, choices }: Compiled) -> Compiled {
+pub fn with_kernels(Compiled { plan, mut units, choices, products }: Compiled) -> Compiled {
     const FUNCTION: &str = "user_kernel";
     let plan = plan.map_stretches(|launches, repeat| {
         let Some((kernel, buffers)) = repeat.and_then(|repeat| repeat.replacement.as_ref()) else {
@@ -37,7 +37,7 @@ pub fn with_kernels(Compiled { plan, mut units, choices }: Compiled) -> Compiled
             cost: Cost { bytes: Expr::ZERO, flops: Expr::ZERO, ..cost },
         }]
     });
-    Compiled { plan, units, choices }
+    Compiled { plan, units, choices, products }
 }
 
 fn source(kernel: &UserKernel, function: &str) -> String {

@@ -102,6 +102,7 @@ pub enum Op {
         axis: usize,
     },
     /// `[b, m, k]` and `[b, k, n]` give f32 `[splits * b, m, n]`, whose splits add up to the product.
+    /// The scheduler may give it further pairs of inputs, whose products are added.
     Matmul {
         tf32: bool,
         splits: i64,

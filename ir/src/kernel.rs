@@ -95,10 +95,28 @@ pub struct Matmul {
     pub b: Strided,
     /// Where `a` is, if no strides describe it.
     pub gathered: Option<Gathered>,
+    /// Further products that go into the same accumulators. Then there is one batch and one split.
+    pub addends: Vec<Addend>,
 }
 
-/// The left operand of a single product, read in aligned runs along k: an implicit convolution.
-/// [`Var::Row`] is its row and [`Var::Col`] counts runs.
+/// A product with a [`Matmul`]'s `m`, `n` and types.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Addend {
+    pub k: Expr,
+    pub a: Strided,
+    pub b: Strided,
+}
+
+impl Matmul {
+    /// The one product that is as much work as this and its addends.
+    pub fn whole(&self) -> Product {
+        let k = self.addends.iter().fold(self.product.k, |k, addend| k + addend.k);
+        Product { k, ..self.product }
+    }
+}
+
+/// The left operand of a single product, read in aligned runs along the axis whose stride is given
+/// as one: an implicit convolution. [`Var::Col`] counts runs, and [`Var::Row`] is the other axis.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Gathered {
     pub offset: Expr,

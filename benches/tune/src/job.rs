@@ -6,6 +6,7 @@ use tensorweld_codegen_cuda::{HopperTile, Tier, Tuning};
 
 use crate::Result;
 
+#[derive(Clone)]
 pub struct Job {
     pub line: String,
     pub subject: String,
@@ -33,7 +34,11 @@ impl Job {
             }
         }
         let splits = constants.remove("splits");
-        Ok(Job { line: line.to_owned(), subject, tuning: Tuning { tile, splits, constants } })
+        Ok(Job {
+            line: line.to_owned(),
+            subject,
+            tuning: Tuning { tile, splits, table: Vec::new(), constants },
+        })
     }
 
     pub fn get(&self, name: &str, default: i64) -> i64 {

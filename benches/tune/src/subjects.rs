@@ -7,6 +7,7 @@ use tensorweld::models::{bert, llama, resnet};
 use tensorweld::nn::Linear;
 use tensorweld::optim::AdamW;
 use tensorweld::prelude::*;
+use tensorweld_benches::model::{self, descend};
 use tensorweld_ir::{Module, Precision, Recording};
 
 use crate::Result;
@@ -36,7 +37,7 @@ pub fn record(job: &Job) -> Result<Module> {
     };
     let Setup { mut recording, slots } = state;
     recording.name_state(vec![slots]);
-    recording.begin_entry("step", job.subject != "resnet");
+    recording.begin_entry("step", job.subject != "resnet" || job.get("train", 0) == 1);
     step();
     recording.end_entry(&[]);
     recording.begin_entry("digest", false);
@@ -70,18 +71,25 @@ impl Setup {
     }
 }
 
-/// `transposed` has a bit for each operand whose k is not its last axis.
+/// `transposed` has a bit for each operand whose k is not its last axis. `siblings` products share
+/// the left one.
 fn product(job: &Job, state: &mut Setup) -> Step {
     let [m, n, k] = ["m", "n", "k"].map(|name| job.get(name, 4096));
     let flipped = [2, 1].map(|bit| job.get("transposed", 0) & bit != 0);
     let a = state.normal(DType::BF16, if flipped[0] { (k, m) } else { (m, k) });
-    let b = state.normal(DType::BF16, if flipped[1] { (k, n) } else { (n, k) });
-    let result = state.normal(DType::BF16, (m, n));
+    let sibling = |_| {
+        let b = state.normal(DType::BF16, if flipped[1] { (k, n) } else { (n, k) });
+        (b, state.normal(DType::BF16, (m, n)))
+    };
+    let siblings: Vec<(Buffer, Buffer)> = (0..job.get("siblings", 1)).map(sibling).collect();
+    let results = siblings.iter().map(|&(_, result)| result).collect();
     let step = move || {
         let a = if flipped[0] { a.get().t() } else { a.get() };
-        result.set(a.matmul(if flipped[1] { b.get() } else { b.get().t() }));
+        for (b, result) in &siblings {
+            result.set(a.matmul(if flipped[1] { b.get() } else { b.get().t() }));
+        }
     };
-    (Box::new(step), vec![result])
+    (Box::new(step), results)
 }
 
 fn attention(job: &Job, state: &mut Setup) -> Step {
@@ -108,14 +116,13 @@ fn gpt(job: &Job, state: &mut Setup) -> Step {
         Config { vocab, context, layers: size("layers", 12), heads: width / 64, width, dropout };
     let net = state.keep(Gpt::new(config));
     let optimizer = state.keep(AdamW::new(net.params()));
-    let [ids, targets] = [(); 2].map(|()| state.tokens(vocab, (size("batch", 16), context)));
+    let tokens = [(); 2].map(|()| state.tokens(vocab, (size("batch", 16), context)));
+    training(state, optimizer, move || net.loss(tokens[0].get(), tokens[1].get()))
+}
+
+fn training(state: &mut Setup, optimizer: AdamW, loss: impl Fn() -> Tensor + 'static) -> Step {
     let result = state.normal(DType::F32, ());
-    let step = move || {
-        let loss = net.loss(ids.get(), targets.get());
-        optimizer.step(loss.backward().clip_norm(1.0), 3e-4);
-        result.set(loss);
-    };
-    (Box::new(step), vec![result])
+    (Box::new(move || result.set(descend(loss(), &optimizer))), vec![result])
 }
 
 fn mlp(job: &Job, state: &mut Setup) -> Step {
@@ -143,17 +150,9 @@ fn mixer(job: &Job, state: &mut Setup) -> Step {
     let [taps, d_taps] = [(); 2].map(|()| state.normal(DType::F32, (4, width)));
     let results = vec![out, dx, d_gate, d_scale, d_taps];
     let step = move || {
-        let (x, gate, scale, taps) = (x.get(), gate.get(), scale.get(), taps.get());
-        let mixed = x.to_dtype(DType::F32).rms_norm(Some(scale), 1e-5).causal_conv1d(taps);
-        let y = (x + mixed.silu() * gate).to_dtype(DType::BF16);
-        let gradients = grad((y * upstream.get()).sum_all(), (x, gate, scale, taps));
-        for (result, value) in [
-            (out, y),
-            (dx, gradients.0),
-            (d_gate, gradients.1),
-            (d_scale, gradients.2),
-            (d_taps, gradients.3),
-        ] {
+        let made = model::mixer(x.get(), gate.get(), scale.get(), taps.get(), upstream.get());
+        let values = <[Tensor; 5]>::from(made);
+        for (result, value) in [out, dx, d_gate, d_scale, d_taps].iter().zip(values) {
             result.set(value);
         }
     };
@@ -213,14 +212,8 @@ fn lora(job: &Job, state: &mut Setup) -> Step {
         adapters.flat_map(|layer| layer.lora.iter().flat_map(|lora| [lora.a, lora.b])),
     ));
     let shape = (job.get("batch", 4), job.get("length", 512));
-    let [ids, targets] = [(); 2].map(|()| state.tokens(net.config.vocab, shape));
-    let result = state.normal(DType::F32, ());
-    let step = move || {
-        let loss = net.loss(ids.get(), targets.get());
-        optimizer.step(loss.backward().clip_norm(1.0), 3e-4);
-        result.set(loss);
-    };
-    (Box::new(step), vec![result])
+    let tokens = [(); 2].map(|()| state.tokens(net.config.vocab, shape));
+    training(state, optimizer, move || net.loss(tokens[0].get(), tokens[1].get()))
 }
 
 fn encoder(job: &Job, state: &mut Setup) -> Step {
@@ -251,5 +244,10 @@ fn resnet(job: &Job, state: &mut Setup) -> Step {
     let (net, batch) = (state.keep(net), job.get("batch", 32));
     let images = state.normal(DType::BF16, (batch, 224, 224, 3));
     let result = state.normal(DType::BF16, (batch, 1000));
-    (Box::new(move || result.set(net.forward(images.get().permute([0, 3, 1, 2])))), vec![result])
+    let logits = move |net: &resnet::ResNet| net.forward(images.get().permute([0, 3, 1, 2]));
+    if job.get("train", 0) == 1 {
+        let (optimizer, labels) = (state.keep(AdamW::new(net.params())), state.tokens(1000, batch));
+        return training(state, optimizer, move || logits(&net).cross_entropy(labels.get()));
+    }
+    (Box::new(move || result.set(logits(&net))), vec![result])
 }

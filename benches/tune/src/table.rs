@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use tensorweld::Instance;
-use tensorweld_codegen_cuda::{Choice, Compiled, HopperTile, Key};
+use tensorweld_codegen_cuda::{Choice, HopperTile, Key};
 
-use crate::{Model, Result, batch, median};
+use crate::Result;
+use crate::build::Built;
+use crate::timing::{batch, median};
 
 /// The rate, in bytes per microsecond, at which a later kernel adds up partial products.
 const SUMMING_RATE: f64 = 2.5e6;
@@ -16,7 +17,7 @@ const LAUNCH: f64 = 1.0;
 /// tiles that can share a launch; with `whole=1`, only the likeliest split.
 pub fn variants(jobs: &[String]) -> Vec<String> {
     let mut variants = Vec::new();
-    for job in jobs.iter().filter(|job| !job.trim().is_empty()) {
+    for job in jobs {
         let is_short = job.contains("short=1");
         for tile in HopperTile::all().into_iter().filter(|tile| !is_short || tile.is_sociable()) {
             variants
@@ -32,7 +33,8 @@ pub fn variants(jobs: &[String]) -> Vec<String> {
 pub struct Table(BTreeMap<Key, Vec<(Choice, Vec<f64>)>>);
 
 impl Table {
-    pub fn measure(&mut self, model: &mut Instance<Model>, code: &Compiled) -> Result<()> {
+    pub fn measure(&mut self, built: &Built) -> Result<()> {
+        let (code, model) = (built.code, &mut built.load()?);
         batch(model, 1)?;
         model.start_profile();
         batch(model, 3)?;

@@ -36,7 +36,7 @@ TW_INLINE T* in_block(T* shared, int block_of_cluster) {
   asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(block_of_cluster));
   return shared;
 }
-// Lets wgmma see what this thread has put in shared memory.
+// Lets wgmma and the tensor memory accelerator see what this thread has put in shared memory.
 TW_INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 TW_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
@@ -51,6 +51,21 @@ TW_INLINE void copy_box(void* shared, const TensorMap& map, int x, int y, int z,
                  ::"r"(shared_address(shared)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&done)),
                  "h"((unsigned short)((1 << BLOCKS) - 1)) : "memory");
   }
+}
+
+// Starts copying shared memory to the map's box at (x, y, z), less what lies outside the map.
+TW_INLINE void store_box(const TensorMap& map, int x, int y, int z, const void* shared) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+               ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(shared)) : "memory");
+}
+TW_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+// Waits until all but this thread's latest groups of stores have left shared memory.
+template <int PENDING> TW_INLINE void wait_stores_read() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+
+// Four 8 x 8 matrices, from mma's layout to the rows at which eight lanes each point.
+TW_INLINE void store_matrices(void* shared, unsigned a, unsigned b, unsigned c, unsigned d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(shared_address(shared)), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
 // Opaque, so that the compiler does not merge the stores of different branches into moves.

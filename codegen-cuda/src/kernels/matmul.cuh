@@ -32,11 +32,12 @@ struct OperandTile {
   TW_INLINE void gather(const Kernel& kernel, Index row, Index k, Index rows, Index depth) {
     constexpr int PER_LINE = LENGTH / VECTOR;
     static_assert(THREADS % PER_LINE == 0 && LINES * PER_LINE % THREADS == 0, "each thread has one run of some lines");
-    const Index run = k / VECTOR + threadIdx.x % PER_LINE;
+    const Index run = (K_MAJOR ? k : row) / VECTOR + threadIdx.x % PER_LINE;
     EACH(i, LINES * PER_LINE / THREADS) {
       const int line = i * (THREADS / PER_LINE) + threadIdx.x / PER_LINE;
-      const bool exists = row + line < rows && run * VECTOR < depth && kernel.a_holds(row + line, run);
-      ptx::copy_async(elements + line * PITCH + threadIdx.x % PER_LINE * VECTOR, kernel.a_run(row + line, run), exists ? 16 : 0);
+      const Index outer = (K_MAJOR ? row : k) + line;
+      const bool exists = outer < (K_MAJOR ? rows : depth) && run * VECTOR < (K_MAJOR ? depth : rows) && kernel.a_holds(outer, run);
+      ptx::copy_async(elements + line * PITCH + threadIdx.x % PER_LINE * VECTOR, kernel.a_run(outer, run), exists ? 16 : 0);
     }
   }
 

@@ -67,3 +67,51 @@ TW_INLINE float pick(const float* values, int at) {
   EACH(i, N) if (at == i) chosen = values[i];
   return chosen;
 }
+
+// A block's threads as eight teams, each made of the four lanes of every warp that mma asks for one
+// row of an operand.
+template <int THREADS>
+struct FragmentTeam {
+  static constexpr int WARPS = THREADS / 32;
+  static TW_INLINE int row() { return threadIdx.x % 32 / 4; }
+  static TW_INLINE int rank() { return threadIdx.x / 32 * 4 + threadIdx.x % 4; }
+
+  template <class Op, class T, int N>
+  static TW_INLINE void reduce(T (&values)[N]) {
+    EACH(step, 2) EACH(n, N) values[n] = Op::of(values[n], __shfl_xor_sync(~0u, values[n], 1 << step));
+    T* shared = (T*)ptx::dynamic_shared();
+    __syncthreads();
+    EACH(n, N) shared[n * THREADS + threadIdx.x] = values[n];
+    __syncthreads();
+    EACH(n, N) {
+      values[n] = shared[n * THREADS + row() * 4];
+      EACH(warp, WARPS - 1) values[n] = Op::of(values[n], shared[n * THREADS + (warp + 1) * 32 + row() * 4]);
+    }
+  }
+
+  // Adds the products of the warp's runs of eight vectors with its runs of eight matrix rows.
+  template <class T>
+  static TW_INLINE void multiply(float (&sums)[4], const Pack<T, 8>& vector, const Pack<T, 8>& matrix) {
+    EACH(half, 2) {
+      const unsigned left[4] = {vector.words[2 * half], 0, vector.words[2 * half + 1], 0};
+      if constexpr (is_same<T, bf16>) ptx::mma_bf16(sums, left, matrix.words[2 * half], matrix.words[2 * half + 1]);
+      else ptx::mma_f16(sums, left, matrix.words[2 * half], matrix.words[2 * half + 1]);
+    }
+  }
+
+  // Lets every thread ask for the `total` of the warps' sums for a vector and a matrix row.
+  template <int SUMS, int ROWS>
+  static TW_INLINE void share(const float (&sums)[SUMS][ROWS][4]) {
+    __syncthreads();
+    EACH(s, SUMS) EACH(r, ROWS) ((float2*)ptx::dynamic_shared())[(s * ROWS + r) * THREADS + threadIdx.x] = make_float2(sums[s][r][0], sums[s][r][1]);
+    __syncthreads();
+  }
+
+  template <int SUMS, int ROWS>
+  static TW_INLINE float total(const float (&)[SUMS][ROWS][4], int sum, int vector, int row) {
+    const float* parts = (const float*)ptx::dynamic_shared() + (sum * ROWS + row / 8) * THREADS * 2 + vector % 8 * 8 + row % 8;
+    float all = parts[0];
+    EACH(warp, WARPS - 1) all += parts[(warp + 1) * 64];
+    return all;
+  }
+};

@@ -196,10 +196,12 @@ impl<'a> Builder<'a> {
             Op::Concat { .. } => return self.selected(id, flat, guard),
             Op::Matmul { .. } | Op::ScatterAdd => Scalar::Accumulator,
             Op::Reduce { op, .. } => {
-                // One from another kernel is of a single row, which all of this one's share.
-                let whole = Expr::var(Var::Col, self.node(node.inputs[0]).count());
+                // One from another kernel is of a row that many of this one's share.
+                let length = self.node(node.inputs[0]).shape[1];
+                let line = if node.count() == Expr::ONE { Expr::ZERO } else { flat };
+                let shared = line * length + Expr::var(Var::Col, length);
                 let point =
-                    if self.groups.homes[id] == Some(self.group) { self.point } else { whole };
+                    if self.groups.homes[id] == Some(self.group) { self.point } else { shared };
                 Scalar::RowReduce(op, self.operand(node.inputs[0], point, &Vec::new())?)
             }
             Op::Random { stream } => {

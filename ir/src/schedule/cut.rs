@@ -13,8 +13,9 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::Target;
 use super::group::{GroupId, Groups, Kind};
-use super::index::bases;
+use super::index::{Lines, bases};
 use super::layout::Layout;
+use super::prologue::is_read_by_rows;
 use crate::graph::{Node, NodeId, Op};
 use crate::{BinaryOp, Expr, UnaryOp};
 
@@ -25,6 +26,10 @@ const STALE_READ: u64 = 1 << 44;
 const OPERATIONS_PER_LAUNCH: i64 = 256;
 /// About how many times a row kernel computes what all its rows share.
 const SHARING_TEAMS: i64 = 256;
+/// The same for one of several vectors, which a whole block shares.
+const SHARING_BLOCKS: i64 = 64;
+/// The fewest rows that must share one of several vectors.
+const SHARING_ROWS: i64 = 16;
 /// Shorter rows are not worth padding for aligned access.
 const SHORTEST_PADDED_ROW: i64 = 64;
 
@@ -90,9 +95,7 @@ impl Chooser<'_> {
                 if self.groups.homes[base] == Some(group) {
                     live.insert(base);
                 } else {
-                    let own = self.node(base).count();
-                    let is_shared = self.shared_length(group) == Some(own);
-                    let most = if is_shared { own.typical() * SHARING_TEAMS } else { i64::MAX };
+                    let most = self.most_evaluations(group, base);
                     self.readers[base].insert((group, path), count.typical().min(most));
                 }
             }
@@ -107,26 +110,58 @@ impl Chooser<'_> {
         self.layout.placements[id].is_some()
     }
 
-    /// The length of the group's rows, if it computes what they share once for several.
-    fn shared_length(&self, group: GroupId) -> Option<Expr> {
+    /// Whether the cast only makes a float larger, which is never worth storing.
+    fn is_widening(&self, id: NodeId) -> bool {
+        let (from, to) = (self.node(self.node(id).inputs[0]).dtype, self.node(id).dtype);
+        from.is_float() && to.is_float() && from.size() < to.size()
+    }
+
+    /// The length of the group's rows, unless it has none or reads across them.
+    fn row_length(&self, group: GroupId) -> Option<Expr> {
         let Kind::Row(lines) = self.groups.all[group].space.kind else { return None };
-        (self.target.shares_between_rows() && !lines.is_across()).then_some(lines.length)
+        (!lines.is_across()).then_some(lines.length)
+    }
+
+    /// Whether a value of `count` elements is so few of the group's rows that it is computed once
+    /// for the several that share each.
+    fn shares(&self, group: GroupId, count: Expr) -> bool {
+        let points = self.groups.all[group].space.points;
+        let vectors = self.row_length(group).and_then(|length| count.exact_div(length));
+        vectors.is_some_and(|vectors| {
+            vectors.typical() <= self.target.shared_vectors()
+                && (vectors == Expr::ONE || points.typical() >= SHARING_ROWS * count.typical())
+        })
+    }
+
+    /// How many elements of the value the group evaluates at most.
+    fn most_evaluations(&self, group: GroupId, id: NodeId) -> i64 {
+        let count = self.node(id).count();
+        let Some(length) = self.row_length(group) else { return i64::MAX };
+        match count {
+            _ if count == length && self.shares(group, count) => count.typical() * SHARING_TEAMS,
+            _ if self.shares(group, count) => count.typical() * SHARING_BLOCKS,
+            _ => i64::MAX,
+        }
     }
 
     /// The operations that recomputing an element takes, if that is allowed.
     fn operations(&self, id: NodeId, readers: &Readers) -> Option<i64> {
         Some(match self.node(id).op {
             _ if self.is_stored(id) => return None,
+            Op::Cast if self.is_widening(id) => 0,
             Op::Unary(UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Not) => 1,
             Op::Unary(UnaryOp::Sin | UnaryOp::Cos | UnaryOp::Erf | UnaryOp::Log1p) => 24,
             Op::Binary(BinaryOp::Pow) | Op::Random { .. } => 32,
             Op::Unary(_) | Op::Binary(BinaryOp::Div | BinaryOp::Rem) | Op::Gather => 8,
-            Op::Reduce { .. } if self.node(id).count() == Expr::ONE => {
-                let length = self.node(self.node(id).inputs[0]).count();
-                readers
-                    .keys()
-                    .all(|&(reader, _)| self.shared_length(reader) == Some(length))
-                    .then_some(4)?
+            Op::Reduce { first, end, .. } => {
+                let source = self.node(self.node(id).inputs[0]);
+                let lines = Lines::of(&source.shape, first, end);
+                let can_repeat = |&(reader, _): &(GroupId, u64)| {
+                    self.row_length(reader) == Some(lines.length)
+                        && self.shares(reader, source.count())
+                        && is_read_by_rows(self.layout, self.groups, reader, id)
+                };
+                (!lines.is_across() && readers.keys().all(can_repeat)).then_some(4)?
             }
             Op::Binary(_) | Op::Cast | Op::Select | Op::Copy => 1,
             _ => return None,

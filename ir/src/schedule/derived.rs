@@ -1,10 +1,19 @@
-//! Derived state: narrow copies of weights that products would otherwise convert on every call.
+//! Derived state: what would otherwise be computed from the weights alone on every call.
+//!
+//! A product's narrowed weight is kept even if it is trained, since the kernel that writes the one
+//! can write the other. Of weights that no entry point writes, a product's rearranged operand is
+//! kept too, such as a filter with its channels last, and a vector that is worked out only to be
+//! broadcast, such as a batch norm's scale.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::graph::{Graph, Module, NodeId, Op};
+use rustc_hash::FxHashMap;
+
+use super::index::{follow, is_from_state};
+use super::layout::is_strided;
+use crate::graph::{Graph, Module, Node, NodeId, Op};
 use crate::record::{emit, rebuild};
-use crate::{DType, Tensor, TensorSpec};
+use crate::{Expr, Role, Site, Tensor, TensorSpec};
 
 pub(super) struct Derived {
     pub states: Vec<TensorSpec>,
@@ -13,61 +22,163 @@ pub(super) struct Derived {
     pub refresh: Graph,
 }
 
-pub(super) fn derive(module: &Module) -> Derived {
-    let mut numbers = BTreeMap::new();
-    for graph in &module.entries {
-        let products = graph.nodes.iter().filter(|node| matches!(node.op, Op::Matmul { .. }));
-        for mut operand in products.flat_map(|node| node.inputs.iter().copied()) {
-            while graph.nodes[operand].op.is_view() {
-                operand = graph.nodes[operand].inputs[0];
-            }
-            if let Some(shadow) = narrowed_state(graph, operand) {
-                numbers.insert(shadow, 0);
-            }
-        }
-    }
-    let mut states = Vec::new();
-    for (&(source, dtype), number) in &mut numbers {
-        let TensorSpec { name, shape, .. } = &module.schema.states[source].tensor;
-        *number = module.schema.states.len() + states.len();
-        states.push(TensorSpec { name: format!("{name} as {dtype}"), dtype, shape: shape.clone() });
-    }
+/// How a derived state is computed. Equal values of different entries have equal recipes.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Recipe {
+    /// Without sites. The last is the value.
+    nodes: Vec<Node>,
+    /// The value is a right operand, and is kept with k as its last axis.
+    is_transposed: bool,
+}
 
-    let writes = |value_of: &dyn Fn(usize) -> Option<Tensor>| {
-        let written = numbers.iter().filter_map(|(&(source, dtype), &number)| {
-            Some((number, value_of(source)?.to_dtype(dtype)))
-        });
-        written.collect()
+pub(super) fn derive(module: &Module) -> Derived {
+    let written = module.entries.iter().flat_map(|graph| &graph.writes);
+    let written: BTreeSet<usize> = written.map(|&(state, _)| state).collect();
+    // A quantised weight must stay small, and forks share only what comes from the weights.
+    let is_steady = |state: usize| {
+        let spec = &module.schema.states[state];
+        !written.contains(&state) && spec.role == Role::Group(0) && spec.tensor.dtype.is_float()
     };
-    let entry = |graph: &Graph| {
-        let read = |id: NodeId, _: &[Tensor]| {
-            let number = *numbers.get(&narrowed_state(graph, id)?)?;
-            Some(emit(Op::Read(number), &[], graph.nodes[id].dtype, &graph.nodes[id].shape))
-        };
+    let kept: Vec<_> =
+        module.entries.iter().map(|graph| worth_keeping(graph, &is_steady)).collect();
+
+    let recipes: BTreeSet<&Recipe> = kept.iter().flat_map(BTreeMap::values).collect();
+    let numbers: BTreeMap<&Recipe, usize> =
+        recipes.into_iter().zip(module.schema.states.len()..).collect();
+    let entry = |(graph, kept): (&Graph, &BTreeMap<NodeId, Recipe>)| {
+        let read = |id: NodeId, _: &[Tensor]| kept.get(&id).map(|own| own.read(numbers[own]));
         let written: BTreeMap<usize, NodeId> = graph.writes.iter().copied().collect();
-        rebuild(graph, read, |moved| writes(&|source| Some(moved[*written.get(&source)?])))
+        rebuild(graph, read, |moved| {
+            let is_stale = |recipe: &Recipe| recipe.sources().any(|s| written.contains_key(&s));
+            let value_of = |state| written.get(&state).map(|&id| moved[id]);
+            let stale = numbers.iter().filter(|(recipe, _)| is_stale(recipe));
+            stale.map(|(recipe, &number)| (number, recipe.compute(&value_of))).collect()
+        })
     };
     let refresh = rebuild(
         &Graph::default(),
         |_, _| None,
-        |_| {
-            writes(&|source| {
-                let spec = &module.schema.states[source].tensor;
-                Some(emit(Op::Read(source), &[], spec.dtype, &spec.shape))
-            })
-        },
+        |_| numbers.iter().map(|(recipe, &number)| (number, recipe.compute(&|_| None))).collect(),
     );
-    Derived { states, entries: module.entries.iter().map(entry).collect(), refresh }
+    Derived {
+        states: numbers.keys().map(|recipe| recipe.spec(module)).collect(),
+        entries: module.entries.iter().zip(&kept).map(entry).collect(),
+        refresh,
+    }
 }
 
-/// The state that the node narrows, and the type that it narrows it to.
-fn narrowed_state(graph: &Graph, id: NodeId) -> Option<(usize, DType)> {
+fn worth_keeping(graph: &Graph, is_steady: &dyn Fn(usize) -> bool) -> BTreeMap<NodeId, Recipe> {
+    let mut kept = BTreeMap::new();
+    let compact = |id, is_transposed| {
+        let recipe =
+            is_from_state(graph, id, is_steady).then(|| Recipe::of(graph, id, is_transposed))?;
+        let read = recipe.nodes.iter().filter(|node| matches!(node.op, Op::Read(_)));
+        let is_compact = bytes(recipe.value()) <= 2 * read.map(bytes).sum::<i64>();
+        is_compact.then_some((id, recipe))
+    };
+    for node in &graph.nodes {
+        let base = |id| follow(graph, id, Expr::ZERO).0;
+        let is_arithmetic = |id: NodeId| matches!(graph.nodes[id].op, Op::Unary(_) | Op::Binary(_));
+        match node.op {
+            Op::Matmul { .. } => {
+                for (side, &operand) in node.inputs.iter().enumerate() {
+                    let is_rearranged = side == 1 && !is_strided(graph, operand);
+                    let whole = is_rearranged.then(|| compact(operand, true)).flatten();
+                    kept.extend(whole.or_else(|| narrowed(graph, operand)));
+                }
+            }
+            Op::Broadcast if is_arithmetic(base(node.inputs[0])) => {
+                let vector = base(node.inputs[0]);
+                let is_vector = graph.nodes[vector].shape.iter().filter(|&&size| size != Expr::ONE);
+                kept.extend((is_vector.count() == 1).then(|| compact(vector, false)).flatten());
+            }
+            _ => {}
+        }
+    }
+    kept
+}
+
+/// The cast behind an operand's views, if it narrows a state.
+fn narrowed(graph: &Graph, mut id: NodeId) -> Option<(NodeId, Recipe)> {
+    while graph.nodes[id].op.is_view() {
+        id = graph.nodes[id].inputs[0];
+    }
     let node = &graph.nodes[id];
     let source = &graph.nodes[*node.inputs.first()?];
-    match (&node.op, &source.op) {
-        (Op::Cast, &Op::Read(state)) if node.dtype.size() < source.dtype.size() => {
-            Some((state, node.dtype))
+    let is_narrower = node.dtype.size() < source.dtype.size();
+    (node.op == Op::Cast && matches!(source.op, Op::Read(_)) && is_narrower)
+        .then(|| (id, Recipe::of(graph, id, false)))
+}
+
+fn bytes(node: &Node) -> i64 {
+    node.count().typical() * node.dtype.size() as i64
+}
+
+impl Recipe {
+    fn of(graph: &Graph, id: NodeId, is_transposed: bool) -> Recipe {
+        let mut recipe = Recipe { nodes: Vec::new(), is_transposed };
+        recipe.add(graph, id, &mut FxHashMap::default());
+        recipe
+    }
+
+    fn add(&mut self, graph: &Graph, id: NodeId, places: &mut FxHashMap<NodeId, NodeId>) -> NodeId {
+        if let Some(&place) = places.get(&id) {
+            return place;
         }
-        _ => None,
+        let node = &graph.nodes[id];
+        let inputs = node.inputs.iter().map(|&input| self.add(graph, input, places)).collect();
+        self.nodes.push(Node { inputs, site: Site::default(), ..node.clone() });
+        places.insert(id, self.nodes.len() - 1);
+        self.nodes.len() - 1
+    }
+
+    fn value(&self) -> &Node {
+        &self.nodes[self.nodes.len() - 1]
+    }
+
+    fn sources(&self) -> impl Iterator<Item = usize> {
+        let source = |node: &Node| if let Op::Read(state) = node.op { Some(state) } else { None };
+        self.nodes.iter().filter_map(source)
+    }
+
+    /// Turns the value into what is kept, or back.
+    fn turned(&self, tensor: Tensor) -> Tensor {
+        if self.is_transposed { tensor.t() } else { tensor }
+    }
+
+    fn kept_shape(&self) -> Vec<Expr> {
+        let mut shape = self.value().shape.clone();
+        if self.is_transposed {
+            shape.swap(1, 2);
+        }
+        shape
+    }
+
+    fn read(&self, number: usize) -> Tensor {
+        self.turned(emit(Op::Read(number), &[], self.value().dtype, &self.kept_shape()))
+    }
+
+    /// What is kept, from the states as they are, except where `value_of` has a newer value.
+    fn compute(&self, value_of: &dyn Fn(usize) -> Option<Tensor>) -> Tensor {
+        let mut made: Vec<Tensor> = Vec::new();
+        for node in &self.nodes {
+            let newer = if let Op::Read(state) = node.op { value_of(state) } else { None };
+            let inputs: Vec<Tensor> = node.inputs.iter().map(|&input| made[input]).collect();
+            made.push(
+                newer.unwrap_or_else(|| emit(node.op.clone(), &inputs, node.dtype, &node.shape)),
+            );
+        }
+        self.turned(made[made.len() - 1])
+    }
+
+    fn spec(&self, module: &Module) -> TensorSpec {
+        let names: Vec<&str> =
+            self.sources().map(|state| &*module.schema.states[state].tensor.name).collect();
+        let (names, dtype) = (names.join(", "), self.value().dtype);
+        let name = match self.nodes.len() {
+            2 if self.value().op == Op::Cast => format!("{names} as {dtype}"),
+            _ => format!("from {names}"),
+        };
+        TensorSpec { name, dtype, shape: self.kept_shape() }
     }
 }

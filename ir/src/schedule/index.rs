@@ -228,6 +228,27 @@ pub(super) fn bases(graph: &Graph, id: NodeId) -> Vec<NodeId> {
     found
 }
 
+/// Whether the node is a few views and elementwise operations away from states that `accepts`.
+pub(super) fn is_from_state(graph: &Graph, id: NodeId, accepts: &dyn Fn(usize) -> bool) -> bool {
+    const MOST_STEPS: usize = 64;
+    let (mut steps, mut has_state) = (vec![id], false);
+    for next in 0..MOST_STEPS {
+        let Some(node) = steps.get(next).map(|&step| &graph.nodes[step]) else { return has_state };
+        match node.op {
+            _ if node.count().as_const().is_none() => break,
+            Op::Read(state) if accepts(state) => has_state = true,
+            Op::Slice { start, .. } if start.as_const().is_none() => break,
+            Op::Const(_) | Op::Iota | Op::Unary(_) | Op::Binary(_) | Op::Cast | Op::Select => {}
+            ref op if op.is_view() => {}
+            _ => break,
+        }
+        for &input in &node.inputs {
+            steps.extend((!steps.contains(&input)).then_some(input));
+        }
+    }
+    false
+}
+
 /// How many nodes, results and writes use each node.
 pub(super) fn uses(graph: &Graph) -> Vec<usize> {
     let mut uses = vec![0; graph.nodes.len()];

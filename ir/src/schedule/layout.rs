@@ -68,6 +68,13 @@ fn probe(shape: &[Expr], batched: bool) -> Expr {
     Expr::flatten(&at, shape)
 }
 
+/// Whether a batch of matrices is a view of one node, were that dense, with one stride of one.
+pub(super) fn is_strided(graph: &Graph, id: NodeId) -> bool {
+    let shape = &graph.nodes[id].shape;
+    strides_of(follow(graph, id, probe(shape, true)).1.recombine(), shape, true)
+        .is_some_and(|(_, strides)| strides.contains(&Expr::ONE))
+}
+
 /// Takes apart the address of [`probe`]'s element. An axis of size one has stride zero.
 fn strides_of(address: Expr, shape: &[Expr], batched: bool) -> Option<(Expr, Vec<Expr>)> {
     let with_one_at = |axis: Option<usize>| {
@@ -105,7 +112,8 @@ pub(super) struct Layout {
     /// The copies that commit staged state. Each needs a kernel of its own.
     pub commits: Vec<NodeId>,
     alignment: Option<i64>,
-    gathers: bool,
+    /// The axes of a left operand along which the target can gather runs.
+    gathered_axes: &'static [usize],
     uses: Vec<usize>,
 }
 
@@ -115,7 +123,11 @@ impl Layout {
         let (count, writes, outputs) =
             (graph.nodes.len(), graph.writes.clone(), graph.outputs.clone());
         let mut layout = Layout {
-            gathers: target.gathers_operands(),
+            gathered_axes: match (target.gathers_operands(), target.gathers_transposed()) {
+                (true, true) => &[2, 1],
+                (true, false) => &[2],
+                (false, _) => &[],
+            },
             uses: uses(&graph),
             graph,
             storage: Vec::new(),
@@ -201,22 +213,30 @@ impl Layout {
         self.suits(node, offset, &strides, demand).then_some((base, offset, strides))
     }
 
-    /// The node behind a left operand that is a padded view of it, and where the operand's runs
-    /// are in that node, or would be if it were dense.
-    pub fn gathered(&self, id: NodeId) -> Option<(NodeId, Gathered)> {
+    /// The node behind a left operand that is a padded view of it, the strides that the operand
+    /// is read as if it had, and where its runs are in that node, or would be if it were dense.
+    pub fn gathered(&self, id: NodeId) -> Option<(NodeId, [Expr; 2], Gathered)> {
         let (graph, node) = (&self.graph, &self.graph.nodes[id]);
-        let run = self.alignment.filter(|_| self.gathers && node.shape[0] == Expr::ONE)?
-            / node.dtype.size() as i64;
+        let run = self.alignment.filter(|_| node.shape[0] == Expr::ONE)? / node.dtype.size() as i64;
         let lane = Expr::var(Var::Lane, run.into());
-        let k = Expr::var(Var::Col, node.shape[2].exact_div(run)?) * run + lane;
-        let flat = Expr::var(Var::Row, node.shape[1]) * node.shape[2] + k;
-        let Padded { base, flat, guard, fill } = through_padding(graph, id, flat, &|_| true);
-        let offset = self.placements[base].as_ref().map_or(flat, |own| own.offset_of(flat)) - lane;
-        let is_even = guard.iter().chain([&offset]).all(|e| !e.uses(Var::Lane));
-        let is_computed = !matches!(graph.nodes[base].op, Op::Const(_) | Op::Concat { .. })
-            && fill.is_none_or(|fill| fill == Literal::Float(0.0));
-        (is_even && is_computed && offset.is_multiple_of(run))
-            .then_some((base, Gathered { offset, guard }))
+        self.gathered_axes.iter().find_map(|&axis| {
+            let (mut at, length) = ([Expr::ZERO; 3], node.shape[axis]);
+            at[axis] = Expr::var(Var::Col, length.exact_div(run)?) * run + lane;
+            at[3 - axis] = Expr::var(Var::Row, node.shape[3 - axis]);
+            let Padded { base, flat, guard, fill } =
+                through_padding(graph, id, Expr::flatten(&at, &node.shape), &|_| true);
+            let placement = self.placements[base].as_ref();
+            let offset = placement.map_or(flat, |own| own.offset_of(flat)) - lane;
+            let is_even = guard.iter().chain([&offset]).all(|e| !e.uses(Var::Lane));
+            let is_computed = !matches!(graph.nodes[base].op, Op::Const(_) | Op::Concat { .. })
+                && fill.is_none_or(|fill| fill == Literal::Float(0.0));
+            let strides = [1, 2].map(|own| if own == axis { Expr::ONE } else { length });
+            (is_even && is_computed && offset.is_multiple_of(run)).then_some((
+                base,
+                strides,
+                Gathered { offset, guard },
+            ))
+        })
     }
 
     fn suits(&self, node: &Node, offset: Expr, strides: &[Expr], demand: Demand) -> bool {
@@ -314,19 +334,19 @@ impl Layout {
     }
 
     fn place_operands(&mut self, id: NodeId) {
-        let (demand, operands): (Demand, &[usize]) = match self.graph.nodes[id].op {
-            Op::Matmul { .. } => (Demand::Matrices, &[0, 1]),
-            Op::ScatterAdd => (Demand::Any, &[0, 1]),
-            Op::Attention { .. } => (Demand::Heads, &[0, 1, 2]),
-            Op::AttentionGrad { .. } => (Demand::Heads, &[0, 1, 2, 3, 5]),
+        let count = self.graph.nodes[id].inputs.len();
+        let (demand, operands) = match self.graph.nodes[id].op {
+            Op::Matmul { .. } => (Demand::Matrices, Vec::from_iter(0..count)),
+            Op::ScatterAdd => (Demand::Any, vec![0, 1]),
+            Op::Attention { .. } => (Demand::Heads, vec![0, 1, 2]),
+            Op::AttentionGrad { .. } => (Demand::Heads, vec![0, 1, 2, 3, 5]),
             _ => return,
         };
-        let count = self.graph.nodes[id].inputs.len();
         let limit = (demand == Demand::Heads && count % 3 == 1).then_some((count - 1, Demand::Any));
         for (operand, demand) in operands.iter().map(|&operand| (operand, demand)).chain(limit) {
             let input = self.graph.nodes[id].inputs[operand];
-            self.graph.nodes[id].inputs[operand] =
-                self.operand(input, demand, demand == Demand::Matrices && operand == 0);
+            let may_gather = demand == Demand::Matrices && operand == 0 && count == 2;
+            self.graph.nodes[id].inputs[operand] = self.operand(input, demand, may_gather);
         }
     }
 
@@ -350,7 +370,7 @@ impl Layout {
             }
             self.storage.pop();
         }
-        if let Some((base, _)) = self.gathered(id).filter(|_| may_gather) {
+        if let Some((base, ..)) = self.gathered(id).filter(|_| may_gather) {
             self.store(base, None);
             return id;
         }

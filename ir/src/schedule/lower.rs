@@ -6,7 +6,8 @@ use rustc_hash::FxHashMap;
 
 use super::Target;
 use super::index::{Lines, attention_shape, product, uses};
-use super::vector::lower_vector_products;
+use super::sums::sum_products;
+use super::vector::{is_streamed, lower_vector_products};
 use crate::graph::{Graph, NodeId, Op};
 use crate::kernel::Skeleton;
 use crate::record::{Outcome, emit, rebuild};
@@ -18,7 +19,7 @@ const MOST_UNROLLED: i64 = 9;
 
 /// The `staged` states cannot be changed in place.
 pub(super) fn lower(graph: &Graph, staged: &BTreeSet<usize>, target: &dyn Target) -> Graph {
-    let graph = &slice_paddings(&narrow_parts(graph));
+    let graph = &slice_paddings(&narrow_parts(&sum_products(graph, target)));
     let uses = uses(graph);
     let mut extras: FxHashMap<(NodeId, usize), Tensor> = FxHashMap::default();
     let graph = replacing(graph, |id, inputs| {
@@ -70,7 +71,9 @@ pub(super) fn lower(graph: &Graph, staged: &BTreeSet<usize>, target: &dyn Target
         let lowered = match node.op {
             Op::Check { .. } => return Ok(None),
             _ if node.count() == Expr::ZERO => Tensor::splat(0.0, node.dtype, &node.shape),
-            Op::Matmul { .. } => matmul(&graph, id, inputs[0], inputs[1], target)?,
+            Op::Matmul { .. } if inputs.len() == 2 => {
+                matmul(&graph, id, inputs[0], inputs[1], target)?
+            }
             Op::ScatterAdd => scatter(inputs[0], inputs[1], node.shape[1], target)?,
             Op::Reduce { op, first, end } => {
                 let lines = Lines::of(&graph.nodes[node.inputs[0]].shape, first, end);
@@ -181,7 +184,7 @@ fn matmul(graph: &Graph, id: NodeId, a: Tensor, b: Tensor, target: &dyn Target) 
     if k == one {
         return Ok(widened(a) * widened(b));
     }
-    let splits = if m == one || n == one { 1 } else { target.matmul_splits(&product) };
+    let splits = if is_streamed(graph, id, target) { 1 } else { target.matmul_splits(&product) };
     let op = Op::Matmul { tf32: product.tf32, splits };
     let parts = emit(op, &[a, b], DType::F32, &[batch * splits, m, n]);
     let lines = Lines { outer: one, length: splits.into(), inner: batch * m * n };

@@ -49,10 +49,10 @@ pub trait Target {
         false
     }
 
-    /// Whether a row kernel computes what all its rows share once for several of them, reductions
-    /// included.
-    fn shares_between_rows(&self) -> bool {
-        false
+    /// For how many vectors a row kernel computes what all of a vector's rows share once for
+    /// several of them, reductions included.
+    fn shared_vectors(&self) -> i64 {
+        0
     }
 
     /// Whether the backward kernel leaves the keys' and values' gradients for each query head, to be
@@ -63,6 +63,21 @@ pub trait Target {
 
     /// Whether a product can read a [gathered](crate::kernel::Gathered) operand.
     fn gathers_operands(&self) -> bool {
+        false
+    }
+
+    /// Whether a gathered operand's runs may also lie along m, as in a filter's gradient.
+    fn gathers_transposed(&self) -> bool {
+        false
+    }
+
+    /// Whether a product this large may be made up of [addends](crate::kernel::Addend).
+    fn sums_products(&self, _whole: &Product) -> bool {
+        false
+    }
+
+    /// Whether a product of a few rows with a matrix of state is better done as a row kernel.
+    fn streams_matrix(&self, _product: &Product) -> bool {
         false
     }
 

@@ -8,7 +8,8 @@ use super::index::{Lines, attention_shape, bases, product, uses};
 use super::layout::{Demand, Layout};
 use crate::graph::{NodeId, Op};
 use crate::kernel::{
-    Attention, AttentionGradients, Kernel, Matmul, Scalar, Scatter, Skeleton, Store, Strided,
+    Addend, Attention, AttentionGradients, Kernel, Matmul, Product, Scalar, Scatter, Skeleton,
+    Store, Strided,
 };
 use crate::plan::Cost;
 use crate::{Atom, DType, Expr, Var};
@@ -75,14 +76,20 @@ pub(super) fn matmul_skeleton(
     let (product, left) = (product(&layout.graph, id), node.inputs[0]);
     let gathered =
         layout.strided(left, Demand::Matrices).map_or_else(|| layout.gathered(left), |_| None);
-    let a = match gathered {
-        Some((base, _)) => {
-            Strided { buffer: bind(base), offset: Expr::ZERO, strides: vec![product.k, Expr::ONE] }
+    let a = match &gathered {
+        Some((base, strides, _)) => {
+            Strided { buffer: bind(*base), offset: Expr::ZERO, strides: strides.to_vec() }
         }
         None => strided(layout, left, Demand::Matrices, bind),
     };
     let b = strided(layout, node.inputs[1], Demand::Matrices, bind);
-    Some(Skeleton::Matmul(Matmul { product, a, b, gathered: gathered.map(|(_, runs)| runs) }))
+    let addend = |pair: &[NodeId]| {
+        let [a, b] = [0, 1].map(|side| strided(layout, pair[side], Demand::Matrices, bind));
+        Addend { k: layout.graph.nodes[pair[0]].shape[2], a, b }
+    };
+    let addends = node.inputs[2..].chunks(2).map(addend).collect();
+    let gathered = gathered.map(|(.., runs)| runs);
+    Some(Skeleton::Matmul(Matmul { product, a, b, gathered, addends }))
 }
 
 fn strided(
@@ -325,7 +332,10 @@ fn awkwardness(task: &Task) -> (bool, usize) {
 
 fn flops(skeleton: &Skeleton) -> Expr {
     let (shape, products) = match skeleton {
-        Skeleton::Matmul(Matmul { product: p, .. }) => return p.batch * p.m * p.n * p.k * 2,
+        Skeleton::Matmul(matmul) => {
+            let Product { batch, m, n, k, .. } = matmul.whole();
+            return batch * m * n * k * 2;
+        }
         Skeleton::Attention(attention) => (attention.shape, 2),
         Skeleton::AttentionBackward(attention, _) => (attention.shape, 5),
         _ => return Expr::ZERO,

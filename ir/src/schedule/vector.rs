@@ -1,4 +1,4 @@
-//! Products with a vector, as reductions along whichever way the matrix lies in memory.
+//! Products with a vector, or with a few, as reductions along whichever way the matrix lies in memory.
 //!
 //! A slice of such a product becomes a product with part of the matrix. Results that a rotation or
 //! a gate pairs up then come from one row of one kernel.
@@ -6,7 +6,7 @@
 use rustc_hash::FxHashMap;
 
 use super::Target;
-use super::index::{Lines, product};
+use super::index::{Lines, is_from_state, product};
 use super::lower::{reduce, replacing};
 use crate::graph::{Graph, NodeId, Op};
 use crate::record::{Outcome, emit};
@@ -17,6 +17,20 @@ use crate::{DType, Expr, ReduceOp, Tensor};
 struct Terms {
     tensor: Tensor,
     casts: Vec<DType>,
+    /// It is of several vectors, whose results must stay one after another.
+    is_batch: bool,
+}
+
+/// Whether the product becomes a reduction.
+pub(super) fn is_streamed(graph: &Graph, id: NodeId, target: &dyn Target) -> bool {
+    let (product, inputs) = (product(graph, id), &graph.nodes[id].inputs);
+    let is_weight = || {
+        is_transposed(graph, inputs[1])
+            && is_from_state(graph, inputs[1], &|state| graph.writes.iter().all(|w| w.0 != state))
+    };
+    product.m == Expr::ONE
+        || product.n == Expr::ONE
+        || (product.batch == Expr::ONE && target.streams_matrix(&product) && is_weight())
 }
 
 pub(super) fn lower_vector_products(graph: &Graph, target: &dyn Target) -> Graph {
@@ -24,10 +38,15 @@ pub(super) fn lower_vector_products(graph: &Graph, target: &dyn Target) -> Graph
     replacing(graph, |id, inputs| {
         let node = &graph.nodes[id];
         if let Op::Matmul { .. } = node.op {
-            let Some((tensor, lines)) = terms(graph, id, inputs) else { return Ok(None) };
+            let is_lowered = inputs.len() == 2 && is_streamed(graph, id, target);
+            let Some((tensor, lines)) = is_lowered.then(|| terms(graph, id, inputs)).flatten()
+            else {
+                return Ok(None);
+            };
             if !lines.is_across() {
                 let tensor = tensor.reshaped(&[&node.shape[..], &[lines.length]].concat());
-                pending.insert(id, Terms { tensor, casts: Vec::new() });
+                let is_batch = !node.shape[1..].contains(&Expr::ONE);
+                pending.insert(id, Terms { tensor, casts: Vec::new(), is_batch });
             }
             return Ok(Some(reduce(ReduceOp::Sum, tensor, lines, target)?.reshaped(&node.shape)));
         }
@@ -39,7 +58,7 @@ pub(super) fn lower_vector_products(graph: &Graph, target: &dyn Target) -> Graph
         let shape = [&node.shape[..], &[length]].concat();
         match &node.op {
             Op::Cast => terms.casts.push(node.dtype),
-            Op::Permute(order) => {
+            Op::Permute(order) if !terms.is_batch => {
                 terms.tensor = terms.tensor.permuted(&[&order[..], &[order.len()]].concat())
             }
             Op::Reshape | Op::Slice { .. } => {
@@ -61,7 +80,7 @@ fn sum(terms: Terms, lines: Lines, target: &dyn Target) -> Outcome {
     Ok(terms.casts.into_iter().fold(sum, Tensor::to_dtype))
 }
 
-/// The products to be summed and the lines to sum them along, if an operand is a vector.
+/// The products to be summed and the lines to sum them along.
 fn terms(graph: &Graph, id: NodeId, inputs: &[Tensor]) -> Option<(Tensor, Lines)> {
     let (product, one) = (product(graph, id), Expr::ONE);
     let (batch, k) = (product.batch, product.k);
@@ -69,7 +88,11 @@ fn terms(graph: &Graph, id: NodeId, inputs: &[Tensor]) -> Option<(Tensor, Lines)
         _ if k == one || k * graph.nodes[id].count() == Expr::ZERO => return None,
         (m, Expr::ONE) => (0, m),
         (Expr::ONE, n) => (1, n),
-        _ => return None,
+        (m, n) => {
+            let [vectors, matrix] = [inputs[0], inputs[1].permuted(&[0, 2, 1])];
+            let vectors = vectors.to_dtype(DType::F32).reshaped(&[m, one, k]);
+            return Some((matrix.to_dtype(DType::F32) * vectors, Lines::rows(m * n, k)));
+        }
     };
     let transposed = is_transposed(graph, graph.nodes[id].inputs[side]);
     let matrix = if transposed { inputs[side].permuted(&[0, 2, 1]) } else { inputs[side] };
@@ -82,6 +105,7 @@ fn terms(graph: &Graph, id: NodeId, inputs: &[Tensor]) -> Option<(Tensor, Lines)
     Some((matrix.to_dtype(DType::F32) * vector, lines))
 }
 
+/// Whether the operand's last axis is not the last of what it is made from.
 fn is_transposed(graph: &Graph, mut id: NodeId) -> bool {
     let mut transposed = false;
     loop {

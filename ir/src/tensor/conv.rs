@@ -2,8 +2,9 @@
 //! channel has its own filter.
 
 use super::matmul::product_dtype;
+use super::patches::Convolution;
 use super::window::{Window, per_axis};
-use crate::record::{Outcome, attempt, mistake};
+use crate::record::{Outcome, attempt, mistake, require};
 use crate::{DType, Dim, Expr, Shape, Tensor};
 
 /// The most taps that are written out one by one.
@@ -105,25 +106,12 @@ impl Tensor {
         };
         let windows = Window::each::<N>(filter[2..].to_vec().into(), stride, padding, dilation)?;
         let dtype = product_dtype(&[self, weight])?;
-        let (mut x, weight) = (self.to_dtype(dtype), weight.to_dtype(dtype));
-        for (axis, window) in (2..).zip(windows) {
-            x = x.pad(axis, window.padding, window.padding, 0.0);
-        }
+        let (x, weight) = (self.to_dtype(dtype), weight.to_dtype(dtype));
         let is_depthwise = filter[1] == Expr::ONE && outputs == Expr::ONE;
         let result = if is_depthwise && Expr::product(&filter[2..]).typical() <= MOST_SHIFTS {
-            x.to_dtype(DType::F32).shifted_sum(weight, &windows)?
+            x.padded_for(&windows).to_dtype(DType::F32).shifted_sum(weight, &windows)?
         } else {
-            for (axis, window) in (2..).zip(windows) {
-                x = x.windows(axis, window)?;
-            }
-            let places = [&shape[..1], &x.sizes()?[2..2 + N]].concat();
-            let depth = Expr::product(&filter[1..]);
-            // Channels go last, which is the order in which the product leaves them.
-            let patches = x.unflatten(1, (groups, filter[1])).movedim(2, -1).movedim(1, 0);
-            let patches = patches.reshaped(&[groups, Expr::product(&places), depth]);
-            let filters = weight.movedim(1, -1).reshaped(&[groups, outputs, depth]);
-            let product = patches.product_with(filters.t())?.transpose(0, 1);
-            product.reshaped(&[&places[..], &filter[..1]].concat()).movedim(-1, 1)
+            Convolution { windows, groups }.apply(x, weight)?
         };
         Ok(result.channel_affine(None, bias)?.to_dtype(dtype))
     }
@@ -144,7 +132,7 @@ impl Tensor {
         (1..window.size).try_fold(term(0)?, |sum, tap| Ok(sum + term(tap)?))
     }
 
-    /// A transposed convolution: an ordinary one, flipped, over the input with zeros put between.
+    /// A transposed convolution: the gradient of an ordinary one's input.
     fn spread<const N: usize>(
         self,
         weight: Tensor,
@@ -161,18 +149,21 @@ impl Tensor {
         }
         let windows = Window::each::<N>(filter[2..].to_vec().into(), stride, padding, 1.into())?;
         let extra = per_axis::<N>("output padding", extra, 0)?;
-        let mut x = self;
-        let mut weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1);
-        for ((axis, window), extra) in (2..).zip(windows).zip(extra) {
-            let (gap, edge) = (window.stride - 1, window.size - 1 - window.padding);
-            if extra > gap {
+        let mut lengths = [Expr::ZERO; N];
+        for (axis, (window, extra)) in windows.into_iter().zip(extra).enumerate() {
+            if extra >= window.stride {
                 return Err(mistake("the output padding must be less than the stride"));
             }
-            x = x.unsqueeze(axis + 1).pad(axis + 1, 0, gap, 0.0).flatten(axis, axis + 1);
-            x = x.pad(axis, edge, edge + extra - gap, 0.0);
-            weight = weight.flip(axis);
+            let given = shape[axis + 2];
+            lengths[axis] = (given - 1) * window.stride + window.size - 2 * window.padding + extra;
+            require(lengths[axis], || {
+                format!("a padding of {} leaves nothing of an axis of {given}", window.padding)
+            })?;
         }
-        x.convolved::<N>(weight, bias, [1, 0, 1].map(Shape::from), groups)
+        let dtype = product_dtype(&[self, weight])?;
+        let (x, weight) = (self.to_dtype(dtype), weight.to_dtype(dtype));
+        let result = Convolution { windows, groups: count }.transposed(x, weight, lengths)?;
+        Ok(result.channel_affine(None, bias)?.to_dtype(dtype))
     }
 }
 

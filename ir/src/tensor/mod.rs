@@ -12,6 +12,7 @@ mod index;
 mod loss;
 mod matmul;
 mod normalize;
+mod patches;
 mod pool;
 mod reduce;
 mod resize;

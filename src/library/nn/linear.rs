@@ -60,10 +60,15 @@ pub mod linear {
 
         /// Maps `[.., inputs]` to `[.., outputs]`.
         pub fn forward(&self, x: Tensor) -> Tensor {
-            let y = x.linear(self.weight.get(), self.bias.map(Param::get));
-            let Some(Lora { a, b, scale }) = &self.lora else { return y };
-            let [a, b] = [a, b].map(|factor| factor.get().to_dtype(y.dtype()));
-            y + x.linear(a, None).linear(b, None) * *scale
+            let bias = self.bias.map(Param::get);
+            let Some(Lora { a, b, scale }) = &self.lora else {
+                return x.linear(self.weight.get(), bias);
+            };
+            // A plain sum of two products runs as one.
+            let base = x.linear(self.weight.get(), None);
+            let [a, b] = [a, b].map(|factor| factor.get().to_dtype(base.dtype()));
+            let y = base + (x.linear(a, None) * *scale).linear(b, None);
+            bias.map_or(y, |bias| (y + bias).to_dtype(y.dtype()))
         }
     }
 

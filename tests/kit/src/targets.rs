@@ -85,6 +85,14 @@ impl Target for ToyTarget {
         self.strips.map(Expr::from)
     }
 
+    fn sums_products(&self, _: &Product) -> bool {
+        self.splits == 1
+    }
+
+    fn streams_matrix(&self, product: &Product) -> bool {
+        self.splits == 2 && product.m.typical() <= 4
+    }
+
     fn operations_per_byte(&self) -> i64 {
         self.operations_per_byte
     }

@@ -22,6 +22,7 @@ on_each_device!(
 );
 
 const B: Dim = Dim::up_to(37).named("B");
+const FEW: Dim = Dim::up_to(5).named("FEW");
 const T: Dim = Dim::up_to(70).named("T");
 
 /// The value, and the gradient of its sum, with uneven weights, for each input.
@@ -203,6 +204,16 @@ fn products(backend: Backend, precision: Precision) {
         with_gradients(a.matmul(b.transpose(2, 3)), [a, b])
     });
     cases.add("deep", |inputs| [inputs.floats((9000, 5)).t().matmul(inputs.floats((9000, 7)))]);
+    cases.add("a sum of products that lie differently", |inputs| {
+        let (x, h) = (inputs.floats((T + 100, 72)), inputs.floats((16, T + 100)));
+        let (wide, thin) = (inputs.floats((96, 72)), inputs.floats((16, 96)));
+        with_gradients(x.linear(wide, None) + h.t().matmul(thin), [x, h])
+    });
+    cases.add("siblings", |inputs| {
+        let x = inputs.floats((700, 136));
+        let [a, b, c] = [64, 520, 8].map(|outputs| x.linear(inputs.floats((outputs, 136)), None));
+        with_gradients(Tensor::cat([a, b, c], 1), [x])
+    });
     cases.add("few rows", |inputs| {
         let (x, weight) = (inputs.floats((1, 300)), inputs.floats((70, 300)));
         [x.linear(weight, None), inputs.floats((2, 70)).matmul(weight), weight.matmul(x.t())]
@@ -271,10 +282,10 @@ fn decoding(backend: Backend) {
             Buffer::new((Tensor::randn((rows, cols)) / (cols as f64).sqrt()).to_dtype(dtype))
         };
         let [q, k, v] = [4, 2, 2].map(|heads| weight(heads * width, 200));
-        let (gated, long) = (weight(70, 200), weight(270, 2500));
+        let (gated, long, longer) = (weight(70, 200), weight(270, 2500), weight(67, 2504));
         let [keys, values] =
             [(); 2].map(|()| Buffer::new(Tensor::randn((1, 2, 1100, width)).to_dtype(dtype)));
-        cases.weights([q, k, v, gated, long, keys, values].map(|buffer| buffer.slot()));
+        cases.weights([q, k, v, gated, long, longer, keys, values].map(|buffer| buffer.slot()));
         let cache = |start, q: Tensor, k, v| {
             keys.set(keys.get().write_at(2, start, k));
             values.set(values.get().write_at(2, start, v));
@@ -298,6 +309,21 @@ fn decoding(backend: Backend) {
             [halves[0].silu() * halves[1] + inputs.of(dtype, 35)]
         });
         cases.add("long rows", |inputs| [inputs.of(dtype, 2500).linear(long.get(), None)]);
+        for (name, batch) in [("two", Dim::from(2)), ("eight", 8.into()), ("a few", FEW)] {
+            cases.add(&format!("{name} gates"), |inputs| {
+                let x = inputs.of(dtype, (batch, 200)).layer_norm(None, None, 1e-5);
+                let halves = x.linear(gated.get(), None).chunk(2, 1);
+                [halves[0].silu() * halves[1] + inputs.of(dtype, (batch, 35))]
+            });
+            cases.add(&format!("{name} long rows"), |inputs| {
+                let x = inputs.of(dtype, (batch, 2504)).rms_norm(None, 1e-5);
+                [x.linear(longer.get(), None)]
+            });
+        }
+        cases.add("norms that are read across a row", |inputs| {
+            let (x, norms) = (inputs.of(dtype, (4, 200)), inputs.floats((4, 200)).amax(1));
+            [(x * norms.repeat(50)).to_dtype(dtype).linear(q.get(), None)]
+        });
         cases.add("the old cache is still wanted", |inputs| {
             let old = keys.get();
             keys.set(old.write_at(2, inputs.indices((), 1000), inputs.of(dtype, (1, 2, 5, width))));
@@ -318,6 +344,16 @@ fn convolutions(backend: Backend) {
                 let (x, filter) =
                     (inputs.floats((batch, height, 6, 16)), inputs.floats((20, 16, 3, 3)));
                 [x.permute([0, 3, 1, 2]).conv2d(filter * 0.1, None, stride, 1, 1, 1).relu()]
+            });
+        }
+        for (name, stride, dilation, groups) in
+            [("gradients", 1, 2, 1), ("strided gradients", 2, 1, 1), ("grouped gradients", 3, 2, 2)]
+        {
+            cases.add(name, |inputs| {
+                let (x, filter) =
+                    (inputs.floats((3, 9, 8, 16)), inputs.floats((24, 16 / groups, 3, 2)));
+                let y = x.permute([0, 3, 1, 2]).conv2d(filter, None, stride, 1, dilation, groups);
+                with_gradients(y, [x, filter])
             });
         }
         cases.check(backend);

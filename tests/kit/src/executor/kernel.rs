@@ -186,11 +186,17 @@ impl Launch<'_> {
                 let [batches, m, k] =
                     [product.batch, product.m, product.k].map(|e| self.sizes.eval(e));
                 let (split, batch) = (row / m / batches, row / m % batches);
-                let terms = (split..k).step_by(product.splits as usize).map(|k| {
-                    number(self.element(&matmul.a, batch, &[row % m, k]))
-                        * number(self.element(&matmul.b, batch, &[k, col]))
-                });
-                terms.fold(0.0, |sum, term| sum + term)
+                let addends = matmul.addends.iter().map(|x| (&x.a, &x.b, self.sizes.eval(x.k)));
+                let products: Vec<_> =
+                    [(&matmul.a, &matmul.b, k)].into_iter().chain(addends).collect();
+                let mut sum = 0.0;
+                for (a, b, k) in products {
+                    for k in (split..k).step_by(product.splits as usize) {
+                        sum += number(self.element(a, batch, &[row % m, k]))
+                            * number(self.element(b, batch, &[k, col]));
+                    }
+                }
+                sum
             }
             Skeleton::Scatter(scatter) => {
                 let [slots, count] = [scatter.slots, scatter.count].map(|e| self.sizes.eval(e));

@@ -1,0 +1,189 @@
+//! Specialises `matmul_hopper.cuh` and its epilogues.
+
+use tensorweld_ir::kernel::{Access, Kernel, Matmul};
+use tensorweld_ir::plan::TensorMap;
+use tensorweld_ir::{DType, Expr};
+
+use crate::epilogue::direct_stores;
+use crate::matmul::Operand;
+use crate::piece::{Family, Geometry, Piece, Writer};
+use crate::target::{Gpu, PROCESSORS};
+use crate::tiles::HopperTile;
+
+/// A batch of matrices of 16-bit elements, with the contiguous axis first.
+struct Matrices {
+    buffer: usize,
+    dtype: DType,
+    first: Expr,
+    sizes: [Expr; 3],
+    strides: [Expr; 2],
+}
+
+impl Matrices {
+    /// Adds the member `name`, which moves them in boxes of `length` by `lines`.
+    fn map(&self, out: &mut Writer, name: String, length: i64, lines: i64) {
+        // A map cannot be empty, though a run-time size can.
+        out.tensor_map(name, self.buffer, |location| TensorMap {
+            location,
+            offset_bytes: self.first * 2,
+            dtype: self.dtype,
+            sizes: self.sizes.map(|size| size.greatest(Expr::ONE)).into(),
+            stride_bytes: self.strides.map(|stride| (stride * 2).greatest(16.into())).into(),
+            tile: vec![length as u32, lines as u32, 1],
+            swizzle_bytes: 2 * length as u32,
+        });
+    }
+}
+
+/// Completes `out`, which has the members of a direct epilogue if `is_direct`.
+pub fn piece(
+    mut out: Writer,
+    kernel: &Kernel,
+    matmul: &Matmul,
+    tile: HopperTile,
+    is_direct: bool,
+    gpu: Gpu,
+) -> Piece {
+    let (product, gathers) = (&matmul.product, matmul.gathered.is_some());
+    let b_rows = describe_terms(&mut out, matmul, tile);
+    let staging_bytes = match is_direct {
+        true => direct_epilogue(&mut out, kernel, matmul, tile, gpu),
+        false => row_epilogue(&mut out, tile, gathers, gpu),
+    };
+    let (stages, shared_bytes) = tile.shared_memory(b_rows, staging_bytes);
+    // Where a few rows of tiles fill the GPU, going straight across reads the left operand once.
+    let band = if product.n.div_ceil(tile.n).typical() <= 32 { 1 } else { 16 / tile.cluster_m };
+    out.constants(&[
+        ("TILE_M", tile.m),
+        ("TILE_N", tile.n),
+        ("B_ROWS", b_rows),
+        ("STAGES", stages),
+    ]);
+    out.constants(&[("TEAMS", tile.teams), ("TEAM_GROUPS", tile.team_groups)]);
+    out.constants(&[("CLUSTER_M", tile.cluster_m), ("CLUSTER_N", tile.cluster_n)]);
+    out.constants(&[
+        ("BAND", gpu.tuning.constant("band", band)),
+        ("REGISTERS", tile.registers(gathers)),
+    ]);
+    out.line("template <class Begin>");
+    out.function(
+        "void run(int block, Begin begin)",
+        "HopperMatmul<Self>::run(*this, block, begin)",
+    );
+    let cluster = tile.cluster_m * tile.cluster_n;
+    let down = product.m.div_ceil(tile.m * tile.cluster_m);
+    let clusters =
+        product.batch * product.splits * down * product.n.div_ceil(tile.n * tile.cluster_n);
+    let geometry = Geometry {
+        blocks: clusters.least((PROCESSORS / cluster).into()) * cluster,
+        threads: 128 * (tile.teams * tile.team_groups + 1),
+        shared_bytes,
+        cluster,
+        resident: 1,
+        is_sociable: tile.is_sociable(),
+        starts_early: true,
+    };
+    let mut piece = out.finish(Family::HopperMatmul, geometry);
+    piece.products.push((product.dtype, tile.n, false));
+    piece
+}
+
+/// Adds the operands' maps and `term`, and gives the rows that a right operand takes up.
+fn describe_terms(out: &mut Writer, matmul: &Matmul, tile: HopperTile) -> i64 {
+    let (product, pairs) = (&matmul.product, Operand::pairs(matmul));
+    let majors = |pair: &[Operand; 2]| (pair[0].is_k_major, pair[1].is_k_major);
+    // An operand whose k is not contiguous comes in slabs of 64.
+    let has_slabs = pairs.iter().any(|[_, b]| !b.is_k_major);
+    let b_rows = if has_slabs { (tile.n + 63) / 64 * 64 } else { tile.n };
+    let sides = [("a", tile.m, tile.cluster_n), ("b", b_rows, tile.cluster_m)];
+    let mut terms = Vec::new();
+    for (number, pair) in pairs.iter().enumerate() {
+        let [a, b] = [0, 1].map(|place| {
+            let (side, (name, rows, sharers)) = (&pair[place], sides[place]);
+            let (first, stride) =
+                side.batch_stride(product.batch).unwrap_or((Expr::ZERO, Expr::ZERO));
+            if number == 0 {
+                let flag = format!("{}_BATCHED", name.to_uppercase());
+                out.constants(&[(&flag, (stride != Expr::ZERO).into())]);
+            }
+            if place == 0 && matmul.gathered.is_some() {
+                return "nullptr".into();
+            }
+            let (length, count, lines) =
+                if side.is_k_major { (side.k, side.rows, rows) } else { (side.rows, side.k, 64) };
+            let matrices = Matrices {
+                buffer: side.strided.buffer,
+                dtype: product.dtype,
+                first,
+                sizes: [
+                    length,
+                    count,
+                    if stride == Expr::ZERO { Expr::ONE } else { product.batch },
+                ],
+                strides: [side.pitch, stride],
+            };
+            matrices.map(out, format!("{name}_map{number}"), 64, lines / sharers);
+            format!("&{name}_map{number}")
+        });
+        let ((a_major, b_major), steps) = (majors(pair), out.size(pair[0].k.div_ceil(64)));
+        terms.push(format!(
+            "if (number == {number}) return {{{a}, {b}, {a_major}, {b_major}, (int){steps}}};"
+        ));
+    }
+    let are_alike = pairs.iter().all(|pair| majors(pair) == majors(&pairs[0]));
+    out.constants(&[("TERMS", pairs.len() as i64), ("ARE_TERMS_ALIKE", are_alike.into())]);
+    out.open("TW_INLINE Term term(int number) const");
+    terms.into_iter().for_each(|term| out.line(term));
+    out.line("return {};");
+    out.close();
+    b_rows
+}
+
+/// Gives the bytes of shared memory that each warp needs, as [`direct_epilogue`] does.
+fn row_epilogue(out: &mut Writer, tile: HopperTile, gathers: bool, gpu: Gpu) -> i64 {
+    let chunk = if tile.teams * tile.team_groups > 2 || tile.n % 64 != 0 { 32 } else { 64 };
+    let spare = (tile.registers(gathers) - tile.m * tile.n / (128 * tile.team_groups) - 36) / 2;
+    out.constants(&[
+        ("CHUNK", chunk),
+        ("SPARE_REGISTERS", gpu.tuning.constant("spare_registers", spare)),
+    ]);
+    out.line("using Epilogue = RowEpilogue<Self>;");
+    16 * chunk * 4
+}
+
+fn direct_epilogue(
+    out: &mut Writer,
+    kernel: &Kernel,
+    matmul: &Matmul,
+    tile: HopperTile,
+    gpu: Gpu,
+) -> i64 {
+    let (product, stores) = (&matmul.product, direct_stores(kernel).unwrap_or_default());
+    let (count, consumers) = (stores.len() as i64, tile.teams * tile.team_groups);
+    let is_narrow = tile.n % 64 != 0 || (consumers > 2 && count > 1);
+    let chunk = gpu.tuning.constant("store_columns", 64).min(if is_narrow { 32 } else { 64 });
+    let slots = gpu.tuning.constant("store_slots", if consumers * count > 2 { 1 } else { 2 });
+    let (mut maps, mut conditions) = (String::new(), String::new());
+    for (number, store) in stores.iter().enumerate() {
+        let binding = kernel.bindings[store.buffer];
+        let matrices = Matrices {
+            buffer: store.buffer,
+            dtype: binding.dtype,
+            first: store.first,
+            sizes: [product.n, product.m, product.batch * product.splits],
+            strides: [store.pitch, store.pitch * product.m],
+        };
+        matrices.map(out, format!("store_map{number}"), chunk, 16);
+        if number > 0 {
+            maps += &format!("store == {number} ? store_map{number} : ");
+        }
+        if binding.access == Access::WriteState {
+            conditions += &format!("store == {number} ? *fault == 0 : ");
+        }
+    }
+    out.function("const ptx::TensorMap& store_map(int store)", maps + "store_map0");
+    out.function("bool may_store(int store)", conditions + "true");
+    out.constants(&[("CHUNK", chunk), ("STORES", count), ("SLOTS", slots)]);
+    out.line("using Epilogue = DirectEpilogue<Self>;");
+    slots * count * 16 * chunk * 2
+}

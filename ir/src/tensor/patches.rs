@@ -1,0 +1,109 @@
+//! A convolution and both its gradients as products with a view of patches, which a target can
+//! read in place.
+
+use super::window::Window;
+use crate::record::{Outcome, try_attempt};
+use crate::{Expr, Tensor};
+
+/// Takes `[batch, inputs, ..]` through a weight `[outputs, inputs / groups, ..]` of the same type.
+#[derive(Clone, Copy)]
+pub(super) struct Convolution<const N: usize> {
+    pub windows: [Window; N],
+    pub groups: Expr,
+}
+
+impl Tensor {
+    /// With each window's zeros around its axis, from the third on.
+    pub(super) fn padded_for(self, windows: &[Window]) -> Tensor {
+        let pad =
+            |x: Tensor, (axis, own): (i64, &Window)| x.pad(axis, own.padding, own.padding, 0.0);
+        (2..).zip(windows).fold(self, pad)
+    }
+}
+
+impl<const N: usize> Convolution<N> {
+    /// The f32 result.
+    pub fn apply(self, x: Tensor, weight: Tensor) -> Outcome {
+        let ((patches, places), filter) = (self.patches(x)?, weight.sizes()?);
+        let depth = Expr::product(&filter[1..]);
+        let filters =
+            weight.movedim(1, -1).reshaped(&[self.groups, filter[0] / self.groups, depth]);
+        let product = patches.product_with(filters.t())?.transpose(0, 1);
+        let y = product.reshaped(&[&places[..], &filter[..1]].concat()).movedim(-1, 1);
+        y.with_rule(&[x, weight], move |g| {
+            let gradients = try_attempt("backward", || self.gradients(x, weight, g));
+            gradients.unwrap_or_else(|| vec![Tensor::POISON; 2])
+        })
+    }
+
+    /// `[groups, places, taps × inputs / groups]`, and the sizes that make up the places.
+    fn patches(self, x: Tensor) -> Outcome<(Tensor, Vec<Expr>)> {
+        let mut x = x.padded_for(&self.windows);
+        for (axis, window) in (2..).zip(self.windows) {
+            x = x.windows(axis, window)?;
+        }
+        let shape = x.sizes()?;
+        let (places, inputs) = ([&shape[..1], &shape[2..2 + N]].concat(), shape[1] / self.groups);
+        // Channels go last, which is the order in which a product leaves them.
+        let patches = x.unflatten(1, (self.groups, inputs)).movedim(2, -1).movedim(1, 0);
+        let depth = Expr::product(&shape[2 + N..]) * inputs;
+        Ok((patches.reshaped(&[self.groups, Expr::product(&places), depth]), places))
+    }
+
+    fn gradients(self, x: Tensor, weight: Tensor, g: Tensor) -> Outcome<Vec<Tensor>> {
+        let ((dtype, shape), filter) = (x.layout()?, weight.sizes()?);
+        let (g, (patches, places)) = (g.to_dtype(dtype), self.patches(x)?);
+        let rows = [Expr::product(&places), self.groups, filter[0] / self.groups];
+        let d_filters =
+            patches.t().product_with(g.movedim(1, -1).reshaped(&rows).transpose(0, 1))?;
+        let channels_last = [&filter[..1], &filter[2..], &filter[1..2]].concat();
+        let d_weight = d_filters.to_dtype(dtype).t().reshaped(&channels_last).movedim(-1, 1);
+        let dx = self.transposed(g, weight, std::array::from_fn(|axis| shape[2 + axis]))?;
+        Ok(vec![dx.to_dtype(dtype), d_weight])
+    }
+
+    /// The f32 gradient of an input of these lengths, from the result's `g`.
+    ///
+    /// The positions that are alike modulo the stride are reached by the same taps. So it is a
+    /// convolution of stride one, with a set of flipped taps and of outputs for each such phase.
+    pub fn transposed(self, mut g: Tensor, weight: Tensor, lengths: [Expr; N]) -> Outcome {
+        let filter = weight.sizes()?;
+        let mut weight = weight.unflatten(0, (self.groups, filter[0] / self.groups));
+        let mut inner = self;
+        for (number, Window { size, stride, padding, dilation }) in
+            self.windows.into_iter().enumerate()
+        {
+            let (axis, tap_axis) = (2 + number as i64, 3 + 2 * number as i64);
+            // Only with a stride must a dilation's gaps be filled in.
+            let (gap, dilation) = if stride == 1 { (0, dilation) } else { (dilation - 1, 1) };
+            let taps = ((size - 1) * (gap + 1) + stride) / stride;
+            let spaced = weight.unsqueeze(tap_axis + 1).pad(tap_axis + 1, 0, gap, 0.0);
+            let spare = taps * stride - size * (gap + 1);
+            let spaced = spaced.flatten(tap_axis, tap_axis + 1).pad(tap_axis, 0, spare, 0.0);
+            weight = spaced.unflatten(tap_axis, (taps, stride)).flip(tap_axis);
+
+            inner.windows[number] = Window { size: taps, stride: 1, padding: 0, dilation };
+            let reach = inner.windows[number].span() - 1;
+            let count = (lengths[number] + padding % stride).div_ceil(stride);
+            let padded = g.pad(axis, reach, reach + 1, 0.0);
+            g = padded.sliced(axis as usize, (padding / stride).into(), count + reach);
+        }
+        // From [group, output, input, (tap, phase)..] to [group, phase.., input, output, tap..].
+        let [taps, phases] = [3, 4].map(|first| (0..N).map(move |number| first + 2 * number));
+        let order: Vec<usize> = [0].into_iter().chain(phases).chain([2, 1]).chain(taps).collect();
+        let weight = weight.permuted(&order).flatten(0, N as i64 + 1);
+
+        let spread = inner.apply(g, weight)?;
+        let (shape, strides) = (spread.sizes()?, self.windows.map(|own| Expr::from(own.stride)));
+        let parts = [&[shape[0], self.groups], &strides[..], &filter[1..2], &shape[2..]].concat();
+        let pairs = (0..N).flat_map(|number| [3 + N + number, 2 + number]);
+        let order: Vec<usize> = [0, 1, 2 + N].into_iter().chain(pairs).collect();
+        let mut whole = vec![shape[0], self.groups * filter[1]];
+        whole.extend((0..N).map(|number| shape[2 + number] * strides[number]));
+        let mut x = spread.reshaped(&parts).permuted(&order).reshaped(&whole);
+        for (number, window) in self.windows.into_iter().enumerate() {
+            x = x.sliced(2 + number, (window.padding % window.stride).into(), lengths[number]);
+        }
+        Ok(x)
+    }
+}
