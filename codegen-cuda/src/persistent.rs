@@ -52,7 +52,7 @@ pub fn piece(
     };
     let (stages, shared_bytes) = tile.shared_memory(b_rows, staging_bytes);
     // Where a few rows of tiles fill the GPU, going straight across reads the left operand once.
-    let band = if product.n.div_ceil(tile.n).typical() <= 32 { 1 } else { 16 / tile.cluster_m };
+    let band = if product.n.div_ceil(tile.n).typical() <= 32 { 1 } else { 8 / tile.cluster_m };
     out.constants(&[
         ("TILE_M", tile.m),
         ("TILE_N", tile.n),

@@ -27,23 +27,28 @@ fn lines() -> impl Iterator<Item = &'static str> {
 }
 
 pub fn find(wanted: impl Fn(&Choice) -> bool) -> Option<Choice> {
-    static TABLE: LazyLock<Vec<Choice>> = LazyLock::new(|| lines().filter_map(parse).collect());
+    static TABLE: LazyLock<Vec<Choice>> =
+        LazyLock::new(|| lines().filter_map(Choice::parse).collect());
     TABLE.iter().copied().find(wanted)
 }
 
-fn parse(line: &'static str) -> Option<Choice> {
-    let [sizes, axes, epilogue, splits, tile] = line.split_whitespace().collect::<Vec<_>>()[..]
-    else {
-        return None;
-    };
-    let sizes: Vec<i64> = sizes.split('x').map(|size| size.parse().ok()).collect::<Option<_>>()?;
-    let k_major = [axes.starts_with('k'), axes.ends_with('k')];
-    let tile = HopperTile::all().into_iter().find(|known| known.to_string() == tile)?;
-    Some(Choice {
-        key: Key { sizes: sizes.try_into().ok()?, k_major, epilogue },
-        splits: splits.parse().ok()?,
-        tile,
-    })
+impl Choice {
+    /// Reads a line of the table.
+    pub fn parse(line: &'static str) -> Option<Choice> {
+        let [sizes, axes, epilogue, splits, tile] = line.split_whitespace().collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        let sizes: Vec<i64> =
+            sizes.split('x').map(|size| size.parse().ok()).collect::<Option<_>>()?;
+        let k_major = [axes.starts_with('k'), axes.ends_with('k')];
+        let tile = HopperTile::all().into_iter().find(|known| known.to_string() == tile)?;
+        Some(Choice {
+            key: Key { sizes: sizes.try_into().ok()?, k_major, epilogue },
+            splits: splits.parse().ok()?,
+            tile,
+        })
+    }
 }
 
 impl fmt::Display for Choice {
@@ -73,7 +78,7 @@ mod tests {
     #[test]
     fn every_line_names_a_tile_and_reads_back() {
         for line in lines() {
-            assert_eq!(parse(line).map(|choice| choice.to_string()).as_deref(), Some(line));
+            assert_eq!(Choice::parse(line).map(|choice| choice.to_string()).as_deref(), Some(line));
         }
     }
 }

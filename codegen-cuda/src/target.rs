@@ -111,6 +111,10 @@ impl Target for Gpu<'_> {
             && self.matmul_splits(whole) == 1
     }
 
+    fn merged_weight_bytes(&self) -> i64 {
+        self.tuning.constant("merged_megabytes", 4) << 20
+    }
+
     fn streams_matrix(&self, product: &Product) -> bool {
         batched_matvec::takes(product) && self.tuning.constant("streams", 1) == 1
     }

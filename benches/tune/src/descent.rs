@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use tensorweld_codegen_cuda::{Choice, HopperTile, Key};
 
 use crate::job::Job;
-use crate::timing::{batch, step_time};
+use crate::timing::{batch, median, step_time};
 use crate::{Result, build};
 
 /// A smaller share of the step's time is noise.
@@ -29,7 +29,9 @@ pub fn descend(mut job: Job) -> Result<()> {
         // Each is timed again beside what it would replace, with the changes kept so far.
         winners.retain(|key, (_, choice)| current[key] != *choice);
         for (key, (_, choice)) in winners {
-            let times = times(&job, &[current[&key], choice])?;
+            let rounds = times(&job, &[current[&key], choice].repeat(3))?;
+            let times =
+                [0, 1].map(|side| median(rounds.iter().skip(side).step_by(2).copied().collect()));
             eprintln!("{choice}: from {:.1} to {:.1} us", times[0], times[1]);
             if times[1] < times[0] * (1.0 - LEAST_GAIN) {
                 job.tuning.table.insert(0, choice);

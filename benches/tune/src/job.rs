@@ -1,8 +1,9 @@
-//! A line of the sweep: a subject, then `name=value` settings.
+//! A line of the sweep: a subject, then `name=value` settings. `use` gives a line of the table,
+//! with commas for its spaces.
 
 use std::collections::BTreeMap;
 
-use tensorweld_codegen_cuda::{HopperTile, Tier, Tuning};
+use tensorweld_codegen_cuda::{Choice, HopperTile, Tier, Tuning};
 
 use crate::Result;
 
@@ -18,7 +19,7 @@ impl Job {
     pub fn parse(line: &str) -> Result<Job> {
         let mut words = line.split_whitespace();
         let subject = words.next().unwrap_or_default().to_owned();
-        let (mut tile, mut constants) = (None, BTreeMap::new());
+        let (mut tile, mut table, mut constants) = (None, Vec::new(), BTreeMap::new());
         for word in words {
             let misfit = || format!("`{word}` in `{line}` is not a setting");
             let (name, value) = word.split_once('=').ok_or_else(misfit)?;
@@ -29,6 +30,8 @@ impl Job {
                         .find(|known| known.to_string() == value)
                         .ok_or_else(misfit)?,
                 );
+            } else if name == "use" {
+                table.push(Choice::parse(value.replace(',', " ").leak()).ok_or_else(misfit)?);
             } else {
                 constants.insert(name.to_owned(), value.parse().map_err(|_| misfit())?);
             }
@@ -37,7 +40,7 @@ impl Job {
         Ok(Job {
             line: line.to_owned(),
             subject,
-            tuning: Tuning { tile, splits, table: Vec::new(), constants },
+            tuning: Tuning { tile, splits, table, constants },
         })
     }
 

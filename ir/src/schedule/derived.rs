@@ -2,15 +2,17 @@
 //!
 //! A product's narrowed weight is kept even if it is trained, since the kernel that writes the one
 //! can write the other. Of weights that no entry point writes, a product's rearranged operand is
-//! kept too, such as a filter with its channels last, and a vector that is worked out only to be
-//! broadcast, such as a batch norm's scale.
+//! kept too, such as a filter with its channels last or merged siblings, and
+//! a vector that is worked out only to be broadcast, such as a batch norm's scale.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
+use super::Target;
 use super::index::{follow, is_from_state};
 use super::layout::is_strided;
+use super::siblings::merge_siblings;
 use crate::graph::{Graph, Module, Node, NodeId, Op};
 use crate::record::{emit, rebuild};
 use crate::{Expr, Role, Site, Tensor, TensorSpec};
@@ -31,7 +33,7 @@ struct Recipe {
     is_transposed: bool,
 }
 
-pub(super) fn derive(module: &Module) -> Derived {
+pub(super) fn derive(module: &Module, target: &dyn Target) -> Derived {
     let written = module.entries.iter().flat_map(|graph| &graph.writes);
     let written: BTreeSet<usize> = written.map(|&(state, _)| state).collect();
     // A quantised weight must stay small, and forks share only what comes from the weights.
@@ -39,8 +41,9 @@ pub(super) fn derive(module: &Module) -> Derived {
         let spec = &module.schema.states[state];
         !written.contains(&state) && spec.role == Role::Group(0) && spec.tensor.dtype.is_float()
     };
-    let kept: Vec<_> =
-        module.entries.iter().map(|graph| worth_keeping(graph, &is_steady)).collect();
+    let entries: Vec<Graph> =
+        module.entries.iter().map(|graph| merge_siblings(graph, &is_steady, target)).collect();
+    let kept: Vec<_> = entries.iter().map(|graph| worth_keeping(graph, &is_steady)).collect();
 
     let recipes: BTreeSet<&Recipe> = kept.iter().flat_map(BTreeMap::values).collect();
     let numbers: BTreeMap<&Recipe, usize> =
@@ -62,35 +65,35 @@ pub(super) fn derive(module: &Module) -> Derived {
     );
     Derived {
         states: numbers.keys().map(|recipe| recipe.spec(module)).collect(),
-        entries: module.entries.iter().zip(&kept).map(entry).collect(),
+        entries: entries.iter().zip(&kept).map(entry).collect(),
         refresh,
     }
 }
 
 fn worth_keeping(graph: &Graph, is_steady: &dyn Fn(usize) -> bool) -> BTreeMap<NodeId, Recipe> {
     let mut kept = BTreeMap::new();
-    let compact = |id, is_transposed| {
-        let recipe =
-            is_from_state(graph, id, is_steady).then(|| Recipe::of(graph, id, is_transposed))?;
-        let read = recipe.nodes.iter().filter(|node| matches!(node.op, Op::Read(_)));
-        let is_compact = bytes(recipe.value()) <= 2 * read.map(bytes).sum::<i64>();
-        is_compact.then_some((id, recipe))
+    let base = |id| follow(graph, id, Expr::ZERO).0;
+    let is_computed = |id: NodeId| {
+        matches!(graph.nodes[base(id)].op, Op::Unary(_) | Op::Binary(_) | Op::Concat { .. })
+    };
+    let recipe = |id, is_transposed| {
+        is_from_state(graph, id, is_steady).then(|| (id, Recipe::of(graph, id, is_transposed)))
     };
     for node in &graph.nodes {
-        let base = |id| follow(graph, id, Expr::ZERO).0;
-        let is_arithmetic = |id: NodeId| matches!(graph.nodes[id].op, Op::Unary(_) | Op::Binary(_));
         match node.op {
             Op::Matmul { .. } => {
                 for (side, &operand) in node.inputs.iter().enumerate() {
-                    let is_rearranged = side == 1 && !is_strided(graph, operand);
-                    let whole = is_rearranged.then(|| compact(operand, true)).flatten();
+                    let is_made =
+                        side == 1 && (is_computed(operand) || !is_strided(graph, operand));
+                    let whole = is_made.then(|| recipe(operand, true)).flatten();
+                    let whole = whole.filter(|(_, recipe)| recipe.is_compact());
                     kept.extend(whole.or_else(|| narrowed(graph, operand)));
                 }
             }
-            Op::Broadcast if is_arithmetic(base(node.inputs[0])) => {
+            Op::Broadcast if is_computed(node.inputs[0]) => {
                 let vector = base(node.inputs[0]);
-                let is_vector = graph.nodes[vector].shape.iter().filter(|&&size| size != Expr::ONE);
-                kept.extend((is_vector.count() == 1).then(|| compact(vector, false)).flatten());
+                let axes = graph.nodes[vector].shape.iter().filter(|&&size| size != Expr::ONE);
+                kept.extend((axes.count() == 1).then(|| recipe(vector, false)).flatten());
             }
             _ => {}
         }
@@ -108,10 +111,6 @@ fn narrowed(graph: &Graph, mut id: NodeId) -> Option<(NodeId, Recipe)> {
     let is_narrower = node.dtype.size() < source.dtype.size();
     (node.op == Op::Cast && matches!(source.op, Op::Read(_)) && is_narrower)
         .then(|| (id, Recipe::of(graph, id, false)))
-}
-
-fn bytes(node: &Node) -> i64 {
-    node.count().typical() * node.dtype.size() as i64
 }
 
 impl Recipe {
@@ -134,6 +133,13 @@ impl Recipe {
 
     fn value(&self) -> &Node {
         &self.nodes[self.nodes.len() - 1]
+    }
+
+    /// Whether the value is no larger than what it is made from.
+    fn is_compact(&self) -> bool {
+        let bytes = |node: &Node| node.count().typical() * node.dtype.size() as i64;
+        let read = self.nodes.iter().filter(|node| matches!(node.op, Op::Read(_)));
+        bytes(self.value()) <= read.map(bytes).sum()
     }
 
     fn sources(&self) -> impl Iterator<Item = usize> {

@@ -19,6 +19,7 @@ mod order;
 mod overwrite;
 mod prologue;
 mod remake;
+mod siblings;
 mod sums;
 mod target;
 mod task;
@@ -45,7 +46,7 @@ pub struct Schedule {
 
 /// Fuses and orders everything that `module` computes.
 pub fn schedule(module: &Module, target: &dyn Target) -> Schedule {
-    let derived = derived::derive(module);
+    let derived = derived::derive(module, target);
     let mut scheduler = Scheduler { target, kernels: Vec::new(), numbers: FxHashMap::default() };
     let plan = Plan {
         entries: derived.entries.iter().map(|graph| scheduler.routine(graph)).collect(),

@@ -76,6 +76,11 @@ pub trait Target {
         false
     }
 
+    /// The most bytes of sibling weights that are worth a second copy, side by side.
+    fn merged_weight_bytes(&self) -> i64 {
+        0
+    }
+
     /// Whether a product of a few rows with a matrix of state is better done as a row kernel.
     fn streams_matrix(&self, _product: &Product) -> bool {
         false

@@ -190,6 +190,9 @@ fn indexing(backend: Backend) {
 
 fn products(backend: Backend, precision: Precision) {
     let mut cases = Cases::new(precision);
+    let frozen = [(48, 40), (16, 40), (24, 40)].map(|shape| Buffer::new(Tensor::randn(shape)));
+    let biases = [48, 16, 24].map(|outputs| Buffer::new(Tensor::randn(outputs)));
+    cases.weights(frozen.iter().chain(&biases).map(|buffer| buffer.slot()));
     cases.add("linear", |inputs| {
         let (x, weight, bias) =
             (inputs.floats((B, 72)), inputs.floats((136, 72)), inputs.floats(136));
@@ -208,6 +211,10 @@ fn products(backend: Backend, precision: Precision) {
         let (x, h) = (inputs.floats((T + 100, 72)), inputs.floats((16, T + 100)));
         let (wide, thin) = (inputs.floats((96, 72)), inputs.floats((16, 96)));
         with_gradients(x.linear(wide, None) + h.t().matmul(thin), [x, h])
+    });
+    cases.add("frozen siblings", |inputs| {
+        let x = inputs.floats((2, T, 40));
+        [0, 1, 2].map(|i| split_heads(x.linear(frozen[i].get(), Some(biases[i].get())), 2))
     });
     cases.add("siblings", |inputs| {
         let x = inputs.floats((700, 136));
