@@ -75,7 +75,7 @@ impl<'a> Linker<'a> {
         let piece = self.piece((calls[0].kernel, step));
         let (name, megabytes) = match piece.family {
             Family::Light if piece.geometry.starts_early => return self.gpu.tier == Tier::Sm90a,
-            Family::HopperMatmul => ("dependent_product_megabytes", 4),
+            Family::HopperMatmul => ("dependent_product_megabytes", 18),
             Family::HopperAttention if !piece.geometry.starts_early => return false,
             _ => ("dependent_megabytes", 24),
         };
