@@ -32,6 +32,8 @@ LLAMA_1B = Shape(128256, 16, 2048, 32, 8, 8192)
 DECODERS = {
     "decode-135m": (SMOL_135M, 1, 1, 512, 1024),
     "decode-1b": (LLAMA_1B, 1, 1, 512, 1024),
+    "decode-int8": (LLAMA_1B, 1, 1, 512, 1024),
+    "decode-int4": (LLAMA_1B, 1, 1, 512, 1024),
     "decode-batch": (SMOL_135M, 8, 1, 512, 1024),
     "decode-far": (SMOL_135M, 1, 1, 4000, 4096),
     "prefill": (SMOL_135M, 1, 512, 0, 1024),
@@ -41,6 +43,18 @@ INFERENCE = [*DECODERS, "encoder", "resnet18"]
 
 def joined(weights: Weights, pattern: str, parts: list[str]) -> Tensor:
     return torch.cat([weights[pattern.format(part)] for part in parts])
+
+
+def widened(weights: Weights, key: str) -> Tensor:
+    """The weight, or what its codes and scales stand for if it is quantised."""
+    codes, scales = weights[key], weights.get(f"{key}.scale")
+    if scales is None:
+        return codes
+    if codes.dtype == torch.int8:
+        return (codes * scales).bfloat16()
+    pairs = codes.unflatten(1, (-1, 16))
+    groups = torch.cat([pairs & 15, pairs >> 4], -1).float() - 8
+    return (groups * scales[..., None]).flatten(1).bfloat16()
 
 
 class LlamaBlock(nn.Module):
@@ -152,7 +166,7 @@ class Decoder(Llama):
         return [logits.argmax(-1), logits]
 
     def adopt(self, weights: Weights) -> Weights:
-        own = super().adopt({key.removeprefix("net."): value for key, value in weights.items()})
+        own = super().adopt({key.removeprefix("net."): widened(weights, key) for key in weights})
         cached = {key: value for key, value in weights.items() if key.startswith("cache.")}
         return own | {key.replace("cache.", "blocks."): value for key, value in cached.items()}
 

@@ -83,6 +83,11 @@ pub mod serving {
             Self { net, cache }
         }
 
+        pub fn quantized(self, quantization: Quantization) -> Self {
+            self.net.quantize(quantization);
+            self
+        }
+
         /// The greedy choice of the token after `ids`, and its logits.
         pub fn next(&self, ids: Tensor, start: Tensor) -> (Tensor, Tensor) {
             let hidden = self.net.hidden_cached(ids, &self.cache, start);

@@ -42,13 +42,14 @@ pub fn first_result(device: &Device, start: Start) -> Outcome<()> {
     Ok(())
 }
 
-/// Prints the memory that is held after the longest prompt, and after each round of all lengths.
+/// Prints the memory that is held after the longest prompt, after enough lengths to fill the cache
+/// of graphs, and after each round of all lengths.
 #[cfg(feature = "extras")]
 pub fn prompt_lengths(device: &Device) -> Outcome<()> {
     const LENGTHS: usize = 1000;
     let mut model = crate::workloads::serving::prefill::compiled::Model::new(device)?;
     let ids: Vec<i64> = (0..LENGTHS as i64).collect();
-    for (round, count) in [1, LENGTHS, LENGTHS].into_iter().enumerate() {
+    for (round, count) in [1, LENGTHS / 10, LENGTHS, LENGTHS].into_iter().enumerate() {
         let start = Instant::now();
         // 617 shares no factor with the count, so this is every length, out of order.
         for length in (0..count).map(|i| LENGTHS - i * 617 % LENGTHS) {

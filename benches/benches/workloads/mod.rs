@@ -29,7 +29,8 @@ pub fn available(device: &Device) -> Vec<(&'static str, Start)> {
         "untuned": "gpt-deep" => training::gpt_deep, "gpt-odd" => training::gpt_odd,
             "gpt-gated" => training::gpt_gated;
         "extras": "prefill" => serving::prefill, "decode-batch" => serving::decode_batch,
-            "decode-far" => serving::decode_far;
+            "decode-far" => serving::decode_far, "decode-int8" => serving::decode_int8,
+            "decode-int4" => serving::decode_int4;
     };
     let suitable =
         all.iter().filter(|(set, ..)| set.starts_with("cpu") == (*device == Device::cpu()));

@@ -37,7 +37,7 @@ lora!(lora if feature = "gpu-serving", bf16, BF16, [4, 512]);
 macro_rules! decode {
     (
         $name:ident if $built:meta, $config:ident, $dtype:ident,
-        [$batch:tt, $length:tt as $declared:ident] at $start:tt of $capacity:tt
+        [$batch:tt, $length:tt as $declared:ident] at $start:tt of $capacity:tt $(, $quantization:ident)?
     ) => {
         workload!($name if $built, f32 {
             use tensorweld_benches::serving::{$config, $declared, Decoder};
@@ -45,6 +45,7 @@ macro_rules! decode {
             #[init]
             fn init() -> Decoder {
                 Decoder::new($config, DType::$dtype, $batch, $capacity)
+                    $(.quantized(Quantization::$quantization))?
             }
 
             #[forward]
@@ -74,6 +75,8 @@ macro_rules! decode {
 decode!(decode_cpu if feature = "cpu-serving", SMOL_135M, F32, [1, 1 as ONE] at 512 of 1024);
 decode!(decode_135m if feature = "gpu-serving", SMOL_135M, BF16, [1, 1 as ONE] at 512 of 1024);
 decode!(decode_1b if feature = "gpu-serving", LLAMA_1B, BF16, [1, 1 as ONE] at 512 of 1024);
+decode!(decode_int8 if feature = "extras", LLAMA_1B, BF16, [1, 1 as ONE] at 512 of 1024, Int8);
+decode!(decode_int4 if feature = "extras", LLAMA_1B, BF16, [1, 1 as ONE] at 512 of 1024, Int4);
 decode!(decode_batch if feature = "extras", SMOL_135M, BF16, [8, 1 as ONE] at 512 of 1024);
 decode!(decode_far if feature = "extras", SMOL_135M, BF16, [1, 1 as ONE] at 4000 of 4096);
 decode!(prefill if feature = "extras", SMOL_135M, BF16, [1, 512 as PROMPT] at 0 of 1024);
