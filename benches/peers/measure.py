@@ -63,9 +63,13 @@ def time_torch(name: str, peer: str) -> dict[str, float]:
 
 
 def time_jax(name: str) -> dict[str, float]:
+    import jax_serving
     import jax_workloads
 
-    return {"us": microseconds(jax_workloads.stepper(name), lambda result: result.block_until_ready())}
+    if name in jax_serving.STEPPERS and jax_workloads.GPU:
+        raise SystemExit(f"JAX has only the CPU's variant of {name}")
+    step = jax_serving.STEPPERS[name]() if name in jax_serving.STEPPERS else jax_workloads.stepper(name)
+    return {"us": microseconds(step, lambda result: result.block_until_ready())}
 
 
 def main() -> int:
