@@ -23,7 +23,9 @@ pub(crate) fn save(
     static SAVES: AtomicU64 = AtomicU64::new(0);
     machine.sync()?;
     let save = SAVES.fetch_add(1, Ordering::Relaxed);
-    let partial = path.with_added_extension(format!("{}-{save}.partial", process::id()));
+    // WebAssembly has no processes, and panics when asked for one's id.
+    let process = if cfg!(target_family = "wasm") { 0 } else { process::id() };
+    let partial = path.with_added_extension(format!("{process}-{save}.partial"));
     if partial == path {
         return Err(failure("save", path, "it does not name a file"));
     }

@@ -26,6 +26,9 @@ use crate::{DeviceInfo, Error, Inventory, Result};
 
 const THREADS_SETTING: &str = "TENSORWELD_THREADS";
 
+/// Bare WebAssembly has none, and panics when asked for the time.
+const HAS_CLOCK: bool = !cfg!(all(target_family = "wasm", target_os = "unknown"));
+
 pub(crate) struct Cpu {
     name: String,
     /// A bad setting is reported when a model is made, since `Device::cpu` cannot fail.
@@ -96,7 +99,8 @@ impl Backend for Cpu {
     }
 
     fn limits(&self) -> Option<Limits> {
-        Some(limits::measure(self.pool.as_ref().ok()?, *self.isa.as_ref().ok()?))
+        let (pool, isa) = (self.pool.as_ref().ok()?, *self.isa.as_ref().ok()?);
+        HAS_CLOCK.then(|| limits::measure(pool, isa))
     }
 
     fn load(&self, program: &'static Program, _: Options) -> Result<Loaded> {
@@ -188,6 +192,9 @@ impl Executor for CpuExecutor {
     }
 
     unsafe fn profile(&mut self, routine: RoutineId, frame: &Frame) -> Result<Vec<LaunchProfile>> {
+        if !HAS_CLOCK {
+            return Err(Error::device("profiling needs a clock, and this target has none"));
+        }
         let (mut launches, mut start) = (Vec::new(), Instant::now());
         let record = |kernel: &Kernel, step: &plan::Call| {
             let microseconds = start.elapsed().as_secs_f64() * 1e6;
