@@ -2,6 +2,8 @@
 
 use std::alloc::{self, Layout};
 use std::ptr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tensorweld_ir::plan::ALIGNMENT;
 
@@ -10,11 +12,22 @@ use crate::{Error, ErrorKind, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
 
+/// Buffers that start their huge pages would all compete for the same sets of each cache, so they
+/// take turns to start this much further on.
+const STAGGER: usize = 4096 + 3 * ALIGNMENT as usize;
+const TURNS: usize = 16;
+
 pub(super) struct Host;
 
+fn is_huge(bytes: usize) -> bool {
+    cfg!(target_os = "linux") && bytes >= HUGE_PAGE
+}
+
 fn layout(bytes: usize) -> Option<Layout> {
-    let is_huge = cfg!(target_os = "linux") && bytes >= HUGE_PAGE;
-    Layout::from_size_align(bytes, if is_huge { HUGE_PAGE } else { ALIGNMENT as usize }).ok()
+    match is_huge(bytes) {
+        true => Layout::from_size_align(bytes.checked_add(TURNS * STAGGER)?, HUGE_PAGE).ok(),
+        false => Layout::from_size_align(bytes, ALIGNMENT as usize).ok(),
+    }
 }
 
 impl Queue for Host {
@@ -35,6 +48,9 @@ impl Queue for Host {
                 libc::madvise(pointer.cast(), bytes - bytes % HUGE_PAGE, libc::MADV_HUGEPAGE)
             };
         }
+        static TURN: AtomicUsize = AtomicUsize::new(0);
+        let turn = if is_huge(bytes) { TURN.fetch_add(1, Relaxed) % TURNS } else { 0 };
+        let pointer = pointer.wrapping_add(turn * STAGGER);
         // SAFETY: it has that many bytes. What no kernel writes, such as padding, may yet be read.
         unsafe { pointer.write_bytes(0, bytes) };
         Ok(pointer.expose_provenance())
@@ -42,6 +58,7 @@ impl Queue for Host {
 
     unsafe fn free(&self, address: Address, bytes: usize) {
         if let Some(layout) = layout(bytes) {
+            let address = address - address % layout.align();
             // SAFETY: `allocate` made this address with this very layout.
             unsafe { alloc::dealloc(ptr::with_exposed_provenance_mut(address), layout) };
         }

@@ -2,6 +2,9 @@
 //!
 //! A step is hundreds of kernels of a few microseconds each, so an idle worker spins for a while
 //! before it sleeps. The caller works too, and never waits for a worker that has not started.
+//!
+//! Each thread starts on its own stretch of a job's tasks, and only then helps with the others'. It
+//! therefore meets the same rows in kernel after kernel, and finds them in its own cache.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
@@ -18,7 +21,8 @@ pub(crate) struct Pool {
     board: Arc<Board>,
     /// Started by the first job that can use them.
     workers: OnceLock<Vec<Thread>>,
-    in_use: Mutex<()>,
+    /// One for each thread, held by whoever has a job posted.
+    cursors: Mutex<Vec<Cursor>>,
 }
 
 /// Where a job is posted.
@@ -33,10 +37,15 @@ struct Board {
 }
 
 struct Job<'a> {
-    next: AtomicUsize,
+    cursors: &'a [Cursor],
     count: usize,
     task: &'a (dyn Fn(usize) + Sync),
 }
+
+/// The next task of a stretch, alone in the cache lines that a processor moves together.
+#[derive(Default)]
+#[repr(align(128))]
+struct Cursor(AtomicUsize);
 
 /// Takes a job down, even if a task panics.
 struct Posted<'a>(&'a Board);
@@ -47,7 +56,7 @@ impl Pool {
             threads: threads.max(1),
             board: Arc::default(),
             workers: OnceLock::new(),
-            in_use: Mutex::new(()),
+            cursors: Mutex::new((0..threads).map(|_| Cursor::default()).collect()),
         }
     }
 
@@ -58,16 +67,23 @@ impl Pool {
     /// Calls `task` with each of `0..count`. While another thread has the pool, this one does all
     /// of its tasks itself.
     pub fn for_each(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
-        let job = Job { next: AtomicUsize::new(0), count, task };
-        let wanted = count.min(self.threads).saturating_sub(1);
-        let Some(_turn) = (wanted > 0).then(|| self.in_use.try_lock().ok()).flatten() else {
-            return job.work();
+        let stretches = count.min(self.threads);
+        let Some(cursors) = (stretches > 1).then(|| self.cursors.try_lock().ok()).flatten() else {
+            return (0..count).for_each(task);
         };
+        let job = Job { cursors: &cursors[..stretches], count, task };
+        for (stretch, cursor) in job.cursors.iter().enumerate() {
+            cursor.0.store(job.start_of(stretch), Relaxed);
+        }
         let _posted = Posted(&self.board);
         self.board.job.store(ptr::from_ref(&job).cast_mut().cast(), SeqCst);
         self.board.posts.fetch_add(1, SeqCst);
-        self.workers.get_or_init(|| self.start()).iter().take(wanted).for_each(Thread::unpark);
-        job.work();
+        self.workers
+            .get_or_init(|| self.start())
+            .iter()
+            .take(stretches - 1)
+            .for_each(Thread::unpark);
+        job.work(0);
     }
 
     /// Threads that cannot start leave their share to the others.
@@ -76,7 +92,7 @@ impl Pool {
             let board = self.board.clone();
             let worker = thread::Builder::new()
                 .name(format!("tensorweld-{index}"))
-                .spawn(move || board.serve());
+                .spawn(move || board.serve(index));
             Some(worker.ok()?.thread().clone())
         };
         (1..self.threads).map_while(spawn).collect()
@@ -91,7 +107,7 @@ impl Drop for Pool {
 }
 
 impl Board {
-    fn serve(&self) {
+    fn serve(&self, index: usize) {
         let (mut seen, mut looks) = (0, 0);
         while !self.closed.load(SeqCst) {
             let posts = self.posts.load(SeqCst);
@@ -101,7 +117,7 @@ impl Board {
                 // SAFETY: the poster clears the pointer, and then waits for `readers` to be zero,
                 // before its job goes out of scope.
                 if let Some(job) = unsafe { self.job.load(SeqCst).cast::<Job>().as_ref() } {
-                    job.work();
+                    job.work(index);
                 }
                 self.readers.fetch_sub(1, SeqCst);
             } else if looks < PATIENCE {
@@ -114,11 +130,21 @@ impl Board {
 }
 
 impl Job<'_> {
-    fn work(&self) {
-        loop {
-            match self.next.fetch_add(1, Relaxed) {
-                index if index < self.count => (self.task)(index),
-                _ => break,
+    fn start_of(&self, stretch: usize) -> usize {
+        (self.count as u64 * stretch as u64).div_ceil(self.cursors.len() as u64) as usize
+    }
+
+    fn work(&self, thread: usize) {
+        if thread >= self.cursors.len() {
+            return;
+        }
+        for stretch in (thread..self.cursors.len()).chain(0..thread) {
+            let (Cursor(cursor), end) = (&self.cursors[stretch], self.start_of(stretch + 1));
+            while cursor.load(Relaxed) < end {
+                match cursor.fetch_add(1, Relaxed) {
+                    index if index < end => (self.task)(index),
+                    _ => break,
+                }
             }
         }
     }
