@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use tensorweld_ir::kernel::{Access, Kernel, Scalar, Skeleton, Store, ValueId};
 use tensorweld_ir::{DType, Expr, ReduceOp, Schema, Var};
 
+use crate::dots::{self, Dot, RowStart, Weights};
 use crate::lanes::Lanes;
 use crate::scalar;
 use crate::text::{Text, block, emit};
@@ -44,6 +45,7 @@ enum Action {
     Check { check: u32, bound: Expr },
     Reduce { op: ReduceOp, total: ValueId },
     Keep { slot: usize },
+    Share,
 }
 
 struct Writer<'a> {
@@ -64,6 +66,7 @@ pub fn write(text: &mut Text, schema: &Schema, kernel: &Kernel) {
         Skeleton::Row { across } => across,
         _ => false,
     };
+    let dots = dots::find(kernel);
     let Lanes { kernel, period } = &Lanes::split(kernel, if across { Var::Row } else { Var::Col });
     let levels = levels(kernel, across);
     let mut writer =
@@ -72,7 +75,7 @@ pub fn write(text: &mut Text, schema: &Schema, kernel: &Kernel) {
     let scope = writer.prologue();
     match kernel.skeleton {
         _ if across => writer.side_by_side(scope),
-        Skeleton::Row { .. } => writer.row_by_row(scope),
+        Skeleton::Row { .. } => writer.row_by_row(scope, &dots),
         _ => writer.pointwise(scope),
     }
 }
@@ -135,8 +138,15 @@ impl Writer<'_> {
     }
 
     /// For each row, a pass over its columns for each stage of reductions, and one to store.
-    fn row_by_row(&mut self, mut scope: Scope) {
+    fn row_by_row(&mut self, mut scope: Scope, dots: &[Dot]) {
         let mut passes: Vec<Vec<Sink>> = self.reductions();
+        let is_dot = |total| dots.iter().any(|dot| dot.total == total);
+        for sinks in &mut passes {
+            sinks.retain(
+                |sink| !matches!(sink.action, Action::Reduce { total, .. } if is_dot(total)),
+            );
+        }
+        self.share_factors(dots, &mut scope);
         passes.push(self.point_sinks());
         let slots = self.plan_keeping(&mut passes);
         let cols = self.index(self.kernel.cols);
@@ -144,6 +154,7 @@ impl Writer<'_> {
             emit!(self.text, "let mut scratch = RowScratch::new({slots}, {cols});");
         }
         block!(self.text, "for row in tile.rows.clone()" => {
+            dots.iter().for_each(|dot| self.dot(dot, &mut scope));
             for sinks in passes.iter().filter(|sinks| !sinks.is_empty()) {
                 let totals = totals(sinks);
                 for &(op, total, dtype) in &totals {
@@ -160,6 +171,48 @@ impl Writer<'_> {
                 self.finish(sink, &scalar::to_memory(sink.dtype, &format!("v{}", sink.value)), None);
             }
         });
+    }
+
+    /// Evaluates each vector that rows are multiplied by, once for the tile.
+    fn share_factors(&mut self, dots: &[Dot], scope: &mut Scope) {
+        let cols = self.index(self.kernel.cols);
+        for value in dots.iter().map(|dot| dot.factor).collect::<Scope>() {
+            emit!(self.text, "let mut factor{value} = Factor::new(call, {cols});");
+            let sink = Sink { value, dtype: DType::F32, action: Action::Share };
+            self.pass(&[sink], ["0_i64", &cols], scope);
+            if dots
+                .iter()
+                .any(|dot| dot.factor == value && matches!(dot.weights, Weights::Int4 { .. }))
+            {
+                emit!(self.text, "let arranged{value} = factor{value}.for_int4();");
+            }
+        }
+    }
+
+    fn dot(&mut self, &Dot { total, factor, ref weights }: &Dot, scope: &mut Scope) {
+        if let Weights::Int8 { scale, .. } = *weights {
+            self.define(&[scale], Level::Outer, scope);
+        }
+        let at = |row: &RowStart| {
+            format!("b{}.offset(({}) as isize)", row.buffer, self.index(row.offset))
+        };
+        let sum = match weights {
+            Weights::Plain(row) => {
+                format!(
+                    "factor{factor}.dot_{}({})",
+                    self.kernel.bindings[row.buffer].dtype,
+                    at(row)
+                )
+            }
+            Weights::Int8 { codes, scale } => {
+                format!("v{scale} * factor{factor}.dot_i8({})", at(codes))
+            }
+            Weights::Int4 { codes, scales } => {
+                format!("arranged{factor}.dot_int4({}, {})", at(codes), at(scales))
+            }
+        };
+        emit!(self.text, "let v{total} = {sum};");
+        scope.insert(total);
     }
 
     /// For each run of rows, the same passes, with one total for each lane.
@@ -281,6 +334,7 @@ impl Writer<'_> {
                 emit!(self.text, "let part = fold({source}.first(n), {identity}, |a, b| {each});");
                 emit!(self.text, "v{total} = {all};");
             }
+            Action::Share => emit!(self.text, "factor{}.keep(at, {source}.first(n));", sink.value),
             Action::Keep { slot } => {
                 emit!(self.text, "scratch.keep({slot}, at, {source}.first(n));")
             }

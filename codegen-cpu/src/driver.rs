@@ -1,10 +1,14 @@
 //! A kernel's entry: it describes the problem to its skeleton's driver in the runtime.
 
-use tensorweld_ir::kernel::{Attention, AttentionGradients, Kernel, Skeleton, Store, Strided};
+use tensorweld_ir::kernel::{
+    Attention, AttentionGradients, Gathered, Kernel, Matmul, Skeleton, Store, Strided,
+};
+use tensorweld_ir::schedule::Target;
 use tensorweld_ir::{DType, Expr, Schema};
 
+use crate::packing::Variant;
 use crate::text::{Text, block, emit};
-use crate::{body, scalar};
+use crate::{Cpu, body, scalar};
 
 /// How many rows that lie side by side are worth a task.
 const ROWS_ACROSS: i64 = 64;
@@ -12,10 +16,12 @@ const ROWS_ACROSS: i64 = 64;
 struct Describer<'a> {
     schema: &'a Schema,
     kernel: &'a Kernel,
+    is_packed: bool,
 }
 
-pub fn write(text: &mut Text, schema: &Schema, kernel: &Kernel, number: usize) {
-    let call = Describer { schema, kernel }.call(&format!("body!(call, body_{number})"));
+pub fn write(text: &mut Text, schema: &Schema, variant: &Variant, number: usize) {
+    let Variant { ref kernel, is_packed } = *variant;
+    let call = Describer { schema, kernel, is_packed }.call(number);
     block!(text, "unsafe fn kernel_{number}(call: &Call)" => {
         read_sizes(text, schema);
         emit!(text, "unsafe {{ {call} }}");
@@ -27,6 +33,32 @@ pub fn write(text: &mut Text, schema: &Schema, kernel: &Kernel, number: usize) {
             block!(text, "unsafe" => { body::write(text, schema, kernel) });
         });
     }
+    if let Skeleton::Matmul(Matmul { a, gathered: Some(gathered), .. }) = &kernel.skeleton {
+        emit!(text, "\n#[inline(always)]");
+        block!(text, "unsafe fn gather_{number}<const FMA: bool>(call: &Call, tile: &Tile)" => {
+            read_sizes(text, schema);
+            let dtype = kernel.bindings[a.buffer].dtype;
+            block!(text, "unsafe" => { gather(text, schema, a.buffer, dtype, gathered) });
+        });
+    }
+}
+
+fn gather(text: &mut Text, schema: &Schema, buffer: usize, dtype: DType, gathered: &Gathered) {
+    let Gathered { run, offset, guard } = gathered;
+    let (holds, offset) = (scalar::holds(schema, guard), scalar::index(schema, *offset));
+    let (stored, value) = (scalar::memory_type(dtype), scalar::from_memory(dtype, "from[i]"));
+    emit!(text, "let source = call.buffer::<{stored}>({buffer});");
+    emit!(text, "let mut to = tile.room().cast::<[f32; {run}]>();");
+    block!(text, "for row in tile.rows.clone()" => {
+        block!(text, "for col in tile.cols.clone()" => {
+            block!(text, "if {holds}" => {
+                emit!(text, "let from: [{stored}; {run}] = *source.offset(({offset}) as isize).cast();");
+                emit!(text, "for i in 0..{run} {{ (*to)[i] = {value}; }}");
+            });
+            emit!(text, "else {{ *to = [0.0; {run}]; }}");
+            emit!(text, "to = to.add(1);");
+        });
+    });
 }
 
 fn read_sizes(text: &mut Text, schema: &Schema) {
@@ -35,9 +67,13 @@ fn read_sizes(text: &mut Text, schema: &Schema) {
     }
 }
 
+fn optional(value: Option<String>) -> String {
+    value.map_or("None".to_owned(), |value| format!("Some({value})"))
+}
+
 impl Describer<'_> {
-    fn call(&self, body: &str) -> String {
-        let kernel = self.kernel;
+    fn call(&self, number: usize) -> String {
+        let (kernel, body) = (self.kernel, format!("body!(call, body_{number})"));
         let space = format!("call, {}, {}", self.index(kernel.rows), self.index(kernel.cols));
         let cost = kernel.body.iter().map(|value| scalar::cost(&value.op)).sum::<i64>() + 1;
         let sums_columns =
@@ -60,7 +96,15 @@ impl Describer<'_> {
                     ("splits", p.splits.into()),
                 ]);
                 let (a, b) = (self.matrices(&matmul.a), self.matrices(&matmul.b));
-                format!("matmul(call, &Matmul {{{sizes}\n    a: {a},\n    b: {b},\n}}, {body})")
+                let gather = optional(matmul.gathered.as_ref().map(|Gathered { run, .. }| {
+                    format!("Gather {{ run: {run}, fill: body!(call, gather_{number}) }}")
+                }));
+                let packed =
+                    optional(self.is_packed.then(|| self.operand(kernel.bindings.len() - 1)));
+                let extras = format!("\n    gather: {gather},\n    packed: {packed},");
+                format!(
+                    "matmul(call, &Matmul {{{sizes}\n    a: {a},\n    b: {b},{extras}\n}}, {body})"
+                )
             }
             Skeleton::Scatter(s) => {
                 let sizes = self.fields(&[
@@ -80,9 +124,10 @@ impl Describer<'_> {
             Skeleton::AttentionBackward(attention, gradients) => {
                 let AttentionGradients { d_out, dq, dk, dv, .. } = &**gradients;
                 let tensors = self.heads(&[("d_out", d_out), ("dq", dq), ("dk", dk), ("dv", dv)]);
+                let is_spread = Cpu.spreads_gradients(&attention.shape);
                 let attention = self.attention(attention);
                 format!(
-                    "attention_backward(call, &{attention}, &AttentionGradients {{{tensors}\n}})"
+                    "attention_backward(call, &{attention}, &AttentionGradients {{\n    is_spread: {is_spread},{tensors}\n}})"
                 )
             }
         }
@@ -132,10 +177,12 @@ impl Describer<'_> {
         let strides: Vec<String> = (0..rank)
             .map(|axis| self.index(strides.get(axis).copied().unwrap_or(Expr::ZERO)))
             .collect();
-        let (dtype, strides) = (self.kernel.bindings[buffer].dtype, strides.join(", "));
-        format!(
-            "operand: Operand {{ buffer: {buffer}, dtype: DType::{dtype:?} }}, strides: [{strides}]"
-        )
+        format!("operand: {}, strides: [{}]", self.operand(buffer), strides.join(", "))
+    }
+
+    fn operand(&self, buffer: usize) -> String {
+        let dtype = self.kernel.bindings[buffer].dtype;
+        format!("Operand {{ buffer: {buffer}, dtype: DType::{dtype:?} }}")
     }
 
     fn index(&self, expr: Expr) -> String {

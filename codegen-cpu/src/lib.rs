@@ -4,16 +4,19 @@
 //! a body, which the driver calls for each tile. Bodies are loops that the compiler vectorises.
 
 mod body;
+mod dots;
 mod driver;
 mod lanes;
+mod packing;
 mod scalar;
 mod target;
 mod text;
 
 use tensorweld_ir::Module;
 use tensorweld_ir::plan::{Plan, Wave};
-use tensorweld_ir::schedule::{Schedule, schedule};
+use tensorweld_ir::schedule::schedule;
 
+use packing::{Variant, pack_constants};
 pub use target::Cpu;
 use text::{Text, block, emit};
 
@@ -25,7 +28,7 @@ pub struct Compiled {
 }
 
 pub fn compile(module: &Module) -> Compiled {
-    let Schedule { kernels, plan } = schedule(module, &Cpu);
+    let (variants, plan) = pack_constants(&module.schema, schedule(module, &Cpu));
     let mut text = Text::default();
     emit!(text, "pub use self::kernels::KERNELS;");
     emit!(
@@ -35,13 +38,13 @@ pub fn compile(module: &Module) -> Compiled {
     block!(text, "mod kernels" => {
         emit!(text, "use super::*;");
         emit!(text, "pub static KERNELS: &[Kernel] = &[");
-        for (number, kernel) in kernels.iter().enumerate() {
+        for (number, Variant { kernel, .. }) in variants.iter().enumerate() {
             emit!(text, "    Kernel {{ name: {:?}, run: kernel_{number} }},", kernel.name);
         }
         emit!(text, "];");
-        for (number, kernel) in kernels.iter().enumerate() {
-            emit!(text, "\n// {}", kernel.name.escape_default());
-            driver::write(&mut text, &module.schema, kernel, number);
+        for (number, variant) in variants.iter().enumerate() {
+            emit!(text, "\n// {}", variant.kernel.name.escape_default());
+            driver::write(&mut text, &module.schema, variant, number);
         }
     });
     Compiled { plan, source: text.finish() }

@@ -30,6 +30,11 @@ pub fn index(schema: &Schema, expr: Expr) -> String {
     })
 }
 
+pub fn holds(schema: &Schema, guard: &Guard) -> String {
+    let tests: Vec<_> = guard.iter().map(|&e| format!("({} >= 0)", index(schema, e))).collect();
+    if tests.is_empty() { "true".to_owned() } else { tests.join(" & ") }
+}
+
 /// The place of a buffer's element.
 pub fn element(buffer: usize, offset: &str) -> String {
     format!("*b{buffer}.offset(({offset}) as isize)")
@@ -55,7 +60,7 @@ pub fn to_memory(dtype: DType, value: &str) -> String {
     }
 }
 
-fn from_memory(dtype: DType, stored: &str) -> String {
+pub fn from_memory(dtype: DType, stored: &str) -> String {
     match dtype {
         DType::BF16 | DType::F16 => format!("from_{dtype}({stored})"),
         DType::Bool => format!("{stored} != 0"),
@@ -77,10 +82,7 @@ pub fn literal(value: Literal, dtype: DType) -> String {
 pub fn value(schema: &Schema, kernel: &Kernel, id: ValueId) -> String {
     let dtype = kernel.body[id as usize].dtype;
     let dtype_of = |id: ValueId| kernel.body[id as usize].dtype;
-    let holds = |guard: &Guard| {
-        let tests: Vec<_> = guard.iter().map(|&e| format!("({} >= 0)", index(schema, e))).collect();
-        if tests.is_empty() { "true".to_owned() } else { tests.join(" & ") }
-    };
+    let holds = |guard| holds(schema, guard);
     let rounded = |exact: String| match dtype {
         DType::BF16 | DType::F16 => from_memory(dtype, &to_memory(dtype, &exact)),
         _ => exact,
@@ -93,8 +95,23 @@ pub fn value(schema: &Schema, kernel: &Kernel, id: ValueId) -> String {
         Scalar::Load { buffer, offset, ref guard } => {
             let load = from_memory(dtype, &element(buffer, &index(schema, offset)));
             let zero = literal(Literal::Int(0), dtype);
+            let start = offset.with(Var::Lane, Expr::ZERO);
+            let is_adjacent = matches!((offset - start).as_atom(), Some(Atom::Var(Var::Lane, _)));
+            let is_whole_run = is_adjacent
+                && guard.iter().all(|bound| !bound.uses(Var::Lane))
+                && kernel.body[id as usize].op.operands().is_empty();
             if guard.is_empty() {
                 load
+            } else if is_whole_run {
+                // Choosing where to load from leaves no branch or mask in the loop.
+                let run = format!(
+                    "b{buffer}.wrapping_offset(({} + first) as isize)",
+                    index(schema, start)
+                );
+                from_memory(
+                    dtype,
+                    &format!("*or_zeros({}, {run}).offset(i as isize)", holds(guard)),
+                )
             } else {
                 format!("if {} {{ {load} }} else {{ {zero} }}", holds(guard))
             }

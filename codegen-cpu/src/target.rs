@@ -29,6 +29,14 @@ impl Target for Cpu {
         true
     }
 
+    fn gathers_operands(&self) -> bool {
+        true
+    }
+
+    fn spreads_gradients(&self, shape: &AttentionShape) -> bool {
+        shape.heads > shape.kv_heads && shape.batch.typical() * shape.kv_heads < TASKS
+    }
+
     fn matmul_splits(&self, product: &Product) -> i64 {
         let outputs = (product.batch * product.m * product.n).typical();
         (TASKS / (outputs / 1024).max(1)).min(product.k.typical() / 4096).max(1)

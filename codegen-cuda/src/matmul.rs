@@ -113,7 +113,7 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     out.line(format!("using Element = {};", stored_type(product.dtype)));
     out.constants(&[("A_K_MAJOR", a.is_k_major.into()), ("B_K_MAJOR", b.is_k_major.into())]);
     out.constants(&[("GATHERS", matmul.gathered.is_some().into())]);
-    if let Some(Gathered { offset, guard }) = &matmul.gathered {
+    if let Some(Gathered { offset, guard, .. }) = &matmul.gathered {
         let index = |e| out.index(e, &|var| if var == Var::Row { "row" } else { "run" }.into());
         let holds =
             conjunction(guard.iter().map(|&bound| format!("({} >= 0)", index(bound))).collect())

@@ -119,6 +119,8 @@ impl Matmul {
 /// as one: an implicit convolution. [`Var::Col`] counts runs, and [`Var::Row`] is the other axis.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Gathered {
+    /// How many elements a run has.
+    pub run: i64,
     pub offset: Expr,
     /// Where it fails the run is zeros.
     pub guard: Guard,

@@ -149,6 +149,8 @@ impl Chooser<'_> {
         Some(match self.node(id).op {
             _ if self.is_stored(id) => return None,
             Op::Cast if self.is_widening(id) => 0,
+            // Comparing mere indices, as choosing a byte's half does, is cheaper than any load.
+            Op::Binary(BinaryOp::Eq) if self.operands(id).is_empty() => 0,
             Op::Unary(UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Not) => 1,
             Op::Unary(UnaryOp::Sin | UnaryOp::Cos | UnaryOp::Erf | UnaryOp::Log1p) => 24,
             Op::Binary(BinaryOp::Pow) | Op::Random { .. } => 32,

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::Target;
-use super::index::{Padded, bases, follow, through_padding, uses};
+use super::index::{Padded, bases, follow, is_simple_view, through_padding, uses};
 use crate::graph::{Graph, Node, NodeId, Op};
 use crate::kernel::Gathered;
 use crate::plan::Location;
@@ -73,6 +73,24 @@ pub(super) fn is_strided(graph: &Graph, id: NodeId) -> bool {
     let shape = &graph.nodes[id].shape;
     strides_of(follow(graph, id, probe(shape, true)).1.recombine(), shape, true)
         .is_some_and(|(_, strides)| strides.contains(&Expr::ONE))
+}
+
+/// For a view of sliding windows, the longest run that divides its innermost axis.
+fn window_run(graph: &Graph, mut id: NodeId) -> Option<i64> {
+    const LONGEST: i64 = 64;
+    let mut innermost = None;
+    loop {
+        let node = &graph.nodes[id];
+        if node.op != Op::Reshape {
+            innermost = innermost.or(node.shape.last().copied());
+        }
+        match node.op {
+            Op::Windows { .. } => break,
+            ref op if is_simple_view(op) => id = node.inputs[0],
+            _ => return None,
+        }
+    }
+    (1..=LONGEST).rev().find(|&run| innermost.is_some_and(|own| own.is_multiple_of(run)))
 }
 
 /// Takes apart the address of [`probe`]'s element. An axis of size one has stride zero.
@@ -216,8 +234,17 @@ impl Layout {
     /// The node behind a left operand that is a padded view of it, the strides that the operand
     /// is read as if it had, and where its runs are in that node, or would be if it were dense.
     pub fn gathered(&self, id: NodeId) -> Option<(NodeId, [Expr; 2], Gathered)> {
+        let node = &self.graph.nodes[id];
+        let runs = match self.alignment {
+            _ if node.shape[0] != Expr::ONE => return None,
+            Some(bytes) => vec![bytes / node.dtype.size() as i64],
+            None => vec![window_run(&self.graph, id)?, 1],
+        };
+        runs.into_iter().find_map(|run| self.gathered_in_runs(id, run))
+    }
+
+    fn gathered_in_runs(&self, id: NodeId, run: i64) -> Option<(NodeId, [Expr; 2], Gathered)> {
         let (graph, node) = (&self.graph, &self.graph.nodes[id]);
-        let run = self.alignment.filter(|_| node.shape[0] == Expr::ONE)? / node.dtype.size() as i64;
         let lane = Expr::var(Var::Lane, run.into());
         self.gathered_axes.iter().find_map(|&axis| {
             let (mut at, length) = ([Expr::ZERO; 3], node.shape[axis]);
@@ -231,10 +258,11 @@ impl Layout {
             let is_computed = !matches!(graph.nodes[base].op, Op::Const(_) | Op::Concat { .. })
                 && fill.is_none_or(|fill| fill == Literal::Float(0.0));
             let strides = [1, 2].map(|own| if own == axis { Expr::ONE } else { length });
-            (is_even && is_computed && offset.is_multiple_of(run)).then_some((
+            let is_aligned = self.alignment.is_none() || offset.is_multiple_of(run);
+            (is_even && is_computed && is_aligned).then_some((
                 base,
                 strides,
-                Gathered { offset, guard },
+                Gathered { run, offset, guard },
             ))
         })
     }

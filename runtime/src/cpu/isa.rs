@@ -9,7 +9,7 @@ pub(crate) const SETTING: &str = "TENSORWELD_CPU_ISA";
 pub(crate) enum Isa {
     /// What the program was built for: SSE2 on x86-64, NEON on AArch64.
     Baseline,
-    /// With FMA.
+    /// With FMA and F16C.
     #[cfg(target_arch = "x86_64")]
     Avx2,
     #[cfg(target_arch = "x86_64")]
@@ -35,7 +35,10 @@ impl Isa {
     /// Worst first.
     pub fn available() -> &'static [Isa] {
         #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        if is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+        {
             let count = 2 + usize::from(is_x86_feature_detected!("avx512f"));
             return &[Isa::Baseline, Isa::Avx2, Isa::Avx512][..count];
         }

@@ -3,6 +3,7 @@
 mod budgets;
 mod calls;
 mod checkpoints;
+mod cpu;
 mod driver;
 mod emulator;
 mod inspection;

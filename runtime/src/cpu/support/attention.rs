@@ -2,14 +2,20 @@
 
 use std::ops::Range;
 
-use super::gemm::multiply;
+use super::gemm::{Panels, ROWS, Strips, multiply, multiply_panels};
 use super::matrix::{Stored, View, sized, with_scratch};
-use super::vector::vectorised;
-use super::{Call, Matrices, Operand, ceil_div, exp, fold, maximum, piece, span};
+use super::prefetch::Prefetch;
+use super::softmax::{RunningSoftmax, absorb, differentiate};
+use super::{Call, Matrices, Operand, ceil_div, fold, piece, span};
 
 /// The sides of a block of scores.
 const QUERIES: i64 = 64;
 const KEYS: i64 = 256;
+
+/// Going forward, keys and values are packed once for up to this many strips of queries. A short
+/// strip keeps its scores in the first cache, and wastes little beside a causal diagonal.
+const STRIP: i64 = 4 * ROWS as i64;
+const MOST_STRIPS: i64 = 11;
 
 /// A `[batch, head, position, width]` tensor whose last stride is 1.
 #[derive(Clone, Copy)]
@@ -56,6 +62,8 @@ pub struct Attention<'a> {
 }
 
 pub struct AttentionGradients {
+    /// `dk` and `dv` have a head for each query head, which makes for more tasks.
+    pub is_spread: bool,
     pub d_out: Heads,
     pub dq: Heads,
     pub dk: Heads,
@@ -132,37 +140,70 @@ impl Attention<'_> {
 /// # Safety
 /// See the [module](super).
 pub unsafe fn attention(call: &Call, a: &Attention) {
-    let (blocks, width) = (ceil_div(a.queries, QUERIES), a.width as usize);
-    call.for_each(a.batch * a.heads * blocks, a.work(), &|task| {
+    let (problems, strips) = (a.batch * a.heads, ceil_div(a.queries, STRIP));
+    if problems <= 0 || strips <= 0 {
+        return;
+    }
+    let for_threads = ceil_div(4 * call.threads_for(a.work()), problems);
+    let height = ceil_div(strips, ceil_div(strips, MOST_STRIPS).max(for_threads)) * STRIP;
+    let (blocks, width) = (ceil_div(a.queries, height), a.width as usize);
+    call.for_each(problems * blocks, a.work(), &|task| {
         let (batch, head) = (task / blocks / a.heads, task / blocks % a.heads);
         let (queries, kv_head) =
-            (piece(task % blocks, QUERIES, a.queries), head / (a.heads / a.kv_heads));
+            (piece(task % blocks, height, a.queries), head / (a.heads / a.kv_heads));
         // SAFETY: every block is within its tensor, and no other task has these queries.
-        with_scratch(|[out, scores, q, k, v, ..]| unsafe {
-            let q = a.q.of(call, batch, head).block(queries.clone(), 0..a.width, q);
+        with_scratch(|[out, scores, q, k, v, packed_k, packed_v, packed_left, ..]| unsafe {
             let out = sized(out, span(&queries) * width);
             out.fill(0.0);
             let (sight, mut mask) = (a.sight(call, batch), [false; KEYS as usize]);
-            let mut softmaxes = [RunningSoftmax::EMPTY; QUERIES as usize];
+            let mut softmaxes = [RunningSoftmax::EMPTY; (MOST_STRIPS * STRIP) as usize];
+            let mut product = |left: View,
+                               right: View,
+                               panels: Option<Panels>,
+                               c: &mut [f32],
+                               add| match panels {
+                Some(panels) => {
+                    let (left, panels) =
+                        (Strips::of(left, packed_left), panels.narrowed(right.shape[1]));
+                    multiply_panels(call.isa, left, panels, c, add, &mut Prefetch::default());
+                }
+                None => multiply(call.isa, left, right, c, add),
+            };
             for keys in sight.key_blocks(&queries) {
                 let k = a.k.of(call, batch, kv_head).block(keys.clone(), 0..a.width, k);
                 let v = a.v.of(call, batch, kv_head).block(keys.clone(), 0..a.width, v);
-                let (shape, kept) = ([span(&queries), span(&keys)], sight.kept(&keys, &mut mask));
-                let scores = sized(scores, shape[0] * shape[1]);
-                multiply(call.isa, q, k.transposed(), scores, false);
-                for (row, scores) in scores.chunks_mut(shape[1]).enumerate() {
-                    let visible = sight.visible(queries.start + row as i64, &keys);
-                    absorb(
-                        call.isa,
-                        &mut softmaxes[row],
-                        scores,
-                        visible,
-                        kept,
-                        a.scale,
-                        &mut out[row * width..][..width],
-                    );
+                let [packed_k, packed_v] = [(k.transposed(), &mut *packed_k), (v, &mut *packed_v)]
+                    .map(|(view, room)| {
+                        (a.queries > ROWS as i64).then(|| Panels::pack(call.isa, view, room))
+                    });
+                let kept = sight.kept(&keys, &mut mask);
+                for first in queries.clone().step_by(STRIP as usize) {
+                    let strip = first..queries.end.min(first + STRIP);
+                    let seen = sight.visible(strip.end - 1, &keys);
+                    if seen == 0 {
+                        continue;
+                    }
+                    let [k, v] = [k, v].map(|view| View { shape: [seen, width], ..view });
+                    let q = a.q.of(call, batch, head).block(strip.clone(), 0..a.width, q);
+                    let (done, scores) =
+                        ((first - queries.start) as usize, sized(scores, span(&strip) * seen));
+                    let out = &mut out[done * width..];
+                    product(q, k.transposed(), packed_k, scores, false);
+                    for (row, scores) in scores.chunks_mut(seen).enumerate() {
+                        let (softmax, visible) =
+                            (&mut softmaxes[done + row], sight.visible(first + row as i64, &keys));
+                        absorb(
+                            call.isa,
+                            softmax,
+                            scores,
+                            visible,
+                            kept,
+                            a.scale,
+                            &mut out[row * width..][..width],
+                        );
+                    }
+                    product(View::dense(scores, [span(&strip), seen]), v, packed_v, out, true);
                 }
-                multiply(call.isa, View::dense(scores, shape), v, out, true);
             }
             for (row, query) in queries.clone().enumerate() {
                 let RunningSoftmax { peak, total } = softmaxes[row];
@@ -179,9 +220,11 @@ pub unsafe fn attention(call: &Call, a: &Attention) {
 /// # Safety
 /// See the [module](super).
 pub unsafe fn attention_backward(call: &Call, a: &Attention, gradients: &AttentionGradients) {
-    let (group, width) = (a.heads / a.kv_heads, a.width as usize);
-    call.for_each(a.batch * a.kv_heads, a.work().saturating_mul(2), &|task| {
-        let (batch, kv_head) = (task / a.kv_heads, task % a.kv_heads);
+    let parts = if gradients.is_spread { a.heads } else { a.kv_heads };
+    let (group, width) = (a.heads / parts, a.width as usize);
+    call.for_each(a.batch * parts, a.work().saturating_mul(2), &|task| {
+        let (batch, part) = (task / parts, task % parts);
+        let kv_head = part / (parts / a.kv_heads);
         // SAFETY: every block is within its tensor, and no other task has this group of heads.
         with_scratch(|[dq, dk, dv, weights, slopes, products, q, k, v, d_out]| unsafe {
             let [dk, dv] = [dk, dv].map(|sums| sized(sums, a.keys as usize * width));
@@ -191,7 +234,7 @@ pub unsafe fn attention_backward(call: &Call, a: &Attention, gradients: &Attenti
             let blocks = ceil_div(a.queries, QUERIES);
             for index in 0..group * blocks {
                 let (head, queries) =
-                    (kv_head * group + index / blocks, piece(index % blocks, QUERIES, a.queries));
+                    (part * group + index / blocks, piece(index % blocks, QUERIES, a.queries));
                 let mut rows = [(0.0, 0.0); QUERIES as usize];
                 for (row, query) in rows.iter_mut().zip(queries.clone()) {
                     let products = sized(products, width);
@@ -240,66 +283,8 @@ pub unsafe fn attention_backward(call: &Call, a: &Attention, gradients: &Attenti
                 }
                 gradients.dq.of(call, batch, head).store(queries.start, width, dq);
             }
-            gradients.dk.of(call, batch, kv_head).store(0, width, dk);
-            gradients.dv.of(call, batch, kv_head).store(0, width, dv);
+            gradients.dk.of(call, batch, part).store(0, width, dk);
+            gradients.dv.of(call, batch, part).store(0, width, dv);
         });
     });
-}
-
-/// The largest of a query's scores so far, and the sum of their exponentials relative to it.
-#[derive(Clone, Copy)]
-struct RunningSoftmax {
-    peak: f32,
-    total: f32,
-}
-
-impl RunningSoftmax {
-    const EMPTY: RunningSoftmax = RunningSoftmax { peak: f32::NEG_INFINITY, total: 0.0 };
-}
-
-vectorised! {
-    /// Turns one query's products with a block of keys into weights, and rescales `out`, the
-    /// weighted sum of the earlier blocks' values, to match them.
-    unsafe fn absorb(softmax: &mut RunningSoftmax, scores: &mut [f32], visible: usize, kept: &[bool], scale: f32, out: &mut [f32]) {
-        for score in &mut scores[..visible] {
-            *score *= scale;
-        }
-        scores[visible..].fill(f32::NEG_INFINITY);
-        replace_hidden(scores, kept, f32::NEG_INFINITY);
-        let peak = maximum(softmax.peak, fold(scores, f32::NEG_INFINITY, maximum));
-        let shift = if peak == f32::NEG_INFINITY { 0.0 } else { peak };
-        for score in &mut *scores {
-            *score = exp::<FMA>(*score - shift);
-        }
-        let decay = exp::<FMA>(softmax.peak - shift);
-        for x in out {
-            *x *= decay;
-        }
-        let total = softmax.total * decay + fold(scores, 0.0, |a, b| a + b);
-        *softmax = RunningSoftmax { peak, total };
-    }
-}
-
-vectorised! {
-    /// Turns one query's products with a block of keys into weights, and the gradients of those
-    /// weights, whose weighted mean is `mean`, into the gradients of the products.
-    unsafe fn differentiate(weights: &mut [f32], slopes: &mut [f32], visible: usize, kept: &[bool], scale: f32, lse: f32, mean: f32) {
-        // Whole vectors are quicker than a ragged end, and the excess is cleared below.
-        let padded = visible.next_multiple_of(32).min(weights.len());
-        for (weight, slope) in weights[..padded].iter_mut().zip(&mut slopes[..padded]) {
-            *weight = exp::<FMA>(*weight * scale - lse);
-            *slope = *weight * (*slope - mean) * scale;
-        }
-        weights[visible..].fill(0.0);
-        slopes[visible..].fill(0.0);
-        replace_hidden(weights, kept, 0.0);
-        replace_hidden(slopes, kept, 0.0);
-    }
-}
-
-#[inline(always)]
-fn replace_hidden(values: &mut [f32], kept: &[bool], replacement: f32) {
-    for (value, &is_kept) in values.iter_mut().zip(kept) {
-        *value = if is_kept { *value } else { replacement };
-    }
 }

@@ -1,22 +1,25 @@
 //! The product of two blocks that fit in cache.
 //!
-//! The right operand is packed into panels two vectors wide. The left one is read where it lies,
-//! six rows at a time, which makes twelve vectors of sums. Each sum is made in the order of the
+//! The right operand is packed into panels a cache line wide. The left one is read where it lies,
+//! six rows at a time, and against two vectors of columns makes twelve vectors of sums. Each sum is made in the order of the
 //! inner axis, so how a product is cut into rows and columns never changes a bit of it.
 
 use std::cell::RefCell;
+use std::slice;
 
 use super::DType;
 use super::matrix::{View, sized};
-use super::matvec::{Rows, dots};
+use super::matvec::{Rows, add_rows, dots};
 use super::prefetch::{self, Prefetch};
 use super::vector::{Vector, vectorised};
 use crate::cpu::Isa;
 
 pub(super) const ROWS: usize = 6;
 
-/// The width of a panel on the widest instruction set, and so a multiple of every other.
-pub(super) const PANEL: usize = 32;
+pub(super) const PANEL: usize = 16;
+
+/// How many columns the widest instruction set reads at once. Panels are padded to this.
+pub(super) const PAIR: usize = 2 * PANEL;
 
 /// A left operand, ready to be multiplied.
 #[derive(Clone, Copy)]
@@ -62,8 +65,9 @@ impl Strips {
 pub(super) struct Panels {
     start: *const f32,
     cols: usize,
-    /// For an operand that is read where it lies, the distance between its rows.
-    pitch: Option<isize>,
+    /// The distances from one row of a panel to the next, and from one panel to the next.
+    pitch: isize,
+    step: isize,
 }
 
 impl Panels {
@@ -71,16 +75,27 @@ impl Panels {
     /// The view must be readable, and `scratch` must outlive the result's last use.
     pub unsafe fn pack(isa: Isa, b: View, scratch: &mut Vec<f32>) -> Panels {
         let [k, cols] = b.shape;
-        let packed = sized(scratch, k * cols.next_multiple_of(PANEL));
-        // SAFETY: the view is readable, and there is room for whole panels.
+        let packed = sized(scratch, k * cols.next_multiple_of(PAIR));
+        // SAFETY: the view is readable, and there is room for whole pairs of panels.
         unsafe { pack(isa, b, packed.as_mut_ptr()) };
-        Panels { start: packed.as_ptr(), cols, pitch: None }
+        Panels::packed(View::dense(packed, [cols.div_ceil(PANEL), k * PANEL]), cols)
     }
 
-    /// The operand as it is, if it consists of whole panels. That pays if it is read only once.
+    /// Panels that were packed earlier, each as one row of `view`.
+    pub fn packed(view: View, cols: usize) -> Panels {
+        Panels { start: view.start, cols, pitch: PANEL as isize, step: view.strides[0] }
+    }
+
+    /// Its first columns. Its first rows need no such method: the left operand says how many.
+    pub fn narrowed(self, cols: usize) -> Panels {
+        Panels { cols: cols.min(self.cols), ..self }
+    }
+
+    /// The operand as it is, if it consists of whole pairs. That pays if it is read only once.
     pub fn in_place(b: View) -> Option<Panels> {
-        let fits = b.strides[1] == 1 && b.shape[1].is_multiple_of(PANEL);
-        fits.then_some(Panels { start: b.start, cols: b.shape[1], pitch: Some(b.strides[0]) })
+        let View { start, shape: [_, cols], strides: [pitch, across] } = b;
+        let fits = across == 1 && cols.is_multiple_of(PAIR);
+        fits.then_some(Panels { start, cols, pitch, step: PANEL as isize })
     }
 }
 
@@ -92,7 +107,13 @@ pub(super) unsafe fn multiply(isa: Isa, a: View, b: View, c: &mut [f32], add: bo
     if let ([1, k @ (1..)], 1, [1, pitch], false) = (a.shape, a.strides[1], b.strides, add) {
         let rows = Rows { start: b.start.cast(), dtype: DType::F32, count: b.shape[1], pitch };
         // SAFETY: `a` is one row of adjacent elements, and so is each column of `b`.
-        return unsafe { dots(isa, rows, std::slice::from_raw_parts(a.start, k), k, c, [1, 0]) };
+        return unsafe { dots(isa, rows, slice::from_raw_parts(a.start, k), k, c, [1, 0]) };
+    }
+    if let ([1, k], 1, [pitch, 1], true) = (a.shape, a.strides[1], b.strides, add) {
+        // SAFETY: `a` is one row of adjacent elements, and so is each row of `b`.
+        return unsafe {
+            add_rows(isa, b.start, pitch, slice::from_raw_parts(a.start, k), &mut c[..b.shape[1]])
+        };
     }
     thread_local!(static PACKED: RefCell<[Vec<f32>; 2]> = RefCell::default());
     // SAFETY: the views are readable, and what is packed is used while its scratch is held.
@@ -107,8 +128,7 @@ vectorised! {
     /// Like [`multiply`]. Meanwhile it fetches `next`, a little at a time.
     ///
     /// # Safety
-    /// Both operands must be readable, and `b` must have been made for this instruction set and
-    /// have as many rows as `a` has columns.
+    /// Both operands must be readable, and `b` must have as many rows as `a` has columns.
     pub(super) unsafe fn multiply_panels(a: Strips, b: Panels, c: &mut [f32], add: bool, next: &mut Prefetch) {
         let Strips { view: a, step } = a;
         let c = c[..a.shape[0] * b.cols].as_mut_ptr();
@@ -139,15 +159,13 @@ unsafe fn strip<V: Vector, const M: usize>(
     add: bool,
     next: &mut Prefetch,
 ) {
-    let (k, width) = (a.shape[1], 2 * V::LANES);
+    let width = 2 * V::LANES;
     for col in (0..b.cols).step_by(width) {
         next.advance();
         // SAFETY: a panel is whole even where it overhangs `c`, and only what does not is stored.
         unsafe {
-            let sums = match b.pitch {
-                Some(pitch) => sums::<V, M>(a, b.start.add(col), pitch),
-                None => sums::<V, M>(a, b.start.add(col * k), width as isize),
-            };
+            let start = b.start.offset((col / PANEL) as isize * b.step).add(col % PANEL);
+            let sums = sums::<V, M>(a, Panels { start, ..b });
             if col + width <= b.cols {
                 for (row, halves) in sums.into_iter().enumerate() {
                     for (half, sum) in halves.into_iter().enumerate() {
@@ -157,7 +175,7 @@ unsafe fn strip<V: Vector, const M: usize>(
                 }
                 continue;
             }
-            let mut spilled = [[0.0; PANEL]; M];
+            let mut spilled = [[0.0; PAIR]; M];
             for (row, [low, high]) in spilled.iter_mut().zip(sums) {
                 low.store(row.as_mut_ptr());
                 high.store(row.as_mut_ptr().add(V::LANES));
@@ -173,35 +191,32 @@ unsafe fn strip<V: Vector, const M: usize>(
 }
 
 #[inline(always)]
-unsafe fn sums<V: Vector, const M: usize>(a: View, panel: *const f32, pitch: isize) -> [[V; 2]; M] {
+unsafe fn sums<V: Vector, const M: usize>(a: View, b: Panels) -> [[V; 2]; M] {
+    let packed = Panels { pitch: PANEL as isize, ..b };
     // SAFETY: the contract is the same. A stride that is spelled out needs no arithmetic.
     unsafe {
         match a.strides {
-            [down, 1] if M == ROWS => {
-                walk::<V, M, 4>(View { strides: [down, 1], ..a }, panel, pitch)
-            }
+            _ if b.pitch != packed.pitch => walk::<V, M, 1>(a, b),
+            [down, 1] => walk::<V, M, 4>(View { strides: [down, 1], ..a }, packed),
             [1, across] if M == ROWS && across == ROWS as isize => {
-                walk::<V, M, 4>(View { strides: [1, ROWS as isize], ..a }, panel, pitch)
+                walk::<V, M, 4>(View { strides: [1, ROWS as isize], ..a }, packed)
             }
-            _ => walk::<V, M, 1>(a, panel, pitch),
+            _ => walk::<V, M, 1>(a, b),
         }
     }
 }
 
 /// Walks the inner axis `STEPS` at a time.
 #[inline(always)]
-unsafe fn walk<V: Vector, const M: usize, const STEPS: usize>(
-    a: View,
-    panel: *const f32,
-    pitch: isize,
-) -> [[V; 2]; M] {
+unsafe fn walk<V: Vector, const M: usize, const STEPS: usize>(a: View, b: Panels) -> [[V; 2]; M] {
+    let (pitch, second) = (b.pitch, if V::LANES == PANEL { b.step } else { V::LANES as isize });
     // SAFETY: each step reads one column of `a` and one row of the panel.
     unsafe {
         let mut sums = [[V::splat(0.0); 2]; M];
-        let (mut column, mut row) = (a.start, panel);
+        let (mut column, mut row) = (a.start, b.start);
         macro_rules! step {
             () => {{
-                let (low, high) = (V::load(row), V::load(row.add(V::LANES)));
+                let (low, high) = (V::load(row), V::load(row.offset(second)));
                 for (i, sums) in sums.iter_mut().enumerate() {
                     let factor = V::splat(*column.offset(i as isize * a.strides[0]));
                     *sums = [sums[0].add_product(factor, low), sums[1].add_product(factor, high)];
@@ -223,21 +238,22 @@ unsafe fn walk<V: Vector, const M: usize, const STEPS: usize>(
 
 vectorised! {
     /// # Safety
-    /// The view must be readable, and `packed` must have room for whole panels of it.
+    /// The view must be readable, and `packed` must have room for whole pairs of panels of it.
     unsafe fn pack(b: View, packed: *mut f32) {
-        let (View { shape: [k, cols], strides: [down, across], .. }, width) = (b, 2 * V::LANES);
+        let View { shape: [k, cols], strides: [down, across], .. } = b;
         let from = |row: usize, col: usize| b.start.wrapping_offset(row as isize * down + col as isize * across);
-        let to = |row: usize, col: usize| packed.wrapping_add(col / width * width * k + row * width + col % width);
+        let to = |row: usize, col: usize| packed.wrapping_add(col / PANEL * PANEL * k + row * PANEL + col % PANEL);
         // SAFETY: every row and column that is read is the view's.
         unsafe {
             let done = if across == 1 {
-                let whole = cols / width * width;
+                let whole = cols / PANEL * PANEL;
                 for first in (0..k).step_by(8) {
-                    for col in (0..whole).step_by(width) {
+                    for col in (0..whole).step_by(PANEL) {
                         for row in first..k.min(first + 8) {
                             prefetch::line(from(row + 8, col).cast());
-                            V::load(from(row, col)).store(to(row, col));
-                            V::load(from(row, col).add(V::LANES)).store(to(row, col).add(V::LANES));
+                            for lane in (0..PANEL).step_by(V::LANES) {
+                                V::load(from(row, col).add(lane)).store(to(row, col).add(lane));
+                            }
                         }
                     }
                 }
@@ -248,14 +264,14 @@ vectorised! {
                         for ahead in [0, 1, 2, 3].map(|i| col + 8 + row / 8 % 2 * 4 + i) {
                             prefetch::line(from(row, ahead).cast());
                         }
-                        V::transpose(from(row, col), across, to(row, col), width);
+                        V::transpose(from(row, col), across, to(row, col), PANEL);
                     }
                 }
                 [k / 8 * 8, cols / 8 * 8]
             } else {
                 [0, 0]
             };
-            for col in 0..cols.next_multiple_of(width) {
+            for col in 0..cols.next_multiple_of(2 * V::LANES) {
                 for row in if col < done[1] { done[0] } else { 0 }..k {
                     *to(row, col) = if col < cols { *from(row, col) } else { 0.0 };
                 }

@@ -21,10 +21,6 @@ macro_rules! horner {
 
 #[inline(always)]
 pub fn exp<const FMA: bool>(x: f32) -> f32 {
-    // Adding this rounds to an integer, and leaves that integer in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
-    const LN_2_HIGH: f32 = 355.0 / 512.0;
-    const LN_2_LOW: f32 = -2.121_944_4e-4;
     // Below this the result is zero. Reaching it by underflow would be many times slower.
     let vanishes = x < -104.0;
     let x = if vanishes {
@@ -34,15 +30,32 @@ pub fn exp<const FMA: bool>(x: f32) -> f32 {
     } else {
         x
     };
+    let (power, n) = exp_in_parts::<FMA>(x);
+    // Two factors reach the subnormal numbers and infinity, which one cannot.
+    let result = power * two_to_the(n >> 1) * two_to_the(n.wrapping_sub(n >> 1));
+    if vanishes { 0.0 } else { result }
+}
+
+/// [`exp`] of a number that is below 88, with zero in place of a result that is nearly subnormal.
+#[inline(always)]
+pub(super) fn softmax_exp<const FMA: bool>(x: f32) -> f32 {
+    let (power, n) = exp_in_parts::<FMA>(x);
+    if x < -86.0 { 0.0 } else { power * two_to_the(n) }
+}
+
+/// A number near one, and the power of two that it is to be multiplied by.
+#[inline(always)]
+fn exp_in_parts<const FMA: bool>(x: f32) -> (f32, i32) {
+    // Adding this rounds to an integer, and leaves that integer in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = -2.121_944_4e-4;
     let rounded = mul_add::<FMA>(x, std::f32::consts::LOG2_E, ROUNDER);
     let n = rounded - ROUNDER;
     let r = mul_add::<FMA>(n, -LN_2_LOW, mul_add::<FMA>(n, -LN_2_HIGH, x));
     let power =
         horner!(r; 1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0);
-    // Two factors reach the subnormal numbers and infinity, which one cannot.
-    let n = (rounded.to_bits() as i32).wrapping_sub(ROUNDER.to_bits() as i32);
-    let result = power * two_to_the(n >> 1) * two_to_the(n.wrapping_sub(n >> 1));
-    if vanishes { 0.0 } else { result }
+    (power, (rounded.to_bits() as i32).wrapping_sub(ROUNDER.to_bits() as i32))
 }
 
 #[inline(always)]
@@ -148,7 +161,13 @@ pub fn to_bf16(x: f32) -> u16 {
 
 #[inline(always)]
 pub fn from_f16(bits: u16) -> f32 {
-    f16::from_bits(bits).to_f32_const()
+    let size = u32::from(bits & 0x7FFF);
+    let wide = if size < 0x400 {
+        (size as i32 as f32 * two_to_the(-24)).to_bits()
+    } else {
+        (size << 13) + (if size < 0x7C00 { 127 - 15 } else { 255 - 31 } << 23)
+    };
+    f32::from_bits(wide | u32::from(bits & 0x8000) << 16)
 }
 
 #[inline(always)]
@@ -189,6 +208,14 @@ mod tests {
         assert_close("sigmoid", [sigmoid::<false>, sigmoid::<true>], |x| {
             1.0 / (1.0 + libm::exp(-x))
         });
+    }
+
+    #[test]
+    fn every_f16_widens_exactly() {
+        for bits in 0..=u16::MAX {
+            let (got, wanted) = (from_f16(bits), f16::from_bits(bits).to_f32());
+            assert!(got.to_bits() == wanted.to_bits() || got.is_nan() && wanted.is_nan(), "{bits}");
+        }
     }
 
     #[test]

@@ -2,16 +2,20 @@
 
 use std::ops::Range;
 
-use super::gemm::{PANEL, Panels, ROWS, Strips, multiply_panels};
-use super::matrix::{Stored, sized, with_scratch};
+use super::gemm::{PAIR, PANEL, Panels, ROWS, Strips, multiply_panels};
+use super::matrix::{Stored, View, sized, with_scratch};
 use super::matvec::{FEW, dots};
-use super::{Body, Call, Matrices, Tile, ceil_div, piece, span};
+use super::prefetch::Prefetch;
+use super::{Body, Call, Matrices, Operand, Tile, ceil_div, piece, span};
 
-/// The most rows and columns of a tile, and how much of the inner axis is multiplied at once. A
-/// packed block of the right operand then takes half of a small second-level cache.
+/// The most rows and columns of a tile, and how much of the inner axis is multiplied at once.
 const HEIGHT: i64 = 512;
-const WIDTH: i64 = 192;
-const DEPTH: i64 = 256;
+const WIDTH: i64 = 768;
+const DEPTH: i64 = 384;
+
+/// The most elements in a block of the right operand, which then takes less than half of a small
+/// second-level cache.
+const BLOCK: i64 = 48 << 10;
 
 /// A right operand that is read where it lies is walked in this many streams.
 const STREAMS: i64 = 32;
@@ -27,6 +31,19 @@ pub struct Matmul<'a> {
     pub splits: i64,
     pub a: Matrices<'a>,
     pub b: Matrices<'a>,
+    /// What stands in for `a`, if no strides describe it.
+    pub gather: Option<Gather>,
+    /// `b` again, as `[panel, k, column]` with zeros up to a whole pair of panels.
+    pub packed: Option<Operand>,
+}
+
+/// A left operand that is put together a block at a time, such as a convolution's patches.
+#[derive(Clone, Copy)]
+pub struct Gather {
+    /// The inner axis is made of runs of this many elements.
+    pub run: i64,
+    /// Fills the room of a tile whose columns count runs.
+    pub fill: Body,
 }
 
 /// One tile of one problem.
@@ -35,6 +52,9 @@ struct Task<'a> {
     body: Body,
     a: Stored,
     b: Stored,
+    gather: Option<Gather>,
+    /// A row for each panel.
+    packed: Option<Stored>,
     /// The kernel's row for the problem's first.
     first_row: i64,
     rows: Range<i64>,
@@ -45,15 +65,16 @@ struct Task<'a> {
 /// # Safety
 /// See the [module](super).
 pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
-    let &Matmul { batch, m, n, k, splits, ref a, ref b } = product;
+    let &Matmul { batch, m, n, k, splits, ref a, ref b, gather, packed } = product;
     if batch <= 0 || m <= 0 || n <= 0 {
         return;
     }
     // With few rows, the time goes on reading the other operand.
     let (problems, work) =
         (splits * batch, (batch * m.max(8) * n.max(8)).saturating_mul(k / 2 + 1));
-    let (height, width) = tile_shape(m, n, ceil_div(call.threads_for(work), problems));
+    let (height, width) = tile_shape([m, n, k], ceil_div(call.threads_for(work), problems));
     let (down, across) = (ceil_div(m, height), ceil_div(n, width));
+    let run = gather.map_or(1, |gather| gather.run);
     call.for_each(problems * down * across, work, &|number| {
         let problem = number / (down * across);
         let task = Task {
@@ -61,10 +82,12 @@ pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
             body,
             a: a.of(call, problem % batch),
             b: b.of(call, problem % batch),
+            gather,
+            packed: packed.map(|packed| packed.matrix(call, 0, [k * PANEL as i64, 1])),
             first_row: problem * m,
             rows: piece(number / across % down, height, m),
             cols: piece(number % across, width, n),
-            inner: piece(problem / batch, ceil_div(k, splits), k),
+            inner: piece(problem / batch, ceil_div(k / run, splits) * run, k),
         };
         // SAFETY: the tile is within the operands, and no other task has its points.
         unsafe { task.run(m, n) };
@@ -76,53 +99,86 @@ impl Task<'_> {
     unsafe fn run(&self, m: i64, n: i64) {
         let Task { call, a, b, ref rows, ref cols, ref inner, .. } = *self;
         let (width, length) = (span(cols), span(inner));
+        let is_few = |count| count <= FEW && self.gather.is_none();
         // SAFETY: every block is within the tile's part of its operand.
         with_scratch(|[sums, left, right, strips, panels, ..]| unsafe {
-            let sums = sized(sums, span(rows) * width);
+            let all = span(rows) * width;
             if length == 0 {
-                sums.fill(0.0);
-            } else if let Some(matrix) = b.transposed().rows(cols, inner).filter(|_| m <= FEW) {
+                sized(sums, all).fill(0.0);
+            } else if let Some(matrix) = b.transposed().rows(cols, inner).filter(|_| is_few(m)) {
+                let sums = sized(sums, all);
                 dots(call.isa, matrix, a.copy(rows, inner, left), length, sums, [1, width]);
-            } else if let Some(matrix) = a.rows(rows, inner).filter(|_| n <= FEW) {
+            } else if let Some(matrix) = a.rows(rows, inner).filter(|_| is_few(n)) {
                 let vectors = b.transposed().copy(cols, inner, right);
-                dots(call.isa, matrix, vectors, length, sums, [width, 1]);
+                dots(call.isa, matrix, vectors, length, sized(sums, all), [width, 1]);
             } else {
-                return self.run_blocked(m <= ROWS as i64, sums, [left, right, strips, panels]);
+                let is_flat = m <= ROWS as i64 && self.packed.is_none();
+                return self.run_blocked(is_flat, sums, [left, right, strips, panels]);
             }
-            self.finish(rows.clone(), sums);
+            self.finish(rows.clone(), sized(sums, all));
         });
     }
 
     unsafe fn run_blocked(
         &self,
         is_flat: bool,
-        sums: &mut [f32],
+        sums: &mut Vec<f32>,
         [left, right, packed_left, packed_right]: [&mut Vec<f32>; 4],
     ) {
-        let Task { call, a, b, ref rows, ref cols, ref inner, .. } = *self;
-        let length = span(inner) as i64;
-        let depth =
-            if is_flat { STREAMS } else { ceil_div(length, ceil_div(length, DEPTH) * 8) * 8 };
-        for start in inner.clone().step_by(depth as usize) {
-            let part = start..inner.end.min(start + depth);
+        let Task { call, a, ref rows, ref cols, ref inner, .. } = *self;
+        let (length, unit) = (span(inner) as i64, self.gather.map_or(8, |gather| gather.run));
+        let depth = if is_flat { STREAMS } else { even_depth(length) };
+        let depth = ceil_div(depth, unit) * unit;
+        let part_from = |start: i64| start..inner.end.min(start + depth);
+        let strip_from = |first: i64| first..rows.end.min(first + STRIP);
+        // Sums that no later part adds to can make way for the next strip's.
+        let kept = if length > depth { span(cols) } else { 0 };
+        let sums = sized(sums, span(rows) * kept + STRIP as usize * span(cols));
+        for part in inner.clone().step_by(depth as usize).map(part_from) {
             // SAFETY: every block is within its operand, and is used before its scratch is reused.
             unsafe {
-                let block = b.block(part.clone(), cols.clone(), right);
-                let in_place = Panels::in_place(block).filter(|_| is_flat);
-                let panels =
-                    in_place.unwrap_or_else(|| Panels::pack(call.isa, block, packed_right));
-                let strips = sums.chunks_mut(STRIP as usize * span(cols));
-                for (first, sums) in rows.clone().step_by(STRIP as usize).zip(strips) {
-                    let strip = first..rows.end.min(first + STRIP);
-                    let block = Strips::of(a.block(strip.clone(), part.clone(), left), packed_left);
-                    let next =
-                        &mut a.prefetch(&(strip.end..rows.end.min(strip.end + STRIP)), &part);
-                    multiply_panels(call.isa, block, panels, sums, start != inner.start, next);
+                let panels = self.panels(part.clone(), is_flat, [right, packed_right]);
+                for strip in rows.clone().step_by(STRIP as usize).map(strip_from) {
+                    let sums = &mut sums[(strip.start - rows.start) as usize * kept..];
+                    let (block, mut next) = match self.gather {
+                        Some(gather) => (
+                            gather.block(call, strip.clone(), part.clone(), left),
+                            Prefetch::default(),
+                        ),
+                        None => (
+                            a.block(strip.clone(), part.clone(), left),
+                            a.prefetch(&strip_from(strip.end), &part),
+                        ),
+                    };
+                    let (block, add) = (Strips::of(block, packed_left), part.start != inner.start);
+                    multiply_panels(call.isa, block, panels, sums, add, &mut next);
                     if part.end == inner.end {
                         self.finish(strip, sums);
                     }
                 }
             }
+        }
+    }
+
+    /// Part of the right operand, which may use the scratch vectors until they are next lent.
+    unsafe fn panels(
+        &self,
+        part: Range<i64>,
+        is_flat: bool,
+        scratch: [&mut Vec<f32>; 2],
+    ) -> Panels {
+        let [converted, panels] = scratch;
+        // SAFETY: the part and the tile's columns are within the operand.
+        unsafe {
+            if let Some(packed) = self.packed {
+                let (panel, pairs) = (PANEL as i64, ceil_div(self.cols.end, PAIR as i64));
+                let (own, elements) =
+                    (self.cols.start / panel..2 * pairs, part.start * panel..part.end * panel);
+                return Panels::packed(packed.block(own, elements, converted), span(&self.cols));
+            }
+            let block = self.b.block(part, self.cols.clone(), converted);
+            let in_place = Panels::in_place(block).filter(|_| is_flat);
+            in_place.unwrap_or_else(|| Panels::pack(self.call.isa, block, panels))
         }
     }
 
@@ -133,16 +189,45 @@ impl Task<'_> {
     }
 }
 
+impl Gather {
+    /// # Safety
+    /// The block must be whole runs of the operand, and `scratch` must outlive the view's last use.
+    unsafe fn block(
+        self,
+        call: &Call,
+        rows: Range<i64>,
+        cols: Range<i64>,
+        scratch: &mut Vec<f32>,
+    ) -> View {
+        let shape = [span(&rows), span(&cols)];
+        let room = sized(scratch, shape[0] * shape[1]);
+        let tile = Tile::with_room(rows, cols.start / self.run..cols.end / self.run, room);
+        // SAFETY: the room is the tile's size.
+        unsafe { (self.fill)(call, &tile) };
+        View::dense(room, shape)
+    }
+}
+
+/// The depth of the fewest equal parts of an inner axis.
+fn even_depth(length: i64) -> i64 {
+    ceil_div(length, ceil_div(length, DEPTH))
+}
+
 /// Tiles as large as will keep `threads` evenly busy. Cutting between rows comes last, since each
 /// part then packs the same columns.
-fn tile_shape(m: i64, n: i64, threads: i64) -> (i64, i64) {
+fn tile_shape([m, n, k]: [i64; 3], threads: i64) -> (i64, i64) {
     let side = |length, pieces, unit: usize| ceil_div(length, pieces * unit as i64) * unit as i64;
-    let widest = if m <= FEW { 8 * WIDTH } else { WIDTH };
-    let (mut down, mut across) = (ceil_div(m, HEIGHT), ceil_div(n, widest));
+    let widest = if m <= FEW { 2 * WIDTH } else { (BLOCK / even_depth(k.max(1))).min(WIDTH) };
+    let (mut down, mut across) =
+        (ceil_div(m, HEIGHT), ceil_div(n, widest / PAIR as i64 * PAIR as i64));
+    // Where results far outweigh what is packed, a thread does best to keep to its own rows of them.
+    if m >= threads * 2 * k.max(64) {
+        down = ceil_div(down, threads) * threads;
+    }
     loop {
-        let (height, width) = (side(m, down, ROWS), side(n, across, PANEL));
+        let (height, width) = (side(m, down, ROWS), side(n, across, PAIR));
         let tiles = ceil_div(m, height) * ceil_div(n, width);
-        let (is_short, is_narrow) = (height <= STRIP / 2, width <= PANEL as i64);
+        let (is_short, is_narrow) = (height <= STRIP / 2, width <= PAIR as i64);
         if tiles % threads == 0 || tiles >= 4 * threads || is_short && is_narrow {
             return (height, width);
         }

@@ -1,8 +1,10 @@
 //! Products of a matrix with a few vectors. The matrix is read once, where it lies, so their speed
 //! is that of memory.
 
+use std::{array, slice};
+
 use super::vector::{Vector, vectorised};
-use super::{DType, from_bf16};
+use super::{DType, from_bf16, mul_add};
 
 /// Up to this many vectors, packing the matrix would cost more than it gains.
 pub(super) const FEW: i64 = 4;
@@ -19,7 +21,7 @@ pub(super) struct Rows {
     pub pitch: isize,
 }
 
-trait Weight: Copy {
+pub(super) trait Weight: Copy {
     fn value(self) -> f32;
     unsafe fn load<V: Vector>(from: *const Self) -> V;
 }
@@ -50,6 +52,19 @@ impl Weight for u16 {
     }
 }
 
+impl Weight for i8 {
+    #[inline(always)]
+    fn value(self) -> f32 {
+        self.into()
+    }
+
+    #[inline(always)]
+    unsafe fn load<V: Vector>(from: *const i8) -> V {
+        // SAFETY: the contract is that of `Vector`.
+        unsafe { V::load_i8(from) }
+    }
+}
+
 vectorised! {
     /// Sets `out[row * steps[0] + vector * steps[1]]` to the product of that row with that one of
     /// the dense `vectors`, which are `length` long.
@@ -74,13 +89,37 @@ vectorised! {
     }
 }
 
+vectorised! {
+    /// Adds to `out` each of the matrix's rows, which are as long as it, times its weight.
+    ///
+    /// # Safety
+    /// There must be a readable row for each weight.
+    pub(super) unsafe fn add_rows(start: *const f32, pitch: isize, weights: &[f32], out: &mut [f32]) {
+        let length = out.len();
+        // SAFETY: the row is readable.
+        let row = |number: usize| unsafe { slice::from_raw_parts(start.offset(number as isize * pitch), length) };
+        let (groups, rest) = weights.as_chunks::<TOGETHER>();
+        for (group, weights) in groups.iter().enumerate() {
+            let rows: [&[f32]; TOGETHER] = array::from_fn(|at| row(group * TOGETHER + at));
+            for (col, sum) in out.iter_mut().enumerate() {
+                *sum = (0..TOGETHER).fold(*sum, |sum, at| mul_add::<FMA>(weights[at], rows[at][col], sum));
+            }
+        }
+        for (number, &weight) in (groups.len() * TOGETHER..).zip(rest) {
+            for (sum, &value) in out.iter_mut().zip(row(number)) {
+                *sum = mul_add::<FMA>(weight, value, *sum);
+            }
+        }
+    }
+}
+
 /// Past the last row, that row is used again.
 #[inline(always)]
 unsafe fn dot<V: Vector, W: Weight>(rows: Rows, first: usize, vector: &[f32]) -> [f32; TOGETHER] {
     let start = |row: usize| {
         rows.start.cast::<W>().wrapping_offset(row.min(rows.count - 1) as isize * rows.pitch)
     };
-    let starts: [*const W; TOGETHER] = std::array::from_fn(|row| start(first + row));
+    let starts: [*const W; TOGETHER] = array::from_fn(|row| start(first + row));
     let whole = vector.len() / (2 * V::LANES) * (2 * V::LANES);
     // SAFETY: every element that is read is below the vector's length.
     unsafe {

@@ -8,6 +8,7 @@
 //! kernel, and its other arguments to be those that were generated for that kernel.
 
 mod attention;
+mod dot;
 mod gemm;
 mod math;
 mod matmul;
@@ -16,6 +17,7 @@ mod matvec;
 mod prefetch;
 mod reduce;
 mod scatter;
+mod softmax;
 mod tiles;
 mod vector;
 
@@ -25,10 +27,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub use attention::{Attention, AttentionGradients, Heads, Limit, attention, attention_backward};
+pub use dot::Factor;
 pub use math::*;
-pub use matmul::{Matmul, matmul};
+pub use matmul::{Gather, Matmul, matmul};
 pub use matrix::{Matrices, Operand};
-pub use reduce::*;
+pub use reduce::{RowScratch, Run, fold, or_zeros};
 pub use scatter::{Scatter, scatter};
 pub use tensorweld_ir::DType;
 pub use tensorweld_ir::scalar::uniform;
@@ -67,7 +70,8 @@ pub struct Tile {
     pub cols: Range<i64>,
     /// Which partial column sums these rows go to.
     pub strip: i64,
-    /// A matmul's or scatter's results for the tile, dense and row-major.
+    /// A matmul's or scatter's results for the tile, or room for what is gathered: dense and
+    /// row-major.
     accumulator: *const f32,
 }
 
@@ -78,6 +82,15 @@ impl Tile {
 
     fn with_results(rows: Range<i64>, cols: Range<i64>, results: &[f32]) -> Tile {
         Tile { rows, cols, strip: 0, accumulator: results.as_ptr() }
+    }
+
+    fn with_room(rows: Range<i64>, cols: Range<i64>, room: &mut [f32]) -> Tile {
+        Tile { rows, cols, strip: 0, accumulator: room.as_mut_ptr() }
+    }
+
+    #[inline(always)]
+    pub fn room(&self) -> *mut f32 {
+        self.accumulator.cast_mut()
     }
 
     #[inline(always)]

@@ -1,9 +1,12 @@
 //! Runs of values, and reductions over them in an order that no instruction set changes.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::mem::{self, MaybeUninit};
 
+use std::ops::{Deref, DerefMut, Range};
+
 use super::RUN;
+use super::matrix::sized;
 
 const LANES: usize = 16;
 
@@ -51,19 +54,68 @@ impl<T: Copy> Run<T> {
     }
 }
 
+/// The run if it `exists`, and otherwise a run of zeros.
+#[inline(always)]
+pub fn or_zeros<T>(exists: bool, run: *mut T) -> *const T {
+    static ZEROS: [u64; RUN] = [0; RUN];
+    if exists { run } else { ZEROS.as_ptr().cast() }
+}
+
+/// Stale values that start a cache line, in memory that this thread keeps for its next task.
+pub(super) struct Spare {
+    memory: Vec<f32>,
+    used: Range<usize>,
+}
+
+thread_local!(static SPARES: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) });
+
+impl Spare {
+    pub fn new(length: usize) -> Spare {
+        let mut memory = SPARES.with_borrow_mut(Vec::pop).unwrap_or_default();
+        let start = sized(&mut memory, length).as_ptr().addr();
+        let first = (start - memory.as_ptr().addr()) / size_of::<f32>();
+        Spare { memory, used: first..first + length }
+    }
+}
+
+impl Deref for Spare {
+    type Target = [f32];
+
+    #[inline(always)]
+    fn deref(&self) -> &[f32] {
+        // SAFETY: `new` took the range from this memory.
+        unsafe { self.memory.get_unchecked(self.used.clone()) }
+    }
+}
+
+impl DerefMut for Spare {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [f32] {
+        // SAFETY: `new` took the range from this memory.
+        unsafe { self.memory.get_unchecked_mut(self.used.clone()) }
+    }
+}
+
+impl Drop for Spare {
+    #[inline(always)]
+    fn drop(&mut self) {
+        put_back(mem::take(&mut self.memory));
+    }
+}
+
+fn put_back(memory: Vec<f32>) {
+    SPARES.with_borrow_mut(|spares| spares.push(memory));
+}
+
 /// Rows of values that one pass of a row kernel keeps for the next.
 pub struct RowScratch {
-    values: Vec<f32>,
+    values: Spare,
     cols: i64,
 }
 
-thread_local!(static SPARE: Cell<Vec<f32>> = const { Cell::new(Vec::new()) });
-
 impl RowScratch {
     pub fn new(slots: i64, cols: i64) -> RowScratch {
-        let mut values = SPARE.take();
-        values.resize(values.len().max((slots * cols) as usize), 0.0);
-        RowScratch { values, cols }
+        RowScratch { values: Spare::new((slots * cols) as usize), cols }
     }
 
     #[inline(always)]
@@ -77,13 +129,6 @@ impl RowScratch {
     pub unsafe fn get(&self, slot: i64, col: i64) -> f32 {
         // SAFETY: the element is in range.
         unsafe { *self.values.as_ptr().offset((slot * self.cols + col) as isize) }
-    }
-}
-
-impl Drop for RowScratch {
-    #[inline(always)]
-    fn drop(&mut self) {
-        SPARE.set(mem::take(&mut self.values));
     }
 }
 

@@ -1,0 +1,114 @@
+//! The CPU's own ways of reading weights and patches: that they are chosen, and that they are right.
+
+use tensorweld::prelude::*;
+use tensorweld::{Device, model};
+use tensorweld_ir::Precision;
+use tensorweld_ir::rewrite::rewrite;
+use tensorweld_tests::{Backend, Cases};
+
+const B: Dim = Dim::up_to(37).named("B");
+
+/// Checks the cases against the interpreter, and gives their code.
+fn checked(cases: impl Fn() -> Cases) -> tensorweld_codegen_cpu::Compiled {
+    cases().check(Backend::Cpu);
+    tensorweld_codegen_cpu::compile(&rewrite(&cases().module()))
+}
+
+#[test]
+fn weights_that_nothing_writes_are_packed() {
+    let compiled = checked(|| {
+        let mut cases = Cases::new(Precision::F32);
+        let [plain, narrow, moving] = [DType::F32, DType::BF16, DType::F32]
+            .map(|dtype| Buffer::new(Tensor::randn((420, 530)).to_dtype(dtype)));
+        cases.weights([plain.slot(), narrow.slot(), moving.slot()]);
+        cases.add("both ways round", |inputs| {
+            let (x, y) = (inputs.floats((B, 530)), inputs.floats((7, 420)));
+            [x.linear(plain.get(), None), y.matmul(plain.get().narrow(1, 3, 41))]
+        });
+        cases.add("bf16", |inputs| [inputs.of(DType::BF16, (9, 530)).linear(narrow.get(), None)]);
+        cases.add("halve", |_| {
+            moving.set(moving.get() * 0.5);
+            []
+        });
+        cases.add("moving", |inputs| [inputs.floats((9, 530)).linear(moving.get(), None)]);
+        cases
+    });
+    let names: Vec<_> = compiled.plan.derived.iter().map(|state| state.name.as_str()).collect();
+    assert_eq!(names, ["w0 packed", "w0 packed", "w1 packed"]);
+}
+
+#[model]
+mod layer {
+    use tensorweld::nn::Linear;
+    use tensorweld::prelude::*;
+
+    #[init]
+    fn init() -> Linear {
+        Linear::without_bias(3, 5)
+    }
+
+    #[forward]
+    fn run(layer: &Linear, x: Tensor![f32; 8, 3]) -> Tensor {
+        layer.forward(x)
+    }
+}
+
+#[test]
+fn packed_weights_follow_their_source() {
+    let mut model = layer::Model::new(&Device::cpu()).unwrap();
+    let run = |model: &mut layer::Model| model.run([1.0; 24]).unwrap().to_vec().unwrap();
+    for weight in [1.0_f32, 2.0] {
+        model.set("weight", [weight; 15]).unwrap();
+        assert_eq!(run(&mut model), [3.0 * weight; 40]);
+        assert_eq!(run(&mut model.fork().unwrap()), [3.0 * weight; 40]);
+    }
+}
+
+#[test]
+fn convolutions_store_no_patches() {
+    let compiled = checked(|| {
+        let mut cases = Cases::new(Precision::F32);
+        for (channels, size, is_last) in
+            [(3, 7, true), (5, 3, false), (70, 3, true), (1000, 3, true)]
+        {
+            cases.add(&format!("{channels} channels"), |inputs| {
+                let side = if channels < 1000 { 17 } else { 3 };
+                let x = match is_last {
+                    true => inputs.floats((2, side, side, channels)).permute([0, 3, 1, 2]),
+                    false => inputs.floats((2, channels, side, side)),
+                };
+                let filter = inputs.floats((6, size, size, channels)).permute([0, 3, 1, 2]);
+                [x.conv2d(filter, None, 2, size / 2, 1, 1)]
+            });
+        }
+        cases
+    });
+    // Only the last one's inner axis is split, which leaves a few partial results.
+    let arenas: Vec<_> = compiled.plan.entries.iter().map(|e| e.arena_bytes.typical()).collect();
+    assert!(arenas.iter().all(|&bytes| bytes <= 1024), "{arenas:?}");
+}
+
+#[test]
+fn a_product_with_a_vector_reads_weights_as_they_are_stored() {
+    let compiled = checked(|| {
+        let mut cases = Cases::new(Precision::F32);
+        let weight = || Param::new(Tensor::randn((21, 160)));
+        let weights = [
+            weight(),
+            weight().to_dtype(DType::BF16),
+            weight().quantize(Quantization::Int8),
+            weight().quantize(Quantization::Int4),
+        ];
+        cases.weights(weights.map(|weight| weight.slot()));
+        for (number, weight) in weights.into_iter().enumerate() {
+            cases.add(&format!("weight {number}"), |inputs| {
+                [inputs.floats((1, 160)).linear(weight.get(), None).silu()]
+            });
+        }
+        cases
+    });
+    for routine in ["dot_f32", "dot_bf16", "dot_i8", "dot_int4"] {
+        assert!(compiled.source.contains(routine), "nothing calls {routine}");
+    }
+    assert!(compiled.plan.entries.iter().all(|entry| entry.steps.concat().len() == 1));
+}
