@@ -170,6 +170,27 @@ mod tests {
     use super::*;
 
     #[test]
+    #[cfg(target_os = "linux")]
+    fn an_idle_worker_sleeps() {
+        use std::sync::Barrier;
+        use std::time::Duration;
+
+        let (pool, both, worker) = (Pool::new(2), Barrier::new(2), OnceLock::new());
+        let caller = thread::current().id();
+        pool.for_each(2, &|_| {
+            both.wait();
+            if thread::current().id() != caller {
+                worker.set(std::fs::canonicalize("/proc/thread-self/stat").unwrap()).unwrap();
+            }
+        });
+        let is_asleep = |_| {
+            thread::sleep(Duration::from_millis(10));
+            std::fs::read_to_string(worker.get().unwrap()).unwrap().contains(") S ")
+        };
+        assert!((0..6000).any(is_asleep), "the worker is still spinning");
+    }
+
+    #[test]
     fn every_task_runs_once_even_when_callers_compete() {
         let pool = Pool::new(4);
         let call = || {
