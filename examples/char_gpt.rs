@@ -7,7 +7,7 @@
 use std::error::Error;
 use std::f64::consts::PI;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::ops::DerefMut;
+use std::ops::{DerefMut, Range};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
@@ -30,7 +30,6 @@ const DEFAULT_TEXT_STEPS: usize = 400;
 const STEPS_PER_VALIDATION: usize = 250;
 /// Reading a loss waits for the device, so it is done only now and then.
 const STEPS_PER_REPORT: usize = 10;
-const SAMPLE_BYTES: usize = 300;
 
 /// Trains a byte-level GPT.
 #[derive(Parser)]
@@ -51,6 +50,21 @@ struct Options {
     /// Saves the run here at each validation, and resumes it if the file exists
     #[arg(long, value_name = "FILE")]
     checkpoint: Option<PathBuf>,
+    /// The windows in each process's step [default and most: 12 for small and 64 for mini]
+    #[arg(long)]
+    batch: Option<usize>,
+    /// How many bytes of text to write at the end
+    #[arg(long, value_name = "BYTES", default_value_t = 300)]
+    sample: usize,
+    /// Trains as one rank of a job that mpirun or Slurm started; needs the `mpi` or `nccl` feature
+    #[arg(long)]
+    distributed: bool,
+}
+
+/// This process's part of each step's windows.
+struct Shard {
+    rank: usize,
+    ranks: usize,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -109,12 +123,12 @@ macro_rules! recipe {
             fn learn(
                 gpt: &Gpt,
                 optimizer: &AdamW,
-        windows: Tensor![u8; $batch, $context + 1],
+        windows: Tensor![u8; B, $context + 1],
                 lr: Tensor![f32],
             ) -> Tensor {
                 let loss = loss_of(gpt, windows);
-                optimizer.step(loss.backward().clip_norm(1.0), lr);
-                loss
+                optimizer.step(loss.backward().all_reduce().clip_norm(1.0), lr);
+                loss.all_reduce()
             }
 
             #[forward]
@@ -158,8 +172,8 @@ recipe!(mini: bf16, layers 6, heads 6, width 384, context 256, dropout 0.2, batc
 fn main() -> ExitCode {
     let options = Options::parse();
     let outcome = match options.size {
-        Size::Small => run::<small::Model>(&options),
-        Size::Mini => run::<mini::Model>(&options),
+        Size::Small => start::<small::Model>(&options),
+        Size::Mini => start::<mini::Model>(&options),
     };
     outcome.map_or_else(
         |error| {
@@ -170,7 +184,32 @@ fn main() -> ExitCode {
     )
 }
 
-fn run<M: Recipe>(options: &Options) -> Result<(), Box<dyn Error>> {
+fn start<M: Recipe>(options: &Options) -> Result<(), Box<dyn Error>> {
+    let builder = M::builder().seed(options.seed);
+    if !options.distributed {
+        return run(builder, &options.device.parse()?, &Shard { rank: 0, ranks: 1 }, options);
+    }
+    #[cfg(feature = "mpi")]
+    {
+        let ranks = tensorweld::Ranks::join()?;
+        let device = if options.device == "auto" { ranks.device() } else { options.device.parse() };
+        let shard = Shard { rank: ranks.rank(), ranks: ranks.count() };
+        run(builder.ranks(&ranks), &device?, &shard, options)?;
+        Ok(ranks.finish()?)
+    }
+    #[cfg(not(feature = "mpi"))]
+    Err("--distributed needs `--features mpi`, or `--features nccl` for GPUs".into())
+}
+
+fn run<M: Recipe>(
+    builder: Builder<M>,
+    device: &Device,
+    shard: &Shard,
+    options: &Options,
+) -> Result<(), Box<dyn Error>> {
+    if options.batch.is_some_and(|batch| batch == 0 || batch > M::BATCH) {
+        return Err(format!("this size takes a batch of 1 to {}", M::BATCH).into());
+    }
     let (text, usual_steps) = match &options.text {
         Some(path) => {
             let text =
@@ -185,17 +224,19 @@ fn run<M: Recipe>(options: &Options) -> Result<(), Box<dyn Error>> {
         return Err(format!("the text has {length} bytes, and this size needs {least}").into());
     }
 
-    let device: Device = options.device.parse()?;
     eprintln!("device {device}: {}", device.name());
-    let mut model = M::builder().seed(options.seed).build(&device)?;
+    let mut model = builder.build(device)?;
     if let Some(path) = options.checkpoint.as_ref().filter(|path| path.exists()) {
         model.load_state(path)?;
         eprintln!("resuming from {}", path.display());
     }
-    train(&mut model, learnt, held, options.steps.unwrap_or(usual_steps), options)?;
+    train(&mut model, learnt, held, options.steps.unwrap_or(usual_steps), shard, options)?;
+    if shard.rank > 0 {
+        return Ok(model.sync()?);
+    }
 
     let best = validate(&mut model, held)?.min(model.get("Best")?.item()?);
-    println!("{}", sample(&mut model)?);
+    println!("{}", sample(&mut model, options.sample)?);
     println!("val_loss {best:.4}");
     Ok(())
 }
@@ -205,15 +246,22 @@ fn train<M: Recipe>(
     learnt: &[u8],
     held: &[u8],
     steps: usize,
+    shard: &Shard,
     options: &Options,
 ) -> Result<(), Box<dyn Error>> {
     let taken = usize::try_from(model.get::<i64>("AdamW.steps")?.item()?)?;
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg} eta {eta}")?;
     let bar = ProgressBar::new(steps as u64).with_style(style).with_position(taken as u64);
-    let (mut start, mut tokens) = (Instant::now(), 0);
+    let (rows, mut start, mut tokens) = (options.batch.unwrap_or(M::BATCH), Instant::now(), 0);
     for step in taken + 1..=steps {
-        let loss = model.learn(&batch::<M>(learnt, options.seed, step), rate(step, steps))?;
-        tokens += M::BATCH * M::CONTEXT;
+        let windows =
+            batch::<M>(learnt, options.seed, step, shard.rank * rows..(shard.rank + 1) * rows);
+        let loss = model.learn(&windows, rate(step, steps))?;
+        // The first rank reports, validates and saves for all.
+        if shard.rank > 0 {
+            continue;
+        }
+        tokens += shard.ranks * rows * M::CONTEXT;
         let validates = step % STEPS_PER_VALIDATION == 0 || step == steps;
         if step % STEPS_PER_REPORT == 0 || validates {
             let loss = loss.item()?;
@@ -244,14 +292,14 @@ fn rate(step: usize, steps: usize) -> f32 {
 }
 
 /// Random windows that depend only on the seed and the step, so that a resumed run sees the same.
-fn batch<M: Recipe>(text: &[u8], seed: u64, step: usize) -> Vec<u8> {
+fn batch<M: Recipe>(text: &[u8], seed: u64, step: usize, rows: Range<usize>) -> Vec<u8> {
     let window = |row: usize| {
         let mut hasher = DefaultHasher::new();
         (seed, step, row).hash(&mut hasher);
         let start = hasher.finish() % (text.len() - M::CONTEXT) as u64;
         &text[start as usize..][..=M::CONTEXT]
     };
-    (0..M::BATCH).flat_map(window).copied().collect()
+    rows.flat_map(window).copied().collect()
 }
 
 /// The mean loss over all of `text`.
@@ -264,9 +312,9 @@ fn validate<M: Recipe>(model: &mut M, text: &[u8]) -> tensorweld::Result<f32> {
     Ok((total / windows.len() as f64) as f32)
 }
 
-fn sample<M: Recipe>(model: &mut M) -> tensorweld::Result<String> {
+fn sample<M: Recipe>(model: &mut M, length: usize) -> tensorweld::Result<String> {
     let mut bytes = vec![b'\n'];
-    for _ in 0..SAMPLE_BYTES {
+    for _ in 0..length {
         let context = &bytes[bytes.len().saturating_sub(M::CONTEXT)..];
         bytes.push(model.next_byte(context)?.item()?);
     }

@@ -23,6 +23,8 @@ mod library {
 }
 
 pub use library::{nn::nn, optim::optim};
+#[cfg(feature = "mpi")]
+pub use tensorweld_runtime::Ranks;
 pub use tensorweld_runtime::{
     Array, Builder, Device, DeviceInfo, Element, Error, ErrorKind, Input, Instance, Inventory,
     LaunchProfile, Mapping, Profile, Result, bf16, f16,

@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use tensorweld_ir::kernel::{Access, Binding, Kernel, Scalar, Skeleton, Store, Value};
-use tensorweld_ir::plan::{Call, Cost, Location, Plan, Wave};
+use tensorweld_ir::plan::{Call, Cost, Exchange, Location, Plan, Wave};
 use tensorweld_ir::schedule::Schedule;
 use tensorweld_ir::{DType, Expr, Role, Schema, TensorSpec, Var};
 
@@ -72,6 +72,7 @@ pub fn pack_constants(schema: &Schema, schedule: Schedule) -> (Vec<Variant>, Pla
                 copies.insert(matrix, copy);
                 let bytes = (2 * matrix.packed_bytes()).into();
                 packers.push(Call {
+                    exchange: Exchange::None,
                     kernel: add(&mut variants, matrix.packer(), false),
                     buffers: vec![Location::State(matrix.state), Location::State(copy)],
                     immediates: Vec::new(),

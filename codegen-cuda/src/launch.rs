@@ -135,6 +135,7 @@ impl<'a> Linker<'a> {
             cluster: geometry.cluster as u32,
             dependent: is_dependent,
             arguments: Vec::new(),
+            exchange: calls[0].exchange,
             cost: Cost::NONE,
         };
         for (call, blocks) in calls.iter().zip(self.shares(calls, step)) {

@@ -1,7 +1,7 @@
 //! The kernels that a model supplies itself, each in a translation unit of its own.
 
 use tensorweld_ir::graph::UserKernel;
-use tensorweld_ir::plan::{Argument, Cost, Launch};
+use tensorweld_ir::plan::{Argument, Cost, Exchange, Launch};
 use tensorweld_ir::{DType, Expr};
 
 use crate::Compiled;
@@ -30,6 +30,7 @@ pub fn with_kernels(Compiled { plan, mut units, choices, products }: Compiled) -
             threads: kernel.threads,
             shared_bytes: 0,
             cluster: 1,
+            exchange: Exchange::None,
             dependent: false,
             arguments: pointers
                 .chain(kernel.sizes.iter().copied().map(Argument::Integer))

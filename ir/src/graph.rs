@@ -129,6 +129,8 @@ pub enum Op {
         check: u32,
         bound: Expr,
     },
+    /// The mean of an f32 over the ranks of a job.
+    AllReduce,
     /// Its input, in a buffer of its own. Only the scheduler makes these.
     Copy,
     /// `[strips, cols]`, whose rows add up to the sum of its input's rows. Only the scheduler

@@ -15,6 +15,7 @@ mod json;
 pub mod kernel;
 pub mod plan;
 mod quantize;
+mod ranks;
 pub mod record;
 #[cfg(feature = "compiler")]
 pub mod rewrite;

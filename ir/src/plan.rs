@@ -20,7 +20,10 @@ pub struct Plan<S> {
     /// Recomputes the derived state. It must run after anything but an entry point has written a
     /// state that it reads; entry points keep the derived state current themselves.
     pub refresh: Routine<S>,
+    /// One for each entry point, and then one for each of `joint`.
     pub entries: Vec<Routine<S>>,
+    /// The entry points that have another routine for when there are other ranks.
+    pub joint: Vec<usize>,
 }
 
 /// Steps that run one after another.
@@ -99,7 +102,20 @@ pub struct Call {
     /// One for each of the kernel's bindings.
     pub buffers: Vec<Location>,
     pub immediates: Vec<i64>,
+    pub exchange: Exchange,
     pub cost: Cost,
+}
+
+/// What a step has to do with other ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Exchange {
+    #[default]
+    None,
+    /// In place of running its kernel, it averages this many floats of its one buffer in place. It is alone in
+    /// its wave, and later steps may go on meanwhile.
+    Average(Expr),
+    /// It waits for the averages so far.
+    Awaits,
 }
 
 /// Calls that do not depend on each other, and so may share a launch.
@@ -164,6 +180,7 @@ pub struct Launch {
     pub dependent: bool,
     /// The fields of the kernel's one parameter, a struct with C's layout.
     pub arguments: Vec<Argument>,
+    pub exchange: Exchange,
     pub cost: Cost,
 }
 
@@ -194,6 +211,15 @@ pub struct TensorMap {
 }
 
 impl<S> Plan<S> {
+    /// The plan with one routine for each entry point: that for a rank among others, or alone.
+    pub fn settled(mut self, is_joint: bool) -> Plan<S> {
+        let others = self.entries.split_off(self.entries.len() - self.joint.len());
+        for (&entry, routine) in self.joint.iter().zip(others).filter(|_| is_joint) {
+            self.entries[entry] = routine;
+        }
+        self
+    }
+
     /// The same plan with its steps translated, one straight stretch at a time.
     pub fn map_steps<T>(self, mut translate: impl FnMut(Vec<S>) -> Vec<T>) -> Plan<T> {
         self.map_stretches(|steps, _| translate(steps))
@@ -210,6 +236,7 @@ impl<S> Plan<S> {
             inits: self.inits.into_iter().map(&mut routine).collect(),
             refresh: routine(self.refresh),
             entries: self.entries.into_iter().map(&mut routine).collect(),
+            joint: self.joint,
         }
     }
 }

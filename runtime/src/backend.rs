@@ -6,10 +6,10 @@ use std::sync::Arc;
 use tensorweld_ir::plan::{Location, Plan, Routine};
 use tensorweld_ir::{Atom, Expr, Schema};
 
-use crate::Result;
 use crate::embed::Program;
 use crate::memory::Memory;
 use crate::report::{LaunchProfile, Limits, Summary};
+use crate::{Ranks, Result};
 
 /// A place in a device's memory.
 pub(crate) type Address = usize;
@@ -27,7 +27,7 @@ pub(crate) trait Backend: Send + Sync {
     /// What it can do at best, if that is known. Finding out may take a fraction of a second.
     fn limits(&self) -> Option<Limits>;
 
-    fn load(&self, program: &'static Program, options: Options) -> Result<Loaded>;
+    fn load(&self, program: &'static Program, options: &Options) -> Result<Loaded>;
 }
 
 /// A program that is ready to run, on a queue of its own.
@@ -98,9 +98,11 @@ pub(crate) trait Executor: Send {
     unsafe fn profile(&mut self, routine: RoutineId, frame: &Frame) -> Result<Vec<LaunchProfile>>;
 }
 
-/// Switches for tests and benchmarks.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
+    /// Those that the model averages with.
+    pub ranks: Option<Ranks>,
+    // Switches for tests and benchmarks.
     pub plain_launches: bool,
     pub portable_tier: bool,
     pub compile_at_run_time: bool,

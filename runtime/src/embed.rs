@@ -4,6 +4,7 @@ use serde::de::DeserializeOwned;
 
 pub use crate::array::Untyped;
 pub use crate::input::Argument;
+pub use crate::ranks::Group;
 use crate::{Builder, Element, Error, Input, Instance, Result};
 
 /// What generated CPU kernels are written against.
@@ -92,4 +93,9 @@ pub(crate) fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
     }
     serde_json::from_str(json)
         .map_err(|error| Error::device(format!("the embedded model is unreadable: {error}")))
+}
+
+/// A job whose messages `group` carries.
+pub fn ranks(group: impl Group + 'static) -> crate::Ranks {
+    crate::Ranks(std::sync::Arc::new(group))
 }

@@ -21,6 +21,7 @@ mod interop;
 mod inventory;
 mod machine;
 mod memory;
+mod ranks;
 mod report;
 mod shapes;
 mod state;
@@ -35,6 +36,7 @@ pub use half::{bf16, f16};
 pub use input::Input;
 pub use instance::Instance;
 pub use inventory::{DeviceInfo, Inventory};
+pub use ranks::Ranks;
 pub use report::{LaunchProfile, Profile};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

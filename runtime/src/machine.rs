@@ -1,5 +1,6 @@
 //! A program with its state, on a device: the untyped core of every model.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -49,7 +50,13 @@ impl Machine {
         options: Options,
     ) -> Result<Machine> {
         let schema: Arc<Schema> = Arc::new(parse(program.schema)?);
-        let Loaded { executor, memory, outline } = device.backend().load(program, options)?;
+        let Loaded { executor, memory, outline } = device.backend().load(program, &options)?;
+        if options.ranks.is_some() && outline.joint.is_empty() {
+            return Err(Error::input(
+                "no entry point of this model calls `all_reduce`, so its ranks would drift apart; \
+                 step its optimizer with `loss.backward().all_reduce()`",
+            ));
+        }
         Ok(Machine {
             device: device.clone(),
             profile: None,
@@ -208,7 +215,9 @@ impl Machine {
             match self.schema.states.get(state).map(|spec| spec.role) {
                 Some(Role::Group(group)) => self.initialise(group)?,
                 Some(Role::Seed) => {
-                    self.states.buffer(state)?.write(&self.first_seed.to_ne_bytes())?
+                    let seed = self.first_seed.to_ne_bytes();
+                    let own = self.salted(state, &seed).into_owned();
+                    self.states.buffer(state)?.write(&own)?
                 }
                 Some(Role::Draws) => self.states.buffer(state)?.write(&0i64.to_ne_bytes())?,
                 None => self.refresh()?,
@@ -222,7 +231,8 @@ impl Machine {
         let mut current_seeds = Vec::new();
         for state in self.outline.inits[group].reads.clone() {
             if self.schema.states.get(state).is_some_and(|spec| spec.role == Role::Seed) {
-                current_seeds.push((state, self.read(state)?));
+                self.prepare([state])?;
+                current_seeds.push((state, self.states.buffer(state)?.read()?));
                 self.states.buffer(state)?.write(&self.first_seed.to_ne_bytes())?;
             }
         }
@@ -282,7 +292,21 @@ impl Machine {
     pub fn read(&mut self, state: usize) -> Result<Vec<u8>> {
         self.faults.check()?;
         self.prepare([state])?;
-        self.states.buffer(state)?.read()
+        let bytes = self.states.buffer(state)?.read()?;
+        Ok(match self.salted(state, &bytes) {
+            Cow::Owned(salted) => salted,
+            Cow::Borrowed(_) => bytes,
+        })
+    }
+
+    /// Turns a job's seed into this rank's, or back. Any other state stays as it is.
+    fn salted<'b>(&self, state: usize, bytes: &'b [u8]) -> Cow<'b, [u8]> {
+        match &self.options.ranks {
+            Some(ranks) if self.schema.states[state].role == Role::Seed => {
+                bytes.iter().zip(ranks.salt().to_ne_bytes()).map(|(a, b)| a ^ b).collect()
+            }
+            _ => bytes.into(),
+        }
     }
 
     /// Replaces some of the schema's states; `bytes` is given a place in `states`. Whatever can
@@ -311,7 +335,9 @@ impl Machine {
             self.states.set_valid(self.derived(), false);
         }
         for (place, &state) in states.iter().enumerate() {
-            self.states.buffer(state)?.write(bytes(place).as_ref())?;
+            let given = bytes(place);
+            let own = self.salted(state, given.as_ref());
+            self.states.buffer(state)?.write(&own)?;
             self.states.set_valid([state], true);
         }
         Ok(())
@@ -329,7 +355,8 @@ impl Machine {
         }
         self.prepare(shared.iter().copied())?;
         self.sync()?;
-        let mut fork = Machine::new(self.program, &self.device, self.first_seed, self.options)?;
+        let options = Options { ranks: None, ..self.options.clone() };
+        let mut fork = Machine::new(self.program, &self.device, self.first_seed, options)?;
         shared.into_iter().for_each(|state| self.states.share(state, &mut fork.states));
         Ok(fork)
     }

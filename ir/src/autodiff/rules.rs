@@ -25,6 +25,7 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
             return Ok(vec![None, Some(x.where_cond(g, 0.0)), Some(x.where_cond(0.0, g))]);
         }
         Op::Cast | Op::Copy => vec![g.to_dtype(dtype)],
+        Op::AllReduce => vec![g.all_reduce()],
         Op::Reshape => vec![g.reshaped(&shape)],
         Op::Permute(ref order) => {
             let mut inverse: Vec<usize> = (0..order.len()).collect();

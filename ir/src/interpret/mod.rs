@@ -137,7 +137,7 @@ fn element(
         Op::Binary(op) => op.apply(operand(0), operand(1), node.dtype),
         Op::Cast => operand(0).cast(node.dtype),
         Op::Select => operand(if operand(0).as_i64() != 0 { 1 } else { 2 }),
-        Op::Reshape | Op::Copy | Op::Detach | Op::Rule(_) => operand(0),
+        Op::Reshape | Op::Copy | Op::AllReduce | Op::Detach | Op::Rule(_) => operand(0),
         Op::Reduce { op, first, end } => reduce(op, operands[0], first..end, flat, node.dtype),
         _ => {
             let mut at = vec![0; shape.len()];

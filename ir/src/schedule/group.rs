@@ -114,7 +114,10 @@ impl<'t> Groups<'t> {
                 Op::Matmul { .. } | Op::ScatterAdd => {
                     groups.found(graph, id, own(Kind::Epilogue(id)))
                 }
-                Op::Attention { .. } | Op::AttentionGrad { .. } | Op::Check { .. } => {
+                Op::Attention { .. }
+                | Op::AttentionGrad { .. }
+                | Op::Check { .. }
+                | Op::AllReduce => {
                     groups.found(graph, id, own(Kind::Alone(id)));
                 }
                 Op::Copy if layout.commits.contains(&id) => {

@@ -161,6 +161,11 @@ impl Layout {
             };
             layout.placements[id] = Some(layout.fixed(location, id));
         }
+        for id in 0..count {
+            if let Node { op: Op::AllReduce, inputs, .. } = &layout.graph.nodes[id] {
+                layout.share_place(id, inputs[0]);
+            }
+        }
         for (state, mut id) in writes {
             if layout.graph.nodes[id].op == Op::Read(state) {
                 continue;
@@ -201,6 +206,13 @@ impl Layout {
         if self.placements[id].is_none() {
             self.placements[id] = Some(self.temporary(id, cols));
         }
+    }
+
+    /// Gives a node that works in place, and its operand, one temporary.
+    fn share_place(&mut self, id: NodeId, operand: NodeId) {
+        let placement = self.temporary(id, None);
+        self.placements[id] = Some(placement.clone());
+        self.graph.nodes[id].inputs[0] = self.place_or_copy(operand, placement);
     }
 
     /// A second node like this one, which is in a temporary, in a temporary of its own.

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use rustc_hash::FxHashMap;
 
 use super::Target;
+use super::buckets::fill_buckets;
 use super::index::{Lines, attention_shape, product, uses};
 use super::sums::sum_products;
 use super::vector::{is_streamed, lower_vector_products};
@@ -19,7 +20,7 @@ const MOST_UNROLLED: i64 = 9;
 
 /// The `staged` states cannot be changed in place.
 pub(super) fn lower(graph: &Graph, staged: &BTreeSet<usize>, target: &dyn Target) -> Graph {
-    let graph = &slice_paddings(&narrow_parts(&sum_products(graph, target)));
+    let graph = &slice_paddings(&narrow_parts(&sum_products(&fill_buckets(graph), target)));
     let uses = uses(graph);
     let mut extras: FxHashMap<(NodeId, usize), Tensor> = FxHashMap::default();
     let graph = replacing(graph, |id, inputs| {

@@ -7,6 +7,7 @@
 
 mod arena;
 mod body;
+mod buckets;
 mod cut;
 mod derived;
 mod footprint;
@@ -32,7 +33,7 @@ pub use target::Target;
 
 use crate::graph::{Graph, Module};
 use crate::kernel::{Access, Kernel};
-use crate::plan::{Call, Cost, Location, Plan, Routine, Wave};
+use crate::plan::{Call, Cost, Exchange, Location, Plan, Routine, Wave};
 use group::Groups;
 use layout::{Layout, Storage};
 use task::Task;
@@ -48,8 +49,13 @@ pub struct Schedule {
 pub fn schedule(module: &Module, target: &dyn Target) -> Schedule {
     let derived = derived::derive(module, target);
     let mut scheduler = Scheduler { target, kernels: Vec::new(), numbers: FxHashMap::default() };
+    let joint: Vec<usize> =
+        (0..derived.entries.len()).filter(|&entry| derived.entries[entry].spans_ranks()).collect();
+    let alone = derived.entries.iter().map(Graph::alone);
+    let graphs = alone.chain(joint.iter().map(|&entry| derived.entries[entry].clone()));
     let plan = Plan {
-        entries: derived.entries.iter().map(|graph| scheduler.routine(graph)).collect(),
+        entries: graphs.map(|graph| scheduler.routine(&graph)).collect(),
+        joint,
         inits: module.inits.iter().map(|graph| scheduler.routine(graph)).collect(),
         refresh: scheduler.routine(&derived.refresh),
         derived: derived.states,
@@ -126,7 +132,12 @@ impl Scheduler<'_> {
                 written: footprint::written(task, graph, storage, &offsets),
                 ..task.cost.clone()
             };
-            Call { kernel, buffers, immediates: task.immediates.clone(), cost }
+            let exchange = match task.is_average {
+                true => Exchange::Average(task.kernel.cols),
+                false if order::awaits_average(task, tasks) => Exchange::Awaits,
+                false => Exchange::None,
+            };
+            Call { kernel, buffers, immediates: task.immediates.clone(), exchange, cost }
         };
         let steps = (waves.iter().zip(footprint::live_bytes(storage, tasks, waves)))
             .map(|(wave, live)| wave.iter().map(|&task| call(&tasks[task], live)).collect())

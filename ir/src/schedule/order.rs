@@ -1,7 +1,8 @@
 //! Sorts tasks into waves.
 //!
 //! Heavy tasks run as soon as they can. Light ones wait until nothing heavy is ready, and so
-//! gather into few launches.
+//! gather into few launches. An average over ranks starts before either, and what needs its result
+//! comes after both.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -63,9 +64,9 @@ pub(super) fn waves(
     graph.raw_edges().iter().for_each(|edge| waiting[edge.target().index()] += 1);
     let mut ready: Vec<usize> = (0..tasks.len()).filter(|&task| waiting[task] == 0).collect();
     let mut waves = Vec::new();
-    while let Some(first) = ready.iter().map(|&task| urgency(&tasks[task])).min() {
-        let mut wave: Vec<usize> =
-            ready.extract_if(.., |task| urgency(&tasks[*task]) == first).collect();
+    let urgency = |task: usize| urgency(task, tasks);
+    while let Some(first) = ready.iter().map(|&task| urgency(task)).min() {
+        let mut wave: Vec<usize> = ready.extract_if(.., |task| urgency(*task) == first).collect();
         wave.sort_unstable();
         for next in wave.iter().flat_map(|&task| graph.neighbors(nodes[task])) {
             waiting[next.index()] -= 1;
@@ -85,11 +86,20 @@ fn written(task: &Task, storage: &[Storage]) -> impl Iterator<Item = usize> {
     written.filter_map(|(&(buffer, _), _)| storage[buffer].state())
 }
 
-fn urgency(task: &Task) -> u8 {
-    match task.kernel.skeleton {
-        Skeleton::Matmul(_) => 0,
-        Skeleton::Attention(_) | Skeleton::AttentionBackward(..) => 1,
-        Skeleton::Scatter(_) => 2,
-        Skeleton::Map | Skeleton::Row { .. } => 3,
-    }
+pub(super) fn awaits_average(task: &Task, tasks: &[Task]) -> bool {
+    task.producers.iter().any(|&producer| tasks[producer].is_average)
+}
+
+/// Tasks of equal urgency share a wave.
+fn urgency(number: usize, tasks: &[Task]) -> (u8, usize) {
+    let task = &tasks[number];
+    let class = match task.kernel.skeleton {
+        _ if task.is_average => return (0, number),
+        _ if awaits_average(task, tasks) => 5,
+        Skeleton::Matmul(_) => 1,
+        Skeleton::Attention(_) | Skeleton::AttentionBackward(..) => 2,
+        Skeleton::Scatter(_) => 3,
+        Skeleton::Map | Skeleton::Row { .. } => 4,
+    };
+    (class, 0)
 }

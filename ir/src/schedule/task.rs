@@ -8,8 +8,8 @@ use super::index::{Lines, attention_shape, bases, product, uses};
 use super::layout::{Demand, Layout};
 use crate::graph::{NodeId, Op};
 use crate::kernel::{
-    Addend, Attention, AttentionGradients, Kernel, Matmul, Product, Scalar, Scatter, Skeleton,
-    Store, Strided,
+    Access, Addend, Attention, AttentionGradients, Binding, Kernel, Matmul, Product, Scalar,
+    Scatter, Skeleton, Store, Strided,
 };
 use crate::plan::Cost;
 use crate::{Atom, DType, Expr, Var};
@@ -27,6 +27,8 @@ pub(super) struct Task {
     pub states_read: BTreeSet<usize>,
     /// Those of them that it reads anywhere but where the same point stores.
     pub states_roamed: BTreeSet<usize>,
+    /// It averages its one buffer over the ranks, and its kernel does nothing.
+    pub is_average: bool,
 }
 
 pub(super) fn describe(layout: &mut Layout, groups: &Groups) -> Vec<Task> {
@@ -122,6 +124,9 @@ impl Describer<'_> {
             Kind::Epilogue(anchor) => {
                 return self.task(Lines::of(&self.layout.graph.nodes[anchor].shape, 2, 3));
             }
+            Kind::Alone(anchor) if self.layout.graph.nodes[anchor].op == Op::AllReduce => {
+                return self.average(anchor);
+            }
             Kind::Map | Kind::Alone(_) => self.task(Lines::rows(Expr::ONE, space.points)),
         };
         // A map is folded into rows where that takes divisions out of its inner loop.
@@ -136,6 +141,39 @@ impl Describer<'_> {
             _ => Some(task),
         });
         best.filter(|best| awkwardness(best) < awkwardness(&flat)).unwrap_or(flat)
+    }
+
+    fn average(&self, id: NodeId) -> Task {
+        let (graph, node) = (&self.layout.graph, &self.layout.graph.nodes[id]);
+        let buffer = self.layout.placements[id].as_ref().expect("an average is in memory").buffer;
+        let kernel = Kernel {
+            name: "all_reduce".into(),
+            skeleton: Skeleton::Map,
+            rows: Expr::ONE,
+            cols: node.count(),
+            strips: Expr::ZERO,
+            bindings: vec![Binding { dtype: node.dtype, access: Access::Write, is_steady: false }],
+            body: Vec::new(),
+            stores: Vec::new(),
+            wide: true,
+        };
+        Task {
+            kernel,
+            buffers: vec![(buffer, Expr::ZERO)],
+            immediates: Vec::new(),
+            cost: Cost { bytes: node.count() * 8, sites: vec![node.site.0], ..Cost::NONE },
+            producers: self.producers(graph.nodes[id].inputs[0]).collect(),
+            states_read: BTreeSet::new(),
+            states_roamed: BTreeSet::new(),
+            is_average: true,
+        }
+    }
+
+    /// The tasks that compute a node in memory.
+    fn producers(&self, id: NodeId) -> impl Iterator<Item = usize> {
+        let homes =
+            bases(&self.layout.graph, id).into_iter().filter_map(|id| self.groups.homes[id]);
+        homes.filter_map(|home| self.live.binary_search(&home).ok())
     }
 
     fn task(&self, lines: Lines) -> Task {
@@ -187,8 +225,7 @@ impl Describer<'_> {
             }
         }
         for (&id, offsets) in &builder.loads {
-            let homes = bases(graph, id).into_iter().filter_map(|base| self.groups.homes[base]);
-            producers.extend(homes.filter_map(|home| self.live.binary_search(&home).ok()));
+            producers.extend(self.producers(id));
             if let Op::Read(state) = graph.nodes[id].op {
                 let own = (builder.placement(id).buffer, Expr::ZERO);
                 let is_stored_at = |at: &Expr| {
@@ -226,7 +263,16 @@ impl Describer<'_> {
         };
         kernel.name = name(&kernel);
         let (buffers, immediates) = (builder.buffers, builder.immediates);
-        Task { kernel, buffers, immediates, cost, producers, states_read, states_roamed }
+        Task {
+            kernel,
+            buffers,
+            immediates,
+            cost,
+            producers,
+            states_read,
+            states_roamed,
+            is_average: false,
+        }
     }
 
     fn skeleton(&self, builder: &mut Builder, lines: Lines) -> Skeleton {

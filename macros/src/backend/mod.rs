@@ -56,7 +56,8 @@ pub fn compile(module: &Module, name: &str) -> Result<Option<Code>, String> {
 }
 
 pub fn generate(module: &Module) -> Code {
-    let module = &tensorweld_ir::rewrite::rewrite(module);
+    let alone = (!cfg!(feature = "ranks")).then(|| module.alone());
+    let module = &tensorweld_ir::rewrite::rewrite(alone.as_ref().unwrap_or(module));
     let cpu = || {
         let compiled = tensorweld_codegen_cpu::compile(module);
         let (schema, cpu_plan) = (json(&module.schema), json(&compiled.plan));

@@ -10,9 +10,9 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
-use std::{env, ptr, thread};
+use std::{env, ptr, slice, thread};
 
-use tensorweld_ir::plan::{self, Plan, Wave};
+use tensorweld_ir::plan::{self, Exchange, Plan, Wave};
 
 use self::host::Host;
 pub(crate) use self::isa::Isa;
@@ -22,7 +22,7 @@ use crate::backend::{Address, Backend, Executor, Frame, Loaded, Options, Routine
 use crate::embed::{Program, parse};
 use crate::memory::Memory;
 use crate::report::{LaunchProfile, Limits, Summary};
-use crate::{DeviceInfo, Error, Inventory, Result};
+use crate::{DeviceInfo, Error, Inventory, Ranks, Result};
 
 const THREADS_SETTING: &str = "TENSORWELD_THREADS";
 
@@ -42,6 +42,7 @@ struct CpuExecutor {
     kernels: &'static [Kernel],
     pool: Arc<Pool>,
     isa: Isa,
+    ranks: Option<Ranks>,
     buffers: Vec<Address>,
 }
 
@@ -103,7 +104,7 @@ impl Backend for Cpu {
         HAS_CLOCK.then(|| limits::measure(pool, isa))
     }
 
-    fn load(&self, program: &'static Program, _: Options) -> Result<Loaded> {
+    fn load(&self, program: &'static Program, options: &Options) -> Result<Loaded> {
         static NOTICE: std::sync::Once = std::sync::Once::new();
         if program.cpu.is_slow {
             NOTICE.call_once(|| {
@@ -115,6 +116,7 @@ impl Backend for Cpu {
             });
         }
         let plan = parse::<Plan<Wave>>(program.cpu.plan)?
+            .settled(options.ranks.is_some())
             .map_steps(|waves| waves.into_iter().flatten().collect());
         let summary = |call: plan::Call| Summary {
             kernel: program.cpu.kernels[call.kernel].name.to_owned(),
@@ -123,7 +125,14 @@ impl Backend for Cpu {
         let outline =
             Arc::new(plan.clone().map_steps(|calls| calls.into_iter().map(summary).collect()));
         let (kernels, pool, isa) = (program.cpu.kernels, self.pool.clone()?, self.isa.clone()?);
-        let executor = Box::new(CpuExecutor { plan, kernels, pool, isa, buffers: Vec::new() });
+        let executor = Box::new(CpuExecutor {
+            plan,
+            kernels,
+            pool,
+            isa,
+            ranks: options.ranks.clone(),
+            buffers: Vec::new(),
+        });
         Ok(Loaded { executor, memory: Memory::new(Arc::new(Host)), outline })
     }
 }
@@ -139,7 +148,7 @@ impl CpuExecutor {
         only: Option<usize>,
         frame: &Frame,
         mut finished: impl FnMut(&Kernel, &plan::Call),
-    ) {
+    ) -> Result<()> {
         // SAFETY: the fault word is an aligned u64 that outlives the run, and the host reads it
         // only between runs.
         let fault = unsafe { AtomicU64::from_ptr(ptr::with_exposed_provenance_mut(frame.fault)) };
@@ -147,9 +156,18 @@ impl CpuExecutor {
         let all = only.is_none().then(|| routine.unrolled(|count| frame.sizes.eval(count)));
         for (place, turn) in all.into_iter().flatten().chain(only.map(|at| (at, frame.turn))) {
             let (step, frame) = (&routine.steps[place], Frame { turn, ..*frame });
+            let kernel = &self.kernels[step.kernel];
+            if let (Exchange::Average(count), Some(ranks)) = (step.exchange, &self.ranks) {
+                let first = ptr::with_exposed_provenance_mut(frame.address(step.buffers[0]));
+                // SAFETY: the plan has put that many floats there, in the arena.
+                ranks.average(unsafe {
+                    slice::from_raw_parts_mut(first, frame.sizes.count(count))
+                })?;
+                finished(kernel, step);
+                continue;
+            }
             self.buffers.clear();
             self.buffers.extend(step.buffers.iter().map(|&location| frame.address(location)));
-            let kernel = &self.kernels[step.kernel];
             let call = Call::new(
                 &self.buffers,
                 &step.immediates,
@@ -162,6 +180,7 @@ impl CpuExecutor {
             unsafe { (kernel.run)(&call) };
             finished(kernel, step);
         }
+        Ok(())
     }
 }
 
@@ -181,14 +200,12 @@ impl Executor for CpuExecutor {
 
     unsafe fn run(&mut self, routine: RoutineId, frame: &Frame) -> Result<()> {
         // SAFETY: the contract is the same.
-        unsafe { self.execute(routine, None, frame, |_, _| {}) };
-        Ok(())
+        unsafe { self.execute(routine, None, frame, |_, _| {}) }
     }
 
     unsafe fn run_step(&mut self, routine: RoutineId, place: usize, frame: &Frame) -> Result<()> {
         // SAFETY: the contract is the same.
-        unsafe { self.execute(routine, Some(place), frame, |_, _| {}) };
-        Ok(())
+        unsafe { self.execute(routine, Some(place), frame, |_, _| {}) }
     }
 
     unsafe fn profile(&mut self, routine: RoutineId, frame: &Frame) -> Result<Vec<LaunchProfile>> {
@@ -202,7 +219,7 @@ impl Executor for CpuExecutor {
             start = Instant::now();
         };
         // SAFETY: the contract is the same.
-        unsafe { self.execute(routine, None, frame, record) };
+        unsafe { self.execute(routine, None, frame, record) }?;
         Ok(launches)
     }
 }

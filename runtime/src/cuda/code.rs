@@ -35,7 +35,9 @@ struct Modules {
 
 impl Code {
     /// Tries the embedded images, best first, and then NVRTC.
-    pub fn load(driver: &Arc<dyn Driver>, program: &Program, options: Options) -> Result<Code> {
+    pub fn load(driver: &Arc<dyn Driver>, program: &Program, options: &Options) -> Result<Code> {
+        let parse =
+            |plan| Ok::<_, Error>(parse::<Plan<Launch>>(plan)?.settled(options.ranks.is_some()));
         let hopper = driver.runs(Architecture::Sm90a)
             && !options.portable_tier
             && !program.sm90a.plan.is_empty();

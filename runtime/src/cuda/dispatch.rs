@@ -1,6 +1,6 @@
 //! Filling in a routine's launches for one frame.
 
-use tensorweld_ir::plan::{Argument, Location, Routine, TensorMap};
+use tensorweld_ir::plan::{Argument, Exchange, Location, Routine, TensorMap};
 
 use super::code::Step;
 use super::driver::{Dispatch, Driver, Tiling};
@@ -24,8 +24,13 @@ pub(super) fn dispatches(
         let step = &routine.steps[place];
         if let Some(mut dispatch) = step.dispatch(driver, &Frame { turn, ..*frame })? {
             // What a kernel does before its wait is safe only after its planned predecessor.
-            dispatch.early =
-                step.launch.dependent && places.last().is_some_and(|&(last, _)| last + 1 == place);
+            let follows = |&(last, _): &Origin| {
+                last + 1 == place
+                    && !matches!(routine.steps[last].launch.exchange, Exchange::Average(_))
+            };
+            dispatch.early = step.launch.dependent
+                && step.launch.exchange == Exchange::None
+                && places.last().is_some_and(follows);
             dispatches.push(dispatch);
             places.push((place, turn));
         }
@@ -50,6 +55,13 @@ impl Step {
             cluster: self.launch.cluster,
             early: false,
             parameter: self.parameter(driver, frame)?,
+            average: match (self.launch.exchange, self.launch.arguments.first()) {
+                (Exchange::Average(count), Some(&Argument::Pointer(at))) => {
+                    Some((frame.address(at), frame.sizes.count(count)))
+                }
+                _ => None,
+            },
+            awaits: self.launch.exchange == Exchange::Awaits,
         }))
     }
 

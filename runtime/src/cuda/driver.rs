@@ -3,9 +3,9 @@
 use tensorweld_ir::DType;
 use tensorweld_nvrtc::Architecture;
 
-use crate::Result;
 use crate::backend::Address;
 use crate::report::Limits;
+use crate::{Ranks, Result};
 
 macro_rules! handles {
     ($($name:ident),*) => {$(
@@ -35,6 +35,10 @@ pub(super) struct Dispatch {
     pub early: bool,
     /// The kernel's one parameter.
     pub parameter: Vec<u8>,
+    /// In place of the kernel, the stream's ranks average this many floats at this address. Later
+    /// launches of a graph go on meanwhile, until one `awaits`.
+    pub average: Option<(Address, usize)>,
+    pub awaits: bool,
 }
 
 /// A [`TensorMap`](tensorweld_ir::plan::TensorMap) with its sizes and address filled in.
@@ -79,6 +83,8 @@ pub(super) trait Driver: Send + Sync {
     unsafe fn free_pinned(&self, address: Address);
 
     fn create_stream(&self) -> Result<StreamId>;
+    /// Lets the stream average with the other ranks' streams, and waits for those.
+    fn join(&self, stream: StreamId, ranks: &Ranks) -> Result<()>;
     fn destroy_stream(&self, stream: StreamId);
     fn synchronize(&self, stream: StreamId) -> Result<()>;
 
@@ -107,8 +113,8 @@ pub(super) trait Driver: Send + Sync {
     /// The parameter must be the kernel's, and its buffers must outlive the launch.
     unsafe fn launch(&self, stream: StreamId, dispatch: &Dispatch) -> Result<()>;
 
-    /// A graph that makes these launches in order. There is at least one.
-    fn graph(&self, dispatches: &[Dispatch]) -> Result<Box<dyn Graph>>;
+    /// A graph that makes these launches in order, for this stream. There is at least one.
+    fn graph(&self, stream: StreamId, dispatches: &[Dispatch]) -> Result<Box<dyn Graph>>;
 }
 
 pub(super) trait Graph: Send {

@@ -35,7 +35,7 @@ struct Gpu {
     driver: Arc<dyn Driver>,
     memory: Arc<Memory>,
     /// By the program's address and the options that choose its code.
-    programs: Mutex<BTreeMap<(usize, bool, bool), Arc<Code>>>,
+    programs: Mutex<BTreeMap<(usize, [bool; 3]), Arc<Code>>>,
 }
 
 /// The GPU with this number. It is opened once, and stays open.
@@ -57,9 +57,12 @@ impl Gpu {
         Ok(Arc::new(Gpu { id, name, driver, memory, programs: Mutex::default() }))
     }
 
-    fn code(&self, program: &'static Program, options: Options) -> Result<Arc<Code>> {
+    fn code(&self, program: &'static Program, options: &Options) -> Result<Arc<Code>> {
         let address = std::ptr::from_ref(program).addr();
-        let key = (address, options.portable_tier, options.compile_at_run_time);
+        let key = (
+            address,
+            [options.portable_tier, options.compile_at_run_time, options.ranks.is_some()],
+        );
         if let Some(code) = lock(&self.programs).get(&key) {
             return Ok(code.clone());
         }
@@ -86,8 +89,9 @@ impl Backend for Gpu {
         self.driver.limits()
     }
 
-    fn load(&self, program: &'static Program, options: Options) -> Result<Loaded> {
+    fn load(&self, program: &'static Program, options: &Options) -> Result<Loaded> {
         let (code, stream) = (self.code(program, options)?, Stream::new(&self.driver)?);
+        options.ranks.iter().try_for_each(|ranks| self.driver.join(stream.id, ranks))?;
         let (outline, memory) = (code.outline.clone(), Memory::new(stream.clone()));
         let executor = CudaExecutor::new(code, stream, memory.clone(), !options.plain_launches);
         Ok(Loaded { executor: Box::new(executor), memory, outline })

@@ -4,7 +4,7 @@ use tensorweld_ir::plan::Routine;
 
 use super::code::Step;
 use super::dispatch::dispatches;
-use super::driver::{Dispatch, Driver, Graph};
+use super::driver::{Dispatch, Graph};
 use super::stream::Stream;
 use crate::Result;
 use crate::backend::{Address, Frame};
@@ -53,8 +53,8 @@ impl Replays {
                 let mut similar = (0..self.0.len()).filter(|&index| same_sizes(&self.0[index]));
                 // It is out of the cache while it changes, so a failure leaves nothing half made.
                 let replay = match similar.nth(GRAPHS_PER_SIZES - 1) {
-                    Some(index) => self.0.remove(index).moved(&*stream.driver, routine, frame)?,
-                    None => Replay::new(&*stream.driver, entry, routine, frame)?,
+                    Some(index) => self.0.remove(index).moved(stream, routine, frame)?,
+                    None => Replay::new(stream, entry, routine, frame)?,
                 };
                 self.0.truncate(CAPACITY - 1);
                 self.0.insert(0, replay);
@@ -67,19 +67,21 @@ impl Replays {
 
 impl Replay {
     fn new(
-        driver: &dyn Driver,
+        stream: &Stream,
         entry: usize,
         routine: &Routine<Step>,
         frame: &Frame,
     ) -> Result<Replay> {
-        let (dispatches, places) = dispatches(driver, routine, frame)?;
+        let (dispatches, places) = dispatches(&*stream.driver, routine, frame)?;
         Ok(Replay {
             entry,
             sizes: frame.sizes.values.to_vec(),
             inputs: frame.inputs.to_vec(),
             outputs: frame.outputs.to_vec(),
             arena: frame.arena,
-            graph: (!dispatches.is_empty()).then(|| driver.graph(&dispatches)).transpose()?,
+            graph: (!dispatches.is_empty())
+                .then(|| stream.driver.graph(stream.id, &dispatches))
+                .transpose()?,
             movable: (0..places.len())
                 .filter(|&i| routine.steps[places[i].0].touches_arguments())
                 .collect(),
@@ -93,19 +95,14 @@ impl Replay {
     }
 
     /// The same graph with the frame's addresses.
-    fn moved(
-        mut self,
-        driver: &dyn Driver,
-        routine: &Routine<Step>,
-        frame: &Frame,
-    ) -> Result<Replay> {
+    fn moved(mut self, stream: &Stream, routine: &Routine<Step>, frame: &Frame) -> Result<Replay> {
         if self.arena != frame.arena {
-            return Replay::new(driver, self.entry, routine, frame);
+            return Replay::new(stream, self.entry, routine, frame);
         }
         for &index in &self.movable {
             let (place, turn) = self.places[index];
             let (step, dispatch) = (&routine.steps[place], &mut self.dispatches[index]);
-            let parameter = step.parameter(driver, &Frame { turn, ..*frame })?;
+            let parameter = step.parameter(&*stream.driver, &Frame { turn, ..*frame })?;
             if let Some(graph) = self.graph.as_mut().filter(|_| parameter != dispatch.parameter) {
                 dispatch.parameter = parameter;
                 graph.update(index, dispatch).map_err(|error| step.blame(error))?;

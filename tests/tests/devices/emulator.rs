@@ -62,8 +62,13 @@ static MODEL: LazyLock<(Schema, Program)> = LazyLock::new(|| {
         #define COPY if (t % 4 == 0) ptx::copy_async(s + t, out + t, 8); ptx::commit_copies()\n"
         .to_owned();
     let mut schema = Schema::default();
-    let mut plan =
-        Plan { derived: vec![], inits: vec![], refresh: routine(vec![]), entries: vec![] };
+    let mut plan = Plan {
+        derived: vec![],
+        inits: vec![],
+        refresh: routine(vec![]),
+        entries: vec![],
+        joint: vec![],
+    };
     for (number, (body, _)) in KERNELS.iter().enumerate() {
         let name = format!("kernel{number}");
         source += &format!(
@@ -71,6 +76,7 @@ static MODEL: LazyLock<(Schema, Program)> = LazyLock::new(|| {
              __shared__ __align__(16) float s[64]; int t = threadIdx.x; float* out = args.out;\n{body}\n}}\n"
         );
         plan.entries.push(routine(vec![Launch {
+            exchange: Default::default(),
             unit: 0,
             function: name.clone(),
             blocks: Expr::ONE,

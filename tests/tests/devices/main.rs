@@ -10,4 +10,7 @@ mod inspection;
 mod kernels;
 mod leaks;
 mod models;
+#[cfg(feature = "mpi")]
+mod mpirun;
+mod ranks;
 mod training;

@@ -19,6 +19,7 @@ table!(TENSOR for Tensor, |evaluator, x| {
     size(axis: i64) => inspect(x, |x| x.size(axis))?;
     backward() => inspect(x, Tensor::backward)?;
     detach();
+    all_reduce();
     tap(name: Name) => x.tap(&name);
     with_gradient(operands: Group, rule: Value) => evaluator.calling_back(|back| {
         x.with_gradient(operands, |gradient| back.call(&rule, vec![gradient.into()]))
@@ -270,6 +271,7 @@ table!(NEW_GRADS in Grads, |evaluator| {
 });
 
 table!(GRADS for Rc<Grads>, |evaluator, grads| {
+    all_reduce();
     clip_norm(max: Operand);
     get(param: Param) => Grads::get(&grads, param);
     into_iter() => pairs(&grads);

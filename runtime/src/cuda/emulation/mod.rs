@@ -22,7 +22,7 @@ use super::driver::{
     Dispatch, Driver, EventId, FunctionId, Graph, ModuleId, StreamId, Tiling, Unit,
 };
 use crate::backend::{Address, Backend};
-use crate::{Error, ErrorKind, Result, lock};
+use crate::{Error, ErrorKind, Ranks, Result, lock};
 
 /// What the smallest of the portable tier's GPUs gives a block.
 const MOST_SHARED_BYTES: u32 = 101_376;
@@ -55,6 +55,8 @@ struct State {
     events: BTreeMap<usize, Instant>,
     modules: BTreeMap<usize, Library>,
     functions: Vec<Function>,
+    /// By stream.
+    ranks: BTreeMap<usize, Ranks>,
     handles: usize,
 }
 
@@ -201,7 +203,14 @@ impl Driver for Emulator {
         Ok(StreamId(self.handle()))
     }
 
-    fn destroy_stream(&self, _: StreamId) {}
+    fn join(&self, stream: StreamId, ranks: &Ranks) -> Result<()> {
+        self.state().ranks.insert(stream.0, ranks.clone());
+        Ok(())
+    }
+
+    fn destroy_stream(&self, stream: StreamId) {
+        self.state().ranks.remove(&stream.0);
+    }
 
     fn synchronize(&self, _: StreamId) -> Result<()> {
         Ok(())
@@ -248,7 +257,12 @@ impl Driver for Emulator {
         Ok(())
     }
 
-    unsafe fn launch(&self, _: StreamId, dispatch: &Dispatch) -> Result<()> {
+    unsafe fn launch(&self, stream: StreamId, dispatch: &Dispatch) -> Result<()> {
+        if let Some((first, count)) = dispatch.average {
+            let (ranks, first) = (self.state().ranks[&stream.0].clone(), first as *mut f32);
+            // SAFETY: the caller vouches for the launch's buffers.
+            return ranks.average(unsafe { std::slice::from_raw_parts_mut(first, count) });
+        }
         let state = self.state();
         let function = state.functions[dispatch.function.0].clone();
         let allocations: Vec<_> =
@@ -278,7 +292,7 @@ impl Driver for Emulator {
         }
     }
 
-    fn graph(&self, dispatches: &[Dispatch]) -> Result<Box<dyn Graph>> {
+    fn graph(&self, _: StreamId, dispatches: &[Dispatch]) -> Result<Box<dyn Graph>> {
         Ok(Box::new(Recorded(self.clone(), dispatches.to_vec())))
     }
 }

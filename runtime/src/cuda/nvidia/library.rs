@@ -38,6 +38,7 @@ functions! {
     cuGraphExecKernelNodeSetParams_v2 cuGraphInstantiateWithFlags cuGraphKernelNodeSetAttribute
     cuGraphLaunch cuInit cuLaunchKernelEx cuMemAlloc_v2 cuMemFreeHost cuMemFree_v2 cuMemHostAlloc
     cuMemcpyDtoHAsync_v2 cuMemcpyHtoDAsync_v2 cuModuleGetFunction cuModuleLoadData cuModuleUnload
+    cuStreamBeginCaptureToGraph cuStreamEndCapture cuStreamGetCaptureInfo_v3
     cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuTensorMapEncodeTiled
 }
 

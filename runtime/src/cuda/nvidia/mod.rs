@@ -2,9 +2,12 @@
 
 mod graph;
 mod library;
+mod nccl;
 mod survey;
 
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_void};
+use std::sync::{Arc, Mutex};
 use std::{mem, ptr};
 
 use cudarc::driver::sys::{
@@ -15,6 +18,7 @@ use tensorweld_nvrtc::{Architecture, Cache, Nvrtc};
 
 pub(crate) use self::library::gpu_is_present;
 use self::library::{Loaded, call, check};
+use self::nccl::Communicator;
 use self::survey::Hardware;
 pub(crate) use self::survey::survey;
 use super::driver::{
@@ -22,12 +26,14 @@ use super::driver::{
 };
 use crate::backend::Address;
 use crate::report::Limits;
-use crate::{Error, Result};
+use crate::{Error, Ranks, Result, lock};
 
 pub(super) struct Nvidia {
     pub hardware: Hardware,
     context: Context,
     library: &'static Loaded,
+    /// By stream.
+    communicators: Mutex<BTreeMap<usize, Arc<Communicator>>>,
 }
 
 /// A GPU's primary context, which is kept until the process ends.
@@ -49,7 +55,17 @@ impl Nvidia {
         let mut context = ptr::null_mut();
         // SAFETY: the device is one of the driver's.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, hardware.device)) }?;
-        Ok(Nvidia { hardware, context: Context(context as usize), library })
+        Ok(Nvidia {
+            hardware,
+            context: Context(context as usize),
+            library,
+            communicators: Mutex::default(),
+        })
+    }
+
+    fn communicator(&self, stream: StreamId) -> Result<Arc<Communicator>> {
+        let found = lock(&self.communicators).get(&stream.0).cloned();
+        found.ok_or_else(|| Error::device("the model has joined no ranks"))
     }
 }
 
@@ -179,7 +195,18 @@ impl Driver for Nvidia {
         Ok(StreamId(stream as usize))
     }
 
+    fn join(&self, stream: StreamId, ranks: &Ranks) -> Result<()> {
+        if !cfg!(feature = "nccl") {
+            return Err(Error::device("ranks on GPUs need Tensorweld's `nccl` feature"));
+        }
+        self.context.enter()?;
+        let communicator = Arc::new(Communicator::join(ranks)?);
+        lock(&self.communicators).insert(stream.0, communicator);
+        Ok(())
+    }
+
     fn destroy_stream(&self, stream: StreamId) {
+        let _communicator = lock(&self.communicators).remove(&stream.0);
         let _ = in_context!(self, cuStreamDestroy_v2(stream.0 as _));
     }
 
@@ -230,6 +257,11 @@ impl Driver for Nvidia {
     }
 
     unsafe fn launch(&self, stream: StreamId, dispatch: &Dispatch) -> Result<()> {
+        if let Some((first, count)) = dispatch.average {
+            self.context.enter()?;
+            // SAFETY: the caller vouches for the launch's buffers.
+            return unsafe { self.communicator(stream)?.average(stream, first, count) };
+        }
         let early = attribute(
             LaunchAttribute::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             |value| {
@@ -254,8 +286,8 @@ impl Driver for Nvidia {
         in_context!(self, cuLaunchKernelEx(&config, function, &mut parameter, ptr::null_mut()))
     }
 
-    fn graph(&self, dispatches: &[Dispatch]) -> Result<Box<dyn Graph>> {
-        Ok(Box::new(graph::Chain::new(self.context, dispatches)?))
+    fn graph(&self, stream: StreamId, dispatches: &[Dispatch]) -> Result<Box<dyn Graph>> {
+        Ok(Box::new(graph::Chain::new(self, stream, dispatches)?))
     }
 }
 

@@ -1,0 +1,73 @@
+//! Averages over the ranks of a data-parallel job, and models without them.
+
+use crate::graph::{Graph, Module, Op, Scan};
+use crate::record::{attempt, emit, mistake};
+use crate::{DType, Grads, Tensor};
+
+impl Tensor {
+    /// The mean of this tensor over all the ranks of a job, taken in f32. Every rank must make the
+    /// same calls with the same sizes. In a model that runs alone it is the tensor itself.
+    pub fn all_reduce(self) -> Tensor {
+        attempt("all_reduce", || Ok(average(widened(self)?)?.to_dtype(self.dtype())))
+    }
+}
+
+impl Grads {
+    /// Each gradient's [mean over the ranks](Tensor::all_reduce). They are exchanged in buckets,
+    /// on a GPU while the backward pass goes on.
+    pub fn all_reduce(&self) -> Grads {
+        // With no cast between them, the averages can share buckets.
+        let wide = self
+            .clone()
+            .into_iter()
+            .map(|(param, own)| (param, own, attempt("all_reduce", || widened(own))));
+        let averaged: Vec<_> = Vec::from_iter(wide)
+            .into_iter()
+            .map(|(param, own, wide)| (param, own, attempt("all_reduce", || average(wide))))
+            .collect();
+        averaged.into_iter().map(|(param, own, mean)| (param, mean.to_dtype(own.dtype()))).collect()
+    }
+}
+
+fn widened(x: Tensor) -> crate::record::Outcome {
+    match x.layout()?.0 {
+        dtype if dtype.is_float() => Ok(x.to_dtype(DType::F32)),
+        dtype => Err(mistake(format!("needs floats, not {dtype}")).help("convert with `to_dtype`")),
+    }
+}
+
+fn average(x: Tensor) -> crate::record::Outcome {
+    Ok(emit(Op::AllReduce, &[x], DType::F32, &x.sizes()?))
+}
+
+impl Graph {
+    /// Whether it has an [`Op::AllReduce`].
+    pub fn spans_ranks(&self) -> bool {
+        self.nodes.iter().any(|node| match &node.op {
+            Op::Scan(scan) => scan.body.spans_ranks(),
+            op => *op == Op::AllReduce,
+        })
+    }
+
+    /// What it computes on a rank that has no others.
+    pub fn alone(&self) -> Graph {
+        let mut graph = self.clone();
+        for node in &mut graph.nodes {
+            match &node.op {
+                Op::AllReduce => node.op = Op::Detach,
+                Op::Scan(scan) => {
+                    node.op = Op::Scan(Scan { body: scan.body.alone(), ..Scan::clone(scan) }.into())
+                }
+                _ => {}
+            }
+        }
+        graph.pruned()
+    }
+}
+
+impl Module {
+    /// The model for a build that cannot join other ranks.
+    pub fn alone(&self) -> Module {
+        Module { entries: self.entries.iter().map(Graph::alone).collect(), ..self.clone() }
+    }
+}
