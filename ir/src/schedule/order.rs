@@ -64,8 +64,16 @@ pub(super) fn waves(
     graph.raw_edges().iter().for_each(|edge| waiting[edge.target().index()] += 1);
     let mut ready: Vec<usize> = (0..tasks.len()).filter(|&task| waiting[task] == 0).collect();
     let mut waves = Vec::new();
-    let urgency = |task: usize| urgency(task, tasks);
-    while let Some(first) = ready.iter().map(|&task| urgency(task)).min() {
+    let averages: Vec<usize> = (0..tasks.len()).filter(|&task| tasks[task].is_average).collect();
+    loop {
+        // What is left of a bucket does not wait once all of it is ready.
+        let buckets = averages.iter().map(|&average| &tasks[average].producers);
+        let last_parts: BTreeSet<&usize> = buckets
+            .filter(|parts| parts.iter().all(|&part| waiting[part] == 0))
+            .flatten()
+            .collect();
+        let urgency = |task: usize| urgency(task, tasks, last_parts.contains(&task));
+        let Some(first) = ready.iter().map(|&task| urgency(task)).min() else { break };
         let mut wave: Vec<usize> = ready.extract_if(.., |task| urgency(*task) == first).collect();
         wave.sort_unstable();
         for next in wave.iter().flat_map(|&task| graph.neighbors(nodes[task])) {
@@ -91,15 +99,16 @@ pub(super) fn awaits_average(task: &Task, tasks: &[Task]) -> bool {
 }
 
 /// Tasks of equal urgency share a wave.
-fn urgency(number: usize, tasks: &[Task]) -> (u8, usize) {
+fn urgency(number: usize, tasks: &[Task], ends_bucket: bool) -> (u8, usize) {
     let task = &tasks[number];
     let class = match task.kernel.skeleton {
         _ if task.is_average => return (0, number),
-        _ if awaits_average(task, tasks) => 5,
-        Skeleton::Matmul(_) => 1,
-        Skeleton::Attention(_) | Skeleton::AttentionBackward(..) => 2,
-        Skeleton::Scatter(_) => 3,
-        Skeleton::Map | Skeleton::Row { .. } => 4,
+        _ if awaits_average(task, tasks) => 6,
+        Skeleton::Map | Skeleton::Row { .. } if ends_bucket => 1,
+        Skeleton::Matmul(_) => 2,
+        Skeleton::Attention(_) | Skeleton::AttentionBackward(..) => 3,
+        Skeleton::Scatter(_) => 4,
+        Skeleton::Map | Skeleton::Row { .. } => 5,
     };
     (class, 0)
 }

@@ -95,7 +95,7 @@ fn network(width: usize, layers: usize, averages: bool) -> Module {
 
 /// The mean loss, the norm of the mean gradient and that of the rank's own, for each of three steps.
 fn learn(model: &mut Recorded, module: &Module, rows: std::ops::Range<usize>) -> Vec<[f32; 3]> {
-    let width = module.schema.states[0].tensor.shape[0].typical() as usize;
+    let width = module.schema.entries[LEARN].inputs[0].shape[1].typical() as usize;
     let elements = (rows.start * width..rows.end * width).map(|i| Literal::Float((i as f32).sin()));
     let x =
         Value { dtype: DType::F32, shape: vec![rows.len(), width], elements: elements.collect() };
@@ -124,7 +124,7 @@ fn ranks_learn_as_one_larger_batch(backend: Backend) {
             model.save_state(&path).unwrap();
         }
         let mask = model.call(&module.schema, DRAW, &[]).unwrap();
-        (steps, model.state(&module.schema, 0).unwrap(), mask)
+        (steps, model.get::<f32>("0.weight").unwrap().to_vec().unwrap(), mask)
     });
     for (rank, (steps, weights, mask)) in first.iter().enumerate() {
         for (own, wanted) in steps.iter().zip(&whole) {
