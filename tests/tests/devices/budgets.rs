@@ -4,10 +4,10 @@
 use std::{env, fs};
 
 use tensorweld::__private::named_slots;
-use tensorweld::models::gpt::Config;
+use tensorweld::models::{bert::Bert, gpt::Config, llama};
 use tensorweld::optim::AdamW;
 use tensorweld::prelude::*;
-use tensorweld_benches::model;
+use tensorweld_benches::{model, serving};
 use tensorweld_codegen_cuda::Tier;
 use tensorweld_ir::plan::{Cost, Routine};
 use tensorweld_ir::rewrite::rewrite;
@@ -56,6 +56,60 @@ fn mixer(dtype: DType, shape: (usize, usize, usize)) -> Module {
     recording.finish(Vec::new()).unwrap()
 }
 
+/// A model whose one entry point changes no weight.
+fn inference<Net: State>(
+    net: impl FnOnce() -> Net,
+    step: impl FnOnce(&Net, &mut Recording) -> Tensor,
+) -> Module {
+    let mut recording = Recording::begin(Precision::F32);
+    let net = net();
+    recording.name_state(vec![named_slots(0, "Net", &net)]);
+    recording.begin_entry("step", false);
+    let result = step(&net, &mut recording);
+    recording.end_entry(&[result]);
+    recording.finish(Vec::new()).unwrap()
+}
+
+fn lora() -> Module {
+    training(
+        Precision::Bf16,
+        || serving::adapted(DType::BF16),
+        |net, optimizer, ids, targets| model::descend(net.loss(ids, targets), optimizer),
+        DType::I64,
+        [[4, 512]; 2],
+    )
+}
+
+fn decode(config: llama::Config, batch: usize) -> Module {
+    inference(
+        || serving::Decoder::new(config, DType::BF16, batch, 1024),
+        |decoder, inputs| {
+            let ids = inputs.input("ids", DType::I64, (batch, 1));
+            decoder.next(ids, inputs.input("start", DType::I64, ())).0
+        },
+    )
+}
+
+fn encoder() -> Module {
+    inference(
+        || serving::stored_as(DType::BF16, Bert::new(serving::MINILM)),
+        |net, inputs| {
+            let ids = inputs.input("ids", DType::I64, (32, 128));
+            net.embed(ids, inputs.input("keep", DType::Bool, (32, 128)))
+        },
+    )
+}
+
+fn resnet() -> Module {
+    inference(
+        || serving::resnet18(DType::BF16),
+        |net, inputs| {
+            let images = inputs.input("images", DType::BF16, (32, 224, 224, 3));
+            net.forward(images.permute([0, 3, 1, 2]))
+        },
+    )
+}
+
 /// Launches, KiB moved and KiB of arena.
 fn figures<'a, S>(routine: &Routine<S>, costs: impl Iterator<Item = &'a Cost>) -> [i64; 3] {
     let (launches, bytes) =
@@ -88,6 +142,12 @@ fn workloads_keep_to_their_budgets() {
         ),
         ("gpt2 sm_90a", measure(&gpt(Precision::Bf16, model::GPT2, 16), hopper)),
         ("mixer sm_90a", measure(&mixer(DType::BF16, (8, 2048, 2048)), hopper)),
+        ("lora sm_90a", measure(&lora(), hopper)),
+        ("decode-135m sm_90a", measure(&decode(serving::SMOL_135M, 1), hopper)),
+        ("decode-1b sm_90a", measure(&decode(serving::LLAMA_1B, 1), hopper)),
+        ("decode-batch sm_90a", measure(&decode(serving::SMOL_135M, 8), hopper)),
+        ("encoder sm_90a", measure(&encoder(), hopper)),
+        ("resnet18 sm_90a", measure(&resnet(), hopper)),
     ];
     let mut table = format!("{:<20}{:>10}{:>12}{:>12}\n", "", "launches", "KiB moved", "KiB arena");
     for (name, [launches, moved, arena]) in measured {
