@@ -24,7 +24,7 @@ const TEAM: i64 = THREADS / MOST_VECTORS;
 pub fn takes(product: &Product) -> bool {
     let is_long = |size: Expr| size.as_const().is_some_and(|size| size >= 64);
     product.dtype.size() == 2
-        && product.m.typical() <= MOST_VECTORS
+        && product.m.most() <= MOST_VECTORS
         && is_long(product.n)
         && is_long(product.k)
         && product.k.is_multiple_of(LANES)
@@ -47,8 +47,9 @@ struct Factored {
 
 impl Factored {
     fn of(kernel: &Kernel, count: i64) -> Option<Factored> {
-        let matrix_rows = Expr::from(kernel.rows.typical()).exact_div(count)?.as_const()?;
-        let vectors = kernel.rows.exact_div(matrix_rows.max(1))?;
+        let matrix_rows = Expr::from(kernel.rows.most()).exact_div(count)?.as_const()?;
+        let vectors =
+            kernel.rows.exact_div(matrix_rows.max(1)).filter(|own| own.most() <= MOST_VECTORS)?;
         let axes = [Var::Probe(0), Var::Probe(1)];
         let row =
             Expr::var(axes[0], vectors) * matrix_rows + Expr::var(axes[1], matrix_rows.into());

@@ -32,9 +32,7 @@ pub fn direct_stores(kernel: &Kernel) -> Option<Vec<DirectStore>> {
             let &Store::Point { buffer, offset, value } = store else { return None };
             let at = |row: i64| offset.with(Var::Col, Expr::ZERO).with(Var::Row, row.into());
             let (first, pitch, dtype) = (at(0), at(1) - at(0), kernel.bindings[buffer].dtype);
-            // Rows are written in runs of eight, so they must be whole runs or padded to them.
-            let is_whole = kernel.cols.is_multiple_of(8) || pitch == kernel.cols.div_ceil(8) * 8;
-            let is_aligned = first.is_multiple_of(8) && pitch.is_multiple_of(8) && is_whole;
+            let is_aligned = [first, pitch, kernel.cols].iter().all(|size| size.is_multiple_of(8));
             let is_matrix = first + row * pitch + col == offset
                 && !first.has_vars()
                 && (pitch - kernel.cols).is_non_negative();

@@ -67,7 +67,7 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
         is_steady && !body.by_col[id as usize] && body.op(id).operands().is_empty()
     };
     let factors: Vec<ValueId> = terms.iter().copied().filter(is_factor).collect();
-    let (lanes, groups) = (body.lanes, kernel.cols.div_ceil(body.lanes).typical().max(1));
+    let (lanes, groups) = (body.lanes, kernel.cols.div_ceil(body.lanes).most().max(1));
     let most_items = gpu.tuning.constant("matvec_items", 2);
     let size = (0..4)
         .map(|doubling| 32 << doubling)

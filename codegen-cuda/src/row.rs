@@ -26,7 +26,7 @@ const WINDOW_LANES: i64 = 4;
 
 /// How many strips a row kernel sums its columns in, if a row fits in registers.
 pub fn strips(rows: Expr, cols: Expr, gpu: Gpu) -> Option<Expr> {
-    let (rows, cols) = (rows.typical(), cols.typical());
+    let (rows, cols) = (rows.typical(), cols.most());
     let most = PROCESSORS * gpu.tuning.constant("strips", 2);
     let per_block = (2048 / cols.max(1)).max(1);
     (cols <= THREADS * MOST_HELD)
@@ -35,8 +35,8 @@ pub fn strips(rows: Expr, cols: Expr, gpu: Gpu) -> Option<Expr> {
 
 /// Each team pays for warming up, so there are only as many as fit on the GPU at once.
 pub fn sliding_blocks(rows: Expr, cols: Expr) -> Expr {
-    let per_block = (THREADS * WINDOW_LANES / cols.typical().max(1)).max(1);
-    let resident = if cols.typical() > THREADS * WINDOW_LANES { 1 } else { 2 };
+    let per_block = (THREADS * WINDOW_LANES / cols.most().max(1)).max(1);
+    let resident = if cols.most() > THREADS * WINDOW_LANES { 1 } else { 2 };
     rows.div_ceil(SHORTEST_WALK * per_block).least((resident * PROCESSORS).into())
 }
 
@@ -51,7 +51,7 @@ struct Teams {
 
 impl Teams {
     fn new(kernel: &Kernel, lanes: i64, across: bool, gpu: Gpu) -> Teams {
-        let (rows, groups) = (kernel.rows.typical(), kernel.cols.div_ceil(lanes).typical().max(1));
+        let (rows, groups) = (kernel.rows.typical(), kernel.cols.div_ceil(lanes).most().max(1));
         let items = |size: i64| (groups + size - 1) / size;
         if kernel.slides() {
             let size = ((groups as u64).next_power_of_two() as i64).min(2 * THREADS);
@@ -255,7 +255,7 @@ impl Row<'_> {
         let room = if tier == Tier::Sm90a { 112 << 10 } else { 96 << 10 };
         let operands: Vec<ValueId> =
             first.into_iter().flatten().flat_map(|(_, all)| all).map(|pair| pair.1).collect();
-        let length = self.body.kernel.cols.div_ceil(16).typical() * 16;
+        let length = self.body.kernel.cols.div_ceil(16).most() * 16;
         for id in self.body.needed(&operands) {
             let dtype = self.body.dtype(id);
             let end = self.shared_bytes + length * dtype.size() as i64;

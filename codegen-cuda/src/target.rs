@@ -73,11 +73,7 @@ impl Target for Gpu<'_> {
     }
 
     fn window_rows(&self, cols: Expr) -> i64 {
-        if cols.typical() <= row::WIDEST_WINDOW {
-            self.tuning.constant("window_rows", 8)
-        } else {
-            0
-        }
+        if cols.most() <= row::WIDEST_WINDOW { self.tuning.constant("window_rows", 8) } else { 0 }
     }
 
     fn sliding_strips(&self, rows: Expr, cols: Expr) -> Option<Expr> {

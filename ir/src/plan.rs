@@ -214,7 +214,8 @@ impl<S> Plan<S> {
     /// The plan with one routine for each entry point: that for a rank among others, or alone.
     pub fn settled(mut self, is_joint: bool) -> Plan<S> {
         let others = self.entries.split_off(self.entries.len() - self.joint.len());
-        for (&entry, routine) in self.joint.iter().zip(others).filter(|_| is_joint) {
+        self.joint.retain(|_| is_joint);
+        for (&entry, routine) in self.joint.iter().zip(others) {
             self.entries[entry] = routine;
         }
         self

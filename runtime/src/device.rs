@@ -33,6 +33,12 @@ impl Device {
     /// The device that `TENSORWELD_DEVICE` names; failing that, the first NVIDIA GPU, or the CPU
     /// if there is none. A GPU that is present but unusable is an error that says why.
     pub fn auto() -> Result<Device> {
+        Device::auto_for(0)
+    }
+
+    /// [`auto`](Self::auto) for one of a machine's ranks. It opens no other rank's GPU.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub(crate) fn auto_for(local_rank: usize) -> Result<Device> {
         let setting = env::var_os(SETTING).unwrap_or_default();
         match setting.to_string_lossy().trim() {
             "" | "auto" => {}
@@ -40,7 +46,8 @@ impl Device {
         }
         #[cfg(feature = "cuda")]
         if crate::cuda::gpu_is_present() {
-            return Device::cuda(0).map_err(|error| {
+            let ordinal = if crate::cuda::gpu_count() > 1 { local_rank } else { 0 };
+            return Device::cuda(ordinal).map_err(|error| {
                 Error::new(error.kind(), format!("{error}\nTo run on the CPU, set {SETTING}=cpu."))
             });
         }

@@ -157,7 +157,14 @@ impl Machine {
         Ok(addresses)
     }
 
-    fn reserve_arena(&mut self, bytes: usize) -> Result<()> {
+    fn reserve_arena(&mut self, mut bytes: usize) -> Result<()> {
+        // An arena that moved would have one rank make its graphs again, without the others.
+        if self.options.ranks.is_some() && self.arena.is_none() {
+            let Plan { inits, refresh, entries, .. } = &*self.outline;
+            let routines = inits.iter().chain([refresh]).chain(entries);
+            bytes =
+                routines.fold(bytes, |most, own| most.max(own.arena_bytes.most().max(0) as usize));
+        }
         let held = self.arena.as_ref().map_or(0, Buffer::length);
         if bytes > held {
             self.arena = None;

@@ -35,6 +35,11 @@ impl Expr {
         }
     }
 
+    /// What the value never exceeds. [`typical`](Self::typical) may be less, as for `T - P`.
+    pub fn most(self) -> i64 {
+        self.range().1
+    }
+
     /// Whether the value is provably at least zero.
     pub fn is_non_negative(self) -> bool {
         self.range().0 >= 0

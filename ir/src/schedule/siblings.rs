@@ -17,6 +17,9 @@ use crate::graph::{Graph, NodeId, Op};
 use crate::record::emit;
 use crate::{Expr, Tensor};
 
+/// Many more would not be recognised as derived from state, and be joined on every call.
+const MOST_SIBLINGS: usize = 8;
+
 /// A product, and then each node that follows from the one before alone.
 type Chain = Vec<NodeId>;
 
@@ -59,7 +62,7 @@ fn families(
     for (id, node) in graph.nodes.iter().enumerate() {
         node.inputs.iter().for_each(|&input| users[input].push(id));
     }
-    // A root counts as a user that is no view.
+    // A root is its own user, which ends its chain.
     graph.roots().for_each(|root| users[root].push(root));
     let follows = |id: NodeId| {
         let [user] = users[id][..] else { return None };
@@ -98,7 +101,8 @@ fn families(
         (product.n * product.k).typical() * product.dtype.size() as i64
     };
     let is_worthwhile = |chains: &Vec<Chain>| {
-        chains.len() > 1 && chains.iter().map(bytes).sum::<i64>() <= target.merged_weight_bytes()
+        (2..=MOST_SIBLINGS).contains(&chains.len())
+            && chains.iter().map(bytes).sum::<i64>() <= target.merged_weight_bytes()
     };
     families.into_values().filter(is_worthwhile).collect()
 }

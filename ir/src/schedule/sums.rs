@@ -44,7 +44,7 @@ pub(super) fn sum_products(graph: &Graph, target: &dyn Target) -> Graph {
                 let rest = sum.rest.map(|rest| rest.reshaped(&node.shape));
                 Sum { rest, ..sum }
             }),
-            Op::Cast => own(0).filter(|sum| sum.rest.is_none() && keeps_range(sum, node.dtype)),
+            Op::Cast => own(0).filter(|sum| is_own_rounding(sum, node.dtype)),
             Op::Binary(BinaryOp::Add) => match (own(0), own(1)) {
                 (Some(a), Some(b)) => join(a, b, &add, target).inspect(|sum| {
                     let Product { m, n, tf32, .. } = sum.whole;
@@ -77,10 +77,11 @@ fn is_addend(graph: &Graph, id: NodeId, target: &dyn Target) -> bool {
         && !is_streamed(graph, id, target)
 }
 
-/// Whether the cast is to the type that the product was given or returned in, and could not have
-/// overflowed.
-fn keeps_range(sum: &Sum, dtype: DType) -> bool {
-    sum.whole.dtype == DType::BF16 && matches!(dtype, DType::BF16 | DType::F32)
+/// Whether the cast is between the types that a lone product is taken and returned in, and could
+/// not have overflowed.
+fn is_own_rounding(sum: &Sum, dtype: DType) -> bool {
+    let is_lone = sum.rest.is_none() && sum.operands.len() == 2;
+    is_lone && sum.whole.dtype == DType::BF16 && matches!(dtype, DType::BF16 | DType::F32)
 }
 
 fn with_rest(sum: Sum, more: Tensor, add: &dyn Fn(Tensor, Tensor) -> Tensor) -> Sum {

@@ -30,7 +30,10 @@ pub(super) fn is_streamed(graph: &Graph, id: NodeId, target: &dyn Target) -> boo
     };
     product.m == Expr::ONE
         || product.n == Expr::ONE
-        || (product.batch == Expr::ONE && target.streams_matrix(&product) && is_weight())
+        || (product.batch == Expr::ONE
+            && product.splits == 1
+            && target.streams_matrix(&product)
+            && is_weight())
 }
 
 pub(super) fn lower_vector_products(graph: &Graph, target: &dyn Target) -> Graph {

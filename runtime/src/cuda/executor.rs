@@ -14,8 +14,8 @@ use crate::memory::Memory;
 use crate::report::LaunchProfile;
 
 pub(super) struct CudaExecutor {
-    /// None if kernels are launched one by one.
-    replays: Option<Replays>,
+    /// Of the rank's own routines and of those that average; none if kernels are launched one by one.
+    replays: Option<[Replays; 2]>,
     staging: Vec<Staging>,
     code: Arc<Code>,
     stream: Arc<Stream>,
@@ -25,7 +25,13 @@ pub(super) struct CudaExecutor {
 impl CudaExecutor {
     pub fn new(code: Arc<Code>, stream: Arc<Stream>, memory: Arc<Memory>, graphs: bool) -> Self {
         let staging = code.plan.entries.iter().map(|_| Staging::default()).collect();
-        CudaExecutor { replays: graphs.then(Replays::default), staging, code, stream, memory }
+        CudaExecutor {
+            replays: graphs.then(|| [Replays::new(), Replays::joint()]),
+            staging,
+            code,
+            stream,
+            memory,
+        }
     }
 }
 
@@ -42,6 +48,7 @@ impl Executor for CudaExecutor {
     unsafe fn run(&mut self, routine: RoutineId, frame: &Frame) -> Result<()> {
         let (own, driver) = (routine.of(&self.code.plan), &*self.stream.driver);
         if let (RoutineId::Entry(entry), Some(replays)) = (routine, &mut self.replays) {
+            let replays = &mut replays[usize::from(self.code.plan.joint.contains(&entry))];
             // SAFETY: the contract is the same.
             return unsafe { replays.run(&self.stream, entry, own, frame) };
         }

@@ -21,7 +21,7 @@ use self::driver::Driver;
 pub(crate) use self::emulation::open as open_emulated;
 use self::executor::CudaExecutor;
 use self::nvidia::Nvidia;
-pub(crate) use self::nvidia::{gpu_is_present, survey};
+pub(crate) use self::nvidia::{gpu_count, gpu_is_present, survey};
 use self::stream::Stream;
 use crate::backend::{Backend, Loaded, Options};
 use crate::embed::Program;

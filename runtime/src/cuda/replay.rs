@@ -16,8 +16,10 @@ const CAPACITY: usize = 32;
 const GRAPHS_PER_SIZES: usize = 2;
 
 /// Most recently used first.
-#[derive(Default)]
-pub(super) struct Replays(Vec<Replay>);
+pub(super) struct Replays {
+    recent: Vec<Replay>,
+    graphs_per_sizes: usize,
+}
 
 /// An entry point's graph for one set of sizes. The addresses of state never change.
 struct Replay {
@@ -36,6 +38,16 @@ struct Replay {
 }
 
 impl Replays {
+    pub fn new() -> Replays {
+        Replays { recent: Vec::new(), graphs_per_sizes: GRAPHS_PER_SIZES }
+    }
+
+    /// For routines that average. NCCL has all ranks make their graphs at the same calls, so that
+    /// must not depend on where a rank's arguments lie.
+    pub fn joint() -> Replays {
+        Replays { graphs_per_sizes: 1, ..Replays::new() }
+    }
+
     /// # Safety
     /// As for [`Executor::run`](crate::backend::Executor::run).
     pub unsafe fn run(
@@ -47,21 +59,26 @@ impl Replays {
     ) -> Result<()> {
         let same_sizes =
             |replay: &Replay| replay.entry == entry && replay.sizes == frame.sizes.values;
-        match self.0.iter().position(|replay| same_sizes(replay) && replay.has_addresses(frame)) {
-            Some(index) => self.0[..=index].rotate_right(1),
+        match self
+            .recent
+            .iter()
+            .position(|replay| same_sizes(replay) && replay.has_addresses(frame))
+        {
+            Some(index) => self.recent[..=index].rotate_right(1),
             None => {
-                let mut similar = (0..self.0.len()).filter(|&index| same_sizes(&self.0[index]));
+                let mut similar =
+                    (0..self.recent.len()).filter(|&index| same_sizes(&self.recent[index]));
                 // It is out of the cache while it changes, so a failure leaves nothing half made.
-                let replay = match similar.nth(GRAPHS_PER_SIZES - 1) {
-                    Some(index) => self.0.remove(index).moved(stream, routine, frame)?,
+                let replay = match similar.nth(self.graphs_per_sizes - 1) {
+                    Some(index) => self.recent.remove(index).moved(stream, routine, frame)?,
                     None => Replay::new(stream, entry, routine, frame)?,
                 };
-                self.0.truncate(CAPACITY - 1);
-                self.0.insert(0, replay);
+                self.recent.truncate(CAPACITY - 1);
+                self.recent.insert(0, replay);
             }
         }
         // SAFETY: the graph has the frame's sizes and addresses.
-        self.0[0].graph.as_mut().map_or(Ok(()), |graph| unsafe { graph.replay(stream.id) })
+        self.recent[0].graph.as_mut().map_or(Ok(()), |graph| unsafe { graph.replay(stream.id) })
     }
 }
 

@@ -53,11 +53,7 @@ impl Ranks {
     /// [`Device::auto`], but with a GPU of its own for each rank of a machine. Where the launcher
     /// shows each rank one GPU, it is that one.
     pub fn device(&self) -> Result<Device> {
-        let first = Device::auto()?;
-        if first.to_string() != "cuda:0" || Device::cuda(1).is_err() {
-            return Ok(first);
-        }
-        Device::cuda(self.0.local_rank())
+        Device::auto_for(self.0.local_rank())
     }
 
     /// Waits for the other ranks, and leaves the job.
@@ -76,7 +72,8 @@ impl Ranks {
     /// device. Otherwise every rank fails.
     pub(crate) fn agree(&self, schema: &str, device: &Device, seed: u64) -> Result<u64> {
         let mut hasher = DefaultHasher::new();
-        (schema, device.to_string().split(':').next()).hash(&mut hasher);
+        // GPUs of different kinds may have different plans, and so send buckets in another order.
+        (schema, (*device != Device::cpu()).then(|| device.name())).hash(&mut hasher);
         let own = [hasher.finish(), seed].map(u64::to_le_bytes);
         let mut first = own;
         self.0.broadcast(first.as_flattened_mut())?;

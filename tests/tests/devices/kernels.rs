@@ -134,6 +134,11 @@ fn rows(backend: Backend) {
         let x = inputs.floats((5, T));
         [x.sum(1), x.log_softmax(1), x.mean(1)]
     });
+    cases.add("a length that shrinks as a size grows", |inputs| {
+        let x = inputs.floats((3, 700)).narrow(1, T * 10, Dim::from(700) - T * 10)
+            + inputs.floats(T).sum_all();
+        [x.sum(1), x.softmax(1)]
+    });
     cases.add("down columns", |inputs| {
         let x = inputs.floats((B, 45, 33));
         [x.sum(0), x.softmax(1), x.amax(1), x.argmin(1), x.sum([0, 1])]
@@ -216,6 +221,10 @@ fn products(backend: Backend, precision: Precision) {
         let x = inputs.floats((2, T, 40));
         [0, 1, 2].map(|i| split_heads(x.linear(frozen[i].get(), Some(biases[i].get())), 2))
     });
+    cases.add("beside a few other columns", |inputs| {
+        let y = inputs.floats((600, 40)).linear(inputs.floats((125, 40)), None);
+        [Tensor::cat([y, inputs.of(y.dtype(), (600, 3))], 1)]
+    });
     cases.add("siblings", |inputs| {
         let x = inputs.floats((700, 136));
         let [a, b, c] = [64, 520, 8].map(|outputs| x.linear(inputs.floats((outputs, 136)), None));
@@ -292,7 +301,10 @@ fn decoding(backend: Backend) {
         let (gated, long, longer) = (weight(70, 200), weight(270, 2500), weight(67, 2504));
         let [keys, values] =
             [(); 2].map(|()| Buffer::new(Tensor::randn((1, 2, 1100, width)).to_dtype(dtype)));
-        cases.weights([q, k, v, gated, long, longer, keys, values].map(|buffer| buffer.slot()));
+        let stacked = Buffer::new((Tensor::randn((2, 64, 4096)) / 64.0).to_dtype(dtype));
+        cases.weights(
+            [q, k, v, gated, long, longer, stacked, keys, values].map(|buffer| buffer.slot()),
+        );
         let cache = |start, q: Tensor, k, v| {
             keys.set(keys.get().write_at(2, start, k));
             values.set(values.get().write_at(2, start, v));
@@ -327,6 +339,14 @@ fn decoding(backend: Backend) {
                 [x.linear(longer.get(), None)]
             });
         }
+        cases.add("more rows as a size shrinks", |inputs| {
+            let x = inputs.of(dtype, (FEW + 12, 200));
+            [x.narrow(0, 0, Dim::from(12) - FEW).linear(q.get(), None)]
+        });
+        cases.add("a weight that is a sum", |inputs| {
+            let weight = stacked.get().sum(0).to_dtype(dtype);
+            [inputs.of(dtype, (4, 4096)).linear(weight, None)]
+        });
         cases.add("norms that are read across a row", |inputs| {
             let (x, norms) = (inputs.of(dtype, (4, 200)), inputs.floats((4, 200)).amax(1));
             [(x * norms.repeat(50)).to_dtype(dtype).linear(q.get(), None)]

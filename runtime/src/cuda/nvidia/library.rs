@@ -70,6 +70,11 @@ pub(super) fn load() -> Result<&'static Loaded> {
     LOADED.get_or_init(|| initialise(open()?)).as_ref().map_err(Error::clone)
 }
 
+/// How many GPUs the driver shows; none if it cannot be used.
+pub(crate) fn gpu_count() -> usize {
+    load().map_or(0, |loaded| loaded.gpus)
+}
+
 /// Whether there is a GPU that this process is meant to use, whether or not it can.
 pub(crate) fn gpu_is_present() -> bool {
     match load() {

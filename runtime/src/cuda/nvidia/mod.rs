@@ -16,8 +16,8 @@ use cudarc::driver::sys::{
 };
 use tensorweld_nvrtc::{Architecture, Cache, Nvrtc};
 
-pub(crate) use self::library::gpu_is_present;
 use self::library::{Loaded, call, check};
+pub(crate) use self::library::{gpu_count, gpu_is_present};
 use self::nccl::Communicator;
 use self::survey::Hardware;
 pub(crate) use self::survey::survey;
