@@ -44,7 +44,7 @@ struct Options {
     steps: Option<usize>,
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// auto, cpu, cuda or cuda:N
+    /// auto, cpu, cuda, cuda:N, or remote://HOST:PORT with the `remote` feature
     #[arg(long, default_value = "auto")]
     device: String,
     /// Saves the run here at each validation, and resumes it if the file exists
@@ -59,6 +59,13 @@ struct Options {
     /// Trains as one rank of a job that mpirun or Slurm started; needs the `mpi` or `nccl` feature
     #[arg(long)]
     distributed: bool,
+    /// Serves the model at HOST:PORT, or at PORT on loopback, to clients with the same
+    /// TENSORWELD_TOKEN; needs the `remote` feature
+    #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["distributed", "checkpoint", "text"])]
+    serve: Option<String>,
+    /// Serves with TLS, from these PEM files
+    #[arg(long, num_args = 2, value_names = ["CERTIFICATE", "KEY"], requires = "serve")]
+    tls: Vec<PathBuf>,
 }
 
 /// This process's part of each step's windows.
@@ -186,6 +193,9 @@ fn main() -> ExitCode {
 
 fn start<M: Recipe>(options: &Options) -> Result<(), Box<dyn Error>> {
     let builder = M::builder().seed(options.seed);
+    if let Some(address) = &options.serve {
+        return serve(builder, address, options);
+    }
     if !options.distributed {
         return run(builder, &options.device.parse()?, &Shard { rank: 0, ranks: 1 }, options);
     }
@@ -199,6 +209,26 @@ fn start<M: Recipe>(options: &Options) -> Result<(), Box<dyn Error>> {
     }
     #[cfg(not(feature = "mpi"))]
     Err("--distributed needs `--features mpi`, or `--features nccl` for GPUs".into())
+}
+
+#[cfg(feature = "remote")]
+fn serve<M>(builder: Builder<M>, address: &str, options: &Options) -> Result<(), Box<dyn Error>> {
+    let device: Device = options.device.parse()?;
+    let server = tensorweld::remote::Server::new(builder, &device).address(address);
+    let (server, secure) = match &options.tls[..] {
+        [.., certificate, key] => (server.tls(certificate, key), "s"),
+        _ => (server, ""),
+    };
+    let serving = server.start()?;
+    let address = serving.address();
+    println!("serving {device:?} as remote{secure}://{address}");
+    println!("watch it at http{secure}://{address}/");
+    serving.wait()
+}
+
+#[cfg(not(feature = "remote"))]
+fn serve<M>(_: Builder<M>, _: &str, _: &Options) -> Result<(), Box<dyn Error>> {
+    Err("--serve needs `--features remote`".into())
 }
 
 fn run<M: Recipe>(

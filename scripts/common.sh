@@ -23,16 +23,23 @@ ensure_nvrtc() {
     "${find[@]}"
 }
 
-# The `mpi` crate generates its bindings with libclang. Both come from the system's packages, which
-# are installed only as root or in CI.
-ensure_mpi() {
+# Installs the system's packages, but only as root or in CI.
+install_system() {
     local apt=(env DEBIAN_FRONTEND=noninteractive apt-get --quiet=2)
-    command -v mpicc >/dev/null && command -v mpirun >/dev/null &&
-        [[ $(PATH="$PATH:/sbin" ldconfig --print-cache) =~ libclang(-[0-9]+)?\.so ]] && return
     if [ "$(id -u)" != 0 ]; then
         [ -n "${CI:-}" ] || return 1
         apt=(sudo --non-interactive "${apt[@]}")
     fi
-    "${apt[@]}" update &&
-        "${apt[@]}" install --no-install-recommends libopenmpi-dev openmpi-bin libclang-dev >/dev/null
+    "${apt[@]}" update && "${apt[@]}" install --no-install-recommends "$@" >/dev/null
+}
+
+# The `mpi` crate generates its bindings with libclang.
+ensure_mpi() {
+    command -v mpicc >/dev/null && command -v mpirun >/dev/null &&
+        [[ $(PATH="$PATH:/sbin" ldconfig --print-cache) =~ libclang(-[0-9]+)?\.so ]] && return
+    install_system libopenmpi-dev openmpi-bin libclang-dev
+}
+
+ensure_chromium() {
+    command -v chromium >/dev/null || install_system chromium
 }

@@ -30,6 +30,19 @@ pub use tensorweld_runtime::{
     LaunchProfile, Mapping, Profile, Result, bf16, f16,
 };
 
+/// Serving a model on one machine, and using it from another as a `remote://host:port` device.
+///
+/// ```no_run
+/// # use tensorweld::{Builder, Device, Result, remote::Server};
+/// # fn serve<M>(builder: Builder<M>) -> Result<()> {
+/// Server::new(builder, &Device::auto()?).address("127.0.0.1:7878").start()?.wait()
+/// # }
+/// ```
+#[cfg(feature = "remote")]
+pub mod remote {
+    pub use tensorweld_runtime::remote::{Client, Server, Serving};
+}
+
 /// Whole networks, as model libraries.
 pub mod models {
     pub use crate::library::models::{

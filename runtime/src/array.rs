@@ -4,9 +4,13 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use tensorweld_ir::DType;
+
 use crate::fault::Verdict;
 use crate::memory::Buffer;
 use crate::{Device, Element, Error, Input, Result};
+#[cfg(feature = "remote")]
+use crate::{device::Place, remote::RemoteArray};
 
 /// An immutable tensor on a device.
 ///
@@ -21,11 +25,20 @@ pub struct Array<T> {
 /// An array before generated code has named its element type.
 #[derive(Clone)]
 pub struct Untyped {
-    pub(crate) buffer: Arc<Buffer>,
+    pub(crate) storage: Storage,
     pub(crate) shape: Arc<[usize]>,
     pub(crate) device: Device,
-    /// For a result, whether the call that made it met a bad index.
-    pub(crate) verdict: Option<Verdict>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Storage {
+    Local {
+        buffer: Arc<Buffer>,
+        /// For a result, whether the call that made it met a bad index.
+        verdict: Option<Verdict>,
+    },
+    #[cfg(feature = "remote")]
+    Remote(Arc<RemoteArray>),
 }
 
 impl<T: Element> Array<T> {
@@ -34,7 +47,8 @@ impl<T: Element> Array<T> {
         let argument = values.argument();
         argument.check_length()?;
         let flat = [argument.length];
-        Ok(Untyped::upload(device, &argument.bytes()?, argument.shape.unwrap_or(&flat))?.typed())
+        let shape = argument.shape.unwrap_or(&flat);
+        Ok(Untyped::upload(device, T::DTYPE, &argument.bytes()?, shape)?.typed())
     }
 
     /// The size of each axis.
@@ -59,20 +73,43 @@ impl<T: Element> Array<T> {
 }
 
 impl Untyped {
-    pub(crate) fn upload(device: &Device, bytes: &[u8], shape: &[usize]) -> Result<Untyped> {
-        let buffer = device.backend().memory().recycled(bytes.len())?;
+    #[cfg_attr(not(feature = "remote"), expect(unused_variables))]
+    pub(crate) fn upload(
+        device: &Device,
+        dtype: DType,
+        bytes: &[u8],
+        shape: &[usize],
+    ) -> Result<Untyped> {
+        let array = |storage| Untyped { storage, shape: shape.into(), device: device.clone() };
+        #[cfg(feature = "remote")]
+        if let Place::Remote(connection) = &device.0 {
+            let held = RemoteArray::new(connection, dtype, shape, bytes);
+            return Ok(array(Storage::Remote(Arc::new(held))));
+        }
+        let buffer = device.backend()?.memory().recycled(bytes.len())?;
         buffer.write(bytes)?;
-        Ok(Untyped {
-            buffer: Arc::new(buffer),
-            shape: shape.into(),
-            device: device.clone(),
-            verdict: None,
-        })
+        Ok(array(Storage::Local { buffer: Arc::new(buffer), verdict: None }))
     }
 
     pub(crate) fn read(&self) -> Result<Vec<u8>> {
-        self.verdict.as_ref().map_or(Ok(()), Verdict::wait)?;
-        self.buffer.read()
+        match &self.storage {
+            Storage::Local { buffer, verdict } => {
+                verdict.as_ref().map_or(Ok(()), Verdict::wait)?;
+                buffer.read()
+            }
+            #[cfg(feature = "remote")]
+            Storage::Remote(held) => held.read(),
+        }
+    }
+
+    /// The error for passing this as the input `name` of a model on another device.
+    pub(crate) fn misplaced(&self, name: &str, wanted: &Device) -> Error {
+        let is_namesake = self.device.to_string() == wanted.to_string();
+        let other = if is_namesake { "another connection to " } else { "" };
+        Error::input(format!(
+            "`{name}` is on {} but the model is on {other}{wanted}; copy it with `Array::new`",
+            self.device
+        ))
     }
 
     pub fn typed<T: Element>(self) -> Array<T> {

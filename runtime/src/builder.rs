@@ -4,31 +4,33 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::backend::Options;
+use crate::checkpoint::{self, Contents};
+use crate::device::Place;
 use crate::embed::Program;
+use crate::engine::Engine;
 use crate::machine::Machine;
 use crate::{Device, Instance, Mapping, Ranks, Result};
 
 /// Makes a model `M` with options. `Model::builder()` returns one.
 #[must_use]
 pub struct Builder<M> {
-    program: &'static Program,
+    pub(crate) recipe: Recipe,
     wrap: fn(Instance<M>) -> M,
     seed: u64,
-    checkpoint: Option<(PathBuf, Mapping)>,
-    options: Options,
     exchanges_alone: bool,
+}
+
+/// What a server needs of a builder, to make a model for each client.
+pub(crate) struct Recipe {
+    pub program: &'static Program,
+    pub options: Options,
+    checkpoint: Option<(PathBuf, Mapping)>,
 }
 
 impl<M> Builder<M> {
     pub(crate) fn new(program: &'static Program, wrap: fn(Instance<M>) -> M) -> Self {
-        Builder {
-            program,
-            wrap,
-            seed: 0,
-            checkpoint: None,
-            options: Options::default(),
-            exchanges_alone: false,
-        }
+        let recipe = Recipe { program, options: Options::default(), checkpoint: None };
+        Builder { recipe, wrap, seed: 0, exchanges_alone: false }
     }
 
     /// Decides the initial weights and every later random number. The default is zero.
@@ -44,7 +46,7 @@ impl<M> Builder<M> {
 
     /// Takes the weights as [`Instance::load_with`] does.
     pub fn checkpoint_with(mut self, path: impl AsRef<Path>, mapping: &Mapping) -> Self {
-        self.checkpoint = Some((path.as_ref().to_owned(), mapping.clone()));
+        self.recipe.checkpoint = Some((path.as_ref().to_owned(), mapping.clone()));
         self
     }
 
@@ -55,7 +57,7 @@ impl<M> Builder<M> {
     /// own random numbers after that. A state file that any rank saves resumes them all.
     #[cfg_attr(not(feature = "mpi"), doc(hidden))]
     pub fn ranks(mut self, ranks: &Ranks) -> Self {
-        self.options.ranks = Some(ranks.clone());
+        self.recipe.options.ranks = Some(ranks.clone());
         self
     }
 
@@ -69,36 +71,66 @@ impl<M> Builder<M> {
     /// Launches kernels one by one rather than as a CUDA graph.
     #[doc(hidden)]
     pub fn plain_launches(mut self, plain: bool) -> Self {
-        self.options.plain_launches = plain;
+        self.recipe.options.plain_launches = plain;
         self
     }
 
     /// Uses the portable CUDA tier even where a faster one would run.
     #[doc(hidden)]
     pub fn portable_tier(mut self, portable: bool) -> Self {
-        self.options.portable_tier = portable;
+        self.recipe.options.portable_tier = portable;
         self
     }
 
     /// Compiles the CUDA source with NVRTC as if no embedded code would load.
     #[doc(hidden)]
     pub fn compile_at_run_time(mut self, compile: bool) -> Self {
-        self.options.compile_at_run_time = compile;
+        self.recipe.options.compile_at_run_time = compile;
         self
     }
 
     /// Makes the model on `device`.
     pub fn build(mut self, device: &Device) -> Result<M> {
-        self.options.ranks.take_if(|ranks| ranks.count() == 1 && !self.exchanges_alone);
-        if let Some(ranks) = &self.options.ranks {
-            self.seed = ranks.agree(self.program.schema, device, self.seed)?;
+        self.recipe.options.ranks.take_if(|ranks| ranks.count() == 1 && !self.exchanges_alone);
+        if let Some(ranks) = &self.recipe.options.ranks {
+            self.seed = ranks.agree(self.recipe.program.schema, device, self.seed)?;
         }
-        let machine = Machine::new(self.program, device, self.seed, self.options)?;
-        let mut instance = Instance { machine, wrap: self.wrap };
-        if let Some((path, mapping)) = self.checkpoint {
-            instance.load_with(path, &mapping)?;
+        let engine = self.recipe.engine(device, self.seed)?;
+        Ok((self.wrap)(Instance { engine, wrap: self.wrap }))
+    }
+}
+
+impl Recipe {
+    fn engine(&self, device: &Device, seed: u64) -> Result<Box<dyn Engine>> {
+        Ok(match &device.0 {
+            Place::Local(_) => Box::new(self.machine(device, seed)?),
+            #[cfg(feature = "remote")]
+            Place::Remote(_) if self.options.ranks.is_some() => {
+                return Err(crate::Error::input("a rank of a job needs a device of its machine"));
+            }
+            #[cfg(feature = "remote")]
+            Place::Remote(connection) => {
+                let model = crate::remote::RemoteModel::build(connection, self.program, seed)?;
+                Box::new(self.loaded(model)?)
+            }
+        })
+    }
+
+    pub fn machine(&self, device: &Device, seed: u64) -> Result<Machine> {
+        self.loaded(Machine::new(self.program, device, seed, self.options.clone())?)
+    }
+
+    fn loaded<E: Engine>(&self, mut engine: E) -> Result<E> {
+        if let Some((path, mapping)) = &self.checkpoint {
+            checkpoint::load(&mut engine, path, Contents::Weights, mapping)?;
         }
-        Ok((self.wrap)(instance))
+        Ok(engine)
+    }
+}
+
+impl fmt::Debug for Recipe {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Recipe").field("checkpoint", &self.checkpoint).finish_non_exhaustive()
     }
 }
 
@@ -107,7 +139,7 @@ impl<M> fmt::Debug for Builder<M> {
         let mut fields = f.debug_struct("Builder");
         fields
             .field("seed", &self.seed)
-            .field("checkpoint", &self.checkpoint)
+            .field("checkpoint", &self.recipe.checkpoint)
             .finish_non_exhaustive()
     }
 }

@@ -10,21 +10,30 @@ use crate::{Error, Result};
 
 const SETTING: &str = "TENSORWELD_DEVICE";
 
-/// The CPU or a GPU. It parses from `cpu`, `cuda`, `cuda:1` or `auto`, and displays likewise.
+/// The CPU or a GPU. It parses from `cpu`, `cuda`, `cuda:1` or `auto`, and displays likewise. With
+/// the `remote` feature, `remote://host:port` connects to a server's.
 #[derive(Clone)]
-pub struct Device(Arc<dyn Backend>);
+pub struct Device(pub(crate) Place);
+
+#[derive(Clone)]
+pub(crate) enum Place {
+    Local(Arc<dyn Backend>),
+    #[cfg(feature = "remote")]
+    Remote(Arc<crate::remote::Connection>),
+}
 
 impl Device {
     /// The CPU, with a thread for each core, or as many as `TENSORWELD_THREADS` says.
     pub fn cpu() -> Device {
-        static CPU: LazyLock<Device> = LazyLock::new(|| Device(Arc::new(Cpu::from_environment())));
+        static CPU: LazyLock<Device> =
+            LazyLock::new(|| Device::local(Arc::new(Cpu::from_environment())));
         CPU.clone()
     }
 
     /// The NVIDIA GPU with this number, counting from zero.
     pub fn cuda(ordinal: usize) -> Result<Device> {
         #[cfg(feature = "cuda")]
-        let backend = crate::cuda::open(ordinal).map(Device);
+        let backend = crate::cuda::open(ordinal).map(Device::local);
         #[cfg(not(feature = "cuda"))]
         let backend = Err(Error::device("tensorweld was built without its `cuda` feature"));
         backend.map_err(|error| error.during(format_args!("cuda:{ordinal} cannot be used")))
@@ -56,24 +65,38 @@ impl Device {
 
     /// The hardware, such as "NVIDIA H100 80GB HBM3" or "CPU (8 threads)".
     pub fn name(&self) -> &str {
-        self.0.name()
+        match &self.0 {
+            Place::Local(backend) => backend.name(),
+            #[cfg(feature = "remote")]
+            Place::Remote(connection) => &connection.hardware,
+        }
     }
 
     /// The CPU with a pool of its own, and `isa_cap` in place of `TENSORWELD_CPU_ISA`.
     #[doc(hidden)]
     pub fn cpu_with(threads: usize, isa_cap: &str) -> Device {
-        Device(Arc::new(Cpu::new(Ok(threads), isa_cap)))
+        Device::local(Arc::new(Cpu::new(Ok(threads), isa_cap)))
     }
 
     /// A new stand-in for a GPU with this much memory. It runs the portable tier on the host.
     #[cfg(feature = "emulation")]
     #[doc(hidden)]
     pub fn emulated_cuda(memory_bytes: usize) -> Result<Device> {
-        crate::cuda::open_emulated(memory_bytes).map(Device)
+        crate::cuda::open_emulated(memory_bytes).map(Device::local)
     }
 
-    pub(crate) fn backend(&self) -> &dyn Backend {
-        &*self.0
+    fn local(backend: Arc<dyn Backend>) -> Device {
+        Device(Place::Local(backend))
+    }
+
+    pub(crate) fn backend(&self) -> Result<&dyn Backend> {
+        match &self.0 {
+            Place::Local(backend) => Ok(&**backend),
+            #[cfg(feature = "remote")]
+            Place::Remote(_) => {
+                Err(Error::input(format!("{self} is not a device of this machine")))
+            }
+        }
     }
 }
 
@@ -86,6 +109,12 @@ impl FromStr for Device {
             ("cpu", _) => Ok(Device::cpu()),
             ("cuda", _) => Device::cuda(0),
             (_, Some(ordinal)) => Device::cuda(ordinal),
+            #[cfg(feature = "remote")]
+            _ if text.starts_with("remote") => crate::remote::Client::new(text).connect(),
+            #[cfg(not(feature = "remote"))]
+            _ if text.starts_with("remote") => {
+                Err(Error::device("tensorweld was built without its `remote` feature"))
+            }
             _ => Err(Error::input(format!(
                 "`{text}` is not a device; write `cpu`, `cuda`, `cuda:1` or `auto`"
             ))),
@@ -95,7 +124,14 @@ impl FromStr for Device {
 
 impl PartialEq for Device {
     fn eq(&self, other: &Device) -> bool {
-        self.0.id() == other.0.id()
+        match (&self.0, &other.0) {
+            (Place::Local(ours), Place::Local(theirs)) => ours.id() == theirs.id(),
+            // Each connection has arrays of its own.
+            #[cfg(feature = "remote")]
+            (Place::Remote(ours), Place::Remote(theirs)) => Arc::ptr_eq(ours, theirs),
+            #[cfg(feature = "remote")]
+            _ => false,
+        }
     }
 }
 
@@ -103,7 +139,11 @@ impl Eq for Device {}
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(self.0.id())
+        f.pad(match &self.0 {
+            Place::Local(backend) => backend.id(),
+            #[cfg(feature = "remote")]
+            Place::Remote(connection) => &connection.address,
+        })
     }
 }
 

@@ -16,6 +16,8 @@ pub mod cpu {
 pub struct Program {
     /// A `Schema`, as JSON.
     pub schema: &'static str,
+    /// A digest of what it computes, whatever it was built for. Empty without the `remote` feature.
+    pub fingerprint: &'static str,
     pub cpu: CpuCode,
     pub portable: CudaCode,
     pub sm90a: CudaCode,
@@ -49,6 +51,7 @@ impl Program {
     /// For editors and documentation, which need a model's type but never run it.
     pub const EMPTY: Program = Program {
         schema: "",
+        fingerprint: "",
         cpu: CpuCode { plan: "", kernels: &[], is_slow: false },
         portable: CudaCode::EMPTY,
         sm90a: CudaCode::EMPTY,
@@ -84,7 +87,7 @@ pub fn call_dynamic<M>(
     entry: usize,
     arguments: &[Argument],
 ) -> Result<Vec<Untyped>> {
-    instance.machine.call(entry, arguments)
+    instance.engine.call(entry, arguments)
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {

@@ -31,6 +31,9 @@ pub enum ErrorKind {
     Device,
     /// [`check_finite`](crate::Instance::check_finite) found a NaN. No state changed.
     NotANumber,
+    /// A server could not be reached, did not answer in time, or refused the client. An entry point
+    /// that returns this was not called.
+    Connection,
 }
 
 impl Error {
@@ -44,6 +47,11 @@ impl Error {
 
     pub(crate) fn device(message: impl Into<String>) -> Error {
         Error::new(ErrorKind::Device, message)
+    }
+
+    #[cfg(feature = "remote")]
+    pub(crate) fn connection(message: impl Into<String>) -> Error {
+        Error::new(ErrorKind::Connection, message)
     }
 
     /// The same error, saying what was being done.

@@ -8,7 +8,7 @@ use tensorweld_ir::{DType, Role, StateSpec};
 
 use crate::array::Untyped;
 use crate::checkpoint::{self, Contents, Mapping, convert};
-use crate::machine::Machine;
+use crate::engine::Engine;
 use crate::state::{shape_of, with_role};
 use crate::{Array, Device, Element, Error, Input, Profile, Result};
 
@@ -16,19 +16,19 @@ use crate::{Array, Device, Element, Error, Input, Profile, Result};
 ///
 /// State is allocated and initialised when it is first used.
 pub struct Instance<M> {
-    pub(crate) machine: Machine,
+    pub(crate) engine: Box<dyn Engine>,
     pub(crate) wrap: fn(Instance<M>) -> M,
 }
 
 impl<M> Instance<M> {
     /// The device that the model runs on.
     pub fn device(&self) -> &Device {
-        &self.machine.device
+        self.engine.device()
     }
 
     /// Waits for every call so far, and reports an index out of range that any of them met.
     pub fn sync(&self) -> Result<()> {
-        self.machine.sync()
+        self.engine.sync()
     }
 
     /// Writes the weights as a safetensors file. An old file is replaced only by a complete one.
@@ -38,7 +38,7 @@ impl<M> Instance<M> {
 
     /// Like [`save`](Self::save), with weights left out, renamed or transposed.
     pub fn save_with(&mut self, path: impl AsRef<Path>, mapping: &Mapping) -> Result<()> {
-        checkpoint::save(&mut self.machine, path.as_ref(), Contents::Weights, mapping)
+        checkpoint::save(&mut *self.engine, path.as_ref(), Contents::Weights, mapping)
     }
 
     /// Reads the weights from a safetensors file, which may be one that `save_state` wrote, from an
@@ -52,38 +52,44 @@ impl<M> Instance<M> {
 
     /// Like [`load`](Self::load), for a checkpoint that is named or laid out differently.
     pub fn load_with(&mut self, path: impl AsRef<Path>, mapping: &Mapping) -> Result<()> {
-        checkpoint::load(&mut self.machine, path.as_ref(), Contents::Weights, mapping)
+        checkpoint::load(&mut *self.engine, path.as_ref(), Contents::Weights, mapping)
     }
 
     /// Like [`save`](Self::save), but with all that it takes to resume bit for bit: the weights,
     /// the other state, the seed and the count of random draws.
     pub fn save_state(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        checkpoint::save(&mut self.machine, path.as_ref(), Contents::Everything, &Mapping::new())
+        checkpoint::save(&mut *self.engine, path.as_ref(), Contents::Everything, &Mapping::new())
     }
 
     /// Resumes from a file that [`save_state`](Self::save_state) wrote, on any device.
     pub fn load_state(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        checkpoint::load(&mut self.machine, path.as_ref(), Contents::Everything, &Mapping::new())
+        checkpoint::load(&mut *self.engine, path.as_ref(), Contents::Everything, &Mapping::new())
+    }
+
+    /// Takes the weights of `source`, on any device, as if it had saved them and this had loaded
+    /// them. It may be another model with the same weights, such as one that only infers.
+    pub fn copy_weights_from<N>(&mut self, source: &mut Instance<N>) -> Result<()> {
+        checkpoint::copy(&mut *source.engine, &mut *self.engine)
     }
 
     /// The name of each tensor of the weights and of the other state.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        let states = self.machine.schema.states.iter();
+        let states = self.engine.schema().states.iter();
         states.filter(|state| matches!(state.role, Role::Group(_))).map(|state| &*state.tensor.name)
     }
 
     /// A copy of the tensor with this name, converted by value to `T`.
     pub fn get<T: Element>(&mut self, name: &str) -> Result<Array<T>> {
         let state = self.find(name)?;
-        let bytes = self.machine.read(state)?;
-        let spec = &self.machine.schema.states[state].tensor;
+        let bytes = self.engine.read(state)?;
+        let spec = &self.engine.schema().states[state].tensor;
         self.converted(name, spec.dtype, &bytes, &shape_of(spec))
     }
 
     /// What `x.tap(name)` held in the last call that passed it, converted by value to `T`.
     pub fn tapped<T: Element>(&self, name: &str) -> Result<Array<T>> {
-        let taps = self.machine.schema.entries.iter().flat_map(|entry| &entry.taps);
-        match self.machine.taps.get(name) {
+        let taps = self.engine.schema().entries.iter().flat_map(|entry| &entry.taps);
+        match self.engine.tap(name) {
             Some((dtype, array)) if *dtype == T::DTYPE => Ok(array.clone().typed()),
             Some((dtype, array)) => self.converted(name, *dtype, &array.read()?, &array.shape),
             None if taps.clone().any(|tap| tap.name == name) => {
@@ -106,13 +112,14 @@ impl<M> Instance<M> {
         let from = convert::stored(dtype);
         convert::check(from, T::DTYPE, bytes)
             .map_err(|why| Error::input(format!("`{name}` {why}")))?;
-        Ok(Untyped::upload(self.device(), &convert::apply(from, T::DTYPE, bytes), shape)?.typed())
+        let bytes = convert::apply(from, T::DTYPE, bytes);
+        Ok(Untyped::upload(self.device(), T::DTYPE, &bytes, shape)?.typed())
     }
 
     /// Replaces the tensor with this name, converting `values` to its type by value.
     pub fn set<T: Element>(&mut self, name: &str, values: impl Input<T>) -> Result<()> {
         let state = self.find(name)?;
-        let spec = &self.machine.schema.states[state].tensor;
+        let spec = &self.engine.schema().states[state].tensor;
         let (shape, dtype, argument) = (shape_of(spec), spec.dtype, values.argument());
         argument.check_length()?;
         let misfit =
@@ -127,14 +134,14 @@ impl<M> Instance<M> {
         let (from, bytes) = (convert::stored(T::DTYPE), argument.bytes()?);
         convert::check(from, dtype, &bytes)
             .map_err(|why| Error::input(format!("the value for `{name}` {why}")))?;
-        self.machine.write(&[state], |_| convert::apply(from, dtype, &bytes))
+        self.engine.write(&[state], &|_| convert::apply(from, dtype, &bytes))
     }
 
     /// Makes later calls draw the random numbers of a new model with this seed.
     pub fn reseed(&mut self, seed: u64) -> Result<()> {
         for (role, value) in [(Role::Seed, seed), (Role::Draws, 0)] {
-            let states = with_role(&self.machine.schema, role);
-            self.machine.write(&states, |_| value.to_ne_bytes())?;
+            let states = with_role(self.engine.schema(), role);
+            self.engine.write(&states, &|_| value.to_ne_bytes().to_vec().into())?;
         }
         Ok(())
     }
@@ -144,14 +151,14 @@ impl<M> Instance<M> {
     ///
     /// While weights are shared, changing them through either model is an error.
     pub fn fork(&mut self) -> Result<M> {
-        Ok((self.wrap)(Instance { machine: self.machine.fork()?, wrap: self.wrap }))
+        Ok((self.wrap)(Instance { engine: self.engine.fork()?, wrap: self.wrap }))
     }
 
     fn find(&self, name: &str) -> Result<usize> {
         let is_named = |state: &StateSpec| {
             state.tensor.name == name || state.aliases.iter().any(|a| a == name)
         };
-        self.machine.schema.states.iter().position(is_named).ok_or_else(|| {
+        self.engine.schema().states.iter().position(is_named).ok_or_else(|| {
             Error::input(format!("the model has no tensor named `{name}`; `names()` lists them"))
         })
     }
@@ -159,7 +166,7 @@ impl<M> Instance<M> {
     /// Describes each entry point on this device, with run-time sizes at their bounds: its peak
     /// memory, and each kernel's bytes moved, floating-point operations and source lines.
     pub fn explain(&self) -> String {
-        crate::report::explain(&self.machine)
+        self.engine.explain()
     }
 
     /// While this is on, a call that meets a NaN fails, changes no state, and names the argument,
@@ -168,31 +175,31 @@ impl<M> Instance<M> {
     ///
     /// The kernels are the usual ones, but the host reads all that each stores, which is slow.
     pub fn check_finite(&mut self, on: bool) {
-        self.machine.checks_finite = on;
+        self.engine.check_finite(on);
     }
 
     /// Makes later calls launch their kernels one by one, and time them. Results do not change.
     pub fn start_profile(&mut self) {
-        self.machine.profile = Some(Vec::new());
+        self.engine.start_profile();
     }
 
     /// Stops timing, and gives the launches since [`start_profile`](Self::start_profile).
     pub fn finish_profile(&mut self) -> Profile {
-        let launches = self.machine.profile.take().unwrap_or_default();
+        let launches = self.engine.finish_profile();
         Profile { device: Some(self.device().clone()), launches }
     }
 
     /// The most device memory that this model has held at once.
     #[doc(hidden)]
     pub fn peak_bytes(&self) -> usize {
-        self.machine.memory.peak_bytes()
+        self.engine.peak_bytes()
     }
 
     /// How many launches the entry point with this name is made of.
     #[doc(hidden)]
     pub fn kernel_count(&self, entry: &str) -> Option<usize> {
-        let entry = self.machine.schema.entries.iter().position(|e| e.name == entry)?;
-        Some(self.machine.outline.entries[entry].steps.len())
+        let entry = self.engine.schema().entries.iter().position(|e| e.name == entry)?;
+        Some(self.engine.kernel_count(entry))
     }
 }
 

@@ -12,6 +12,7 @@ mod cuda;
 mod device;
 mod element;
 pub mod embed;
+mod engine;
 mod error;
 mod fault;
 mod finite;
@@ -22,6 +23,8 @@ mod inventory;
 mod machine;
 mod memory;
 mod ranks;
+#[cfg(feature = "remote")]
+pub mod remote;
 mod report;
 mod shapes;
 mod state;

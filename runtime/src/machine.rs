@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tensorweld_ir::plan::Plan;
 use tensorweld_ir::{DType, Role, Schema};
 
-use crate::array::Untyped;
+use crate::array::{Storage, Untyped};
 use crate::backend::{Address, Executor, Frame, Loaded, Options, RoutineId, Sizes};
 use crate::embed::{Program, parse};
 use crate::fault::{Faults, Verdict};
@@ -50,7 +50,7 @@ impl Machine {
         options: Options,
     ) -> Result<Machine> {
         let schema: Arc<Schema> = Arc::new(parse(program.schema)?);
-        let Loaded { executor, memory, outline } = device.backend().load(program, &options)?;
+        let Loaded { executor, memory, outline } = device.backend()?.load(program, &options)?;
         if options.ranks.is_some() && outline.joint.is_empty() {
             return Err(Error::input(
                 "no entry point of this model calls `all_reduce`, so its ranks would drift apart; \
@@ -110,10 +110,9 @@ impl Machine {
             verdict.wait()?;
         }
         let array = |(buffer, shape): (Buffer, &Arc<[usize]>)| Untyped {
-            buffer: Arc::new(buffer),
+            storage: Storage::Local { buffer: Arc::new(buffer), verdict: Some(verdict.clone()) },
             shape: shape.clone(),
             device: self.device.clone(),
-            verdict: Some(verdict.clone()),
         };
         let mut arrays = results.into_iter().zip(&shapes.outputs).map(array);
         let signature = &self.schema.entries[entry];
@@ -138,15 +137,14 @@ impl Machine {
         let mut on_host = vec![None; arguments.len()];
         for (input, argument) in arguments.iter().enumerate() {
             match argument.data {
-                Data::Device(array) if array.device == self.device => {
-                    addresses[input] = array.buffer.lend(&self.memory.queue)?;
+                Data::Device(Untyped {
+                    storage: Storage::Local { buffer, .. }, device, ..
+                }) if *device == self.device => {
+                    addresses[input] = buffer.lend(&self.memory.queue)?;
                 }
                 Data::Device(array) => {
                     let name = &self.schema.entries[entry].inputs[input].name;
-                    return Err(Error::input(format!(
-                        "`{name}` is on {} but the model is on {}; copy it with `Array::new`",
-                        array.device, self.device
-                    )));
+                    return Err(array.misplaced(name, &self.device));
                 }
                 _ => {
                     on_host[input] = Some(argument.check_length().map(|()| argument.host_bytes())?)

@@ -51,6 +51,11 @@ impl Memory {
         Ok(self.buffer(spare.map_or_else(|| self.obtain(capacity), Ok)?, length, capacity, true))
     }
 
+    #[cfg(feature = "remote")]
+    pub fn held_bytes(&self) -> usize {
+        self.held.load(Relaxed)
+    }
+
     /// The most bytes that were ever held at once.
     pub fn peak_bytes(&self) -> usize {
         self.peak.load(Relaxed)
@@ -89,7 +94,7 @@ impl Memory {
         Ok(address)
     }
 
-    fn release_spare(&self) {
+    pub fn release_spare(&self) {
         for (capacity, addresses) in std::mem::take(&mut *lock(&self.spare)) {
             for address in addresses {
                 // SAFETY: a spare address is a live allocation that no buffer owns.

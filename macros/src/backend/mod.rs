@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use serde::{Deserialize, Serialize};
-use tensorweld_ir::Module;
+use tensorweld_ir::{Module, Schema};
 use tensorweld_nvrtc::Cache;
 
 /// Names a folder that gets each model's graphs, plans and generated source.
@@ -19,6 +19,7 @@ pub const DUMP: &str = "TENSORWELD_DUMP";
 #[derive(Default, Serialize, Deserialize)]
 pub struct Code {
     pub schema: String,
+    pub fingerprint: String,
     pub cpu_plan: String,
     pub cpu_source: String,
     pub portable: CudaCode,
@@ -56,17 +57,25 @@ pub fn compile(module: &Module, name: &str) -> Result<Option<Code>, String> {
 }
 
 pub fn generate(module: &Module) -> Code {
+    let fingerprint =
+        if cfg!(feature = "fingerprint") { fingerprint(module) } else { String::new() };
     let alone = (!cfg!(feature = "ranks")).then(|| module.alone());
     let module = &tensorweld_ir::rewrite::rewrite(alone.as_ref().unwrap_or(module));
     let cpu = || {
         let compiled = tensorweld_codegen_cpu::compile(module);
         let (schema, cpu_plan) = (json(&module.schema), json(&compiled.plan));
-        Code { schema, cpu_plan, cpu_source: compiled.source, ..Code::default() }
+        Code { schema, fingerprint, cpu_plan, cpu_source: compiled.source, ..Code::default() }
     };
     #[cfg(feature = "cuda")]
     return cuda::generate_beside(module, cpu);
     #[cfg(not(feature = "cuda"))]
     cpu()
+}
+
+/// A digest of what the module computes. The paths of its source differ between machines.
+fn fingerprint(Module { schema, inits, entries }: &Module) -> String {
+    let schema = Schema { sites: Vec::new(), ..schema.clone() };
+    Cache::key(&[&bytes_of(&(schema, inits, entries))]).to_string()
 }
 
 fn dump(folder: &Path, module: &Module, code: &Code) -> io::Result<()> {

@@ -7,7 +7,7 @@ use crate::backend::{Code, CudaCode, DUMP, is_unoptimised};
 
 /// The contents of a module that defines `PROGRAM`.
 pub fn program(code: Option<&Code>) -> TokenStream {
-    let Some(Code { schema, cpu_plan, cpu_source, portable, sm90a }) = code else {
+    let Some(Code { schema, fingerprint, cpu_plan, cpu_source, portable, sm90a }) = code else {
         return quote!(
             pub static PROGRAM: super::__embed::Program = super::__embed::Program::EMPTY;
         );
@@ -34,6 +34,7 @@ pub fn program(code: Option<&Code>) -> TokenStream {
 
         pub static PROGRAM: embed::Program = embed::Program {
             schema: #schema,
+            fingerprint: #fingerprint,
             cpu: embed::CpuCode { plan: #cpu_plan, kernels: cpu::KERNELS, is_slow: #is_slow },
             portable: #portable,
             sm90a: #sm90a,

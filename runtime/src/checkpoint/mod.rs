@@ -14,7 +14,7 @@ use std::path::Path;
 use tensorweld_ir::{DType, Schema, StateSpec};
 
 pub use mapping::Mapping;
-pub(crate) use read::load;
+pub(crate) use read::{copy, load};
 pub(crate) use write::save;
 
 use crate::state::{WEIGHTS, shape_of, with_role};

@@ -8,23 +8,52 @@ use safetensors::tensor::TensorView;
 use super::files::{self, Stored};
 use super::quantize::{Made, quantized};
 use super::{Contents, Mapping, Member, VERSION, convert, failure};
-use crate::Result;
-use crate::machine::Machine;
+use crate::engine::Engine;
+use crate::{Error, ErrorKind, Result};
 
 /// The file's tensors by stripped key, each with its key as written.
 type Tensors<'a> = BTreeMap<String, (String, TensorView<'a>)>;
 
 pub(crate) fn load(
-    machine: &mut Machine,
+    engine: &mut dyn Engine,
     path: &Path,
     contents: Contents,
     mapping: &Mapping,
 ) -> Result<()> {
     let failed = |why| failure("load", path, why);
-    let schema = machine.schema.clone();
-    let mut members = contents.members(&schema, mapping).map_err(failed)?;
+    let members = contents.members(engine.schema(), mapping).map_err(failed)?;
     let shards = files::open(path).map_err(failed)?;
-    let Stored { tensors, state_version } = files::read(&shards).map_err(failed)?;
+    take(engine, files::read(&shards).map_err(failed)?, members, contents, mapping, &failed)
+}
+
+/// Gives `to` the weights of `from`.
+pub(crate) fn copy(from: &mut dyn Engine, to: &mut dyn Engine) -> Result<()> {
+    let failed = |why| {
+        Error::new(ErrorKind::Checkpoint, format!("cannot load the other model's weights: {why}"))
+    };
+    let (contents, mapping) = (Contents::Weights, &Mapping::new());
+    let sources = contents.members(from.schema(), mapping).map_err(failed)?;
+    let read = sources.iter().map(|source| from.read(source.state));
+    let bytes = read.collect::<Result<Vec<_>>>()?;
+    let mut stored = Stored::default();
+    for (Member { keys, dtype, shape, .. }, bytes) in sources.iter().zip(&bytes) {
+        let view = TensorView::new(convert::stored(*dtype), shape.clone(), bytes);
+        stored.tensors.insert(keys[0].clone(), view.map_err(|error| failed(error.to_string()))?);
+    }
+    let members = contents.members(to.schema(), mapping).map_err(failed)?;
+    take(to, stored, members, contents, mapping, &failed)
+}
+
+/// Writes the members from the stored tensors, if all of them fit.
+fn take(
+    engine: &mut dyn Engine,
+    Stored { tensors, state_version }: Stored,
+    mut members: Vec<Member>,
+    contents: Contents,
+    mapping: &Mapping,
+    failed: &dyn Fn(String) -> Error,
+) -> Result<()> {
+    let schema = engine.schema().clone();
     let holds_more = holds_more(state_version.as_deref(), contents).map_err(failed)?;
 
     let made = quantized(&tensors, &mut members, &schema, mapping).map_err(failed)?;
@@ -43,7 +72,7 @@ pub(crate) fn load(
     let sources = assign(tensors, &members, mapping, &allowed).map_err(failed)?;
 
     let states: Vec<usize> = members.iter().map(|member| member.state).collect();
-    machine.write(&states, |place| {
+    engine.write(&states, &|place| {
         let (source, member) = (&sources[place], &members[place]);
         let bytes = convert::apply(source.dtype(), member.dtype, source.data());
         if member.transposed { convert::transpose(&bytes, source.shape()).into() } else { bytes }

@@ -11,17 +11,17 @@ use serde_json::json;
 
 use super::{Contents, METADATA_KEY, Mapping, Member, VERSION, VERSION_KEY, convert, failure};
 use crate::Result;
+use crate::engine::Engine;
 use crate::input::byte_count;
-use crate::machine::Machine;
 
 pub(crate) fn save(
-    machine: &mut Machine,
+    engine: &mut dyn Engine,
     path: &Path,
     contents: Contents,
     mapping: &Mapping,
 ) -> Result<()> {
     static SAVES: AtomicU64 = AtomicU64::new(0);
-    machine.sync()?;
+    engine.sync()?;
     let save = SAVES.fetch_add(1, Ordering::Relaxed);
     // WebAssembly has no processes, and panics when asked for one's id.
     let process = if cfg!(target_family = "wasm") { 0 } else { process::id() };
@@ -31,7 +31,7 @@ pub(crate) fn save(
     }
     let failed = |error| failure("save", path, error);
 
-    let members = contents.members(&machine.schema, mapping);
+    let members = contents.members(engine.schema(), mapping);
     let mut members = members.map_err(|why| failure("save", path, why))?;
     // Widest first, so that every tensor is aligned.
     members.sort_by_key(|member| Reverse(member.dtype.size()));
@@ -39,7 +39,7 @@ pub(crate) fn save(
         let mut file = BufWriter::new(File::create(&partial).map_err(failed)?);
         file.write_all(&header(&members, contents)).map_err(failed)?;
         for member in &members {
-            let mut bytes = machine.read(member.state)?;
+            let mut bytes = engine.read(member.state)?;
             if member.transposed {
                 bytes = convert::transpose(&bytes, &[member.shape[1], member.shape[0]]);
             }

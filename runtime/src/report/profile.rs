@@ -105,7 +105,7 @@ impl Profile {
     /// against the device's limits and beside its source lines. The lines are quoted if their
     /// files can be read from the current directory. A CPU's limits are measured, in about 0.3 s.
     pub fn html(&self) -> String {
-        html::page(self, self.device.as_ref().and_then(|device| device.backend().limits()))
+        html::page(self, self.device.as_ref().and_then(|device| device.backend().ok()?.limits()))
     }
 
     pub(super) fn device_name(&self) -> &str {

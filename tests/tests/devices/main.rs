@@ -13,4 +13,6 @@ mod models;
 #[cfg(feature = "mpi")]
 mod mpirun;
 mod ranks;
+#[cfg(feature = "remote")]
+mod remote;
 mod training;
