@@ -34,9 +34,11 @@ struct Gpu {
     name: String,
     driver: Arc<dyn Driver>,
     memory: Arc<Memory>,
-    /// By the program's address and the options that choose its code.
-    programs: Mutex<BTreeMap<(usize, [bool; 3]), Arc<Code>>>,
+    programs: Mutex<BTreeMap<CodeKey, Arc<Code>>>,
 }
+
+/// A program's address and the options that choose its code.
+type CodeKey = (usize, [bool; 3]);
 
 /// The GPU with this number. It is opened once, and stays open.
 pub(crate) fn open(ordinal: usize) -> Result<Arc<dyn Backend>> {
