@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tensorweld_ir::plan::Plan;
-use tensorweld_ir::{DType, Role, Schema};
+use tensorweld_ir::{DType, Expr, Role, Schema};
 
 use crate::array::{Storage, Untyped};
 use crate::backend::{Address, Executor, Frame, Loaded, Options, RoutineId, Sizes};
@@ -269,6 +269,10 @@ impl Machine {
         )?;
         // SAFETY: the routine takes no inputs, outputs or sizes, and the rest was just allocated.
         unsafe { self.run(id, &sizes, &[], &[]) }?.wait()?;
+        // Initialising can take far more room than any entry point.
+        if self.options.ranks.is_none() && routine.arena_bytes != Expr::ZERO {
+            self.arena = None;
+        }
         self.states.set_valid(states.iter().copied(), true);
         Ok(())
     }

@@ -124,18 +124,32 @@ pub(crate) fn try_attempt<T>(
     name: &'static str,
     operation: impl FnOnce() -> Outcome<T>,
 ) -> Option<T> {
-    let outer = with(|recorder| recorder.operation);
-    with(|recorder| recorder.operation = outer.or(Some(name)));
+    let outer = begin(name);
     let outcome = operation();
+    end(name, outer, outcome.as_ref().err());
+    outcome.ok()
+}
+
+// Every operation has a copy of `try_attempt`, so what is in these two would be much of a build.
+#[inline(never)]
+fn begin(name: &'static str) -> Option<&'static str> {
+    with(|recorder| {
+        let outer = recorder.operation;
+        recorder.operation = outer.or(Some(name));
+        outer
+    })
+}
+
+#[inline(never)]
+fn end(name: &'static str, outer: Option<&'static str>, problem: Option<&Problem>) {
     with(|recorder| {
         recorder.operation = outer;
-        if let Err(Problem::Mistake { message, help }) = &outcome {
+        if let Some(Problem::Mistake { message, help }) = problem {
             let message = format!("{}: {message}", outer.unwrap_or(name));
             let diagnostic = Diagnostic { message, help: help.clone(), site: recorder.site };
             recorder.diagnostics.push(diagnostic);
         }
     });
-    outcome.ok()
 }
 
 pub(crate) fn attempt(name: &'static str, operation: impl FnOnce() -> Outcome) -> Tensor {
