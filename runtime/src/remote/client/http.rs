@@ -1,6 +1,7 @@
 //! Blocking requests to a server, made on the caller's thread.
 
 use std::error::Error as StdError;
+use std::io;
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
@@ -130,8 +131,9 @@ impl Http {
             Err(why) => {
                 // Whatever cut this connection has probably cut the others.
                 lock(&self.idle).clear();
-                let cause = why.source().unwrap_or(&*why);
-                Err(Failure::Dropped(Error::connection(format!("the connection failed: {cause}"))))
+                let (cause, hint) = (why.source().unwrap_or(&*why), hint(&*why));
+                let message = format!("the connection failed: {cause}{hint}");
+                Err(Failure::Dropped(Error::connection(message)))
             }
         }
     }
@@ -157,6 +159,18 @@ impl Http {
         let host = self.authority.rsplit_once(':').map_or("", |(host, _)| host);
         let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())?;
         start(TlsConnector::from(tls).connect(name, stream).await?).await
+    }
+}
+
+/// What to change, if only one of the two sides speaks TLS.
+fn hint(failure: &(dyn StdError + 'static)) -> &'static str {
+    let inner = failure.downcast_ref().and_then(io::Error::get_ref);
+    if let Some(rustls::Error::InvalidMessage(_)) = inner.and_then(|own| own.downcast_ref()) {
+        "; for a server without TLS, write `remote://`"
+    } else if failure.downcast_ref().is_some_and(hyper::Error::is_parse) {
+        "; for a server with TLS, write `remotes://`"
+    } else {
+        ""
     }
 }
 

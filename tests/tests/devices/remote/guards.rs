@@ -156,5 +156,9 @@ fn tls_carries_calls_to_a_trusted_server_alone() {
         .map(|device| sine::Model::new(&device).unwrap().scale([0.5]).unwrap().item().unwrap());
     assert_eq!(far, near);
     assert_mentions(secure().connect().unwrap_err(), ErrorKind::Connection, &["certificate"]);
-    assert_eq!(client(serving.address()).connect().unwrap_err().kind(), ErrorKind::Connection);
+    let error = client(serving.address()).connect().unwrap_err();
+    assert_mentions(error, ErrorKind::Connection, &["write `remotes://`"]);
+    let open = plain().start().unwrap();
+    let error = Client::new(&format!("remotes://{}", open.address())).token(TOKEN).connect();
+    assert_mentions(error.unwrap_err(), ErrorKind::Connection, &["write `remote://`"]);
 }
