@@ -1,7 +1,7 @@
 //! Keeps the right operands that never change in the order in which products read them.
 //!
 //! A packed copy is derived state, so the runtime makes it on first use, makes it again when its
-//! source is loaded, and shares it between forks.
+//! source is loaded, and lets forks share it as they do other derived state.
 
 use std::collections::{BTreeSet, HashMap};
 

@@ -19,6 +19,8 @@ pub(crate) trait Engine: Send {
     fn device(&self) -> &Device;
     fn call(&mut self, entry: usize, arguments: &[Argument]) -> Result<Vec<Untyped>>;
     fn sync(&self) -> Result<()>;
+    /// Takes calls again after a lost connection, now that the user has asked what became of them.
+    fn resume(&self) {}
     fn read(&mut self, state: usize) -> Result<Vec<u8>>;
     fn write(&mut self, states: &[usize], bytes: &Source<'_>) -> Result<()>;
     fn fork(&mut self) -> Result<Box<dyn Engine>>;

@@ -49,6 +49,7 @@ impl Search<'_> {
             let kept = kept.map(|(at, spec)| self.snapshot(&whole(at, spec), self.frame));
             let kept: Vec<Snapshot> = kept.collect::<Result<_>>()?;
             self.clear_results()?;
+            kept.iter().try_for_each(|old| self.mark_nans(old))?;
             let outcome = self.step_through();
             if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotANumber) {
                 kept.iter().try_for_each(|old| self.queue.write(old.address, &old.bytes))?;
@@ -73,6 +74,20 @@ impl Search<'_> {
             }
         }
         Ok(())
+    }
+
+    /// State that is only written may hold NaNs. They stay NaNs, but with bits that no kernel makes.
+    unsafe fn mark_nans(&self, state: &Snapshot) -> Result<()> {
+        if !state.values().any(f32::is_nan) {
+            return Ok(());
+        }
+        let mut marked = state.bytes.clone();
+        let elements = marked.chunks_mut(state.dtype.size()).zip(state.values());
+        for (bytes, _) in elements.filter(|(_, value)| value.is_nan()) {
+            bytes[0] = bytes[0] & 0xC0 | 0x15;
+        }
+        // SAFETY: the snapshot is of this memory.
+        unsafe { self.queue.write(state.address, &marked) }
     }
 
     unsafe fn step_through(&mut self) -> Result<()> {

@@ -10,7 +10,7 @@ use crate::array::Untyped;
 use crate::checkpoint::{self, Contents, Mapping, convert};
 use crate::engine::Engine;
 use crate::state::{shape_of, with_role};
-use crate::{Array, Device, Element, Error, Input, Profile, Result};
+use crate::{Array, Device, Element, Error, ErrorKind, Input, Profile, Result};
 
 /// The state of a model `M` on a device. Each `Model` dereferences to one.
 ///
@@ -28,7 +28,11 @@ impl<M> Instance<M> {
 
     /// Waits for every call so far, and reports an index out of range that any of them met.
     pub fn sync(&self) -> Result<()> {
-        self.engine.sync()
+        let outcome = self.engine.sync();
+        if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Connection) {
+            self.engine.resume();
+        }
+        outcome
     }
 
     /// Writes the weights as a safetensors file. An old file is replaced only by a complete one.
@@ -92,9 +96,9 @@ impl<M> Instance<M> {
         match self.engine.tap(name) {
             Some((dtype, array)) if *dtype == T::DTYPE => Ok(array.clone().typed()),
             Some((dtype, array)) => self.converted(name, *dtype, &array.read()?, &array.shape),
-            None if taps.clone().any(|tap| tap.name == name) => {
-                Err(Error::input(format!("no call has passed the tap `{name}` yet")))
-            }
+            None if taps.clone().any(|tap| tap.name == name) => Err(Error::input(format!(
+                "no call has passed the tap `{name}`, or the last one failed"
+            ))),
             None => {
                 let known = BTreeSet::from_iter(taps.map(|tap| &tap.name));
                 Err(Error::input(format!("the model has no tap `{name}`; it has {known:?}")))

@@ -97,6 +97,8 @@ impl Machine {
             .collect::<Result<_>>()?;
         let outputs: Vec<Address> = results.iter().map(Buffer::address).collect();
 
+        // If the call fails, an earlier one's values must not pass for its own.
+        signature.taps.iter().for_each(|tap| drop(self.taps.remove(&tap.name)));
         self.reserve_arena(shapes.arena_bytes)?;
         // SAFETY: the inputs were checked against these sizes and the outputs were made for them;
         // the states are prepared and the arena is reserved.

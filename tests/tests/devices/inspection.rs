@@ -48,6 +48,11 @@ mod probed {
     }
 
     #[forward]
+    fn storing(kept: &Buffer, x: Tensor![f32]) {
+        kept.set(x.log());
+    }
+
+    #[forward]
     fn overflowing(x: Tensor![f32; B, 3]) -> Tensor {
         let large = x.exp(); // the overflow
         large.matmul(Tensor::eye(3)) // the product
@@ -110,6 +115,7 @@ fn a_nan_is_traced_to_its_line(backend: Backend) {
         let blamed = format!("made a NaN in a logarithm {}", line("the logarithm"));
         fails(model.masked(negative).unwrap_err(), &["`masked`: kernel `", "log", &blamed]);
     }
+    assert_mentions(model.tapped::<f32>("scores").unwrap_err(), ErrorKind::Input, &["failed"]);
     assert_eq!(model.get::<f32>("Buffer").unwrap().item().unwrap(), 2.0);
     fails(model.masked([0.0, f32::NAN, 0.0]).unwrap_err(), &["element 1 of `x`"]);
     let parts = [&*line("the product"), "first +inf", &line("the overflow")];
@@ -117,6 +123,11 @@ fn a_nan_is_traced_to_its_line(backend: Backend) {
     fails(model.descending([1.0, 2.0, 2.0]).unwrap_err(), &["on turn 2", &line("the root")]);
     model.set("Buffer", f32::NAN).unwrap();
     fails(model.masked(sound).unwrap_err(), &["`Buffer` is NaN"]);
+
+    model.check_finite(false);
+    model.storing(-1.0).unwrap();
+    model.check_finite(true);
+    fails(model.storing(-1.0).unwrap_err(), &["made a NaN in a logarithm"]);
 }
 
 /// Padded and narrow buffers, and attention's scratch, raise no false alarm.

@@ -15,8 +15,8 @@ pub(crate) struct RemoteArray {
     length: usize,
     /// The host's values stay here until a call needs them.
     unsent: Mutex<Option<Tensor>>,
-    /// For a result, its call and its place among that call's results.
-    origin: Option<(Slot, usize)>,
+    /// For a result, its model, its call and its place among that call's results.
+    origin: Option<(Id, Slot, usize)>,
 }
 
 impl RemoteArray {
@@ -34,7 +34,7 @@ impl RemoteArray {
         connection: &Arc<Connection>,
         id: Id,
         (dtype, shape): (DType, &[usize]),
-        origin: (Slot, usize),
+        origin: (Id, Slot, usize),
     ) -> Self {
         RemoteArray {
             connection: connection.clone(),
@@ -66,16 +66,22 @@ impl RemoteArray {
 
     /// The bytes, if they came with the answer to the call.
     fn delivered(&self) -> Option<Vec<u8>> {
-        let (call, place) = self.origin.as_ref()?;
+        let (_, call, place) = self.origin.as_ref()?;
         Some(call.get()?.as_ref().ok()?.1.get(*place)?.bytes.clone())
     }
 
     fn download(&self) -> Result<Vec<u8>> {
         let slot = self.connection.note(Command::Download(self.id));
-        self.connection.wait_unless(&slot, || self.delivered().is_some())?;
+        let model = self.origin.as_ref().map(|&(model, ..)| model);
+        self.connection.wait_unless(model, &slot, || self.delivered().is_some())?;
         match self.delivered() {
             Some(bytes) => Ok(bytes),
-            None => Ok(self.connection.wait(slot)?.1.pop().map_or_else(Vec::new, |own| own.bytes)),
+            None => Ok(self
+                .connection
+                .wait(model, slot)?
+                .1
+                .pop()
+                .map_or_else(Vec::new, |own| own.bytes)),
         }
     }
 }

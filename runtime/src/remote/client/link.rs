@@ -33,8 +33,9 @@ pub(crate) struct Connection {
     pub hardware: String,
     next_id: AtomicU64,
     link: Arc<Link>,
-    /// Commands that were waited for in vain. Their answers may hold errors that come only once.
-    abandoned: Mutex<Vec<Slot>>,
+    /// Commands that were waited for in vain, each with the model that it is about. Their answers
+    /// may hold errors that come only once.
+    abandoned: Mutex<Vec<(Id, Slot)>>,
     /// Dropping it stops the heartbeat.
     _alive: mpsc::Sender<()>,
 }
@@ -186,17 +187,23 @@ impl Connection {
         ))
     }
 
-    /// Reports an error that has come for a command which nobody waits for any more.
-    pub(super) fn check_abandoned(&self) -> Result<()> {
+    /// Reports an error that has come for a command of this model's, which nobody waits for any more.
+    pub(super) fn check_abandoned(&self, model: Id) -> Result<()> {
         let mut abandoned = lock(&self.abandoned);
-        let answered: Vec<Slot> = abandoned.extract_if(.., |slot| slot.get().is_some()).collect();
-        answered.iter().find_map(|slot| slot.get()?.as_ref().err().cloned()).map_or(Ok(()), Err)
+        let mut answered =
+            abandoned.extract_if(.., |(own, slot)| *own == model && slot.get().is_some());
+        answered.find_map(|(_, slot)| slot.get()?.as_ref().err().cloned()).map_or(Ok(()), Err)
     }
 
     /// Sends batches until the slot is filled or `is_needless`. That ends a stall.
-    pub(super) fn wait_unless(&self, slot: &Slot, is_needless: impl Fn() -> bool) -> Result<()> {
+    pub(super) fn wait_unless(
+        &self,
+        model: Option<Id>,
+        slot: &Slot,
+        is_needless: impl Fn() -> bool,
+    ) -> Result<()> {
         if let Err(error) = self.link.send_until(|| slot.get().is_some() || is_needless()) {
-            lock(&self.abandoned).push(slot.clone());
+            lock(&self.abandoned).extend(model.map(|model| (model, slot.clone())));
             return Err(error.during(&self.address));
         }
         if std::mem::take(&mut lock(&self.link.outbox).is_stalled) {
@@ -205,8 +212,8 @@ impl Connection {
         Ok(())
     }
 
-    pub(super) fn wait(&self, slot: Slot) -> Result<Message<Value>> {
-        self.wait_unless(&slot, || false)?;
+    pub(super) fn wait(&self, model: Option<Id>, slot: Slot) -> Result<Message<Value>> {
+        self.wait_unless(model, &slot, || false)?;
         // The sender lets go of a slot just after it has filled it.
         let answer = Arc::try_unwrap(slot).unwrap_or_else(|shared| (*shared).clone()).into_inner();
         answer.unwrap_or_else(|| Err(wire::malformed("an answer is missing")))
@@ -219,7 +226,8 @@ impl Connection {
             let settled = self.link.send_until(|| lock(&self.link.outbox).commands.is_empty());
             settled.map_err(|error| error.during(&self.address))?;
         }
-        self.wait(self.note(command))
+        let model = if let Command::Model(model, _) = command { Some(model) } else { None };
+        self.wait(model, self.note(command))
     }
 }
 

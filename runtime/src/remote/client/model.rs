@@ -24,7 +24,7 @@ pub(crate) struct RemoteModel {
     id: Id,
     device: Device,
     schema: Arc<Schema>,
-    /// How many requests had failed by the last `sync`. After another, calls are refused until the
+    /// How many requests had failed by the user's last `sync`. After another, calls are refused until the
     /// next, so that repeating a step whose fate is unknown cannot apply it twice.
     lapses: Cell<u64>,
     checks_finite: bool,
@@ -92,7 +92,7 @@ impl RemoteModel {
         let specs = signature.outputs.iter().chain(&signature.taps).zip(&shapes.outputs);
         let mut arrays = Vec::new();
         for (place, (spec, shape)) in specs.enumerate() {
-            let (id, origin) = (results + place as Id, (slot.clone(), place));
+            let (id, origin) = (results + place as Id, (self.id, slot.clone(), place));
             let held = RemoteArray::result(&self.connection, id, (spec.dtype, shape), origin);
             let storage = Storage::Remote(Arc::new(held));
             arrays.push(Untyped { storage, shape: shape.clone(), device: self.device.clone() });
@@ -124,11 +124,11 @@ impl Engine for RemoteModel {
 
     fn sync(&self) -> Result<()> {
         let outcome = self.ask(Action::Sync);
-        if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Connection) {
-            self.lapses.set(self.connection.lapses());
-            self.connection.check_abandoned()?;
-        }
-        outcome
+        outcome.and_then(|()| self.connection.check_abandoned(self.id))
+    }
+
+    fn resume(&self) {
+        self.lapses.set(self.connection.lapses());
     }
 
     fn read(&mut self, state: usize) -> Result<Vec<u8>> {

@@ -253,7 +253,9 @@ impl Model {
                 }
                 bytes.extend(part);
             }
-            Action::Commit(states) => {
+            Action::Commit(mut states) => {
+                states.sort_unstable();
+                states.dedup();
                 let parts = std::mem::take(&mut self.parts);
                 let bytes = |state| parts.get(&state).map_or(&[][..], Vec::as_slice);
                 for &state in &states {

@@ -62,6 +62,7 @@ fn a_lasting_failure_is_an_error_and_loses_nothing() {
         // Repeating the step would apply it twice, so that is refused even once the network is back.
         relay.set(Weather::Clear);
         mlp::Model::new(&device).unwrap().sync().unwrap();
+        model.save(tempfile::tempdir().unwrap().path().join("rescued")).unwrap();
         let refusal = model.learn(&x, &y, 1e-2).unwrap_err();
         assert_mentions(refusal, ErrorKind::Connection, &["was not made", "sync()"]);
         model.sync().unwrap();
@@ -75,11 +76,13 @@ fn a_lasting_failure_is_an_error_and_loses_nothing() {
 fn an_error_whose_report_is_lost_is_reported_again() {
     let serving = serve_mlp();
     let relay = Relay::to(serving.address());
-    let mut model = mlp::Model::new(&client(relay.address).connect().unwrap()).unwrap();
+    let device = client(relay.address).connect().unwrap();
+    let [mut model, other] = [(); 2].map(|()| mlp::Model::new(&device).unwrap());
     relay.set(Weather::Down);
     model.learn(&examples(1).0, [99i64], 1e-2).unwrap();
     assert_eq!(model.sync().unwrap_err().kind(), ErrorKind::Connection);
     relay.set(Weather::Clear);
+    other.sync().unwrap();
     assert_mentions(model.sync().unwrap_err(), ErrorKind::Index, &["99"]);
     model.sync().unwrap();
 }
