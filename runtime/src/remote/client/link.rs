@@ -19,6 +19,9 @@ use crate::{Error, Result, lock};
 /// caller that gets further ahead than that waits.
 const BATCH_COMMANDS: usize = 256;
 const BATCH_BYTES: usize = 8 << 20;
+/// A batch is at most twice the one before, and this much more. The server runs none of a batch
+/// until all has come, so after a pause a large one would leave its GPU idle.
+const GROWTH_BYTES: usize = 64 << 10;
 /// More than the text that a command, or each of its arguments, adds to a batch.
 const TEXT_BYTES: usize = 256;
 const LONGEST_GREETING: Duration = Duration::from_secs(20);
@@ -75,6 +78,8 @@ struct Line {
     number: u64,
     /// That batch, if it has been sent. It stays the same until it is answered.
     sent: Vec<Queued>,
+    /// Of the latest batch.
+    bytes: usize,
 }
 
 impl Connection {
@@ -274,7 +279,9 @@ impl Link {
     /// Sends a batch, and hands out its answers.
     fn send(&self, line: &mut Line) -> Result<()> {
         if line.sent.is_empty() {
-            line.sent = lock(&self.outbox).take(self.batch_bytes());
+            let limit = self.batch_bytes().min(2 * line.bytes + GROWTH_BYTES);
+            line.sent = lock(&self.outbox).take(limit);
+            line.bytes = line.sent.iter().map(|queued| queued.bytes).sum();
         }
         if line.sent.is_empty() {
             return Ok(());
