@@ -86,7 +86,7 @@ fn levels(kernel: &Kernel, across: bool) -> Vec<Level> {
     for value in &kernel.body {
         levels.push(match &value.op {
             Scalar::RowReduce(..) if !across => Level::Outer,
-            Scalar::RowReduce(..) | Scalar::Accumulator => Level::Lane,
+            Scalar::RowReduce(..) | Scalar::Accumulator(_) => Level::Lane,
             op => {
                 let used =
                     loops.iter().filter(|(var, _)| op.expressions().iter().any(|e| e.uses(*var)));
@@ -257,7 +257,7 @@ impl Writer<'_> {
             } else {
                 emit!(self.text, "let first = at;");
             }
-            if self.kernel.body.iter().any(|value| value.op == Scalar::Accumulator) {
+            if self.kernel.body.iter().any(|value| value.op == Scalar::Accumulator(0)) {
                 emit!(self.text, "let accumulator = tile.accumulator_at(row, at);");
             }
             inside(self);

@@ -127,7 +127,7 @@ pub fn value(schema: &Schema, kernel: &Kernel, id: ValueId) -> String {
         Scalar::Select(condition, a, b) => format!("if v{condition} {{ v{a} }} else {{ v{b} }}"),
         Scalar::Cast(a) => rounded(cast(dtype_of(a), dtype, &format!("v{a}"))),
         Scalar::Random(key, stream, counter) => format!("uniform(v{key}, v{stream}, v{counter})"),
-        Scalar::Accumulator => "*accumulator.offset(i as isize)".to_owned(),
+        Scalar::Accumulator(_) => "*accumulator.offset(i as isize)".to_owned(),
         Scalar::RowReduce(..) => format!("total{id}.get(i)"),
         Scalar::Shifted(..) => unreachable!("this target has no window of rows"),
     }

@@ -14,6 +14,7 @@ use crate::piece::{Geometry, Piece, THREADS};
 use crate::row::{self, Reductions};
 use crate::scalar::stored_type;
 use crate::target::{Gpu, PROCESSORS};
+use crate::tiles::count_of;
 
 pub const MOST_VECTORS: i64 = 8;
 const LANES: i64 = 8;
@@ -111,7 +112,6 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
     let matrices: Vec<ValueId> = sums.iter().map(|sum| sum.matrix).collect();
     let streams: Vec<ValueId> = body.needed(&matrices).into_iter().filter(is_early).collect();
 
-    let count_of = |length: i64, piece: i64| (length + piece - 1) / piece;
     let walks = count_of(groups, TEAM * gpu.tuning.constant("batched_items", 8));
     let items = count_of(groups, TEAM * walks);
     let registers = 4 * items * sums.len() as i64;

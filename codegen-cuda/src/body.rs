@@ -191,7 +191,7 @@ impl<'k> Body<'k> {
     pub fn fetch(&mut self, roots: &[ValueId], streams_only: bool) {
         let is_ready = |body: &Body, id: ValueId| {
             let waits =
-                |&v: &ValueId| matches!(body.op(v), Scalar::RowReduce(..) | Scalar::Accumulator);
+                |&v: &ValueId| matches!(body.op(v), Scalar::RowReduce(..) | Scalar::Accumulator(_));
             !body.needed(&[id]).iter().any(waits)
         };
         let mut loads = self.needed(roots);
@@ -318,8 +318,8 @@ impl<'k> Body<'k> {
         }
         let name = |id: &ValueId| self.name(*id);
         let mut value = match self.op(id) {
-            Scalar::Accumulator => {
-                return self.out.line(format!("accumulator(i, {});", self.vector(id)));
+            Scalar::Accumulator(number) => {
+                return self.out.line(format!("accumulator({number}, i, {});", self.vector(id)));
             }
             Scalar::Shifted(..) => return,
             Scalar::Const(literal) => scalar::literal(*literal),

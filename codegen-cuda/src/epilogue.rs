@@ -39,9 +39,11 @@ pub fn direct_stores(kernel: &Kernel) -> Option<Vec<DirectStore>> {
             (dtype.is_float() && dtype.size() == 2 && is_aligned && is_matrix)
                 .then_some(DirectStore { buffer, first, pitch, value })
         };
+    let is_accumulator = |value: &&Value| matches!(value.op, Scalar::Accumulator(_));
+    let accumulators = kernel.body.iter().filter(is_accumulator).count();
     let is_light = !kernel.body.iter().enumerate().any(is_heavy)
         && kernel.body.len() <= 48
-        && kernel.stores.len() <= 2;
+        && kernel.stores.len() <= 1 + accumulators;
     kernel.stores.iter().map(store).collect::<Option<_>>().filter(|_| is_light)
 }
 

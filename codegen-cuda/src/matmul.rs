@@ -24,6 +24,11 @@ impl Operand<'_> {
         Operand::pairs(matmul).swap_remove(0)
     }
 
+    pub fn twin(matmul: &Matmul) -> Option<Operand<'_>> {
+        let [_, b] = Operand::pair(matmul);
+        matmul.twin.as_ref().map(|strided| Operand { strided, ..b })
+    }
+
     /// The product's two, and then each addend's.
     pub fn pairs(matmul: &Matmul) -> Vec<[Operand<'_>; 2]> {
         let Product { m, n, k, .. } = matmul.product;
@@ -61,6 +66,9 @@ fn tile(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Tile {
     // Gathering takes a whole warpgroup and its registers.
     hopper.retain(|tile| matmul.gathered.is_none() || tile.is_sociable());
     hopper.retain(|tile| !epilogue.looks_up || tile.is_roomy());
+    // Each twin takes whole chunks of the epilogue, and whole slabs if its k is not contiguous.
+    let unit = if Operand::pair(matmul)[1].is_k_major { 32 } else { 64 };
+    hopper.retain(|tile| matmul.twin.is_none() || tile.n % (2 * unit) == 0);
     match gpu.measured(|known| known.key == key(matmul, epilogue) && known.splits == product.splits)
     {
         Some(known) if hopper.len() > 1 && hopper.contains(&known.tile) => Tile::Hopper(known.tile),
@@ -113,6 +121,7 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     out.line(format!("using Element = {};", stored_type(product.dtype)));
     out.constants(&[("A_K_MAJOR", a.is_k_major.into()), ("B_K_MAJOR", b.is_k_major.into())]);
     out.constants(&[("GATHERS", matmul.gathered.is_some().into())]);
+    out.constants(&[("ACCUMULATORS", matmul.accumulators())]);
     if let Some(Gathered { offset, guard, .. }) = &matmul.gathered {
         let index = |e| out.index(e, &|var| if var == Var::Row { "row" } else { "run" }.into());
         let holds =
@@ -126,7 +135,7 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     // Weights come from memory, not from the kernel before, so L2 can have them by the start.
     out.open("TW_INLINE void prefetch_weights(int block) const");
     let sides = Operand::pairs(matmul).into_iter().flatten().skip(matmul.gathered.iter().count());
-    for side in sides
+    for side in (sides.chain(Operand::twin(matmul)))
         .filter(|side| kernel.bindings[side.strided.buffer].is_steady && product.batch == Expr::ONE)
     {
         let bytes = if side.is_k_major { side.rows } else { side.k }
@@ -173,6 +182,10 @@ fn portable(mut out: Writer, matmul: &Matmul, tile: PortableTile) -> Piece {
         stage_bytes +=
             if side.is_k_major { rows * (depth * size + 16) } else { depth * (rows + 8) * size };
     }
+    if let Some(twin) = &matmul.twin {
+        let first = format!("b{} + {}", twin.buffer, out.size(twin.offset));
+        out.function("const Element* twin()", first);
+    }
     let steps = product.k.div_ceil(depth * product.splits).typical();
     let stages = (SHARED_BYTES / stage_bytes).min(tile.stages).min(steps + 1).max(2);
     let [warps_m, warps_n, warps_k] = tile.warps;
@@ -188,8 +201,8 @@ fn portable(mut out: Writer, matmul: &Matmul, tile: PortableTile) -> Piece {
         "void run(int block, Begin begin)",
         "prefetch_weights(block), begin(), matmul(*this, block)",
     );
-    let blocks =
-        product.batch * product.splits * product.m.div_ceil(tile.m) * product.n.div_ceil(tile.n);
+    let across = product.n.div_ceil(tile.n / matmul.accumulators());
+    let blocks = product.batch * product.splits * product.m.div_ceil(tile.m) * across;
     // Threads beyond a small tile's rows read past it, and drop what they read.
     let result_bytes = 4 * (warps_k * tile.m + 64) * (tile.n + 8);
     let geometry = Geometry {

@@ -1,6 +1,6 @@
 //! Specialises `matmul_hopper.cuh` and its epilogues.
 
-use tensorweld_ir::kernel::{Access, Kernel, Matmul};
+use tensorweld_ir::kernel::{Access, Kernel, Matmul, Product};
 use tensorweld_ir::plan::TensorMap;
 use tensorweld_ir::{DType, Expr};
 
@@ -20,6 +20,19 @@ struct Matrices {
 }
 
 impl Matrices {
+    fn of(side: &Operand, product: &Product) -> Matrices {
+        let (first, stride) = side.batch_stride(product.batch).unwrap_or((Expr::ZERO, Expr::ZERO));
+        let (length, count) =
+            if side.is_k_major { (side.k, side.rows) } else { (side.rows, side.k) };
+        Matrices {
+            buffer: side.strided.buffer,
+            dtype: product.dtype,
+            first,
+            sizes: [length, count, if stride == Expr::ZERO { Expr::ONE } else { product.batch }],
+            strides: [side.pitch, stride],
+        }
+    }
+
     /// Adds the member `name`, which moves them in boxes of `length` by `lines`.
     fn map(&self, out: &mut Writer, name: String, length: i64, lines: i64) {
         // A map cannot be empty, though a run-time size can.
@@ -48,11 +61,12 @@ pub fn piece(
     let b_rows = describe_terms(&mut out, matmul, tile);
     let staging_bytes = match is_direct {
         true => direct_epilogue(&mut out, kernel, matmul, tile, gpu),
-        false => row_epilogue(&mut out, tile, gathers, gpu),
+        false => row_epilogue(&mut out, matmul, tile, gpu),
     };
     let (stages, shared_bytes) = tile.shared_memory(b_rows, staging_bytes);
+    let columns = tile.n / matmul.accumulators();
     // Where a few rows of tiles fill the GPU, going straight across reads the left operand once.
-    let band = if product.n.div_ceil(tile.n).typical() <= 32 { 1 } else { 8 / tile.cluster_m };
+    let band = if product.n.div_ceil(columns).typical() <= 32 { 1 } else { 8 / tile.cluster_m };
     out.constants(&[
         ("TILE_M", tile.m),
         ("TILE_N", tile.n),
@@ -73,7 +87,7 @@ pub fn piece(
     let cluster = tile.cluster_m * tile.cluster_n;
     let down = product.m.div_ceil(tile.m * tile.cluster_m);
     let clusters =
-        product.batch * product.splits * down * product.n.div_ceil(tile.n * tile.cluster_n);
+        product.batch * product.splits * down * product.n.div_ceil(columns * tile.cluster_n);
     let geometry = Geometry {
         blocks: clusters.least((PROCESSORS / cluster).into()) * cluster,
         threads: 128 * (tile.teams * tile.team_groups + 1),
@@ -95,40 +109,32 @@ fn describe_terms(out: &mut Writer, matmul: &Matmul, tile: HopperTile) -> i64 {
     // An operand whose k is not contiguous comes in slabs of 64.
     let has_slabs = pairs.iter().any(|[_, b]| !b.is_k_major);
     let b_rows = if has_slabs { (tile.n + 63) / 64 * 64 } else { tile.n };
-    let sides = [("a", tile.m, tile.cluster_n), ("b", b_rows, tile.cluster_m)];
+    let lines = |side: &Operand, rows: i64| if side.is_k_major { rows } else { 64 };
+    let part_rows = b_rows / matmul.accumulators();
+    let sides = [("a", tile.m, tile.cluster_n), ("b", part_rows, tile.cluster_m)];
     let mut terms = Vec::new();
     for (number, pair) in pairs.iter().enumerate() {
         let [a, b] = [0, 1].map(|place| {
             let (side, (name, rows, sharers)) = (&pair[place], sides[place]);
-            let (first, stride) =
-                side.batch_stride(product.batch).unwrap_or((Expr::ZERO, Expr::ZERO));
+            let matrices = Matrices::of(side, product);
             if number == 0 {
                 let flag = format!("{}_BATCHED", name.to_uppercase());
-                out.constants(&[(&flag, (stride != Expr::ZERO).into())]);
+                out.constants(&[(&flag, (matrices.strides[1] != Expr::ZERO).into())]);
             }
             if place == 0 && matmul.gathered.is_some() {
                 return "nullptr".into();
             }
-            let (length, count, lines) =
-                if side.is_k_major { (side.k, side.rows, rows) } else { (side.rows, side.k, 64) };
-            let matrices = Matrices {
-                buffer: side.strided.buffer,
-                dtype: product.dtype,
-                first,
-                sizes: [
-                    length,
-                    count,
-                    if stride == Expr::ZERO { Expr::ONE } else { product.batch },
-                ],
-                strides: [side.pitch, stride],
-            };
-            matrices.map(out, format!("{name}_map{number}"), 64, lines / sharers);
+            matrices.map(out, format!("{name}_map{number}"), 64, lines(side, rows) / sharers);
             format!("&{name}_map{number}")
         });
         let ((a_major, b_major), steps) = (majors(pair), out.size(pair[0].k.div_ceil(64)));
         terms.push(format!(
             "if (number == {number}) return {{{a}, {b}, {a_major}, {b_major}, (int){steps}}};"
         ));
+    }
+    if let Some(twin) = Operand::twin(matmul) {
+        let lines = lines(&twin, part_rows) / tile.cluster_m;
+        Matrices::of(&twin, product).map(out, "twin_map".into(), 64, lines);
     }
     let are_alike = pairs.iter().all(|pair| majors(pair) == majors(&pairs[0]));
     out.constants(&[("TERMS", pairs.len() as i64), ("ARE_TERMS_ALIKE", are_alike.into())]);
@@ -140,15 +146,17 @@ fn describe_terms(out: &mut Writer, matmul: &Matmul, tile: HopperTile) -> i64 {
 }
 
 /// Gives the bytes of shared memory that each warp needs, as [`direct_epilogue`] does.
-fn row_epilogue(out: &mut Writer, tile: HopperTile, gathers: bool, gpu: Gpu) -> i64 {
-    let chunk = if tile.teams * tile.team_groups > 2 || tile.n % 64 != 0 { 32 } else { 64 };
+fn row_epilogue(out: &mut Writer, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> i64 {
+    let (accumulators, gathers) = (matmul.accumulators(), matmul.gathered.is_some());
+    let is_narrow = tile.teams * tile.team_groups * accumulators > 2 || tile.n % 64 != 0;
+    let chunk = if is_narrow { 32 } else { 64 };
     let spare = (tile.registers(gathers) - tile.m * tile.n / (128 * tile.team_groups) - 36) / 2;
     out.constants(&[
         ("CHUNK", chunk),
         ("SPARE_REGISTERS", gpu.tuning.constant("spare_registers", spare)),
     ]);
     out.line("using Epilogue = RowEpilogue<Self>;");
-    16 * chunk * 4
+    accumulators * 16 * chunk * 4
 }
 
 fn direct_epilogue(
@@ -160,7 +168,7 @@ fn direct_epilogue(
 ) -> i64 {
     let (product, stores) = (&matmul.product, direct_stores(kernel).unwrap_or_default());
     let (count, consumers) = (stores.len() as i64, tile.teams * tile.team_groups);
-    let is_narrow = tile.n % 64 != 0 || (consumers > 2 && count > 1);
+    let is_narrow = tile.n / matmul.accumulators() % 64 != 0 || consumers * count > 4;
     let chunk = gpu.tuning.constant("store_columns", 64).min(if is_narrow { 32 } else { 64 });
     let slots = gpu.tuning.constant("store_slots", if consumers * count > 2 { 1 } else { 2 });
     let (mut maps, mut conditions) = (String::new(), String::new());

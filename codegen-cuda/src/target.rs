@@ -107,6 +107,10 @@ impl Target for Gpu<'_> {
             && self.matmul_splits(whole) == 1
     }
 
+    fn pairs_products(&self, _each: &Product) -> bool {
+        self.tuning.constant("twins", 1) == 1
+    }
+
     fn merged_weight_bytes(&self) -> i64 {
         self.tuning.constant("merged_megabytes", 4) << 20
     }

@@ -101,7 +101,7 @@ impl Problem {
     }
 }
 
-fn count_of(length: i64, piece: i64) -> i64 {
+pub fn count_of(length: i64, piece: i64) -> i64 {
     (length + piece - 1) / piece
 }
 

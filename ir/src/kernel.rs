@@ -93,6 +93,9 @@ pub struct Matmul {
     pub a: Strided,
     /// `[k, n]`.
     pub b: Strided,
+    /// A second right operand, with `b`'s strides, whose product with `a` is accumulator 1. Then
+    /// there is one batch and one split, and nothing is gathered or added.
+    pub twin: Option<Strided>,
     /// Where `a` is, if no strides describe it.
     pub gathered: Option<Gathered>,
     /// Further products that go into the same accumulators. Then there is one batch and one split.
@@ -108,10 +111,15 @@ pub struct Addend {
 }
 
 impl Matmul {
-    /// The one product that is as much work as this and its addends.
+    /// How many accumulators each point has.
+    pub fn accumulators(&self) -> i64 {
+        1 + i64::from(self.twin.is_some())
+    }
+
+    /// The one product that is as much work as this, its twin and its addends.
     pub fn whole(&self) -> Product {
         let k = self.addends.iter().fold(self.product.k, |k, addend| k + addend.k);
-        Product { k, ..self.product }
+        Product { n: self.product.n * self.accumulators(), k, ..self.product }
     }
 }
 
@@ -233,8 +241,8 @@ pub enum Scalar {
     Cast(ValueId),
     /// [`uniform`](crate::scalar::uniform) of a key, a stream and a counter.
     Random(ValueId, ValueId, ValueId),
-    /// The f32 result of a matmul or scatter skeleton.
-    Accumulator,
+    /// One of the f32 results of a matmul or scatter skeleton.
+    Accumulator(usize),
     /// The operand reduced over the row's columns, in an order that is the same on every run.
     RowReduce(ReduceOp, ValueId),
     /// The operand this many rows on, in the same column; anything where there is no such row.
@@ -322,7 +330,7 @@ impl Kernel {
         let mut varies: Vec<bool> = Vec::with_capacity(self.body.len());
         for value in &self.body {
             varies.push(match &value.op {
-                Scalar::Accumulator => true,
+                Scalar::Accumulator(_) => true,
                 Scalar::RowReduce(..) => var == Var::Row,
                 op => {
                     op.expressions().iter().any(|e| e.uses(var))

@@ -1,5 +1,7 @@
 //! Averages over the ranks of a data-parallel job, and models without them.
 
+use std::borrow::Cow;
+
 use crate::graph::{Graph, Module, Op, Scan};
 use crate::record::{attempt, emit, mistake};
 use crate::{DType, Grads, Tensor};
@@ -50,24 +52,31 @@ impl Graph {
     }
 
     /// What it computes on a rank that has no others.
-    pub fn alone(&self) -> Graph {
+    pub fn alone(&self) -> Cow<'_, Graph> {
+        if !self.spans_ranks() {
+            return Cow::Borrowed(self);
+        }
         let mut graph = self.clone();
         for node in &mut graph.nodes {
             match &node.op {
                 Op::AllReduce => node.op = Op::Detach,
                 Op::Scan(scan) => {
-                    node.op = Op::Scan(Scan { body: scan.body.alone(), ..Scan::clone(scan) }.into())
+                    let body = scan.body.alone().into_owned();
+                    node.op = Op::Scan(Scan { body, ..Scan::clone(scan) }.into())
                 }
                 _ => {}
             }
         }
-        graph.pruned()
+        Cow::Owned(graph.pruned())
     }
 }
 
 impl Module {
-    /// The model for a build that cannot join other ranks.
-    pub fn alone(&self) -> Module {
-        Module { entries: self.entries.iter().map(Graph::alone).collect(), ..self.clone() }
+    /// The model for a build that cannot join other ranks, if that differs.
+    pub fn alone(&self) -> Option<Module> {
+        self.entries.iter().any(Graph::spans_ranks).then(|| {
+            let entries = self.entries.iter().map(|graph| graph.alone().into_owned()).collect();
+            Module { entries, ..self.clone() }
+        })
     }
 }

@@ -176,8 +176,10 @@ fn llama(job: &Job) -> llama::Llama {
         tied: true,
     });
     net.to_dtype(DType::BF16);
-    if job.get("int8", 0) == 1 {
-        net.quantize(Quantization::Int8);
+    match job.get("bits", 16) {
+        8 => net.quantize(Quantization::Int8),
+        4 => net.quantize(Quantization::Int4),
+        _ => {}
     }
     net
 }

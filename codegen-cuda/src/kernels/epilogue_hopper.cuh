@@ -12,13 +12,13 @@ struct Patch {
 template <class Kernel>
 struct RowEpilogue {
   using Index = typename Kernel::Index;
-  static constexpr int N = Kernel::TILE_N, SLABS = Kernel::TILE_M / 64 / Kernel::TEAM_GROUPS;
+  static constexpr int ACCUMULATORS = Kernel::ACCUMULATORS, N = Kernel::TILE_N / ACCUMULATORS, SLABS = Kernel::TILE_M / 64 / Kernel::TEAM_GROUPS;
   // A chunk's 16 rows take passes of STEP.
   static constexpr int CHUNK = Kernel::CHUNK, LANES = Kernel::LANES, WIDTH = CHUNK / LANES, STEP = 32 / WIDTH;
   // Whether there are registers to load for one chunk while the one before it is finished.
   static constexpr bool LOADS_AHEAD = Kernel::LOADED_BYTES * CHUNK / 8 <= Kernel::SPARE_REGISTERS;
   using Loads = typename Kernel::template Loads<16 / STEP>;
-  using Staging = float[16 * CHUNK];
+  using Staging = float[ACCUMULATORS][16 * CHUNK];
 
   Loads next;
 
@@ -49,13 +49,13 @@ struct RowEpilogue {
     if constexpr (LOADS_AHEAD) fetch(kernel, next, patch, 0);
   }
 
-  TW_INLINE void finish(const Kernel& kernel, Patch<Index> patch, float (&sums)[SLABS][N / 8][4], Staging& staging) {
+  TW_INLINE void finish(const Kernel& kernel, Patch<Index> patch, float (&sums)[SLABS][ACCUMULATORS * N / 8][4], Staging& staging) {
     const int lane = threadIdx.x % 32, row = lane / WIDTH, col = lane % WIDTH * LANES;
     const Index rows = kernel.sizes().m, base = patch.matrix * rows;
-    const auto accumulator = [&](int i, float (&values)[LANES]) {
+    const auto accumulator = [&](int number, int i, float (&values)[LANES]) {
       EACH(part, LANES / 4) {
         Pack<float, 4> pack;
-        pack.read(staging + staged(row + i * STEP, col + part * 4));
+        pack.read(staging[number] + staged(row + i * STEP, col + part * 4));
         EACH(l, 4) values[part * 4 + l] = pack[l];
       }
     };
@@ -70,9 +70,9 @@ struct RowEpilogue {
         __syncwarp();
         // Registers cannot be indexed, so each choice has its own stores.
         EACH(c, N / CHUNK) EACH(s, SLABS) if (c * SLABS + s == part) {
-          EACH(j, CHUNK / 8) EACH(half, 2) {
-            const float* pair = &sums[s][c * CHUNK / 8 + j][2 * half];
-            ptx::store_pair(staging + staged(lane / 4 + 8 * half, 8 * j + lane % 4 * 2), pair[0], pair[1]);
+          EACH(number, ACCUMULATORS) EACH(j, CHUNK / 8) EACH(half, 2) {
+            const float* pair = &sums[s][(number * N + c * CHUNK) / 8 + j][2 * half];
+            ptx::store_pair(staging[number] + staged(lane / 4 + 8 * half, 8 * j + lane % 4 * 2), pair[0], pair[1]);
           }
         }
         __syncwarp();
@@ -96,7 +96,7 @@ struct RowEpilogue {
 template <class Kernel>
 struct DirectEpilogue {
   using Index = typename Kernel::Index;
-  static constexpr int N = Kernel::TILE_N, SLABS = Kernel::TILE_M / 64 / Kernel::TEAM_GROUPS;
+  static constexpr int ACCUMULATORS = Kernel::ACCUMULATORS, N = Kernel::TILE_N / ACCUMULATORS, SLABS = Kernel::TILE_M / 64 / Kernel::TEAM_GROUPS;
   static constexpr int CHUNK = Kernel::CHUNK, UNITS = CHUNK / 8, STORES = Kernel::STORES, SLOTS = Kernel::SLOTS;
   using Loads = typename Kernel::template Loads<2>;
   using Staging = unsigned short[SLOTS][STORES][16 * CHUNK];
@@ -122,14 +122,14 @@ struct DirectEpilogue {
 
   TW_INLINE void prepare(const Kernel& kernel, Patch<Index> patch) { EACH(unit, UNITS) fetch(kernel, patch, 0, unit); }
 
-  TW_INLINE void finish(const Kernel& kernel, Patch<Index> patch, float (&sums)[SLABS][N / 8][4], Staging& staging) {
+  TW_INLINE void finish(const Kernel& kernel, Patch<Index> patch, float (&sums)[SLABS][ACCUMULATORS * N / 8][4], Staging& staging) {
     const int lane = threadIdx.x % 32, row = lane % 16, swizzle = CHUNK == 64 ? row % 8 : row / 2 % 4;
     const Index rows = kernel.sizes().m, base = patch.matrix * rows;
     EACH(chunk, N / CHUNK) EACH(slab, SLABS) {
       const Index top = patch.top + slab * 64;
       unsigned words[UNITS][STORES][2];
       EACH(unit, UNITS) {
-        const auto accumulator = [&](int i, float (&values)[2]) { EACH(l, 2) values[l] = sums[slab][chunk * UNITS + unit][2 * i + l]; };
+        const auto accumulator = [&](int number, int i, float (&values)[2]) { EACH(l, 2) values[l] = sums[slab][number * N / 8 + chunk * UNITS + unit][2 * i + l]; };
         kernel.finish(next[unit], base + top + lane / 4, 8, base + rows, group(patch, chunk, unit), accumulator, words[unit]);
         if (slab == SLABS - 1 && chunk + 1 < N / CHUNK) fetch(kernel, patch, chunk + 1, unit);
       }

@@ -12,17 +12,19 @@ struct OperandTile {
 
   TW_INLINE const T* at(int row, int k) const { return elements + (K_MAJOR ? row * PITCH + k : k * PITCH + row); }
 
-  // Starts loading from (row, k) of a matrix that ends at (rows, depth). Beyond that lie zeros.
-  template <int THREADS, class Index>
-  TW_INLINE void fill(const T* matrix, Index pitch, Index row, Index k, Index rows, Index depth) {
-    constexpr int PER_LINE = LENGTH / VECTOR, COUNT = LINES * PER_LINE;
+  // Starts loading one of SHARES equal ranges of rows, from (row, k) of a matrix that ends at
+  // (rows, depth). Beyond that lie zeros.
+  template <int THREADS, int SHARES, class Index>
+  TW_INLINE void fill(int share, const T* matrix, Index pitch, Index row, Index k, Index rows, Index depth) {
+    constexpr int PER_LINE = LENGTH / VECTOR / (K_MAJOR ? 1 : SHARES), COUNT = LINES * LENGTH / VECTOR / SHARES;
+    T* first = elements + share * (ROWS / SHARES) * (K_MAJOR ? PITCH : 1);
     EACH(i, (COUNT + THREADS - 1) / THREADS) {
       const int number = i * THREADS + threadIdx.x, line = number / PER_LINE, along = number % PER_LINE * VECTOR;
       const Index outer = (K_MAJOR ? row : k) + line, inner = (K_MAJOR ? k : row) + along;
       const Index left = outer < (K_MAJOR ? rows : depth) ? (K_MAJOR ? depth : rows) - inner : 0;
       const int count = greatest<Index>(least<Index>(left, VECTOR), 0);
       if (COUNT % THREADS == 0 || number < COUNT) {
-        ptx::copy_async(elements + line * PITCH + along, count ? matrix + outer * pitch + inner : matrix, count * sizeof(T));
+        ptx::copy_async(first + line * PITCH + along, count ? matrix + outer * pitch + inner : matrix, count * sizeof(T));
       }
     }
   }
@@ -76,7 +78,8 @@ TW_INLINE void multiply_step(float (&sums)[DOWN][ACROSS][4], const A& a, const B
   }
 }
 
-// One tile of the product. The warps divide its rows, its columns and its depth.
+// One tile of the product. The warps divide its rows, its columns and its depth. A twin takes the
+// second half of the columns.
 template <class Kernel>
 TW_INLINE void matmul(const Kernel& kernel, int block) {
   using T = typename Kernel::Element;
@@ -84,6 +87,7 @@ TW_INLINE void matmul(const Kernel& kernel, int block) {
   constexpr int M = Kernel::TILE_M, N = Kernel::TILE_N, K = Kernel::TILE_K, STAGES = Kernel::STAGES;
   constexpr int WARPS_M = Kernel::WARPS_M, WARPS_N = Kernel::WARPS_N, WARPS_K = Kernel::WARPS_K;
   constexpr int THREADS = 32 * WARPS_M * WARPS_N * WARPS_K, MMA_K = 32 / sizeof(T);
+  constexpr int ACCUMULATORS = Kernel::ACCUMULATORS, COLS = N / ACCUMULATORS;
   struct Stage {
     OperandTile<T, M, K, Kernel::A_K_MAJOR> a;
     OperandTile<T, N, K, Kernel::B_K_MAJOR> b;
@@ -91,18 +95,19 @@ TW_INLINE void matmul(const Kernel& kernel, int block) {
   Stage* stages = (Stage*)ptx::dynamic_shared();
 
   const Sizes<Index> size = kernel.sizes();
-  const TilePlace tile = place_tile<8>(block, count_of(size.m, M), count_of(size.n, N), size.batch, kernel.is_reversed);
+  const TilePlace tile = place_tile<8>(block, count_of(size.m, M), count_of(size.n, COLS), size.batch, kernel.is_reversed);
   const int all_steps = count_of(size.k, K), first = first_step(all_steps, tile.split, size.splits);
   const int steps = first_step(all_steps, tile.split + 1, size.splits) - first;
-  const Index top = (Index)tile.m * M, left = (Index)tile.n * N;
+  const Index top = (Index)tile.m * M, left = (Index)tile.n * COLS;
   const T *a = kernel.a(tile.batch), *b = kernel.b(tile.batch);
   const auto fetch = [&](int step) {
     if (step < steps) {
       Stage& stage = stages[step % STAGES];
       const Index k = (Index)(first + step) * K;
       if constexpr (Kernel::GATHERS) stage.a.template gather<THREADS>(kernel, top, k, size.m, size.k);
-      else stage.a.template fill<THREADS, Index>(a, kernel.a_pitch(), top, k, size.m, size.k);
-      stage.b.template fill<THREADS, Index>(b, kernel.b_pitch(), left, k, size.n, size.k);
+      else stage.a.template fill<THREADS, 1, Index>(0, a, kernel.a_pitch(), top, k, size.m, size.k);
+      stage.b.template fill<THREADS, ACCUMULATORS, Index>(0, b, kernel.b_pitch(), left, k, size.n, size.k);
+      if constexpr (ACCUMULATORS > 1) stage.b.template fill<THREADS, 2, Index>(1, kernel.twin(), kernel.b_pitch(), left, k, size.n, size.k);
     }
     ptx::commit_copies();
   };
@@ -128,5 +133,5 @@ TW_INLINE void matmul(const Kernel& kernel, int block) {
   }
   __syncthreads();
   const Index base = (tile.split * size.batch + tile.batch) * size.m;
-  finish_tile<THREADS, M, N, PITCH, WARPS_K>(kernel, result, base + top, base + size.m, left, tile.m);
+  finish_tile<THREADS, M, COLS, PITCH, WARPS_K>(kernel, result, base + top, base + size.m, left, tile.m);
 }

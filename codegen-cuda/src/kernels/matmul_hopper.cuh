@@ -8,6 +8,7 @@ struct Term {
 // The sm_90a matrix product. Blocks are persistent. One thread feeds a ring of tiles through the
 // tensor memory accelerator, and teams of warpgroups multiply them. Two teams take turns, so that
 // one's epilogue hides behind the other's products. A cluster's blocks share one operand's loads.
+// A twin takes the second half of a tile's N columns.
 template <class Kernel>
 struct HopperMatmul {
   using T = typename Kernel::Element;
@@ -16,6 +17,7 @@ struct HopperMatmul {
   static constexpr int TEAMS = Kernel::TEAMS, GROUPS = Kernel::TEAM_GROUPS, SLABS = M / 64 / GROUPS;
   static constexpr int CLUSTER_M = Kernel::CLUSTER_M, CLUSTER_N = Kernel::CLUSTER_N, CLUSTER = CLUSTER_M * CLUSTER_N;
   static constexpr int CONSUMERS = TEAMS * GROUPS, SLAB_BYTES = 64 * K * sizeof(T);
+  static constexpr int COLS = N / Kernel::ACCUMULATORS, B_ROWS = Kernel::B_ROWS / Kernel::ACCUMULATORS;
   using Epilogue = typename Kernel::Epilogue;
 
   struct Stage { T a[M * K], b[Kernel::B_ROWS * K]; };
@@ -39,7 +41,7 @@ struct HopperMatmul {
   template <class Visit>
   static TW_INLINE void for_each_tile(const Kernel& kernel, int block, Visit visit) {
     const Sizes<Index> size = kernel.sizes();
-    const int down = count_of(size.m, M * CLUSTER_M), across = count_of(size.n, N * CLUSTER_N);
+    const int down = count_of(size.m, M * CLUSTER_M), across = count_of(size.n, COLS * CLUSTER_N);
     const int rank = blockIdx.x % CLUSTER;
     int steps = 0;
     EACH(t, Kernel::TERMS) steps += kernel.term(t).steps;
@@ -58,6 +60,7 @@ struct HopperMatmul {
         if constexpr (!Kernel::GATHERS) ptx::prefetch_map(*kernel.term(t).a);
         ptx::prefetch_map(*kernel.term(t).b);
       }
+      if constexpr (Kernel::ACCUMULATORS > 1) ptx::prefetch_map(kernel.twin_map);
       EACH(s, STAGES) shared().full[s].expect(Kernel::GATHERS ? 129 : 1), shared().empty[s].expect(4 * GROUPS * CLUSTER);
       EACH(t, TEAMS) shared().turn[t].expect(4 * GROUPS);
       ptx::publish_barriers();
@@ -103,7 +106,8 @@ struct HopperMatmul {
           own.empty[at.stage].wait(at.parity ^ 1);
           full.arrive_expecting(sizeof(Stage));
           fill<M, CLUSTER_N>(own.stages[at.stage].a, *term.a, term.a_k_major, tile.m * M, step * K, tile.batch * Kernel::A_BATCHED, full);
-          fill<Kernel::B_ROWS, CLUSTER_M>(own.stages[at.stage].b, *term.b, term.b_k_major, tile.n * N, step * K, tile.batch * Kernel::B_BATCHED, full);
+          fill<B_ROWS, CLUSTER_M>(own.stages[at.stage].b, *term.b, term.b_k_major, tile.n * COLS, step * K, tile.batch * Kernel::B_BATCHED, full);
+          if constexpr (Kernel::ACCUMULATORS > 1) fill<B_ROWS, CLUSTER_M>(own.stages[at.stage].b + B_ROWS * K, kernel.twin_map, term.b_k_major, tile.n * COLS, step * K, 0, full);
         }
       }
     });
@@ -124,7 +128,7 @@ struct HopperMatmul {
         own.empty[at.stage].wait(at.parity ^ 1);
         if (threadIdx.x % 128 == 0) {
           full.arrive_expecting(sizeof stage.b);
-          fill<Kernel::B_ROWS, 1>(stage.b, kernel.b_map0, Kernel::B_K_MAJOR, tile.n * N, step * K, 0, full);
+          fill<B_ROWS, 1>(stage.b, kernel.b_map0, Kernel::B_K_MAJOR, tile.n * N, step * K, 0, full);
         }
         EACH(i, M / 16) {
           constexpr bool K_MAJOR = Kernel::A_K_MAJOR;
@@ -179,7 +183,7 @@ struct HopperMatmul {
       const int round = visited / TEAMS;
       if (visited++ % TEAMS != team) return at.skip(tile.steps);
       const int strip = (tile.m * GROUPS + member) * 4 + warp;
-      const Patch<Index> patch = {tile.split * size.batch + tile.batch, (Index)tile.m * M + member * SLABS * 64 + warp * 16, (Index)tile.n * N, strip};
+      const Patch<Index> patch = {tile.split * size.batch + tile.batch, (Index)tile.m * M + member * SLABS * 64 + warp * 16, (Index)tile.n * COLS, strip};
       epilogue.prepare(kernel, patch);
       float sums[SLABS][N / 8][4] = {};
       if constexpr (TEAMS > 1) own.turn[team].wait((round & 1) ^ (team == 0));

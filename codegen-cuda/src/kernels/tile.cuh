@@ -4,7 +4,7 @@
 //   fetch(loads, first, step, end, group) starts to fill a zeroed Loads<ITEMS>, of LOADED_BYTES for
 //     each element, for the rows first + i * step that lie before `end`;
 //   finish(loads, first, step, end, group, accumulator, sums) does those rows, asking
-//     accumulator(i, values) for each;
+//     accumulator(number, i, values) for each;
 //   store_sums(strip, group, sums) writes the column sums;
 //   prefetch(row, group) brings what `fetch` will load into L2.
 
@@ -33,6 +33,7 @@ TW_INLINE TilePlace place_tile(int tile, int down, int across, int batches, bool
 TW_INLINE int first_step(int steps, int split, int splits) { return quotient<i64>((i64)steps * split, splits); }
 
 // Runs the epilogue over an f32 tile [PARTS][ROWS][PITCH] in shared memory, whose parts add up.
+// A second accumulator lies COLS further on.
 template <int THREADS, int ROWS, int COLS, int PITCH, int PARTS, class Epilogue, class Index>
 TW_INLINE void finish_tile(const Epilogue& epilogue, float* tile, Index first_row, Index end_row, Index first_col, int strip) {
   constexpr int LANES = Epilogue::LANES, WIDTH = COLS / LANES, STEP = THREADS / WIDTH;
@@ -41,10 +42,10 @@ TW_INLINE void finish_tile(const Epilogue& epilogue, float* tile, Index first_ro
   float sums[Epilogue::SUMS + 1][LANES] = {};
   end_row = least<Index>(end_row, first_row + ROWS);
   _Pragma("unroll 1") for (int top = row; top < ROWS; top += ITEMS * STEP) {
-    const auto accumulator = [&](int i, float (&values)[LANES]) {
+    const auto accumulator = [&](int number, int i, float (&values)[LANES]) {
       EACH(part, PARTS) {
         Pack<float, LANES> pack;
-        pack.read(tile + (part * ROWS + top + i * STEP) * PITCH + group * LANES);
+        pack.read(tile + (part * ROWS + top + i * STEP) * PITCH + number * COLS + group * LANES);
         EACH(l, LANES) values[l] = part == 0 ? pack[l] : values[l] + pack[l];
       }
     };

@@ -194,7 +194,9 @@ impl<'a> Builder<'a> {
             Op::Select => Scalar::Select(input(0)?, input(1)?, input(2)?),
             Op::Copy => return input(0),
             Op::Concat { .. } => return self.selected(id, flat, guard),
-            Op::Matmul { .. } | Op::ScatterAdd => Scalar::Accumulator,
+            Op::Matmul { .. } | Op::ScatterAdd => {
+                Scalar::Accumulator(usize::from(space.kind != Kind::Epilogue(id)))
+            }
             Op::Reduce { op, .. } => {
                 // One from another kernel is of a row that many of this one's share.
                 let length = self.node(node.inputs[0]).shape[1];

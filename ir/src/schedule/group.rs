@@ -11,6 +11,7 @@ use super::Target;
 use super::index::{Lines, bases, follow, parts};
 use super::layout::Layout;
 use super::task::matmul_skeleton;
+use super::twins::{are_twins, twin};
 use crate::graph::{Graph, Node, NodeId, Op};
 use crate::kernel::Skeleton;
 use crate::{Expr, Var};
@@ -126,9 +127,9 @@ impl<'t> Groups<'t> {
                 Op::Extra(_) => groups.admit(graph, id, groups.producers(graph, id)[0]),
                 Op::Reduce { first, end, .. } => {
                     let lines = Lines::of(&graph.nodes[node.inputs[0]].shape, first, end);
-                    groups.fuse(graph, id, Space::of_lines(lines));
+                    groups.fuse(layout, id, Space::of_lines(lines));
                 }
-                _ => groups.fuse(graph, id, own(Kind::Map)),
+                _ => groups.fuse(layout, id, own(Kind::Map)),
             }
         }
         groups
@@ -153,7 +154,8 @@ impl<'t> Groups<'t> {
     }
 
     /// Puts the node with its deepest producer that can take it, and brings the others along.
-    fn fuse(&mut self, graph: &Graph, id: NodeId, own: Space) {
+    fn fuse(&mut self, layout: &Layout, id: NodeId, own: Space) {
+        let graph = &layout.graph;
         let producers = self.producers(graph, id);
         let host = producers.iter().find_map(|&group| {
             let space = self.all[group].space.joined(own)?;
@@ -163,7 +165,7 @@ impl<'t> Groups<'t> {
         self.all[host].space = space;
         self.admit(graph, id, host);
         for other in producers.into_iter().filter(|&other| other != host) {
-            self.merge(graph, other, host);
+            self.merge(layout, other, host);
         }
     }
 
@@ -260,8 +262,10 @@ impl<'t> Groups<'t> {
     }
 
     /// Moves the members of `other`, which `host` reads, into `host` if one kernel can do both.
-    fn merge(&mut self, graph: &Graph, other: GroupId, host: GroupId) {
-        let Some(space) = self.all[host].space.joined(self.all[other].space) else { return };
+    fn merge(&mut self, layout: &Layout, other: GroupId, host: GroupId) {
+        let (graph, both) = (&layout.graph, [&self.all[host], &self.all[other]]);
+        let paired = || are_twins(layout, both, self.target).then_some(both[0].space);
+        let Some(space) = both[0].space.joined(both[1].space).or_else(paired) else { return };
         // A reduction cannot be recomputed, so its other users must not be made to wait.
         let is_later =
             |&group: &GroupId| group != other && self.all[group].level >= self.all[other].level;
@@ -311,7 +315,8 @@ impl<'t> Groups<'t> {
             let own = self.all[group].space;
             let (space, strips) = match own.kind {
                 Kind::Epilogue(anchor) if graph.nodes[anchor].shape == [Expr::ONE, rows, cols] => {
-                    let skeleton = matmul_skeleton(layout, anchor, &mut |_| 0)?;
+                    let twin = twin(graph, &self.all[group]);
+                    let skeleton = matmul_skeleton(layout, anchor, twin, &mut |_| 0)?;
                     (own, target.strips(&skeleton, rows, cols)?)
                 }
                 _ => {

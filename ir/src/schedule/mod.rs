@@ -24,8 +24,10 @@ mod siblings;
 mod sums;
 mod target;
 mod task;
+mod twins;
 mod vector;
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
@@ -52,7 +54,7 @@ pub fn schedule(module: &Module, target: &dyn Target) -> Schedule {
     let joint: Vec<usize> =
         (0..derived.entries.len()).filter(|&entry| derived.entries[entry].spans_ranks()).collect();
     let alone = derived.entries.iter().map(Graph::alone);
-    let graphs = alone.chain(joint.iter().map(|&entry| derived.entries[entry].clone()));
+    let graphs = alone.chain(joint.iter().map(|&entry| Cow::Borrowed(&derived.entries[entry])));
     let plan = Plan {
         entries: graphs.map(|graph| scheduler.routine(&graph)).collect(),
         joint,

@@ -2,8 +2,8 @@
 //! one product with the weights side by side. Those then become derived state.
 //!
 //! The copy costs memory, and saves only what a short launch wastes at its edges, so a target says
-//! how large it may be. Products whose results are computed with are left alone: their epilogues
-//! do that.
+//! how large it may be. Products whose results are computed with are left to their epilogues, and
+//! may become [twins](super::twins).
 
 use std::collections::BTreeMap;
 

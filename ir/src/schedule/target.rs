@@ -76,6 +76,11 @@ pub trait Target {
         false
     }
 
+    /// Whether a product like this may have a [twin](crate::kernel::Matmul::twin).
+    fn pairs_products(&self, _each: &Product) -> bool {
+        false
+    }
+
     /// The most bytes of sibling weights that are worth a second copy, side by side.
     fn merged_weight_bytes(&self) -> i64 {
         0

@@ -6,6 +6,7 @@ use super::body::Builder;
 use super::group::{GroupId, Groups, Kind};
 use super::index::{Lines, attention_shape, bases, product, uses};
 use super::layout::{Demand, Layout};
+use super::twins::twin;
 use crate::graph::{NodeId, Op};
 use crate::kernel::{
     Access, Addend, Attention, AttentionGradients, Binding, Kernel, Matmul, Product, Scalar,
@@ -71,6 +72,7 @@ fn spare_buffers(layout: &mut Layout, id: NodeId) -> Vec<usize> {
 pub(super) fn matmul_skeleton(
     layout: &Layout,
     id: NodeId,
+    twin: Option<NodeId>,
     bind: &mut dyn FnMut(NodeId) -> usize,
 ) -> Option<Skeleton> {
     let node = &layout.graph.nodes[id];
@@ -84,14 +86,16 @@ pub(super) fn matmul_skeleton(
         }
         None => strided(layout, left, Demand::Matrices, bind),
     };
-    let b = strided(layout, node.inputs[1], Demand::Matrices, bind);
+    let mut right =
+        |id: NodeId| strided(layout, layout.graph.nodes[id].inputs[1], Demand::Matrices, bind);
+    let (b, twin) = (right(id), twin.map(right));
     let addend = |pair: &[NodeId]| {
         let [a, b] = [0, 1].map(|side| strided(layout, pair[side], Demand::Matrices, bind));
         Addend { k: layout.graph.nodes[pair[0]].shape[2], a, b }
     };
     let addends = node.inputs[2..].chunks(2).map(addend).collect();
     let gathered = gathered.map(|(.., runs)| runs);
-    Some(Skeleton::Matmul(Matmul { product, a, b, gathered, addends }))
+    Some(Skeleton::Matmul(Matmul { product, a, b, twin, gathered, addends }))
 }
 
 fn strided(
@@ -300,7 +304,8 @@ impl Describer<'_> {
             return Skeleton::Scatter(Scatter { batch, slots, count, index, source });
         }
         let Some(shape) = attention_shape(&layout.graph, anchor) else {
-            return matmul_skeleton(layout, anchor, &mut read).unwrap_or(Skeleton::Map);
+            let twin = twin(&layout.graph, &self.groups.all[self.group]);
+            return matmul_skeleton(layout, anchor, twin, &mut read).unwrap_or(Skeleton::Map);
         };
         let [q, k, v] =
             [0, 1, 2].map(|i| strided(layout, node.inputs[i], Demand::Heads, &mut read));

@@ -59,7 +59,7 @@ pub fn compile(module: &Module, name: &str) -> Result<Option<Code>, String> {
 pub fn generate(module: &Module) -> Code {
     let fingerprint =
         if cfg!(feature = "fingerprint") { fingerprint(module) } else { String::new() };
-    let alone = (!cfg!(feature = "ranks")).then(|| module.alone());
+    let alone = (!cfg!(feature = "ranks")).then(|| module.alone()).flatten();
     let module = &tensorweld_ir::rewrite::rewrite(alone.as_ref().unwrap_or(module));
     let cpu = || {
         let compiled = tensorweld_codegen_cpu::compile(module);

@@ -247,6 +247,10 @@ impl Maker {
         let scramble = |count: Dim, bound: Dim| (Tensor::arange(count) * 5 + 3).fmod(bound);
         match self.rng.usize(..9) {
             0 => x.matmul(self.shaped(&[width, other])) * 0.3,
+            1 if self.rng.bool() => {
+                let [gate, up] = [(); 2].map(|()| x.linear(self.shaped(&[other, width]), None));
+                gate.sigmoid() * up * 0.3
+            }
             1 | 2 => x.linear(self.shaped(&[other, width]), Some(self.shaped(&[other]))).tanh(),
             3 if x.rank() > 1 => x.matmul(self.shaped(&x.shape()).t()) * 0.3,
             3 | 4 => x.index_select(axis, scramble(other, x.size(axis))),

@@ -89,6 +89,10 @@ impl Target for ToyTarget {
         self.splits == 1
     }
 
+    fn pairs_products(&self, _: &Product) -> bool {
+        self.alignment.is_some()
+    }
+
     fn streams_matrix(&self, product: &Product) -> bool {
         self.splits == 2 && product.m.typical() <= 4
     }

@@ -230,6 +230,19 @@ fn products(backend: Backend, precision: Precision) {
         let [a, b, c] = [64, 520, 8].map(|outputs| x.linear(inputs.floats((outputs, 136)), None));
         with_gradients(Tensor::cat([a, b, c], 1), [x])
     });
+    for (rows, hidden) in [(9, 21), (600, 328)] {
+        cases.add(&format!("a gate and its partner of {hidden}"), |inputs| {
+            let x = inputs.floats((T + rows, 72)) * 0.2;
+            let [gate, up] = [(); 2].map(|()| inputs.floats((hidden, 72)));
+            with_gradients(x.linear(gate, None).silu() * x.linear(up, None), [x, up])
+        });
+    }
+    cases.add("twins that load and sum", |inputs| {
+        let x = inputs.floats((600, 40)) * 0.2;
+        let [a, b] = [(); 2].map(|()| x.matmul(inputs.floats((40, 200))));
+        let y = a.tanh() * b * inputs.floats((600, 200));
+        [y, y.to_dtype(DType::F32).abs().sum(0)]
+    });
     cases.add("few rows", |inputs| {
         let (x, weight) = (inputs.floats((1, 300)), inputs.floats((70, 300)));
         [x.linear(weight, None), inputs.floats((2, 70)).matmul(weight), weight.matmul(x.t())]

@@ -157,7 +157,9 @@ impl Launch<'_> {
                 get(stream).as_i64(),
                 get(counter).as_i64(),
             )),
-            Scalar::Accumulator => Literal::of(self.accumulator(row.index, col), DType::F32),
+            Scalar::Accumulator(number) => {
+                Literal::of(self.accumulator(*number, row.index, col), DType::F32)
+            }
             Scalar::Shifted(..) => unreachable!("the toy targets have no window of rows"),
             Scalar::RowReduce(op, x) => (0..row.cols).fold(op.identity(dtype), |all, col| {
                 op.combiner().apply(all, row.get(*x, col), dtype)
@@ -178,7 +180,7 @@ impl Launch<'_> {
         self.memory.load(self.pointers[tensor.buffer], at, self.anyone())
     }
 
-    fn accumulator(&mut self, row: i64, col: i64) -> f64 {
+    fn accumulator(&mut self, which: usize, row: i64, col: i64) -> f64 {
         let number = |x: Literal| f64::from(x.as_f32());
         match &self.kernel.skeleton {
             Skeleton::Matmul(matmul) => {
@@ -187,8 +189,8 @@ impl Launch<'_> {
                     [product.batch, product.m, product.k].map(|e| self.sizes.eval(e));
                 let (split, batch) = (row / m / batches, row / m % batches);
                 let addends = matmul.addends.iter().map(|x| (&x.a, &x.b, self.sizes.eval(x.k)));
-                let products: Vec<_> =
-                    [(&matmul.a, &matmul.b, k)].into_iter().chain(addends).collect();
+                let b = [Some(&matmul.b), matmul.twin.as_ref()][which].expect("there is a twin");
+                let products: Vec<_> = [(&matmul.a, b, k)].into_iter().chain(addends).collect();
                 let mut sum = 0.0;
                 for (a, b, k) in products {
                     for k in (split..k).step_by(product.splits as usize) {
