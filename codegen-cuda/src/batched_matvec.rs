@@ -105,12 +105,8 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
     let Factored { vectors, matrix_rows, prologue, sums } =
         (2..=MOST_VECTORS).find_map(|count| Factored::of(kernel, count))?;
     let mut body = Body::new(kernel, LANES, Var::Col);
-    let is_early = |&id: &ValueId| {
-        let is_steady = body.stream(id).is_some_and(|(at, _)| kernel.bindings[at].is_steady);
-        is_steady && body.op(id).operands().is_empty()
-    };
     let matrices: Vec<ValueId> = sums.iter().map(|sum| sum.matrix).collect();
-    let streams: Vec<ValueId> = body.needed(&matrices).into_iter().filter(is_early).collect();
+    let streams = body.steady_loads(&matrices);
 
     let walks = count_of(groups, TEAM * gpu.tuning.constant("batched_items", 8));
     let items = count_of(groups, TEAM * walks);
@@ -142,8 +138,7 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
         std::mem::replace(&mut body.scope, fresh.clone())
     };
     for &id in &streams {
-        let element = stored_type(body.dtype(id));
-        body.out.line(format!("Pack<{element}, LANES> matrix{id}[ROWS][ITEMS];"));
+        body.declare_pack_as(&format!("matrix{id}[ROWS]"), id);
     }
     let loaded = load_matrices(&mut body);
     body.out.line("begin();");

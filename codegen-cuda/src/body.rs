@@ -10,6 +10,7 @@ use std::collections::BTreeSet;
 use tensorweld_ir::kernel::{Access, Guard, Kernel, Scalar, Store, ValueId};
 use tensorweld_ir::{DType, Expr, UnaryOp, Var};
 
+use crate::bytes;
 use crate::piece::{Writer, writes_state};
 use crate::scalar::{self, held_type, stored_type};
 use crate::window::{self, Window, suffix};
@@ -45,7 +46,9 @@ pub struct Body<'k> {
     pub by_row: Vec<bool>,
     pub by_col: Vec<bool>,
     pub by_item: Vec<bool>,
-    by_lane: Vec<bool>,
+    pub by_lane: Vec<bool>,
+    /// The loads of one element that are kept as they were read, like vectors.
+    singles: BTreeSet<ValueId>,
     pub window: Window,
     /// The lag of the statement being written.
     pub now: i64,
@@ -95,16 +98,27 @@ fn start(offset: Expr, lanes: i64) -> Option<Expr> {
 impl<'k> Body<'k> {
     /// `items_along` is the variable in which a thread's items differ.
     pub fn new(original: &'k Kernel, lanes: i64, items_along: Var) -> Body<'k> {
+        Body::continuing(Writer::new(original), original, lanes, items_along)
+    }
+
+    /// The same, as more members of a piece with the same bindings.
+    pub fn continuing(
+        out: Writer<'k>,
+        original: &Kernel,
+        lanes: i64,
+        items_along: Var,
+    ) -> Body<'k> {
         let kernel = in_vectors(original, lanes);
         let (by_row, by_col) = (original.varies_with(Var::Row), original.varies_with(Var::Col));
         Body {
-            out: Writer::new(original),
+            out,
             lanes,
             item: String::new(),
             scope: Scope { known: vec![false; kernel.body.len()], ..Scope::default() },
             stashed: Vec::new(),
             by_item: if items_along == Var::Row { by_row.clone() } else { by_col.clone() },
             by_lane: kernel.varies_with(Var::Lane),
+            singles: BTreeSet::new(),
             by_row,
             by_col,
             window: Window::of(original),
@@ -160,12 +174,29 @@ impl<'k> Body<'k> {
     /// The buffer and first offset of a load that reads one vector for each item or row.
     pub fn stream(&self, id: ValueId) -> Option<(usize, Expr)> {
         let Scalar::Load { buffer, offset, guard } = self.op(id) else { return None };
+        if self.singles.contains(&id) {
+            return Some((*buffer, *offset));
+        }
         let is_uniform = !guard.iter().any(|bound| bound.uses(Var::Lane))
             && self.op(id).operands().iter().all(|&named| !self.by_lane[named as usize]);
         Some((
             *buffer,
             start(*offset, self.lanes).filter(|_| is_uniform && self.by_col[id as usize])?,
         ))
+    }
+
+    /// The loads among what `roots` need that can be issued at any time, and have packs to wait in.
+    pub fn steady_loads(&mut self, roots: &[ValueId]) -> Vec<ValueId> {
+        let mut loads = self.needed(roots);
+        loads.retain(|&id| self.is_steady_load(id));
+        self.singles.extend(loads.iter().filter(|&&id| !self.by_lane[id as usize]));
+        loads.retain(|&id| self.stream(id).is_some());
+        loads
+    }
+
+    pub fn is_steady_load(&self, id: ValueId) -> bool {
+        matches!(*self.op(id), Scalar::Load { buffer, .. } if self.kernel.bindings[buffer].is_steady)
+            && self.op(id).operands().is_empty()
     }
 
     /// Has `id`, which the skeleton computes, stand for `value`.
@@ -272,9 +303,15 @@ impl<'k> Body<'k> {
 
     pub fn declare_pack(&mut self, id: ValueId) {
         if self.scope.declared.insert(id) {
-            let (element, items) = (stored_type(self.dtype(id)), self.dimensions(id));
-            self.out.line(format!("Pack<{element}, LANES> p{id}{items};"));
+            self.declare_pack_as(&format!("p{id}"), id);
         }
+    }
+
+    /// Declares a variable `name` that can hold what the load reads.
+    pub fn declare_pack_as(&mut self, name: &str, id: ValueId) {
+        let (element, items) = (stored_type(self.dtype(id)), self.dimensions(id));
+        let lanes = if self.singles.contains(&id) { "1" } else { "LANES" };
+        self.out.line(format!("Pack<{element}, {lanes}> {name}{items};"));
     }
 
     fn read_pack(&mut self, id: ValueId) {
@@ -286,6 +323,7 @@ impl<'k> Body<'k> {
         let (wanted, pack) = (self.condition(id, guard, "count > 0"), self.pack(id));
         let source = match self.stashed.iter().find(|(own, _)| *own == id) {
             Some((_, place)) => place.clone(),
+            None if self.singles.contains(&id) => format!("b{buffer} + {}", self.index(offset)),
             None => format!("b{buffer} + {}{}", self.index(offset), self.partial()),
         };
         if self.scope.fetched.insert(id) {
@@ -315,6 +353,9 @@ impl<'k> Body<'k> {
         let (dtype, by_lane) = (self.dtype(id), self.by_lane[id as usize]);
         if self.stream(id).is_some() {
             self.read_pack(id);
+        }
+        if let Some(value) = bytes::widened(self, id) {
+            return self.out.line(format!("EACH(l, LANES) {} = {value};", self.name(id)));
         }
         let name = |id: &ValueId| self.name(*id);
         let mut value = match self.op(id) {
@@ -348,20 +389,6 @@ impl<'k> Body<'k> {
             Scalar::Binary(op, a, b) => scalar::binary(*op, &name(a), &name(b), self.dtype(*a)),
             Scalar::MulAdd(a, b, c) => format!("fmaf({}, {}, {})", name(a), name(b), name(c)),
             Scalar::Select(c, a, b) => format!("{} ? {} : {}", name(c), name(a), name(b)),
-            Scalar::Cast(x)
-                if dtype.is_float()
-                    && by_lane
-                    && self.dtype(*x).size() == 1
-                    && self.stream(*x).is_some()
-                    && self.window.lags.is_empty() =>
-            {
-                // Every float type holds a byte exactly.
-                return self.out.line(format!(
-                    "EACH(l, LANES) {} = {}.widened(l);",
-                    name(&id),
-                    self.pack(*x)
-                ));
-            }
             Scalar::Cast(x) => scalar::cast(&name(x), self.dtype(*x), dtype),
             Scalar::Random(a, b, c) => format!("uniform({}, {}, {})", name(a), name(b), name(c)),
             Scalar::RowReduce(..) => unreachable!("the row skeleton defines reductions"),

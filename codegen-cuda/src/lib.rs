@@ -7,6 +7,7 @@
 mod attention;
 mod batched_matvec;
 mod body;
+mod bytes;
 mod epilogue;
 mod hopper;
 mod launch;
@@ -23,6 +24,7 @@ mod target;
 mod tiles;
 mod tuning;
 mod units;
+mod unpack;
 mod user;
 mod window;
 

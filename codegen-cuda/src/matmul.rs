@@ -8,7 +8,7 @@ use crate::piece::{Family, Geometry, Piece, Writer};
 use crate::scalar::stored_type;
 use crate::target::{Gpu, PROCESSORS};
 use crate::tiles::{self, Epilogue, PortableTile, Problem, Tile};
-use crate::{Choice, Key, epilogue, persistent};
+use crate::{Choice, Key, epilogue, persistent, unpack};
 
 /// One side of a product, as `rows` by `k`.
 pub struct Operand<'k> {
@@ -52,6 +52,15 @@ impl Operand<'_> {
     }
 }
 
+/// Whether filling the tiles takes a whole warpgroup and its registers.
+pub fn has_busy_producer(matmul: &Matmul) -> bool {
+    matmul.gathered.is_some() || !matmul.unpacked.is_empty()
+}
+
+fn problem(matmul: &Matmul) -> Problem {
+    Problem { unpacks: !matmul.unpacked.is_empty(), ..Problem::of(&matmul.whole()) }
+}
+
 fn key(matmul: &Matmul, epilogue: Epilogue) -> Key {
     let Problem { batch, m, n, k, .. } = Problem::of(&matmul.whole());
     let k_major = Operand::pair(matmul).map(|side| side.is_k_major);
@@ -63,19 +72,22 @@ fn tile(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Tile {
     let is_mappable =
         Operand::pair(matmul).iter().all(|side| side.batch_stride(product.batch).is_some());
     let mut hopper = if is_mappable { tiles::hopper_tiles(product, gpu) } else { Vec::new() };
-    // Gathering takes a whole warpgroup and its registers.
-    hopper.retain(|tile| matmul.gathered.is_none() || tile.is_sociable());
+    hopper.retain(|tile| !has_busy_producer(matmul) || tile.is_sociable());
+    let unpacks = !matmul.unpacked.is_empty();
+    hopper.retain(|tile| !unpacks || tile.n <= 128);
     hopper.retain(|tile| !epilogue.looks_up || tile.is_roomy());
     // Each twin takes whole chunks of the epilogue, and whole slabs if its k is not contiguous.
     let unit = if Operand::pair(matmul)[1].is_k_major { 32 } else { 64 };
     hopper.retain(|tile| matmul.twin.is_none() || tile.n % (2 * unit) == 0);
     match gpu.measured(|known| known.key == key(matmul, epilogue) && known.splits == product.splits)
     {
-        Some(known) if hopper.len() > 1 && hopper.contains(&known.tile) => Tile::Hopper(known.tile),
-        _ if !matmul.addends.is_empty() => {
-            Tile::Hopper(tiles::fastest(&Problem::of(product), epilogue, &hopper))
+        Some(known) if !unpacks && hopper.len() > 1 && hopper.contains(&known.tile) => {
+            Tile::Hopper(known.tile)
         }
-        _ => tiles::choose(&Problem::of(product), product.splits, epilogue, &hopper).1,
+        _ if !matmul.addends.is_empty() => {
+            Tile::Hopper(tiles::fastest(&problem(matmul), epilogue, &hopper))
+        }
+        _ => tiles::choose(&problem(matmul), product.splits, epilogue, &hopper).1,
     }
 }
 
@@ -122,6 +134,10 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     out.constants(&[("A_K_MAJOR", a.is_k_major.into()), ("B_K_MAJOR", b.is_k_major.into())]);
     out.constants(&[("GATHERS", matmul.gathered.is_some().into())]);
     out.constants(&[("ACCUMULATORS", matmul.accumulators())]);
+    out.constants(&[("UNPACKS", (!matmul.unpacked.is_empty()).into())]);
+    if let Some(unpacker) = kernel.unpacker() {
+        out = unpack::write(out, &unpacker);
+    }
     if let Some(Gathered { offset, guard, .. }) = &matmul.gathered {
         let index = |e| out.index(e, &|var| if var == Var::Row { "row" } else { "run" }.into());
         let holds =
@@ -135,7 +151,7 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     // Weights come from memory, not from the kernel before, so L2 can have them by the start.
     out.open("TW_INLINE void prefetch_weights(int block) const");
     let sides = Operand::pairs(matmul).into_iter().flatten().skip(matmul.gathered.iter().count());
-    for side in (sides.chain(Operand::twin(matmul)))
+    for side in (sides.chain(Operand::twin(matmul)).filter(|_| matmul.unpacked.is_empty()))
         .filter(|side| kernel.bindings[side.strided.buffer].is_steady && product.batch == Expr::ONE)
     {
         let bytes = if side.is_k_major { side.rows } else { side.k }
@@ -150,7 +166,7 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
         }
     }
     out.close();
-    let problem = Problem::of(&matmul.whole());
+    let problem = problem(matmul);
     let mut piece = match tile {
         Tile::Portable(tile) => portable(out, matmul, tile),
         Tile::Hopper(tile) => {
@@ -177,6 +193,8 @@ fn portable(mut out: Writer, matmul: &Matmul, tile: PortableTile) -> Piece {
     let (depth, mut stage_bytes) = (tile.depth_bytes / size, 0);
     for (side, (name, rows)) in Operand::pair(matmul).iter().zip([("a", tile.m), ("b", tile.n)]) {
         let first = format!("b{} + {}", side.strided.buffer, out.size(side.strided.offset));
+        let first =
+            if name == "b" && !matmul.unpacked.is_empty() { "nullptr".into() } else { first };
         out.function(format!("const Element* {name}(Index batch)"), first);
         out.function(format!("Index {name}_pitch()"), out.size(side.pitch));
         stage_bytes +=

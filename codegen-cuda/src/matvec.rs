@@ -10,7 +10,6 @@ use tensorweld_ir::{DType, Expr, ReduceOp, Var};
 use crate::body::{Body, choose_lanes};
 use crate::piece::{Family, Geometry, Piece, THREADS};
 use crate::row::{Reductions, accumulate, reductions_by_stage};
-use crate::scalar::stored_type;
 use crate::target::{Gpu, PROCESSORS};
 
 /// For each value, whether all rows share it.
@@ -54,19 +53,10 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
             !matches!(kernel.body[id as usize].op, Scalar::RowReduce(..) | Scalar::Shifted(..))
         });
 
-    let mut body = Body::new(kernel, choose_lanes(kernel, 1), Var::Col);
-    let is_matrix = |&id: &ValueId| {
-        let is_steady =
-            body.stream(id).is_some_and(|(buffer, _)| kernel.bindings[buffer].is_steady);
-        is_steady && body.op(id).operands().is_empty()
-    };
-    let matrices: Vec<ValueId> = terms.iter().copied().filter(is_matrix).collect();
-    // What else a row's terms load from state, such as the scale of a quantised row.
-    let is_factor = |&id: &ValueId| {
-        let is_steady = matches!(*body.op(id), Scalar::Load { buffer, .. } if kernel.bindings[buffer].is_steady);
-        is_steady && !body.by_col[id as usize] && body.op(id).operands().is_empty()
-    };
-    let factors: Vec<ValueId> = terms.iter().copied().filter(is_factor).collect();
+    let mut body = Body::new(kernel, lanes(kernel, &terms, gpu), Var::Col);
+    // The matrices, and what else of state their terms load, such as scales.
+    let matrices = body.steady_loads(&terms).into_iter().filter(|&id| !shared[id as usize]);
+    let matrices: Vec<ValueId> = matrices.collect();
     let (lanes, groups) = (body.lanes, kernel.cols.div_ceil(body.lanes).most().max(1));
     let most_items = gpu.tuning.constant("matvec_items", 2);
     let size = (0..4)
@@ -74,9 +64,9 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
         .find(|size| size * most_items >= groups)
         .unwrap_or(THREADS);
     let items = (groups + size - 1) / size;
-    let row_registers: i64 =
-        matrices.iter().map(|&id| items * (lanes * body.dtype(id).size() as i64 + 3) / 4).sum();
-    if !is_plain || matrices.is_empty() || items * lanes > 64 || row_registers > 128 {
+    let row_registers: i64 = matrices.iter().map(|&id| registers(&body, id, items)).sum();
+    let streams = matrices.iter().any(|&id| body.by_col[id as usize]);
+    if !is_plain || !streams || items * lanes > 64 || row_registers > 128 {
         return None;
     }
     let teams = THREADS / size;
@@ -101,18 +91,11 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
         matrices.iter().for_each(|id| body.out.line(format!("auto& p{id} = matrix{id}[r];")));
     };
     for &id in &matrices {
-        body.out
-            .line(format!("Pack<{}, LANES> matrix{id}[ROWS][ITEMS];", stored_type(body.dtype(id))));
+        body.declare_pack_as(&format!("matrix{id}[ROWS]"), id);
         body.scope.declared.insert(id);
     }
-    factors.iter().for_each(|&id| body.declare_as(&format!("factor{id}[ROWS]"), id, ""));
     each_row(&mut body);
     body.fetch(&matrices, false);
-    body.compute(&factors);
-    for &id in &factors {
-        body.out.line(format!("factor{id}[r] = v{id};"));
-        body.scope.forget(id);
-    }
     body.out.close();
     body.out.line("begin();");
 
@@ -125,7 +108,7 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
         matches!(body.op(id), Scalar::Load { .. })
             && (shared[id as usize] || !body.by_col[id as usize])
     });
-    early.retain(|id| !factors.contains(id));
+    early.retain(|id| !matrices.contains(id));
     body.fetch(&early, false);
     for stage in &prologue {
         crate::row::reduce(&mut body, stage, |body, roots, then| body.for_items(roots, true, then));
@@ -137,7 +120,6 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
     let outside = body.scope.clone();
     terms.iter().filter(|id| !matrices.contains(id)).for_each(|&id| body.scope.forget(id));
     each_row(&mut body);
-    factors.iter().for_each(|&id| body.define(id, &format!("factor{id}[r]")));
     body.for_items(&operands, true, |body| {
         for (number, &operand) in operands.iter().enumerate() {
             accumulate(body, ReduceOp::Sum, &format!("sums[{number} * ROWS + r]"), operand);
@@ -145,6 +127,7 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
     });
     body.out.close();
     body.scope = outside;
+    matrices.iter().for_each(|&id| body.scope.forget(id));
     body.out.line("Threads::reduce<Sum>(sums);");
     for (number, &(_, (id, _))) in sums.iter().enumerate() {
         body.define(id, &format!("pick<ROWS>(sums + {number} * ROWS, Threads::rank())"));
@@ -159,6 +142,21 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
     let resident = if each * row_registers + items * lanes > 100 { 1 } else { 2 };
     let blocks: Expr = kernel.rows.div_ceil(teams * each);
     Some(finish(body, Geometry { shared_bytes, resident, ..Geometry::light(blocks) }))
+}
+
+/// A matrix of bytes takes more lanes, to be read in vectors as wide as any other's.
+fn lanes(kernel: &Kernel, terms: &[ValueId], gpu: Gpu) -> i64 {
+    let wide = gpu.tuning.constant("byte_lanes", 16);
+    let body = Body::new(kernel, wide, Var::Col);
+    let streams_bytes = |&id: &ValueId| body.dtype(id).size() == 1 && body.stream(id).is_some();
+    if terms.iter().any(streams_bytes) { wide } else { choose_lanes(kernel, 1) }
+}
+
+/// How many registers a load takes for one row.
+fn registers(body: &Body, id: ValueId, items: i64) -> i64 {
+    let lanes = if body.by_lane[id as usize] { body.lanes } else { 1 };
+    let items = if body.by_item[id as usize] { items } else { 1 };
+    items * ((lanes * body.dtype(id).size() as i64 + 3) / 4)
 }
 
 pub fn finish(body: Body, geometry: Geometry) -> Piece {

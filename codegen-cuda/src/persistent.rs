@@ -5,7 +5,7 @@ use tensorweld_ir::plan::TensorMap;
 use tensorweld_ir::{DType, Expr};
 
 use crate::epilogue::direct_stores;
-use crate::matmul::Operand;
+use crate::matmul::{Operand, has_busy_producer};
 use crate::piece::{Family, Geometry, Piece, Writer};
 use crate::target::{Gpu, PROCESSORS};
 use crate::tiles::HopperTile;
@@ -57,7 +57,7 @@ pub fn piece(
     is_direct: bool,
     gpu: Gpu,
 ) -> Piece {
-    let (product, gathers) = (&matmul.product, matmul.gathered.is_some());
+    let product = &matmul.product;
     let b_rows = describe_terms(&mut out, matmul, tile);
     let staging_bytes = match is_direct {
         true => direct_epilogue(&mut out, kernel, matmul, tile, gpu),
@@ -77,7 +77,8 @@ pub fn piece(
     out.constants(&[("CLUSTER_M", tile.cluster_m), ("CLUSTER_N", tile.cluster_n)]);
     out.constants(&[
         ("BAND", gpu.tuning.constant("band", band)),
-        ("REGISTERS", tile.registers(gathers)),
+        ("REGISTERS", tile.registers(has_busy_producer(matmul))),
+        ("STEPS_AHEAD", gpu.tuning.constant("steps_ahead", 2)),
     ]);
     out.line("template <class Begin>");
     out.function(
@@ -121,7 +122,7 @@ fn describe_terms(out: &mut Writer, matmul: &Matmul, tile: HopperTile) -> i64 {
                 let flag = format!("{}_BATCHED", name.to_uppercase());
                 out.constants(&[(&flag, (matrices.strides[1] != Expr::ZERO).into())]);
             }
-            if place == 0 && matmul.gathered.is_some() {
+            if [matmul.gathered.is_some(), !matmul.unpacked.is_empty()][place] {
                 return "nullptr".into();
             }
             matrices.map(out, format!("{name}_map{number}"), 64, lines(side, rows) / sharers);
@@ -147,10 +148,11 @@ fn describe_terms(out: &mut Writer, matmul: &Matmul, tile: HopperTile) -> i64 {
 
 /// Gives the bytes of shared memory that each warp needs, as [`direct_epilogue`] does.
 fn row_epilogue(out: &mut Writer, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> i64 {
-    let (accumulators, gathers) = (matmul.accumulators(), matmul.gathered.is_some());
+    let (accumulators, registers) =
+        (matmul.accumulators(), tile.registers(has_busy_producer(matmul)));
     let is_narrow = tile.teams * tile.team_groups * accumulators > 2 || tile.n % 64 != 0;
     let chunk = if is_narrow { 32 } else { 64 };
-    let spare = (tile.registers(gathers) - tile.m * tile.n / (128 * tile.team_groups) - 36) / 2;
+    let spare = (registers - tile.m * tile.n / (128 * tile.team_groups) - 36) / 2;
     out.constants(&[
         ("CHUNK", chunk),
         ("SPARE_REGISTERS", gpu.tuning.constant("spare_registers", spare)),

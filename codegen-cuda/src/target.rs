@@ -101,6 +101,10 @@ impl Target for Gpu<'_> {
         self.gathers_operands()
     }
 
+    fn unpacks_operands(&self) -> bool {
+        self.tuning.constant("unpacks", 1) == 1
+    }
+
     fn sums_products(&self, whole: &Product) -> bool {
         !tiles::hopper_tiles(whole, *self).is_empty()
             && self.tuning.constant("sums", 1) == 1

@@ -15,6 +15,8 @@ pub struct Problem {
     pub k: i64,
     pub dtype: DType,
     pub tf32: bool,
+    /// The right operand is computed on its way in.
+    pub unpacks: bool,
 }
 
 /// What an epilogue does for each element.
@@ -97,7 +99,7 @@ impl Problem {
     pub fn of(product: &Product) -> Problem {
         let [batch, m, n, k] =
             [product.batch, product.m, product.n, product.k].map(|size| size.typical().max(1));
-        Problem { batch, m, n, k, dtype: product.dtype, tf32: product.tf32 }
+        Problem { batch, m, n, k, dtype: product.dtype, tf32: product.tf32, unpacks: false }
     }
 }
 
@@ -169,9 +171,9 @@ impl HopperTile {
     }
 
     /// What each consumer thread has, once the producer has given up most of its own.
-    pub(crate) fn registers(&self, gathers: bool) -> i64 {
+    pub(crate) fn registers(&self, has_busy_producer: bool) -> i64 {
         match self.teams * self.team_groups {
-            _ if gathers => 200,
+            _ if has_busy_producer => 200,
             ..=2 => 232,
             3 => 160,
             _ => 112,
@@ -206,6 +208,7 @@ impl HopperTile {
         // Tiles that take turns are long done with a slice of k by the time a neighbour wants it.
         let drift = if self.teams > 1 && problem.k > 2048 * splits { 1.05 } else { 1.0 };
         let step = (area / 29.0).max(loaded as f64 / 55.0).max((self.m + self.n) as f64 * 2.35);
+        let step = if problem.unpacks { step.max(self.n as f64 * 4.0) } else { step };
         let step = step * drift * (1.0 + 0.03 * (cluster - 1) as f64);
         let multiplying = count_of(problem.k, 64 * splits) as f64 * step;
         // Blocks finish in step, so they share memory's bandwidth.

@@ -98,6 +98,9 @@ pub struct Matmul {
     pub twin: Option<Strided>,
     /// Where `a` is, if no strides describe it.
     pub gathered: Option<Gathered>,
+    /// If `b` is not in memory, the body of the [map](Kernel::unpacker) that computes it from state.
+    /// Only `b`'s strides then mean anything, and there is one batch and nothing gathered or added.
+    pub unpacked: Vec<Value>,
     /// Further products that go into the same accumulators. Then there is one batch and one split.
     pub addends: Vec<Addend>,
 }
@@ -114,6 +117,19 @@ impl Matmul {
     /// How many accumulators each point has.
     pub fn accumulators(&self) -> i64 {
         1 + i64::from(self.twin.is_some())
+    }
+
+    /// The rows and columns of `b` as its strides lay it out.
+    fn b_lines(&self) -> [Expr; 2] {
+        let Product { n, k, .. } = self.product;
+        if self.b.strides[0] == Expr::ONE { [n, k] } else { [k, n] }
+    }
+
+    /// The element of `b` that a point of the unpacker is.
+    pub(crate) fn unpacked_at(&self) -> [Expr; 2] {
+        let [rows, cols] = self.b_lines();
+        let [row, col] = [Expr::var(Var::Row, rows), Expr::var(Var::Col, cols)];
+        if self.b.strides[0] == Expr::ONE { [col, row] } else { [row, col] }
     }
 
     /// The one product that is as much work as this, its twin and its addends.
@@ -321,6 +337,21 @@ impl Store {
 }
 
 impl Kernel {
+    /// For a product with an [unpacked](Matmul::unpacked) operand, a map without stores whose last
+    /// value is that operand. Its columns run along the first axis whose stride is one.
+    pub fn unpacker(&self) -> Option<Kernel> {
+        let Skeleton::Matmul(matmul) = &self.skeleton else { return None };
+        let [rows, cols] = matmul.b_lines();
+        (!matmul.unpacked.is_empty()).then(|| Kernel {
+            skeleton: Skeleton::Map,
+            rows,
+            cols,
+            body: matmul.unpacked.clone(),
+            stores: Vec::new(),
+            ..self.clone()
+        })
+    }
+
     /// Whether a row uses values of its neighbours.
     pub fn slides(&self) -> bool {
         self.body.iter().any(|value| matches!(value.op, Scalar::Shifted(..)))

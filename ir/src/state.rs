@@ -234,7 +234,7 @@ impl Param {
 
     /// Freezes this matrix and stores it in fewer bits, unless that has been done. Only in `#[init]`.
     ///
-    /// [`get`](Self::get) still gives floats: a product with a vector widens the elements as it
+    /// [`get`](Self::get) still gives floats: a product widens the elements as it
     /// reads them. `load` quantises a file's floats, and `save` writes the codes and, under
     /// `name.scale`, the scales.
     pub fn quantize(self, quantization: Quantization) -> Param {

@@ -129,13 +129,6 @@ struct Pack {
     }
   }
 
-  // A byte as a float. Put into the mantissa of 2^23, it needs no conversion, which is slow.
-  TW_INLINE float widened(int l) const {
-    constexpr bool IS_SIGNED = is_same<T, i8>;
-    const unsigned bits = __byte_perm(words[l / 4] ^ (IS_SIGNED ? 0x80808080 : 0), 0x4B000000, 0x7650 + l % 4);
-    return __uint_as_float(bits) - (0x1p23f + (IS_SIGNED ? 128 : 0));
-  }
-
   TW_INLINE auto operator[](int l) const {
     const unsigned word = words[l * SIZE / 4];
     if constexpr (is_same<T, float>) return __uint_as_float(word);
@@ -145,6 +138,14 @@ struct Pack {
     else return (int)(T)(word >> l * SIZE % 4 * 8);
   }
 };
+
+// One of a word's bytes as a float, less a small number, by way of the mantissa of 2^23.
+template <class T>
+TW_INLINE float widened(unsigned word, int byte, int less) {
+  constexpr bool IS_SIGNED = is_same<T, i8>;
+  const unsigned bits = __byte_perm(word ^ (IS_SIGNED ? 0x80808080 : 0), 0x4B000000, 0x7650 + byte);
+  return __uint_as_float(bits) - (0x1p23f + (IS_SIGNED ? 128 : 0) + less);
+}
 
 template <class T, class Value, int N>
 TW_INLINE Pack<T, N> packed(const Value (&values)[N]) {

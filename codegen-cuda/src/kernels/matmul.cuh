@@ -56,6 +56,34 @@ struct OperandTile {
   }
 };
 
+// Computes a right operand's tiles, a run for each thread, from loads that it began a step before.
+template <class Kernel, class Tile, bool = Kernel::UNPACKS>
+struct Unpacker {};
+
+template <class Kernel, class Tile>
+struct Unpacker<Kernel, Tile, true> {
+  using Index = typename Kernel::Index;
+  static constexpr int WIDTH = Tile::LENGTH / RUN;
+  static constexpr bool K_MAJOR = Kernel::B_K_MAJOR;
+  typename Kernel::template Codes<1> codes;
+
+  static TW_INLINE Index line(Index row, Index k) { return (K_MAJOR ? row : k) + threadIdx.x / WIDTH; }
+  static TW_INLINE Index group(Index row, Index k) { return (K_MAJOR ? k : row) / RUN + threadIdx.x % WIDTH; }
+  static TW_INLINE Index lines(const Kernel& kernel) { return K_MAJOR ? kernel.sizes().n : kernel.sizes().k; }
+
+  TW_INLINE void fetch(const Kernel& kernel, Index row, Index k) {
+    if (threadIdx.x < Tile::LINES * WIDTH) kernel.fetch_codes(codes, line(row, k), 0, lines(kernel), group(row, k));
+  }
+
+  TW_INLINE void fill(const Kernel& kernel, Tile& tile, Index row, Index k) {
+    if (threadIdx.x >= Tile::LINES * WIDTH) return;
+    kernel.unpack(codes, line(row, k), 0, lines(kernel), group(row, k), [&](int, Pack<typename Kernel::Element, RUN> run) {
+      run.write(tile.elements + threadIdx.x / WIDTH * Tile::PITCH + threadIdx.x % WIDTH * RUN);
+    });
+    fetch(kernel, row, k + Kernel::TILE_K);
+  }
+};
+
 // Adds one step of k to a warp's accumulators, which are laid out as mma lays them out.
 template <class T, bool TF32, int DOWN, int ACROSS, class A, class B>
 TW_INLINE void multiply_step(float (&sums)[DOWN][ACROSS][4], const A& a, const B& b, int row, int col, int k) {
@@ -100,13 +128,17 @@ TW_INLINE void matmul(const Kernel& kernel, int block) {
   const int steps = first_step(all_steps, tile.split + 1, size.splits) - first;
   const Index top = (Index)tile.m * M, left = (Index)tile.n * COLS;
   const T *a = kernel.a(tile.batch), *b = kernel.b(tile.batch);
+  Unpacker<Kernel, decltype(Stage::b)> unpacker;
+  static_assert(N * K <= THREADS * RUN, "a thread unpacks one run");
+  if constexpr (Kernel::UNPACKS) unpacker.fetch(kernel, left, (Index)first * K);
   const auto fetch = [&](int step) {
     if (step < steps) {
       Stage& stage = stages[step % STAGES];
       const Index k = (Index)(first + step) * K;
       if constexpr (Kernel::GATHERS) stage.a.template gather<THREADS>(kernel, top, k, size.m, size.k);
       else stage.a.template fill<THREADS, 1, Index>(0, a, kernel.a_pitch(), top, k, size.m, size.k);
-      stage.b.template fill<THREADS, ACCUMULATORS, Index>(0, b, kernel.b_pitch(), left, k, size.n, size.k);
+      if constexpr (Kernel::UNPACKS) unpacker.fill(kernel, stage.b, left, k);
+      else stage.b.template fill<THREADS, ACCUMULATORS, Index>(0, b, kernel.b_pitch(), left, k, size.n, size.k);
       if constexpr (ACCUMULATORS > 1) stage.b.template fill<THREADS, 2, Index>(1, kernel.twin(), kernel.b_pitch(), left, k, size.n, size.k);
     }
     ptx::commit_copies();

@@ -1,4 +1,4 @@
-// A product, or one of the addends that follow it along k. A gathered operand has no map.
+// A product, or one of the addends that follow it along k. A gathered or unpacked operand has no map.
 struct Term {
   const ptx::TensorMap *a, *b;
   bool a_k_major, b_k_major;
@@ -18,6 +18,7 @@ struct HopperMatmul {
   static constexpr int CLUSTER_M = Kernel::CLUSTER_M, CLUSTER_N = Kernel::CLUSTER_N, CLUSTER = CLUSTER_M * CLUSTER_N;
   static constexpr int CONSUMERS = TEAMS * GROUPS, SLAB_BYTES = 64 * K * sizeof(T);
   static constexpr int COLS = N / Kernel::ACCUMULATORS, B_ROWS = Kernel::B_ROWS / Kernel::ACCUMULATORS;
+  static constexpr bool ALL_PRODUCE = Kernel::GATHERS || Kernel::UNPACKS;
   using Epilogue = typename Kernel::Epilogue;
 
   struct Stage { T a[M * K], b[Kernel::B_ROWS * K]; };
@@ -58,10 +59,10 @@ struct HopperMatmul {
     if (threadIdx.x == 0) {
       EACH(t, Kernel::TERMS) {
         if constexpr (!Kernel::GATHERS) ptx::prefetch_map(*kernel.term(t).a);
-        ptx::prefetch_map(*kernel.term(t).b);
+        if constexpr (!Kernel::UNPACKS) ptx::prefetch_map(*kernel.term(t).b);
       }
       if constexpr (Kernel::ACCUMULATORS > 1) ptx::prefetch_map(kernel.twin_map);
-      EACH(s, STAGES) shared().full[s].expect(Kernel::GATHERS ? 129 : 1), shared().empty[s].expect(4 * GROUPS * CLUSTER);
+      EACH(s, STAGES) shared().full[s].expect(ALL_PRODUCE ? 129 : 1), shared().empty[s].expect(4 * GROUPS * CLUSTER);
       EACH(t, TEAMS) shared().turn[t].expect(4 * GROUPS);
       ptx::publish_barriers();
     }
@@ -77,8 +78,9 @@ struct HopperMatmul {
     // Through a shuffle, the compiler knows it to be uniform.
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
     if (group == CONSUMERS) {
-      ptx::shrink_registers<Kernel::GATHERS ? 104 : CONSUMERS == 2 ? 40 : 32>();
+      ptx::shrink_registers<ALL_PRODUCE ? 104 : CONSUMERS == 2 ? 40 : 32>();
       if constexpr (Kernel::GATHERS) gather(kernel, block);
+      else if constexpr (Kernel::UNPACKS) unpack(kernel, block);
       else if (threadIdx.x == 128 * CONSUMERS) produce(kernel, block);
     } else {
       ptx::grow_registers<Kernel::REGISTERS>();
@@ -142,6 +144,44 @@ struct HopperMatmul {
     });
     ptx::commit_copies();
     ptx::wait_copies<0>();
+  }
+
+  // The whole warpgroup computes the right operand, from loads that it began some steps before.
+  static TW_INLINE void unpack(const Kernel& kernel, int block) {
+    constexpr bool K_MAJOR = Kernel::B_K_MAJOR;
+    constexpr int AHEAD = Kernel::STEPS_AHEAD, WIDTH = (K_MAJOR ? K : B_ROWS) / RUN, STEP = 128 / WIDTH, ITEMS = B_ROWS * K / RUN / 128;
+    Shared& own = shared();
+    const Index lines = K_MAJOR ? kernel.sizes().n : kernel.sizes().k;
+    const int line = threadIdx.x % 128 / WIDTH, run = threadIdx.x % WIDTH;
+    Cursor at;
+    for_each_tile(kernel, block, [&](Work tile) {
+      const auto first = [&](int step) { return (K_MAJOR ? (Index)tile.n * N : (Index)step * K) + line; };
+      const auto group = [&](int step) { return (K_MAJOR ? (Index)step * K : (Index)tile.n * N) / RUN + run; };
+      typename Kernel::template Codes<ITEMS> codes[AHEAD];
+      EACH(a, AHEAD) kernel.fetch_codes(codes[a], first(tile.first + a), STEP, lines, group(tile.first + a));
+      _Pragma("unroll 1") for (int base = tile.first, end = base + tile.steps; base < end; base += AHEAD) {
+        EACH(a, AHEAD) if (const int step = base + a; step < end) {
+          Stage& stage = own.stages[at.stage];
+          ptx::Barrier& full = own.full[at.stage];
+          own.empty[at.stage].wait(at.parity ^ 1);
+          if (threadIdx.x % 128 == 0) {
+            full.arrive_expecting(sizeof stage.a);
+            fill<M, 1>(stage.a, kernel.a_map0, Kernel::A_K_MAJOR, tile.m * M, step * K, 0, full);
+          }
+          kernel.unpack(codes[a], first(step), STEP, lines, group(step), [&](int i, Pack<T, RUN> pack) {
+            const int row = line + i * STEP;
+            EACH(half, 2) {
+              const unsigned* words = pack.words + 4 * half;
+              *(uint4*)(stage.b + (run / 4 * K + row) * 64 + (run % 4 * 2 + half ^ row % 8) * 8) = make_uint4(words[0], words[1], words[2], words[3]);
+            }
+          });
+          ptx::publish_shared();
+          full.arrive();
+          at.advance();
+          if (step + AHEAD < end) kernel.fetch_codes(codes[a], first(step + AHEAD), STEP, lines, group(step + AHEAD));
+        }
+      }
+    });
   }
 
   static TW_INLINE void release(int stage) {

@@ -7,6 +7,11 @@
 //     accumulator(number, i, values) for each;
 //   store_sums(strip, group, sums) writes the column sums;
 //   prefetch(row, group) brings what `fetch` will load into L2.
+//
+// A product that UNPACKS its right operand has these, where `group` counts runs along its lines:
+//   fetch_codes(codes, first, step, end, group) starts to fill a Codes<ITEMS> for such lines;
+//   unpack(codes, first, step, end, group, put) calls put(i, run) for each, with zeros outside it.
+constexpr int RUN = 16;
 
 // The sizes of a batch of products.
 template <class Index>

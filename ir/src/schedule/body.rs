@@ -85,6 +85,14 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// The same as a body of its own, whose last value it is. It must be the first to be built.
+    pub fn apart(&mut self, id: NodeId, flat: Expr) -> Vec<Value> {
+        self.value(id, flat);
+        self.built.clear();
+        self.numbers.clear();
+        std::mem::take(&mut self.body)
+    }
+
     pub fn bind(&mut self, buffer: usize, shift: Expr, dtype: DType, writes: bool) -> usize {
         let number =
             self.buffers.iter().position(|&own| own == (buffer, shift)).unwrap_or_else(|| {

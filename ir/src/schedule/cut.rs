@@ -16,12 +16,15 @@ use super::group::{GroupId, Groups, Kind};
 use super::index::{Lines, bases};
 use super::layout::Layout;
 use super::prologue::is_read_by_rows;
+use super::unpacking::is_unpacked;
 use crate::graph::{Node, NodeId, Op};
 use crate::{BinaryOp, Expr, UnaryOp};
 
 const UNCUTTABLE: u64 = 1 << 60;
 /// The cost of reading a state after it is overwritten, which forces a copy of it.
 const STALE_READ: u64 = 1 << 44;
+/// The cost of storing unpacked weights, which are kept narrow to save memory.
+const WIDE_COPY: u64 = 1 << 44;
 /// However small the tensor, this many operations in a row take as long as a launch.
 const OPERATIONS_PER_LAUNCH: i64 = 256;
 /// About how many times a row kernel computes what all its rows share.
@@ -262,8 +265,11 @@ impl Chooser<'_> {
         for (&id, readers) in &wanted {
             let [made, read] = ends[&id];
             let load = self.load_cost(id, readers, is_member(id));
-            let store =
-                if is_member(id) && !self.is_stored(id) { self.bytes(id, i64::MAX) } else { 0 };
+            let store = match id {
+                _ if !is_member(id) || self.is_stored(id) => 0,
+                _ if is_unpacked(&self.layout.graph, id) => WIDE_COPY,
+                _ => self.bytes(id, i64::MAX),
+            };
             network.add_edge(made, read, load + store);
             if is_member(id) && !self.readers[id].is_empty() {
                 network.add_edge(read, sink, UNCUTTABLE);

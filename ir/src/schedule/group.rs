@@ -316,7 +316,8 @@ impl<'t> Groups<'t> {
             let (space, strips) = match own.kind {
                 Kind::Epilogue(anchor) if graph.nodes[anchor].shape == [Expr::ONE, rows, cols] => {
                     let twin = twin(graph, &self.all[group]);
-                    let skeleton = matmul_skeleton(layout, anchor, twin, &mut |_| 0)?;
+                    let matmul = matmul_skeleton(layout, anchor, twin, &mut |_| 0);
+                    let skeleton = Skeleton::Matmul(matmul.filter(|_| !layout.unpacks(anchor))?);
                     (own, target.strips(&skeleton, rows, cols)?)
                 }
                 _ => {

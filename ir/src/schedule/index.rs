@@ -230,10 +230,21 @@ pub(super) fn bases(graph: &Graph, id: NodeId) -> Vec<NodeId> {
 
 /// Whether the node is a few views and elementwise operations away from states that `accepts`.
 pub(super) fn is_from_state(graph: &Graph, id: NodeId, accepts: &dyn Fn(usize) -> bool) -> bool {
+    steps_from_state(graph, id, accepts).is_some()
+}
+
+/// The nodes that one which [`is_from_state`] is made of.
+pub(super) fn steps_from_state(
+    graph: &Graph,
+    id: NodeId,
+    accepts: &dyn Fn(usize) -> bool,
+) -> Option<Vec<NodeId>> {
     const MOST_STEPS: usize = 64;
     let (mut steps, mut has_state) = (vec![id], false);
     for next in 0..MOST_STEPS {
-        let Some(node) = steps.get(next).map(|&step| &graph.nodes[step]) else { return has_state };
+        let Some(node) = steps.get(next).map(|&step| &graph.nodes[step]) else {
+            return has_state.then_some(steps);
+        };
         match node.op {
             _ if node.count().as_const().is_none() => break,
             Op::Read(state) if accepts(state) => has_state = true,
@@ -246,7 +257,7 @@ pub(super) fn is_from_state(graph: &Graph, id: NodeId, accepts: &dyn Fn(usize) -
             steps.extend((!steps.contains(&input)).then_some(input));
         }
     }
-    false
+    None
 }
 
 /// How many nodes, results and writes use each node.

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 
 use super::Target;
 use super::index::{Padded, bases, follow, is_simple_view, through_padding, uses};
+use super::unpacking::unpacks_operand;
 use crate::graph::{Graph, Node, NodeId, Op};
 use crate::kernel::Gathered;
 use crate::plan::Location;
@@ -184,7 +185,7 @@ impl Layout {
             let placement = layout.fixed(Location::Output(number), id);
             layout.place_or_copy(id, placement);
         }
-        (0..count).for_each(|id| layout.place_operands(id));
+        (0..count).for_each(|id| layout.place_operands(id, target));
         (0..count).rev().for_each(|id| layout.assemble(id));
         for id in 0..count {
             let op = &layout.graph.nodes[id].op;
@@ -241,6 +242,13 @@ impl Layout {
             strides[3] = Expr::ONE;
         }
         self.suits(node, offset, &strides, demand).then_some((base, offset, strides))
+    }
+
+    /// Whether the product's right operand has been left for it to compute.
+    pub fn unpacks(&self, id: NodeId) -> bool {
+        let node = &self.graph.nodes[id];
+        matches!(node.op, Op::Matmul { .. })
+            && self.strided(node.inputs[1], Demand::Matrices).is_none()
     }
 
     /// The node behind a left operand that is a padded view of it, the strides that the operand
@@ -373,7 +381,7 @@ impl Layout {
         Some(id)
     }
 
-    fn place_operands(&mut self, id: NodeId) {
+    fn place_operands(&mut self, id: NodeId, target: &dyn Target) {
         let count = self.graph.nodes[id].inputs.len();
         let (demand, operands) = match self.graph.nodes[id].op {
             Op::Matmul { .. } => (Demand::Matrices, Vec::from_iter(0..count)),
@@ -385,6 +393,13 @@ impl Layout {
         let limit = (demand == Demand::Heads && count % 3 == 1).then_some((count - 1, Demand::Any));
         for (operand, demand) in operands.iter().map(|&operand| (operand, demand)).chain(limit) {
             let input = self.graph.nodes[id].inputs[operand];
+            let left = self.graph.nodes[id].inputs[0];
+            if (demand, operand) == (Demand::Matrices, 1)
+                && unpacks_operand(&self.graph, id, target)
+                && self.strided(left, demand).is_some()
+            {
+                continue;
+            }
             let may_gather = demand == Demand::Matrices && operand == 0 && count == 2;
             self.graph.nodes[id].inputs[operand] = self.operand(input, demand, may_gather);
         }

@@ -25,6 +25,7 @@ mod sums;
 mod target;
 mod task;
 mod twins;
+mod unpacking;
 mod vector;
 
 use std::borrow::Cow;

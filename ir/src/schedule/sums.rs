@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 use super::Target;
 use super::index::{follow, product, uses};
 use super::lower::replacing;
+use super::unpacking::unpacks_operand;
 use super::vector::is_streamed;
 use crate::graph::{Graph, NodeId, Op};
 use crate::kernel::Product;
@@ -75,6 +76,7 @@ fn is_addend(graph: &Graph, id: NodeId, target: &dyn Target) -> bool {
         && k.range().0 > 1
         && !repeats_elements
         && !is_streamed(graph, id, target)
+        && !unpacks_operand(graph, id, target)
 }
 
 /// Whether the cast is between the types that a lone product is taken and returned in, and could

@@ -71,6 +71,11 @@ pub trait Target {
         false
     }
 
+    /// Whether a product's right operand can be [unpacked](crate::kernel::Matmul::unpacked).
+    fn unpacks_operands(&self) -> bool {
+        false
+    }
+
     /// Whether a product this large may be made up of [addends](crate::kernel::Addend).
     fn sums_products(&self, _whole: &Product) -> bool {
         false

@@ -7,6 +7,7 @@ use super::group::{GroupId, Groups, Kind};
 use super::index::{Lines, attention_shape, bases, product, uses};
 use super::layout::{Demand, Layout};
 use super::twins::twin;
+use super::vector::is_transposed;
 use crate::graph::{NodeId, Op};
 use crate::kernel::{
     Access, Addend, Attention, AttentionGradients, Binding, Kernel, Matmul, Product, Scalar,
@@ -68,13 +69,14 @@ fn spare_buffers(layout: &mut Layout, id: NodeId) -> Vec<usize> {
     wanted.into_iter().map(|(count, dtype)| layout.scratch(count, dtype)).collect()
 }
 
-/// The skeleton of a matmul node. `bind` gives the binding of a node in memory.
+/// The skeleton of a matmul node, but for the values of an unpacked operand. `bind` gives the
+/// binding of a node in memory.
 pub(super) fn matmul_skeleton(
     layout: &Layout,
     id: NodeId,
     twin: Option<NodeId>,
     bind: &mut dyn FnMut(NodeId) -> usize,
-) -> Option<Skeleton> {
+) -> Option<Matmul> {
     let node = &layout.graph.nodes[id];
     let Op::Matmul { .. } = node.op else { return None };
     let (product, left) = (product(&layout.graph, id), node.inputs[0]);
@@ -86,8 +88,13 @@ pub(super) fn matmul_skeleton(
         }
         None => strided(layout, left, Demand::Matrices, bind),
     };
-    let mut right =
-        |id: NodeId| strided(layout, layout.graph.nodes[id].inputs[1], Demand::Matrices, bind);
+    let mut right = |id: NodeId| match layout.graph.nodes[id].inputs[1] {
+        operand if !layout.unpacks(id) => strided(layout, operand, Demand::Matrices, bind),
+        operand if is_transposed(&layout.graph, operand) => {
+            Strided { buffer: 0, offset: Expr::ZERO, strides: vec![Expr::ONE, product.k] }
+        }
+        _ => Strided { buffer: 0, offset: Expr::ZERO, strides: vec![product.n, Expr::ONE] },
+    };
     let (b, twin) = (right(id), twin.map(right));
     let addend = |pair: &[NodeId]| {
         let [a, b] = [0, 1].map(|side| strided(layout, pair[side], Demand::Matrices, bind));
@@ -95,7 +102,7 @@ pub(super) fn matmul_skeleton(
     };
     let addends = node.inputs[2..].chunks(2).map(addend).collect();
     let gathered = gathered.map(|(.., runs)| runs);
-    Some(Skeleton::Matmul(Matmul { product, a, b, twin, gathered, addends }))
+    Some(Matmul { product, a, b, twin, gathered, unpacked: Vec::new(), addends })
 }
 
 fn strided(
@@ -248,7 +255,8 @@ impl Describer<'_> {
                 }
             }
         }
-        let indices = builder.body.iter().flat_map(|value| value.op.expressions());
+        let unpacked = if let Skeleton::Matmul(own) = &skeleton { &own.unpacked[..] } else { &[] };
+        let indices = builder.body.iter().chain(unpacked).flat_map(|value| value.op.expressions());
         largest = indices.fold(largest, |most, e| most.max(e.range().1).max(-e.range().0));
         builder.sites.extend(self.effects.iter().map(|&id| graph.nodes[id].site.0));
         let sites = builder.sites.into_iter().collect();
@@ -305,7 +313,14 @@ impl Describer<'_> {
         }
         let Some(shape) = attention_shape(&layout.graph, anchor) else {
             let twin = twin(&layout.graph, &self.groups.all[self.group]);
-            return matmul_skeleton(layout, anchor, twin, &mut read).unwrap_or(Skeleton::Map);
+            let Some(mut matmul) = matmul_skeleton(layout, anchor, twin, &mut read) else {
+                return Skeleton::Map;
+            };
+            if layout.unpacks(anchor) {
+                let [k, n] = matmul.unpacked_at();
+                matmul.unpacked = builder.apart(node.inputs[1], k * matmul.product.n + n);
+            }
+            return Skeleton::Matmul(matmul);
         };
         let [q, k, v] =
             [0, 1, 2].map(|i| strided(layout, node.inputs[i], Demand::Heads, &mut read));

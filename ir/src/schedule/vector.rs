@@ -109,7 +109,7 @@ fn terms(graph: &Graph, id: NodeId, inputs: &[Tensor]) -> Option<(Tensor, Lines)
 }
 
 /// Whether the operand's last axis is not the last of what it is made from.
-fn is_transposed(graph: &Graph, mut id: NodeId) -> bool {
+pub(super) fn is_transposed(graph: &Graph, mut id: NodeId) -> bool {
     let mut transposed = false;
     loop {
         let node = &graph.nodes[id];

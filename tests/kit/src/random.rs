@@ -18,11 +18,14 @@ pub fn random_module(seed: u64) -> Module {
     let mut rng = Rng::with_seed(seed);
     let precision = if rng.usize(..5) == 0 { Precision::Bf16 } else { Precision::F32 };
     let mut recording = Recording::begin(precision);
-    let mut maker = Maker { rng, pool: Vec::new(), is_smooth: false, is_in_loop: false };
+    let codes =
+        Buffer::new((Tensor::arange(144) * 37 % 23 - 11).to_dtype(DType::I8).reshape((12, 12)));
+    let mut maker =
+        Maker { rng, pool: Vec::new(), codes: Some(codes), is_smooth: false, is_in_loop: false };
     let params: Vec<Param> =
         (0..2).map(|_| Param::new(Tensor::randn(maker.shape(false)))).collect();
     let buffer = Buffer::new(Tensor::rand(params[0].shape()));
-    let slots = params.iter().map(|param| param.slot()).chain([buffer.slot()]);
+    let slots = params.iter().map(|param| param.slot()).chain([buffer.slot(), codes.slot()]);
     recording
         .name_state(vec![slots.enumerate().map(|(n, slot)| (format!("s{n}"), slot)).collect()]);
 
@@ -57,8 +60,13 @@ pub fn random_module(seed: u64) -> Module {
 /// input. With `second_order`, that number is itself made from a gradient.
 pub fn random_smooth_module(seed: u64, second_order: bool) -> Module {
     let mut recording = Recording::begin(Precision::F32);
-    let mut maker =
-        Maker { rng: Rng::with_seed(seed), pool: Vec::new(), is_smooth: true, is_in_loop: false };
+    let mut maker = Maker {
+        rng: Rng::with_seed(seed),
+        pool: Vec::new(),
+        codes: None,
+        is_smooth: true,
+        is_in_loop: false,
+    };
     recording.begin_entry("slope", false);
     let inputs = maker.inputs(&mut recording);
     maker.grow(5);
@@ -78,6 +86,8 @@ struct Maker {
     rng: Rng,
     /// Floating tensors with at least one axis.
     pool: Vec<Tensor>,
+    /// A square of bytes that nothing writes, as quantised weights are.
+    codes: Option<Buffer>,
     is_smooth: bool,
     is_in_loop: bool,
 }
@@ -246,6 +256,13 @@ impl Maker {
         let (axis, width, other) = (self.axis(x), x.size(-1), self.size(true));
         let scramble = |count: Dim, bound: Dim| (Tensor::arange(count) * 5 + 3).fmod(bound);
         match self.rng.usize(..9) {
+            0 if let Some(codes) =
+                self.codes.filter(|_| width.bound() <= 12 && self.rng.bool()) =>
+            {
+                let weights = codes.get().to_dtype(DType::F32) * 0.03;
+                let weights = if self.rng.bool() { weights.t() } else { weights };
+                x.matmul(weights.narrow(0, 0, width).narrow(1, 0, 12 - self.rng.usize(..5)))
+            }
             0 => x.matmul(self.shaped(&[width, other])) * 0.3,
             1 if self.rng.bool() => {
                 let [gate, up] = [(); 2].map(|()| x.linear(self.shaped(&[other, width]), None));

@@ -85,6 +85,10 @@ impl Target for ToyTarget {
         self.strips.map(Expr::from)
     }
 
+    fn unpacks_operands(&self) -> bool {
+        self.fuses_attention
+    }
+
     fn sums_products(&self, _: &Product) -> bool {
         self.splits == 1
     }

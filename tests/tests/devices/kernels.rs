@@ -2,6 +2,7 @@
 
 use tensorweld::nn::{Rope, split_heads};
 use tensorweld::prelude::*;
+use tensorweld_codegen_cuda::Tier;
 use tensorweld_ir::Precision;
 use tensorweld_tests::{Backend, Cases, Recorded, on_each_device, program};
 
@@ -26,7 +27,7 @@ const FEW: Dim = Dim::up_to(5).named("FEW");
 const T: Dim = Dim::up_to(70).named("T");
 
 /// The value, and the gradient of its sum, with uneven weights, for each input.
-fn with_gradients<const N: usize>(value: Tensor, inputs: [Tensor; N]) -> Vec<Tensor> {
+pub fn with_gradients<const N: usize>(value: Tensor, inputs: [Tensor; N]) -> Vec<Tensor> {
     let count = value.shape().into_iter().fold(Dim::from(1), |count, size| count * size);
     let weights = (Tensor::arange(count) % 7 - 3).to_dtype(DType::F32).reshape(value.shape());
     let loss = (value * weights).sum_all();
@@ -230,7 +231,7 @@ fn products(backend: Backend, precision: Precision) {
         let [a, b, c] = [64, 520, 8].map(|outputs| x.linear(inputs.floats((outputs, 136)), None));
         with_gradients(Tensor::cat([a, b, c], 1), [x])
     });
-    for (rows, hidden) in [(9, 21), (600, 328)] {
+    for (rows, hidden) in [(9, 21), (450, 72)] {
         cases.add(&format!("a gate and its partner of {hidden}"), |inputs| {
             let x = inputs.floats((T + rows, 72)) * 0.2;
             let [gate, up] = [(); 2].map(|()| inputs.floats((hidden, 72)));
@@ -238,9 +239,9 @@ fn products(backend: Backend, precision: Precision) {
         });
     }
     cases.add("twins that load and sum", |inputs| {
-        let x = inputs.floats((600, 40)) * 0.2;
-        let [a, b] = [(); 2].map(|()| x.matmul(inputs.floats((40, 200))));
-        let y = a.tanh() * b * inputs.floats((600, 200));
+        let x = inputs.floats((520, 16)) * 0.2;
+        let [a, b] = [(); 2].map(|()| x.matmul(inputs.floats((16, 136))));
+        let y = a.sigmoid() * b + inputs.floats((520, 136));
         [y, y.to_dtype(DType::F32).abs().sum(0)]
     });
     cases.add("few rows", |inputs| {
@@ -260,6 +261,21 @@ fn products_tf32(backend: Backend) {
 
 fn products_bf16(backend: Backend) {
     products(backend, Precision::Bf16);
+}
+
+#[test]
+fn a_gate_and_its_partner_are_one_launch() {
+    let mut cases = Cases::new(Precision::Bf16);
+    cases.add("gated", |inputs| {
+        let x = inputs.of(DType::BF16, (600, 72));
+        let [gate, up] = [(); 2].map(|()| x.linear(inputs.of(DType::BF16, (328, 72)), None));
+        [gate.silu() * up]
+    });
+    let module = tensorweld_ir::rewrite::rewrite(&cases.module());
+    for tier in [Tier::Portable, Tier::Sm90a] {
+        let entry = &tensorweld_codegen_cuda::compile(&module, tier).plan.entries[0];
+        assert_eq!((entry.steps.len(), entry.arena_bytes.most()), (1, 0), "{tier:?}");
+    }
 }
 
 fn attention(backend: Backend) {

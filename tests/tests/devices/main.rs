@@ -12,6 +12,7 @@ mod leaks;
 mod models;
 #[cfg(feature = "mpi")]
 mod mpirun;
+mod quantised;
 mod ranks;
 #[cfg(feature = "remote")]
 mod remote;

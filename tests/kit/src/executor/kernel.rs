@@ -180,6 +180,15 @@ impl Launch<'_> {
         self.memory.load(self.pointers[tensor.buffer], at, self.anyone())
     }
 
+    fn last_value(&mut self, map: &Kernel, index: i64, col: i64) -> Literal {
+        let mut row = Row { index, cols: 1, values: Vec::new() };
+        for value in &map.body {
+            let element = self.value(value, &row, col);
+            row.values.push(vec![element]);
+        }
+        row.get(map.body.len() as ValueId - 1, col)
+    }
+
     fn accumulator(&mut self, which: usize, row: i64, col: i64) -> f64 {
         let number = |x: Literal| f64::from(x.as_f32());
         match &self.kernel.skeleton {
@@ -191,11 +200,15 @@ impl Launch<'_> {
                 let addends = matmul.addends.iter().map(|x| (&x.a, &x.b, self.sizes.eval(x.k)));
                 let b = [Some(&matmul.b), matmul.twin.as_ref()][which].expect("there is a twin");
                 let products: Vec<_> = [(&matmul.a, b, k)].into_iter().chain(addends).collect();
-                let mut sum = 0.0;
+                let (mut sum, unpacker) = (0.0, self.kernel.unpacker());
                 for (a, b, k) in products {
                     for k in (split..k).step_by(product.splits as usize) {
-                        sum += number(self.element(a, batch, &[row % m, k]))
-                            * number(self.element(b, batch, &[k, col]));
+                        let right = match &unpacker {
+                            Some(map) if b.strides[0] == Expr::ONE => self.last_value(map, col, k),
+                            Some(map) => self.last_value(map, k, col),
+                            None => self.element(b, batch, &[k, col]),
+                        };
+                        sum += number(self.element(a, batch, &[row % m, k])) * number(right);
                     }
                 }
                 sum

@@ -1,0 +1,30 @@
+//! Weights that are kept narrower than they are used, such as quantised ones. Storing their wide form
+//! would undo the saving, so the kernels that read them widen them, products included.
+
+use super::Target;
+use super::index::{follow, steps_from_state};
+use crate::graph::{Graph, Node, NodeId, Op};
+use crate::{BinaryOp, Expr};
+
+/// Whether the node is a few cheap operations, element by element, away from fewer bytes of state
+/// that holds still.
+pub(super) fn is_unpacked(graph: &Graph, id: NodeId) -> bool {
+    let holds_still = |state| graph.writes.iter().all(|&(own, _)| own != state);
+    let Some(steps) = steps_from_state(graph, id, &holds_still) else { return false };
+    let nodes = || steps.iter().map(|&step| &graph.nodes[step]);
+    let states = || nodes().filter(|node| matches!(node.op, Op::Read(_)));
+    let bytes = |node: &Node| node.count().typical() * node.dtype.size() as i64;
+    let own = &graph.nodes[id];
+    !matches!(graph.nodes[follow(graph, id, Expr::ZERO).0].op, Op::Read(_) | Op::Concat { .. })
+        && !nodes().any(|node| matches!(node.op, Op::Unary(_) | Op::Binary(BinaryOp::Pow)))
+        && states().map(bytes).sum::<i64>() < bytes(own)
+        && states().any(|state| 2 * state.count().typical() >= own.count().typical())
+}
+
+/// Whether the product computes its right operand as it goes.
+pub(super) fn unpacks_operand(graph: &Graph, id: NodeId, target: &dyn Target) -> bool {
+    let &[_, right] = &graph.nodes[id].inputs[..] else { return false };
+    target.unpacks_operands()
+        && graph.nodes[right].shape[0] == Expr::ONE
+        && is_unpacked(graph, right)
+}

@@ -1,0 +1,63 @@
+//! Products with quantised weights, which every kernel widens as it reads them.
+
+use tensorweld::__private::named_slots;
+use tensorweld::prelude::*;
+use tensorweld_codegen_cuda::{Tier, compile};
+use tensorweld_ir::Precision;
+use tensorweld_ir::rewrite::rewrite;
+use tensorweld_tests::{Backend, Cases, on_each_device};
+
+use crate::kernels::with_gradients;
+
+on_each_device!(products);
+
+const FEW: Dim = Dim::up_to(5).named("FEW");
+const T: Dim = Dim::up_to(30).named("T");
+
+/// A matrix whose codes come out the same on every device.
+fn quantised(rows: usize, cols: usize, dtype: DType, how: Quantization) -> Param {
+    let steps = (Tensor::arange(rows * cols) * 37 % 101 - 50).reshape((rows, cols));
+    let values = steps * (Tensor::arange(rows).unsqueeze(1) % 5 + 1);
+    Param::new((values.to_dtype(DType::F32) / 1024.0).to_dtype(dtype)).quantize(how)
+}
+
+fn cases<const N: usize>(
+    dtype: DType,
+    shapes: [(usize, usize, Quantization); N],
+    many: Dim,
+) -> Cases {
+    let mut cases = Cases::new(Precision::F32);
+    let weights = shapes.map(|(rows, cols, how)| quantised(rows, cols, dtype, how));
+    cases.weights(named_slots(0, "w", &weights).into_iter().map(|(_, slot)| slot));
+    for (weight, (_, cols, how)) in weights.iter().zip(shapes) {
+        cases.add(&format!("{how:?} by {cols}"), |inputs| {
+            let [one, few, many] = [1.into(), FEW, many].map(|rows| inputs.of(dtype, (rows, cols)));
+            let mut results = with_gradients(many.linear(weight.get(), None), [many]);
+            results.extend([one, few].map(|x| x.linear(weight.get(), None)));
+            results
+        });
+    }
+    cases
+}
+
+fn products(backend: Backend) {
+    let (int8, int4) = (Quantization::Int8, Quantization::Int4);
+    for dtype in [DType::F32, DType::BF16] {
+        cases(dtype, [(72, 528, int8), (72, 544, int4), (67, 75, int8)], T + 9).check(backend);
+    }
+}
+
+#[test]
+fn the_wide_form_is_never_stored() {
+    const SIDE: usize = 2048;
+    let shapes = [Quantization::Int8, Quantization::Int4].map(|how| (SIDE, SIDE, how));
+    for dtype in [DType::F32, DType::BF16] {
+        let module = rewrite(&cases(dtype, shapes, 12.into()).module());
+        for tier in [Tier::Portable, Tier::Sm90a] {
+            for entry in compile(&module, tier).plan.entries {
+                let bytes = entry.arena_bytes.most() as usize;
+                assert!(bytes < SIDE * SIDE, "{bytes} bytes for {dtype} on {tier:?}");
+            }
+        }
+    }
+}
