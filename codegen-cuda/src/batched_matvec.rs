@@ -9,7 +9,7 @@ use tensorweld_ir::kernel::{Kernel, Product, Scalar, Store, ValueId};
 use tensorweld_ir::{BinaryOp, DType, Expr, ReduceOp, Var};
 
 use crate::body::Body;
-use crate::matvec::{finish, split_reductions};
+use crate::matvec::{finish, registers, split_reductions};
 use crate::piece::{Geometry, Piece, THREADS};
 use crate::row::{self, Reductions};
 use crate::scalar::stored_type;
@@ -108,11 +108,13 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
     let matrices: Vec<ValueId> = sums.iter().map(|sum| sum.matrix).collect();
     let streams = body.steady_loads(&matrices);
 
-    let walks = count_of(groups, TEAM * gpu.tuning.constant("batched_items", 8));
+    // One walk saves loading the vectors twice; of several, short ones let two blocks be resident.
+    let most_items = gpu.tuning.constant("batched_items", if groups <= 6 * TEAM { 6 } else { 4 });
+    let walks = count_of(groups, TEAM * most_items);
     let items = count_of(groups, TEAM * walks);
-    let registers = 4 * items * sums.len() as i64;
+    let registers = streams.iter().map(|&id| registers(&body, id, items)).sum::<i64>().max(1);
     let enough = matrix_rows / (8 * PROCESSORS * gpu.tuning.constant("batched_blocks", 1));
-    let each = (gpu.tuning.constant("batched_registers", 64) / registers).min(enough).clamp(1, 4);
+    let each = (gpu.tuning.constant("batched_registers", 48) / registers).min(enough).clamp(1, 4);
     body.out.constants(&[("LANES", LANES), ("ITEMS", items), ("ROWS", each), ("N", matrix_rows)]);
     body.out.line(format!("using Threads = FragmentTeam<{THREADS}>;"));
     body.out.open("template <class Begin> TW_INLINE void run(int block, Begin begin) const");

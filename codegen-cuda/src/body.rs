@@ -506,19 +506,25 @@ impl<'k> Body<'k> {
     /// Starts item `i` of a load for the row `ahead` steps on: into `next`, or else into L2.
     pub fn load_ahead(&mut self, id: ValueId, ahead: i64) {
         self.now = self.window.lag(id) - ahead;
+        if ahead != 1 {
+            return self.prefetch(id);
+        }
         if let (Some((buffer, offset)), Scalar::Load { guard, .. }) = (self.stream(id), self.op(id))
         {
-            let (wanted, place) = (
-                self.condition(id, guard, "count > 0"),
-                format!("b{buffer} + {}", self.index(offset)),
-            );
-            self.out.line(match ahead {
-                1 => format!(
-                    "next{id}.items[i] = {{}}; if ({wanted}) next{id}.items[i].read({place}{});",
-                    self.partial()
-                ),
-                _ => format!("if ({wanted}) ptx::prefetch_to_l2({place});"),
-            });
+            let (wanted, place) = (self.condition(id, guard, "count > 0"), self.index(offset));
+            let source = format!("b{buffer} + {place}{}", self.partial());
+            self.out.line(format!(
+                "next{id}.items[i] = {{}}; if ({wanted}) next{id}.items[i].read({source});"
+            ));
+        }
+    }
+
+    /// Brings what an item's load will read into L2.
+    pub fn prefetch(&mut self, id: ValueId) {
+        if let (Some((buffer, offset)), Scalar::Load { guard, .. }) = (self.stream(id), self.op(id))
+        {
+            let (wanted, place) = (self.condition(id, guard, "count > 0"), self.index(offset));
+            self.out.line(format!("if ({wanted}) ptx::prefetch_to_l2(b{buffer} + {place});"));
         }
     }
 

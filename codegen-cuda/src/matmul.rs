@@ -136,7 +136,11 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     out.constants(&[("ACCUMULATORS", matmul.accumulators())]);
     out.constants(&[("UNPACKS", (!matmul.unpacked.is_empty()).into())]);
     if let Some(unpacker) = kernel.unpacker() {
-        out = unpack::write(out, &unpacker);
+        let depth = match tile {
+            Tile::Portable(tile) => tile.depth_bytes / product.dtype.size() as i64,
+            Tile::Hopper(_) => 64,
+        };
+        out = unpack::write(out, &unpacker, !product.k.is_multiple_of(depth));
     }
     if let Some(Gathered { offset, guard, .. }) = &matmul.gathered {
         let index = |e| out.index(e, &|var| if var == Var::Row { "row" } else { "run" }.into());

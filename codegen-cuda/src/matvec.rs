@@ -53,7 +53,7 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
             !matches!(kernel.body[id as usize].op, Scalar::RowReduce(..) | Scalar::Shifted(..))
         });
 
-    let mut body = Body::new(kernel, lanes(kernel, &terms, gpu), Var::Col);
+    let mut body = Body::new(kernel, choose_lanes(kernel, 1), Var::Col);
     // The matrices, and what else of state their terms load, such as scales.
     let matrices = body.steady_loads(&terms).into_iter().filter(|&id| !shared[id as usize]);
     let matrices: Vec<ValueId> = matrices.collect();
@@ -144,16 +144,8 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
     Some(finish(body, Geometry { shared_bytes, resident, ..Geometry::light(blocks) }))
 }
 
-/// A matrix of bytes takes more lanes, to be read in vectors as wide as any other's.
-fn lanes(kernel: &Kernel, terms: &[ValueId], gpu: Gpu) -> i64 {
-    let wide = gpu.tuning.constant("byte_lanes", 16);
-    let body = Body::new(kernel, wide, Var::Col);
-    let streams_bytes = |&id: &ValueId| body.dtype(id).size() == 1 && body.stream(id).is_some();
-    if terms.iter().any(streams_bytes) { wide } else { choose_lanes(kernel, 1) }
-}
-
 /// How many registers a load takes for one row.
-fn registers(body: &Body, id: ValueId, items: i64) -> i64 {
+pub fn registers(body: &Body, id: ValueId, items: i64) -> i64 {
     let lanes = if body.by_lane[id as usize] { body.lanes } else { 1 };
     let items = if body.by_item[id as usize] { items } else { 1 };
     items * ((lanes * body.dtype(id).size() as i64 + 3) / 4)

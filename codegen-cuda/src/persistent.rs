@@ -78,7 +78,7 @@ pub fn piece(
     out.constants(&[
         ("BAND", gpu.tuning.constant("band", band)),
         ("REGISTERS", tile.registers(has_busy_producer(matmul))),
-        ("STEPS_AHEAD", gpu.tuning.constant("steps_ahead", 2)),
+        ("STEPS_AHEAD", gpu.tuning.constant("steps_ahead", 4)),
     ]);
     out.line("template <class Begin>");
     out.function(

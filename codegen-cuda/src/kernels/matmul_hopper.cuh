@@ -146,7 +146,7 @@ struct HopperMatmul {
     ptx::wait_copies<0>();
   }
 
-  // The whole warpgroup computes the right operand, from loads that it began some steps before.
+  // The whole warpgroup computes the right operand, from loads that it began a step before.
   static TW_INLINE void unpack(const Kernel& kernel, int block) {
     constexpr bool K_MAJOR = Kernel::B_K_MAJOR;
     constexpr int AHEAD = Kernel::STEPS_AHEAD, WIDTH = (K_MAJOR ? K : B_ROWS) / RUN, STEP = 128 / WIDTH, ITEMS = B_ROWS * K / RUN / 128;
@@ -157,29 +157,33 @@ struct HopperMatmul {
     for_each_tile(kernel, block, [&](Work tile) {
       const auto first = [&](int step) { return (K_MAJOR ? (Index)tile.n * N : (Index)step * K) + line; };
       const auto group = [&](int step) { return (K_MAJOR ? (Index)step * K : (Index)tile.n * N) / RUN + run; };
-      typename Kernel::template Codes<ITEMS> codes[AHEAD];
-      EACH(a, AHEAD) kernel.fetch_codes(codes[a], first(tile.first + a), STEP, lines, group(tile.first + a));
-      _Pragma("unroll 1") for (int base = tile.first, end = base + tile.steps; base < end; base += AHEAD) {
-        EACH(a, AHEAD) if (const int step = base + a; step < end) {
-          Stage& stage = own.stages[at.stage];
-          ptx::Barrier& full = own.full[at.stage];
-          own.empty[at.stage].wait(at.parity ^ 1);
-          if (threadIdx.x % 128 == 0) {
-            full.arrive_expecting(sizeof stage.a);
-            fill<M, 1>(stage.a, kernel.a_map0, Kernel::A_K_MAJOR, tile.m * M, step * K, 0, full);
-          }
-          kernel.unpack(codes[a], first(step), STEP, lines, group(step), [&](int i, Pack<T, RUN> pack) {
-            const int row = line + i * STEP;
-            EACH(half, 2) {
-              const unsigned* words = pack.words + 4 * half;
-              *(uint4*)(stage.b + (run / 4 * K + row) * 64 + (run % 4 * 2 + half ^ row % 8) * 8) = make_uint4(words[0], words[1], words[2], words[3]);
-            }
-          });
-          ptx::publish_shared();
-          full.arrive();
-          at.advance();
-          if (step + AHEAD < end) kernel.fetch_codes(codes[a], first(step + AHEAD), STEP, lines, group(step + AHEAD));
+      const int end = tile.first + tile.steps;
+      const auto prefetch = [&](int step) {
+        if (step < end) kernel.template prefetch_codes<ITEMS>(first(step), STEP, lines, group(step));
+      };
+      typename Kernel::template Codes<ITEMS> next;
+      kernel.fetch_codes(next, first(tile.first), STEP, lines, group(tile.first));
+      _Pragma("unroll 1") for (int ahead = 1; ahead < AHEAD; ahead++) prefetch(tile.first + ahead);
+      _Pragma("unroll 1") for (int step = tile.first; step < end; step++, at.advance()) {
+        // A thread waits for all its loads at once, so only L2 can be further than one step ahead.
+        auto codes = next;
+        kernel.fetch_codes(next, first(step + 1), STEP, lines, group(step + 1));
+        prefetch(step + AHEAD);
+        Stage& stage = own.stages[at.stage];
+        ptx::Barrier& full = own.full[at.stage];
+        own.empty[at.stage].wait(at.parity ^ 1);
+        if (threadIdx.x % 128 == 0) {
+          full.arrive_expecting(sizeof stage.a);
+          fill<M, 1>(stage.a, kernel.a_map0, Kernel::A_K_MAJOR, tile.m * M, step * K, 0, full);
         }
+        kernel.unpack(codes, first(step), STEP, lines, group(step), [&](int i, Pack<T, RUN> pack) {
+          const int row = line + i * STEP;
+          EACH(half, 2) {
+            const unsigned* words = pack.words + 4 * half;
+            *(uint4*)(stage.b + (run / 4 * K + row) * 64 + (run % 4 * 2 + half ^ row % 8) * 8) = make_uint4(words[0], words[1], words[2], words[3]);
+          }
+        });
+        full.arrive();
       }
     });
   }
@@ -197,7 +201,8 @@ struct HopperMatmul {
     EACH(slab, SLABS) ptx::pin(sums[slab]);
     _Pragma("unroll 1") for (int step = 0; step < steps; step++, at.advance()) {
       own.full[at.stage].wait(at.parity);
-      if constexpr (Kernel::GATHERS) ptx::publish_shared();
+      // In the producer, this fence would wait for the loads that it has begun.
+      if constexpr (ALL_PRODUCE) ptx::publish_shared();
       const u64 a = ptx::describe(own.stages[at.stage].a + member * SLABS * 64 * K, SLAB_BYTES);
       const u64 b = ptx::describe(own.stages[at.stage].b, SLAB_BYTES);
       ptx::begin_products();

@@ -10,7 +10,8 @@
 //
 // A product that UNPACKS its right operand has these, where `group` counts runs along its lines:
 //   fetch_codes(codes, first, step, end, group) starts to fill a Codes<ITEMS> for such lines;
-//   unpack(codes, first, step, end, group, put) calls put(i, run) for each, with zeros outside it.
+//   unpack(codes, first, step, end, group, put) calls put(i, run) for each, with zeros beyond k;
+//   prefetch_codes<ITEMS>(first, step, end, group) brings them into L2.
 constexpr int RUN = 16;
 
 // The sizes of a batch of products.

@@ -174,6 +174,16 @@ pub(super) fn replacing(
     rebuild(graph, |id, inputs| replace(id, inputs).unwrap_or(Some(Tensor::POISON)), |_| Vec::new())
 }
 
+/// A value that is computed from state, which may come later in the graph than where it is wanted.
+pub(super) fn copied(graph: &Graph, id: NodeId, made: &mut FxHashMap<NodeId, Tensor>) -> Tensor {
+    if let Some(&known) = made.get(&id) {
+        return known;
+    }
+    let node = &graph.nodes[id];
+    let inputs: Vec<Tensor> = node.inputs.iter().map(|&input| copied(graph, input, made)).collect();
+    *made.entry(id).or_insert(emit(node.op.clone(), &inputs, node.dtype, &node.shape))
+}
+
 fn matmul(graph: &Graph, id: NodeId, a: Tensor, b: Tensor, target: &dyn Target) -> Outcome {
     let product = product(graph, id);
     let (batch, m, n, k) = (product.batch, product.m, product.n, product.k);

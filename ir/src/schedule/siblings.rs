@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::Target;
 use super::index::{is_from_state, product};
-use super::lower::replacing;
+use super::lower::{copied, replacing};
 use super::vector::is_streamed;
 use crate::graph::{Graph, NodeId, Op};
 use crate::record::emit;
@@ -133,14 +133,4 @@ fn merged(graph: &Graph, chains: &[Chain], left: Tensor) -> Tensor {
         let inputs: Vec<Tensor> = [before].into_iter().chain(second).collect();
         emit(node.op.clone(), &inputs, node.dtype, &shape)
     })
-}
-
-/// A value that is computed from state, which may come later in the graph than where it is wanted.
-fn copied(graph: &Graph, id: NodeId, made: &mut FxHashMap<NodeId, Tensor>) -> Tensor {
-    if let Some(&known) = made.get(&id) {
-        return known;
-    }
-    let node = &graph.nodes[id];
-    let inputs: Vec<Tensor> = node.inputs.iter().map(|&input| copied(graph, input, made)).collect();
-    *made.entry(id).or_insert(emit(node.op.clone(), &inputs, node.dtype, &node.shape))
 }

@@ -1,10 +1,14 @@
 //! Weights that are kept narrower than they are used, such as quantised ones. Storing their wide form
 //! would undo the saving, so the kernels that read them widen them, products included.
 
+use rustc_hash::FxHashMap;
+
 use super::Target;
-use super::index::{follow, steps_from_state};
+use super::index::{follow, is_simple_view, steps_from_state};
+use super::lower::copied;
 use crate::graph::{Graph, Node, NodeId, Op};
-use crate::{BinaryOp, Expr};
+use crate::record::emit;
+use crate::{BinaryOp, DType, Expr, Tensor};
 
 /// Whether the node is a few cheap operations, element by element, away from fewer bytes of state
 /// that holds still.
@@ -27,4 +31,16 @@ pub(super) fn unpacks_operand(graph: &Graph, id: NodeId, target: &dyn Target) ->
     target.unpacks_operands()
         && graph.nodes[right].shape[0] == Expr::ONE
         && is_unpacked(graph, right)
+}
+
+/// An unpacked matrix in f32, without the rounding to 16 bits that only tensor cores need. For a
+/// product with one vector, that rounding would take as long as the rest of the unpacking.
+pub(super) fn unrounded(graph: &Graph, id: NodeId) -> Option<Tensor> {
+    let node = &graph.nodes[id];
+    let &[source] = &node.inputs[..] else { return None };
+    if is_simple_view(&node.op) {
+        return Some(emit(node.op.clone(), &[unrounded(graph, source)?], DType::F32, &node.shape));
+    }
+    (node.op == Op::Cast && graph.nodes[source].dtype == DType::F32 && is_unpacked(graph, id))
+        .then(|| copied(graph, source, &mut FxHashMap::default()))
 }

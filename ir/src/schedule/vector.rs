@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use super::Target;
 use super::index::{Lines, is_from_state, product};
 use super::lower::{reduce, replacing};
+use super::unpacking::unrounded;
 use crate::graph::{Graph, NodeId, Op};
 use crate::record::{Outcome, emit};
 use crate::{DType, Expr, ReduceOp, Tensor};
@@ -98,7 +99,8 @@ fn terms(graph: &Graph, id: NodeId, inputs: &[Tensor]) -> Option<(Tensor, Lines)
         }
     };
     let transposed = is_transposed(graph, graph.nodes[id].inputs[side]);
-    let matrix = if transposed { inputs[side].permuted(&[0, 2, 1]) } else { inputs[side] };
+    let matrix = unrounded(graph, graph.nodes[id].inputs[side]).unwrap_or(inputs[side]);
+    let matrix = if transposed { matrix.permuted(&[0, 2, 1]) } else { matrix };
     let (shape, lines) = if transposed == (side == 1) {
         ([batch, one, k], Lines::rows(batch * outputs, k))
     } else {
