@@ -126,7 +126,7 @@ impl Matmul {
     }
 
     /// The element of `b` that a point of the unpacker is.
-    pub(crate) fn unpacked_at(&self) -> [Expr; 2] {
+    pub fn unpacked_at(&self) -> [Expr; 2] {
         let [rows, cols] = self.b_lines();
         let [row, col] = [Expr::var(Var::Row, rows), Expr::var(Var::Col, cols)];
         if self.b.strides[0] == Expr::ONE { [col, row] } else { [row, col] }
