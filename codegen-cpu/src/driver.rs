@@ -8,7 +8,7 @@ use tensorweld_ir::{DType, Expr, Schema};
 
 use crate::packing::Variant;
 use crate::text::{Text, block, emit};
-use crate::{Cpu, body, scalar};
+use crate::{Cpu, body, gather, scalar};
 
 /// How many rows that lie side by side are worth a task.
 const ROWS_ACROSS: i64 = 64;
@@ -38,27 +38,9 @@ pub fn write(text: &mut Text, schema: &Schema, variant: &Variant, number: usize)
         block!(text, "unsafe fn gather_{number}<const FMA: bool>(call: &Call, tile: &Tile)" => {
             read_sizes(text, schema);
             let dtype = kernel.bindings[a.buffer].dtype;
-            block!(text, "unsafe" => { gather(text, schema, a.buffer, dtype, gathered) });
+            block!(text, "unsafe" => { gather::write(text, schema, a.buffer, dtype, gathered) });
         });
     }
-}
-
-fn gather(text: &mut Text, schema: &Schema, buffer: usize, dtype: DType, gathered: &Gathered) {
-    let Gathered { run, offset, guard } = gathered;
-    let (holds, offset) = (scalar::holds(schema, guard), scalar::index(schema, *offset));
-    let (stored, value) = (scalar::memory_type(dtype), scalar::from_memory(dtype, "from[i]"));
-    emit!(text, "let source = call.buffer::<{stored}>({buffer});");
-    emit!(text, "let mut to = tile.room().cast::<[f32; {run}]>();");
-    block!(text, "for row in tile.rows.clone()" => {
-        block!(text, "for col in tile.cols.clone()" => {
-            block!(text, "if {holds}" => {
-                emit!(text, "let from: [{stored}; {run}] = *source.offset(({offset}) as isize).cast();");
-                emit!(text, "for i in 0..{run} {{ (*to)[i] = {value}; }}");
-            });
-            emit!(text, "else {{ *to = [0.0; {run}]; }}");
-            emit!(text, "to = to.add(1);");
-        });
-    });
 }
 
 fn read_sizes(text: &mut Text, schema: &Schema) {
@@ -97,7 +79,9 @@ impl Describer<'_> {
                 ]);
                 let (a, b) = (self.matrices(&matmul.a), self.matrices(&matmul.b));
                 let gather = optional(matmul.gathered.as_ref().map(|Gathered { run, .. }| {
-                    format!("Gather {{ run: {run}, fill: body!(call, gather_{number}) }}")
+                    let is_transposed = matmul.a.strides[1] != Expr::ONE;
+                    let fill = format!("body!(call, gather_{number})");
+                    format!("Gather {{ run: {run}, is_transposed: {is_transposed}, fill: {fill} }}")
                 }));
                 let packed =
                     optional(self.is_packed.then(|| self.operand(kernel.bindings.len() - 1)));

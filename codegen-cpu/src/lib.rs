@@ -6,6 +6,7 @@
 mod body;
 mod dots;
 mod driver;
+mod gather;
 mod lanes;
 mod packing;
 mod scalar;

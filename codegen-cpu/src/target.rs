@@ -33,6 +33,10 @@ impl Target for Cpu {
         true
     }
 
+    fn gathers_transposed(&self) -> bool {
+        true
+    }
+
     fn spreads_gradients(&self, shape: &AttentionShape) -> bool {
         shape.heads > shape.kv_heads && shape.batch.typical() * shape.kv_heads < TASKS
     }

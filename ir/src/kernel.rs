@@ -139,8 +139,9 @@ impl Matmul {
     }
 }
 
-/// The left operand of a single product, read in aligned runs along the axis whose stride is given
-/// as one: an implicit convolution. [`Var::Col`] counts runs, and [`Var::Row`] is the other axis.
+/// A left operand that is read in aligned runs along the axis whose stride is given as one: an
+/// implicit convolution. [`Var::Col`] counts runs, and [`Var::Row`] is the other axis. Only for a
+/// target that takes any strides may there be a [`Var::Batch`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Gathered {
     /// How many elements a run has.

@@ -76,22 +76,25 @@ pub(super) fn is_strided(graph: &Graph, id: NodeId) -> bool {
         .is_some_and(|(_, strides)| strides.contains(&Expr::ONE))
 }
 
-/// For a view of sliding windows, the longest run that divides its innermost axis.
-fn window_run(graph: &Graph, mut id: NodeId) -> Option<i64> {
+/// For a view of sliding windows, the runs to try: the longest that divides each axis that is
+/// innermost on the way to them, and then single elements.
+fn window_runs(graph: &Graph, mut id: NodeId) -> Option<Vec<i64>> {
     const LONGEST: i64 = 64;
-    let mut innermost = None;
+    let mut runs = Vec::new();
     loop {
         let node = &graph.nodes[id];
-        if node.op != Op::Reshape {
-            innermost = innermost.or(node.shape.last().copied());
+        if let Some(innermost) = node.shape.last().filter(|_| node.op != Op::Reshape) {
+            runs.extend((2..=LONGEST).rev().find(|&run| innermost.is_multiple_of(run)));
         }
-        match node.op {
-            Op::Windows { .. } => break,
-            ref op if is_simple_view(op) => id = node.inputs[0],
+        id = match node.op {
+            Op::Windows { .. } => return Some([runs, vec![1]].concat()),
+            Op::Concat { .. } => *node.inputs.iter().find(|&&part| {
+                !matches!(graph.nodes[follow(graph, part, Expr::ZERO).0].op, Op::Const(_))
+            })?,
+            ref op if is_simple_view(op) => node.inputs[0],
             _ => return None,
-        }
+        };
     }
-    (1..=LONGEST).rev().find(|&run| innermost.is_some_and(|own| own.is_multiple_of(run)))
 }
 
 /// Takes apart the address of [`probe`]'s element. An axis of size one has stride zero.
@@ -256,9 +259,9 @@ impl Layout {
     pub fn gathered(&self, id: NodeId) -> Option<(NodeId, [Expr; 2], Gathered)> {
         let node = &self.graph.nodes[id];
         let runs = match self.alignment {
-            _ if node.shape[0] != Expr::ONE => return None,
+            Some(_) if node.shape[0] != Expr::ONE => return None,
             Some(bytes) => vec![bytes / node.dtype.size() as i64],
-            None => vec![window_run(&self.graph, id)?, 1],
+            None => window_runs(&self.graph, id)?,
         };
         runs.into_iter().find_map(|run| self.gathered_in_runs(id, run))
     }
@@ -267,7 +270,7 @@ impl Layout {
         let (graph, node) = (&self.graph, &self.graph.nodes[id]);
         let lane = Expr::var(Var::Lane, run.into());
         self.gathered_axes.iter().find_map(|&axis| {
-            let (mut at, length) = ([Expr::ZERO; 3], node.shape[axis]);
+            let (mut at, length) = ([Expr::var(Var::Batch, node.shape[0]); 3], node.shape[axis]);
             at[axis] = Expr::var(Var::Col, length.exact_div(run)?) * run + lane;
             at[3 - axis] = Expr::var(Var::Row, node.shape[3 - axis]);
             let Padded { base, flat, guard, fill } =

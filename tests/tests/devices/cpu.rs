@@ -88,6 +88,67 @@ fn convolutions_store_no_patches() {
     assert!(arenas.iter().all(|&bytes| bytes <= 1024), "{arenas:?}");
 }
 
+/// Channels in and out, groups, the filter's sides, the stride and the dilation.
+type Filter = (i64, i64, usize, [i64; 2], usize, usize);
+
+#[test]
+fn grouped_convolutions_and_gradients_store_no_patches() {
+    const FILTERS: [Filter; 9] = [
+        (64, 20, 1, [3, 3], 1, 1),
+        (7, 5, 1, [5, 4], 1, 2),
+        (12, 18, 3, [3, 3], 1, 1),
+        (10, 4, 2, [7, 7], 2, 1),
+        (6, 6, 2, [9, 1], 2, 1),
+        (4, 8, 4, [3, 3], 1, 1),
+        (6, 6, 6, [3, 3], 1, 1),
+        (6, 6, 6, [4, 3], 2, 1),
+        (3, 3, 3, [9, 9], 1, 1),
+    ];
+    const IMAGES: Dim = Dim::up_to(2).named("N");
+    const SIDES: [i64; 2] = [15, 14];
+    let layouts = || FILTERS.into_iter().flat_map(|filter| [(filter, true), (filter, false)]);
+    let compiled = checked(|| {
+        let mut cases = Cases::new(Precision::F32);
+        for (filter @ (from, to, groups, [rows, cols], stride, dilation), is_last) in layouts() {
+            cases.add(&format!("{filter:?}, channels last: {is_last}"), |inputs| {
+                let x = match is_last {
+                    true => inputs.floats((IMAGES, SIDES[0], SIDES[1], from)),
+                    false => inputs.floats((2, from, SIDES[0], SIDES[1])),
+                };
+                let image = if is_last { x.permute([0, 3, 1, 2]) } else { x };
+                let weight = inputs.floats((to, from / groups as i64, rows, cols));
+                let padding = (rows / 2 * dilation as i64, cols / 2 * dilation as i64);
+                let y = image.conv2d(weight * 0.1, None, stride, padding, dilation, groups);
+                let loss = y.square().mean_all();
+                [y, grad(loss, x), grad(loss, weight)]
+            });
+        }
+        cases
+    });
+    for (entry, (filter, is_last)) in compiled.plan.entries.iter().zip(layouts()) {
+        let (from, _, _, [rows, cols], stride, _) = filter;
+        let patches = 2 * SIDES[0] * SIDES[1] / stride.pow(2) as i64 * rows * cols * from;
+        let floats = entry.arena_bytes.most() / 4;
+        assert!(floats < patches, "{filter:?}, {is_last}: {floats} floats hold {patches} patches");
+    }
+}
+
+#[test]
+fn a_filter_gradient_over_many_places_is_gathered_in_parts() {
+    let compiled = checked(|| {
+        let mut cases = Cases::new(Precision::F32);
+        for dtype in [DType::F32, DType::BF16] {
+            cases.add(&dtype.to_string(), |inputs| {
+                let x = inputs.of(dtype, (1, 93, 93, 4)).permute([0, 3, 1, 2]);
+                let weight = inputs.of(dtype, (4, 2, 2, 3));
+                [grad(x.conv2d(weight, None, 1, 1, 1, 2).square().mean_all(), weight)]
+            });
+        }
+        cases
+    });
+    assert!(compiled.source.contains("splits: 2") && compiled.source.contains("transposed: true"));
+}
+
 #[test]
 fn a_product_with_a_vector_reads_weights_as_they_are_stored() {
     let compiled = checked(|| {

@@ -40,9 +40,11 @@ pub struct Matmul<'a> {
 /// A left operand that is put together a block at a time, such as a convolution's patches.
 #[derive(Clone, Copy)]
 pub struct Gather {
-    /// The inner axis is made of runs of this many elements.
+    /// One axis is made of runs of this many elements.
     pub run: i64,
-    /// Fills the room of a tile whose columns count runs.
+    /// That axis is not the inner one.
+    pub is_transposed: bool,
+    /// Fills the room of a tile whose columns count runs, and whose rows are the other axis.
     pub fill: Body,
 }
 
@@ -55,6 +57,7 @@ struct Task<'a> {
     gather: Option<Gather>,
     /// A row for each panel.
     packed: Option<Stored>,
+    batch: i64,
     /// The kernel's row for the problem's first.
     first_row: i64,
     rows: Range<i64>,
@@ -72,9 +75,9 @@ pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
     // With few rows, the time goes on reading the other operand.
     let (problems, work) =
         (splits * batch, (batch * m.max(8) * n.max(8)).saturating_mul(k / 2 + 1));
-    let (height, width) = tile_shape([m, n, k], ceil_div(call.threads_for(work), problems));
+    let ([unit, run], threads) = (units(gather), ceil_div(call.threads_for(work), problems));
+    let (height, width) = tile_shape([m, n, k], unit, threads);
     let (down, across) = (ceil_div(m, height), ceil_div(n, width));
-    let run = gather.map_or(1, |gather| gather.run);
     call.for_each(problems * down * across, work, &|number| {
         let problem = number / (down * across);
         let task = Task {
@@ -84,6 +87,7 @@ pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
             b: b.of(call, problem % batch),
             gather,
             packed: packed.map(|packed| packed.matrix(call, 0, [k * PANEL as i64, 1])),
+            batch: problem % batch,
             first_row: problem * m,
             rows: piece(number / across % down, height, m),
             cols: piece(number % across, width, n),
@@ -126,23 +130,23 @@ impl Task<'_> {
         [left, right, packed_left, packed_right]: [&mut Vec<f32>; 4],
     ) {
         let Task { call, a, ref rows, ref cols, ref inner, .. } = *self;
-        let (length, unit) = (span(inner) as i64, self.gather.map_or(8, |gather| gather.run));
+        let (length, [unit, run]) = (span(inner) as i64, units(self.gather));
         let depth = if is_flat { STREAMS } else { even_depth(length) };
-        let depth = ceil_div(depth, unit) * unit;
+        let (height, depth) = (round_up(STRIP, unit), round_up(round_up(depth, 8), run));
         let part_from = |start: i64| start..inner.end.min(start + depth);
-        let strip_from = |first: i64| first..rows.end.min(first + STRIP);
+        let strip_from = |first: i64| first..rows.end.min(first + height);
         // Sums that no later part adds to can make way for the next strip's.
         let kept = if length > depth { span(cols) } else { 0 };
-        let sums = sized(sums, span(rows) * kept + STRIP as usize * span(cols));
+        let sums = sized(sums, span(rows) * kept + height as usize * span(cols));
         for part in inner.clone().step_by(depth as usize).map(part_from) {
             // SAFETY: every block is within its operand, and is used before its scratch is reused.
             unsafe {
                 let panels = self.panels(part.clone(), is_flat, [right, packed_right]);
-                for strip in rows.clone().step_by(STRIP as usize).map(strip_from) {
+                for strip in rows.clone().step_by(height as usize).map(strip_from) {
                     let sums = &mut sums[(strip.start - rows.start) as usize * kept..];
                     let (block, mut next) = match self.gather {
                         Some(gather) => (
-                            gather.block(call, strip.clone(), part.clone(), left),
+                            gather.block(call, self.batch, strip.clone(), part.clone(), left),
                             Prefetch::default(),
                         ),
                         None => (
@@ -195,17 +199,32 @@ impl Gather {
     unsafe fn block(
         self,
         call: &Call,
+        batch: i64,
         rows: Range<i64>,
         cols: Range<i64>,
         scratch: &mut Vec<f32>,
     ) -> View {
+        let (rows, cols) = if self.is_transposed { (cols, rows) } else { (rows, cols) };
         let shape = [span(&rows), span(&cols)];
         let room = sized(scratch, shape[0] * shape[1]);
-        let tile = Tile::with_room(rows, cols.start / self.run..cols.end / self.run, room);
+        let tile = Tile::with_room(rows, cols.start / self.run..cols.end / self.run, batch, room);
         // SAFETY: the room is the tile's size.
         unsafe { (self.fill)(call, &tile) };
-        View::dense(room, shape)
+        let view = View::dense(room, shape);
+        if self.is_transposed { view.transposed() } else { view }
     }
+}
+
+/// The left operand is cut in multiples of these many rows and columns.
+fn units(gather: Option<Gather>) -> [i64; 2] {
+    match gather {
+        Some(Gather { run, is_transposed: true, .. }) => [run, 1],
+        _ => [ROWS as i64, gather.map_or(1, |gather| gather.run)],
+    }
+}
+
+fn round_up(length: i64, unit: i64) -> i64 {
+    ceil_div(length, unit) * unit
 }
 
 /// The depth of the fewest equal parts of an inner axis.
@@ -215,8 +234,8 @@ fn even_depth(length: i64) -> i64 {
 
 /// Tiles as large as will keep `threads` evenly busy. Cutting between rows comes last, since each
 /// part then packs the same columns.
-fn tile_shape([m, n, k]: [i64; 3], threads: i64) -> (i64, i64) {
-    let side = |length, pieces, unit: usize| ceil_div(length, pieces * unit as i64) * unit as i64;
+fn tile_shape([m, n, k]: [i64; 3], unit: i64, threads: i64) -> (i64, i64) {
+    let side = |length, pieces, unit| round_up(ceil_div(length, pieces), unit);
     let widest = if m <= FEW { 2 * WIDTH } else { (BLOCK / even_depth(k.max(1))).min(WIDTH) };
     let (mut down, mut across) =
         (ceil_div(m, HEIGHT), ceil_div(n, widest / PAIR as i64 * PAIR as i64));
@@ -225,9 +244,9 @@ fn tile_shape([m, n, k]: [i64; 3], threads: i64) -> (i64, i64) {
         down = ceil_div(down, threads) * threads;
     }
     loop {
-        let (height, width) = (side(m, down, ROWS), side(n, across, PAIR));
+        let (height, width) = (side(m, down, unit), side(n, across, PAIR as i64));
         let tiles = ceil_div(m, height) * ceil_div(n, width);
-        let (is_short, is_narrow) = (height <= STRIP / 2, width <= PAIR as i64);
+        let (is_short, is_narrow) = (height <= unit.max(STRIP / 2), width <= PAIR as i64);
         if tiles % threads == 0 || tiles >= 4 * threads || is_short && is_narrow {
             return (height, width);
         }

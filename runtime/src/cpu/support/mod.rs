@@ -70,6 +70,8 @@ pub struct Tile {
     pub cols: Range<i64>,
     /// Which partial column sums these rows go to.
     pub strip: i64,
+    /// Which of a batch of products is being gathered for.
+    pub batch: i64,
     /// A matmul's or scatter's results for the tile, or room for what is gathered: dense and
     /// row-major.
     accumulator: *const f32,
@@ -77,26 +79,31 @@ pub struct Tile {
 
 impl Tile {
     fn new(rows: Range<i64>, cols: Range<i64>, strip: i64) -> Tile {
-        Tile { rows, cols, strip, accumulator: ptr::null() }
+        Tile { rows, cols, strip, batch: 0, accumulator: ptr::null() }
     }
 
     fn with_results(rows: Range<i64>, cols: Range<i64>, results: &[f32]) -> Tile {
-        Tile { rows, cols, strip: 0, accumulator: results.as_ptr() }
+        Tile { accumulator: results.as_ptr(), ..Tile::new(rows, cols, 0) }
     }
 
-    fn with_room(rows: Range<i64>, cols: Range<i64>, room: &mut [f32]) -> Tile {
-        Tile { rows, cols, strip: 0, accumulator: room.as_mut_ptr() }
+    fn with_room(rows: Range<i64>, cols: Range<i64>, batch: i64, room: &mut [f32]) -> Tile {
+        Tile { batch, accumulator: room.as_mut_ptr(), ..Tile::new(rows, cols, 0) }
     }
 
+    /// Where a run of `N` gathered elements goes.
     #[inline(always)]
-    pub fn room(&self) -> *mut f32 {
-        self.accumulator.cast_mut()
+    pub fn room_at<const N: usize>(&self, row: i64, col: i64) -> *mut [f32; N] {
+        self.accumulator.cast_mut().cast::<[f32; N]>().wrapping_add(self.place_of(row, col))
     }
 
     #[inline(always)]
     pub fn accumulator_at(&self, row: i64, col: i64) -> *const f32 {
-        let (row, col) = ((row - self.rows.start) as usize, (col - self.cols.start) as usize);
-        self.accumulator.wrapping_add(row * span(&self.cols) + col)
+        self.accumulator.wrapping_add(self.place_of(row, col))
+    }
+
+    #[inline(always)]
+    fn place_of(&self, row: i64, col: i64) -> usize {
+        (row - self.rows.start) as usize * span(&self.cols) + (col - self.cols.start) as usize
     }
 }
 
