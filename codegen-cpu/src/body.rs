@@ -153,24 +153,41 @@ impl Writer<'_> {
         if slots > 0 {
             emit!(self.text, "let mut scratch = RowScratch::new({slots}, {cols});");
         }
-        block!(self.text, "for row in tile.rows.clone()" => {
-            dots.iter().for_each(|dot| self.dot(dot, &mut scope));
-            for sinks in passes.iter().filter(|sinks| !sinks.is_empty()) {
-                let totals = totals(sinks);
-                for &(op, total, dtype) in &totals {
-                    emit!(self.text, "let mut v{total} = {};", scalar::literal(op.identity(dtype), dtype));
-                }
-                self.pass(sinks, ["0_i64", &cols], &mut scope);
-                scope.extend(totals.iter().map(|&(_, total, _)| total));
-                let keeps = sinks.iter().filter(|sink| matches!(sink.action, Action::Keep { .. }));
-                self.kept.extend(keeps.map(|sink| sink.value));
-            }
-            let sinks = self.row_sinks();
-            self.define(&roots(&sinks), Level::Outer, &mut scope);
-            for sink in &sinks {
-                self.finish(sink, &scalar::to_memory(sink.dtype, &format!("v{}", sink.value)), None);
-            }
+        if dots.is_empty() {
+            block!(self.text, "for row in tile.rows.clone()" => { self.row(&passes, &mut scope) });
+            return;
+        }
+        block!(self.text, "for (rows, count) in spread(&tile.rows)" => {
+            dots.iter().for_each(|dot| self.multiply(dot));
+            block!(self.text, "for place in 0..count" => {
+                emit!(self.text, "let row = rows[place];");
+                dots.iter().for_each(|dot| self.take_product(dot, &mut scope));
+                self.row(&passes, &mut scope);
+            });
         });
+    }
+
+    fn row(&mut self, passes: &[Vec<Sink>], scope: &mut Scope) {
+        let cols = self.index(self.kernel.cols);
+        for sinks in passes.iter().filter(|sinks| !sinks.is_empty()) {
+            let totals = totals(sinks);
+            for &(op, total, dtype) in &totals {
+                emit!(
+                    self.text,
+                    "let mut v{total} = {};",
+                    scalar::literal(op.identity(dtype), dtype)
+                );
+            }
+            self.pass(sinks, ["0_i64", &cols], scope);
+            scope.extend(totals.iter().map(|&(_, total, _)| total));
+            let keeps = sinks.iter().filter(|sink| matches!(sink.action, Action::Keep { .. }));
+            self.kept.extend(keeps.map(|sink| sink.value));
+        }
+        let sinks = self.row_sinks();
+        self.define(&roots(&sinks), Level::Outer, scope);
+        for sink in &sinks {
+            self.finish(sink, &scalar::to_memory(sink.dtype, &format!("v{}", sink.value)), None);
+        }
     }
 
     /// Evaluates each vector that rows are multiplied by, once for the tile.
@@ -189,29 +206,32 @@ impl Writer<'_> {
         }
     }
 
-    fn dot(&mut self, &Dot { total, factor, ref weights }: &Dot, scope: &mut Scope) {
-        if let Weights::Int8 { scale, .. } = *weights {
-            self.define(&[scale], Level::Outer, scope);
-        }
-        let at = |row: &RowStart| {
-            format!("b{}.offset(({}) as isize)", row.buffer, self.index(row.offset))
+    /// The products of a group of rows.
+    fn multiply(&mut self, &Dot { total, factor, ref weights }: &Dot) {
+        let at = |&RowStart { buffer, offset }: &RowStart| {
+            format!(
+                "rows.map(|row| b{buffer}.offset(({}) as isize).cast_const())",
+                self.index(offset)
+            )
         };
-        let sum = match weights {
-            Weights::Plain(row) => {
-                format!(
-                    "factor{factor}.dot_{}({})",
-                    self.kernel.bindings[row.buffer].dtype,
-                    at(row)
-                )
-            }
-            Weights::Int8 { codes, scale } => {
-                format!("v{scale} * factor{factor}.dot_i8({})", at(codes))
+        let sums = match weights {
+            Weights::Plain(rows) | Weights::Int8 { codes: rows, .. } => {
+                let dtype = self.kernel.bindings[rows.buffer].dtype;
+                format!("factor{factor}.dot_{dtype}({})", at(rows))
             }
             Weights::Int4 { codes, scales } => {
                 format!("arranged{factor}.dot_int4({}, {})", at(codes), at(scales))
             }
         };
-        emit!(self.text, "let v{total} = {sum};");
+        emit!(self.text, "let products{total} = {sums};");
+    }
+
+    fn take_product(&mut self, &Dot { total, ref weights, .. }: &Dot, scope: &mut Scope) {
+        emit!(self.text, "let v{total} = products{total}[place];");
+        if let Weights::Int8 { scale, .. } = *weights {
+            self.define(&[scale], Level::Outer, scope);
+            emit!(self.text, "let v{total} = v{scale} * v{total};");
+        }
         scope.insert(total);
     }
 

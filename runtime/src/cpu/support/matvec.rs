@@ -1,16 +1,31 @@
 //! Products of a matrix with a few vectors. The matrix is read once, where it lies, so their speed
 //! is that of memory.
 
+use std::ops::Range;
 use std::{array, slice};
 
 use super::vector::{Vector, vectorised};
-use super::{DType, from_bf16, mul_add};
+use super::{DType, ceil_div, from_bf16, mul_add, prefetch};
 
 /// Up to this many vectors, packing the matrix would cost more than it gains.
 pub(super) const FEW: i64 = 4;
 
 /// How many of the matrix's rows are read side by side.
-const TOGETHER: usize = 4;
+pub(super) const TOGETHER: usize = 4;
+
+/// How many bytes ahead of its use a matrix is fetched.
+pub(super) const AHEAD: usize = 1024;
+
+/// The rows in groups, each with how many of it are real: the rest repeat the last row. Those of a
+/// group lie far apart, since a core reads several streams of memory faster than it does one.
+#[inline(always)]
+pub fn spread(rows: &Range<i64>) -> impl Iterator<Item = ([i64; TOGETHER], usize)> {
+    let (end, gap) = (rows.end, ceil_div(rows.end - rows.start, TOGETHER as i64));
+    (rows.start..rows.start + gap).map(move |first| {
+        let group = array::from_fn(|place| first + place as i64 * gap);
+        (group.map(|row| row.min(end - 1)), group.iter().filter(|&&row| row < end).count())
+    })
+}
 
 /// Rows of f32 or bf16 whose elements are adjacent.
 #[derive(Clone, Copy)]
@@ -72,17 +87,18 @@ vectorised! {
     /// # Safety
     /// The rows must be readable, and `length` long.
     pub(super) unsafe fn dots(rows: Rows, vectors: &[f32], length: usize, out: &mut [f32], steps: [usize; 2]) {
-        for first in (0..rows.count).step_by(TOGETHER) {
+        for (group, count) in spread(&(0..rows.count as i64)) {
+            let offsets = group.map(|row| row as isize * rows.pitch);
             for (number, vector) in vectors.chunks(length).enumerate() {
                 // SAFETY: the rows are readable.
                 let totals = unsafe {
                     match rows.dtype {
-                        DType::BF16 => dot::<V, u16>(rows, first, vector),
-                        _ => dot::<V, f32>(rows, first, vector),
+                        DType::BF16 => dot::<V, u16>(offsets.map(|at| rows.start.cast::<u16>().offset(at)), vector),
+                        _ => dot::<V, f32>(offsets.map(|at| rows.start.cast::<f32>().offset(at)), vector),
                     }
                 };
-                for (row, total) in (first..rows.count).zip(totals) {
-                    out[row * steps[0] + number * steps[1]] = total;
+                for (&row, total) in group[..count].iter().zip(totals) {
+                    out[row as usize * steps[0] + number * steps[1]] = total;
                 }
             }
         }
@@ -113,32 +129,69 @@ vectorised! {
     }
 }
 
-/// Past the last row, that row is used again.
+/// The product of each row with the vector.
+///
+/// # Safety
+/// The rows must be as long as the vector, and the processor must have `V`'s instructions.
 #[inline(always)]
-unsafe fn dot<V: Vector, W: Weight>(rows: Rows, first: usize, vector: &[f32]) -> [f32; TOGETHER] {
-    let start = |row: usize| {
-        rows.start.cast::<W>().wrapping_offset(row.min(rows.count - 1) as isize * rows.pitch)
-    };
-    let starts: [*const W; TOGETHER] = array::from_fn(|row| start(first + row));
-    let whole = vector.len() / (2 * V::LANES) * (2 * V::LANES);
+pub(super) unsafe fn dot<V: Vector, W: Weight>(
+    rows: [*const W; TOGETHER],
+    vector: &[f32],
+) -> [f32; TOGETHER] {
+    /// Whole cache lines of any kind of weight.
+    const STEP: usize = prefetch::LINE;
+    /// Sums start afresh after this many elements, which keeps long rows accurate.
+    const STRETCH: usize = 8 * STEP;
+    let (whole, mut at) = (vector.len() / STEP * STEP, 0);
     // SAFETY: every element that is read is below the vector's length.
     unsafe {
-        let mut sums = [[V::splat(0.0); 2]; TOGETHER];
-        for at in (0..whole).step_by(2 * V::LANES) {
-            let low = V::load(vector.as_ptr().add(at));
-            let high = V::load(vector.as_ptr().add(at + V::LANES));
-            for (sums, row) in sums.iter_mut().zip(starts) {
-                sums[0] = sums[0].add_product(W::load(row.add(at)), low);
-                sums[1] = sums[1].add_product(W::load(row.add(at + V::LANES)), high);
+        let mut totals = [V::splat(0.0); TOGETHER];
+        while at < whole {
+            let (mut sums, end) = ([[V::splat(0.0); TOGETHER]; 2], whole.min(at + STRETCH));
+            while at < end {
+                for row in rows {
+                    for line in 0..size_of::<W>() {
+                        prefetch::line(row.add(at).cast::<u8>().wrapping_add(AHEAD + line * STEP));
+                    }
+                }
+                for _ in 0..STEP / (2 * V::LANES) {
+                    for sums in &mut sums {
+                        add_products(sums, rows, vector, at);
+                        at += V::LANES;
+                    }
+                }
+            }
+            for (place, total) in totals.iter_mut().enumerate() {
+                *total = total.add(sums[0][place].add(sums[1][place]));
             }
         }
-        let mut totals = [0.0; TOGETHER];
-        for ((total, [low, high]), row) in totals.iter_mut().zip(sums).zip(starts) {
-            *total = low.add(high).sum();
-            for (at, factor) in vector.iter().enumerate().skip(whole) {
-                *total += (*row.add(at)).value() * factor;
+        while at + V::LANES <= vector.len() {
+            add_products(&mut totals, rows, vector, at);
+            at += V::LANES;
+        }
+        let mut results = [0.0; TOGETHER];
+        for ((result, total), row) in results.iter_mut().zip(totals).zip(rows) {
+            *result = total.sum();
+            for (at, factor) in vector.iter().enumerate().skip(at) {
+                *result += (*row.add(at)).value() * factor;
             }
         }
-        totals
+        results
+    }
+}
+
+#[inline(always)]
+unsafe fn add_products<V: Vector, W: Weight>(
+    sums: &mut [V; TOGETHER],
+    rows: [*const W; TOGETHER],
+    vector: &[f32],
+    at: usize,
+) {
+    // SAFETY: a whole `V` from `at` is within the rows and the vector.
+    unsafe {
+        let factor = V::load(vector.as_ptr().add(at));
+        for (sum, row) in sums.iter_mut().zip(rows) {
+            *sum = sum.add_product(W::load(row.add(at)), factor);
+        }
     }
 }

@@ -8,8 +8,11 @@
 //! kernel, and its other arguments to be those that were generated for that kernel.
 
 mod attention;
+#[cfg(target_arch = "x86_64")]
+mod digits;
 mod dot;
 mod gemm;
+mod int4;
 mod math;
 mod matmul;
 mod matrix;
@@ -31,6 +34,7 @@ pub use dot::Factor;
 pub use math::*;
 pub use matmul::{Gather, Matmul, matmul};
 pub use matrix::{Matrices, Operand};
+pub use matvec::spread;
 pub use reduce::{RowScratch, Run, fold, or_zeros};
 pub use scatter::{Scatter, scatter};
 pub use tensorweld_ir::DType;

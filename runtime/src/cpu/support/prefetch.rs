@@ -1,6 +1,6 @@
 //! Fetching memory ahead of its use. A prefetch never faults, whatever the address.
 
-const LINE: usize = 64;
+pub(super) const LINE: usize = 64;
 
 /// How many lines are asked for at once. More would wait for each other.
 const BURST: usize = 12;
