@@ -6,9 +6,11 @@
 //! Each thread starts on its own stretch of a job's tasks, and only then helps with the others'. It
 //! therefore meets the same rows in kernel after kernel, and finds them in its own cache.
 
+use std::any::Any;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, TryLockError};
 use std::thread::{self, Thread};
 use std::{hint, ptr};
 
@@ -40,6 +42,8 @@ struct Job<'a> {
     cursors: &'a [Cursor],
     count: usize,
     task: &'a (dyn Fn(usize) + Sync),
+    /// What a task panicked with on a worker, for the poster to carry on.
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 /// The next task of a stretch, alone in the cache lines that a processor moves together.
@@ -68,14 +72,16 @@ impl Pool {
     /// of its tasks itself.
     pub fn for_each(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
         let stretches = count.min(self.threads);
-        let Some(cursors) = (stretches > 1).then(|| self.cursors.try_lock().ok()).flatten() else {
-            return (0..count).for_each(task);
+        let cursors = match (stretches > 1).then(|| self.cursors.try_lock()) {
+            Some(Ok(cursors)) => cursors,
+            Some(Err(TryLockError::Poisoned(cursors))) => cursors.into_inner(),
+            Some(Err(TryLockError::WouldBlock)) | None => return (0..count).for_each(task),
         };
-        let job = Job { cursors: &cursors[..stretches], count, task };
+        let job = Job { cursors: &cursors[..stretches], count, task, panic: Mutex::default() };
         for (stretch, cursor) in job.cursors.iter().enumerate() {
             cursor.0.store(job.start_of(stretch), Relaxed);
         }
-        let _posted = Posted(&self.board);
+        let posted = Posted(&self.board);
         self.board.job.store(ptr::from_ref(&job).cast_mut().cast(), SeqCst);
         self.board.posts.fetch_add(1, SeqCst);
         self.workers
@@ -84,6 +90,10 @@ impl Pool {
             .take(stretches - 1)
             .for_each(Thread::unpark);
         job.work(0);
+        drop(posted);
+        if let Some(cause) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+            panic::resume_unwind(cause);
+        }
     }
 
     /// Threads that cannot start leave their share to the others.
@@ -116,8 +126,10 @@ impl Board {
                 self.readers.fetch_add(1, SeqCst);
                 // SAFETY: the poster clears the pointer, and then waits for `readers` to be zero,
                 // before its job goes out of scope.
-                if let Some(job) = unsafe { self.job.load(SeqCst).cast::<Job>().as_ref() } {
-                    job.work(index);
+                if let Some(job) = unsafe { self.job.load(SeqCst).cast::<Job>().as_ref() }
+                    && let Err(cause) = panic::catch_unwind(AssertUnwindSafe(|| job.work(index)))
+                {
+                    *job.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(cause);
                 }
                 self.readers.fetch_sub(1, SeqCst);
             } else if looks < PATIENCE {
@@ -167,12 +179,13 @@ fn pause(looks: &mut u32) {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Barrier;
+
     use super::*;
 
     #[test]
     #[cfg(target_os = "linux")]
     fn an_idle_worker_sleeps() {
-        use std::sync::Barrier;
         use std::time::Duration;
 
         let (pool, both, worker) = (Pool::new(2), Barrier::new(2), OnceLock::new());
@@ -188,6 +201,20 @@ mod tests {
             std::fs::read_to_string(worker.get().unwrap()).unwrap().contains(") S ")
         };
         assert!((0..6000).any(is_asleep), "the worker is still spinning");
+    }
+
+    /// The barrier needs both threads each time.
+    #[test]
+    fn a_panic_on_either_thread_reaches_the_caller_and_spares_the_pool() {
+        let (pool, both, caller) = (Pool::new(2), Barrier::new(2), thread::current().id());
+        for is_caller in [true, false, true, false] {
+            let task = |_| {
+                both.wait();
+                assert!((thread::current().id() == caller) != is_caller, "as planned");
+            };
+            let outcome = panic::catch_unwind(AssertUnwindSafe(|| pool.for_each(2, &task)));
+            assert_eq!(outcome.unwrap_err().downcast_ref(), Some(&"as planned"));
+        }
     }
 
     #[test]
