@@ -138,7 +138,7 @@ pub fn cost(op: &Scalar) -> i64 {
     use UnaryOp::{Cos, Erf, Exp, Log, Log1p, Rsqrt, Sigmoid, Sin, Sqrt, Tanh};
     match op {
         Scalar::Const(_) | Scalar::Immediate(_) => 0,
-        Scalar::Unary(Sin | Cos, _) | Scalar::Binary(BinaryOp::Pow, ..) => 100,
+        Scalar::Unary(Sin | Cos, _) | Scalar::Binary(BinaryOp::Pow, ..) => 50,
         Scalar::Unary(Exp | Log | Log1p | Tanh | Sigmoid | Erf, _) | Scalar::Random(..) => 20,
         Scalar::Unary(Sqrt | Rsqrt, _) | Scalar::Binary(BinaryOp::Div | BinaryOp::Rem, ..) => 5,
         _ => 1,
@@ -175,8 +175,8 @@ fn unary(op: UnaryOp, dtype: DType, x: &str) -> String {
         UnaryOp::Erf => function("erf"),
         UnaryOp::Sqrt => method("sqrt"),
         UnaryOp::Rsqrt => method("sqrt().recip"),
-        UnaryOp::Sin => method("sin"),
-        UnaryOp::Cos => method("cos"),
+        UnaryOp::Sin => function("sin"),
+        UnaryOp::Cos => function("cos"),
         UnaryOp::Floor => method("floor"),
         UnaryOp::Ceil => method("ceil"),
         UnaryOp::Round => method("round_ties_even"),
@@ -196,7 +196,7 @@ pub fn binary(op: BinaryOp, dtype: DType, a: &str, b: &str) -> String {
         BinaryOp::Mul => either(infix("*"), method("wrapping_mul")),
         BinaryOp::Div => either(infix("/"), unless_zero("wrapping_div")),
         BinaryOp::Rem => either(infix("%"), unless_zero("wrapping_rem")),
-        BinaryOp::Pow => method("powf"),
+        BinaryOp::Pow => format!("pow::<FMA>({a}, {b})"),
         BinaryOp::Max => either(format!("maximum({a}, {b})"), method("max")),
         BinaryOp::Min => either(format!("minimum({a}, {b})"), method("min")),
         BinaryOp::Eq => infix("=="),

@@ -19,6 +19,18 @@ macro_rules! horner {
     }};
 }
 
+/// The same, with the coefficients after the first in pairs. That halves the chain of operations
+/// that each wait for the last, which is what holds up a loop over a long function.
+macro_rules! in_pairs {
+    ($x:ident; $first:expr $(, [$odd:expr, $even:expr])*) => {{
+        let (sum, square) = ($first, $x * $x);
+        $(let sum = mul_add::<FMA>(sum, square, mul_add::<FMA>($odd, $x, $even));)*
+        sum
+    }};
+}
+
+pub(super) use in_pairs;
+
 #[inline(always)]
 pub fn exp<const FMA: bool>(x: f32) -> f32 {
     // Below this the result is zero. Reaching it by underflow would be many times slower.
@@ -53,8 +65,9 @@ fn exp_in_parts<const FMA: bool>(x: f32) -> (f32, i32) {
     let rounded = mul_add::<FMA>(x, std::f32::consts::LOG2_E, ROUNDER);
     let n = rounded - ROUNDER;
     let r = mul_add::<FMA>(n, -LN_2_LOW, mul_add::<FMA>(n, -LN_2_HIGH, x));
-    let power =
-        horner!(r; 1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0);
+    let highest = horner!(r; 1.0 / 5040.0, 1.0 / 720.0);
+    let rest = in_pairs!(r; highest, [1.0 / 120.0, 1.0 / 24.0], [1.0 / 6.0, 0.5]);
+    let power = 1.0 + mul_add::<FMA>(rest, r * r, r);
     (power, (rounded.to_bits() as i32).wrapping_sub(ROUNDER.to_bits() as i32))
 }
 
@@ -63,17 +76,22 @@ fn two_to_the(n: i32) -> f32 {
     f32::from_bits((n.wrapping_add(127) as u32) << 23)
 }
 
+/// A positive `x` as `m` and `n`: it is `m * 2^n`, and `m` is within a factor of √2 of one.
 #[inline(always)]
-pub fn log<const FMA: bool>(x: f32) -> f32 {
+pub(super) fn in_octaves(x: f32) -> (f32, f32) {
     let subnormal = x < f32::MIN_POSITIVE;
     let bits = (if subnormal { x * two_to_the(24) } else { x }).to_bits() as i32;
-    // `x` is `2^n * m`, with `m` within a factor of the square root of two of one.
     let n = bits.wrapping_sub(std::f32::consts::FRAC_1_SQRT_2.to_bits() as i32) >> 23;
     let m = f32::from_bits(bits.wrapping_sub(n << 23) as u32);
+    (m, (if subnormal { n - 24 } else { n }) as f32)
+}
+
+#[inline(always)]
+pub fn log<const FMA: bool>(x: f32) -> f32 {
+    let (m, n) = in_octaves(x);
     let s = (m - 1.0) / (m + 1.0);
     let square = s * s;
     let series = s * horner!(square; 2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0);
-    let n = (if subnormal { n - 24 } else { n }) as f32;
     let usual = mul_add::<FMA>(n, std::f32::consts::LN_2, series);
     let unusual = if x == 0.0 {
         f32::NEG_INFINITY
@@ -177,6 +195,7 @@ pub fn to_f16(x: f32) -> u16 {
 
 #[cfg(test)]
 mod tests {
+    use super::super::{cos, pow, sin};
     use super::*;
 
     /// Floats of every size and both signs, with the values that are easiest to get wrong.
@@ -208,6 +227,43 @@ mod tests {
         assert_close("sigmoid", [sigmoid::<false>, sigmoid::<true>], |x| {
             1.0 / (1.0 + libm::exp(-x))
         });
+    }
+
+    /// Whether it is what the exact value rounds to, or would be if that were very slightly off.
+    fn is_rounded(got: f32, exact: f64) -> bool {
+        let near = [1.0 - 1e-8, 1.0, 1.0 + 1e-8].map(|factor| ((exact * factor) as f32).to_bits());
+        near.contains(&got.to_bits()) || got.is_nan() && exact.is_nan()
+    }
+
+    #[test]
+    fn sines_and_cosines_are_accurate_at_any_angle() {
+        let near_zeros =
+            (0..50_000).map(|turn| (f64::from(turn) * std::f64::consts::FRAC_PI_2) as f32);
+        // Of all f32s, this one is nearest to a multiple of a quarter turn.
+        let hardest = 16_367_173.0 * 2_f32.powi(72);
+        for x in samples().chain(near_zeros).chain([hardest, 2.0 * hardest, f32::MAX]) {
+            for got in [sin::<false>(x), sin::<true>(x)] {
+                assert!(is_rounded(got, libm::sin(x.into())), "sin({x:e}) is {got:e}");
+            }
+            for got in [cos::<false>(x), cos::<true>(x)] {
+                assert!(is_rounded(got, libm::cos(x.into())), "cos({x:e}) is {got:e}");
+            }
+        }
+    }
+
+    #[test]
+    fn powers_are_accurate_and_have_the_usual_special_cases() {
+        let sizes = [0.0, 1e-40, 1e-3, 0.5, 0.999_999_9, 1.0, 1.000_001, 1.4, 2.0, 2.5, 3.0, 10.0];
+        let large = [38.0, 251.0, 16_777_215.0, 7e7, 3e30, f32::INFINITY, f32::NAN];
+        let edges: Vec<f32> = sizes.into_iter().chain(large).flat_map(|x| [x, -x]).collect();
+        for a in samples().step_by(17).chain(edges.clone()) {
+            for (x, y) in edges.iter().flat_map(|&b| [(a, b), (b, a)]) {
+                let exact = libm::pow(x.into(), y.into());
+                for got in [pow::<false>(x, y), pow::<true>(x, y)] {
+                    assert!(is_rounded(got, exact), "{x:e}^{y:e} is {got:e}");
+                }
+            }
+        }
     }
 
     #[test]
