@@ -40,12 +40,27 @@ struct Sink {
 }
 
 enum Action {
-    Store { buffer: usize, offset: Expr },
-    SumColumn { buffer: usize },
-    Check { check: u32, bound: Expr },
-    Reduce { op: ReduceOp, total: ValueId },
-    Keep { slot: usize },
+    Store {
+        buffer: usize,
+        offset: Expr,
+    },
+    SumColumn {
+        buffer: usize,
+    },
+    Check {
+        check: u32,
+        bound: Expr,
+    },
+    Reduce {
+        op: ReduceOp,
+        total: ValueId,
+    },
+    Keep {
+        slot: usize,
+    },
     Share,
+    /// It goes to the tile's room.
+    Fill,
 }
 
 struct Writer<'a> {
@@ -78,6 +93,19 @@ pub fn write(text: &mut Text, schema: &Schema, kernel: &Kernel) {
         Skeleton::Row { .. } => writer.row_by_row(scope, &dots),
         _ => writer.pointwise(scope),
     }
+}
+
+/// Fills a tile's room with the last of the map's values.
+pub fn write_unpacker(text: &mut Text, schema: &Schema, map: &Kernel) {
+    let Lanes { kernel, period } = &Lanes::split(map, Var::Col);
+    let (levels, value) = (levels(kernel, false), kernel.body.len() as ValueId - 1);
+    let mut writer =
+        Writer { text, schema, kernel, period: *period, across: false, levels, kept: Vec::new() };
+    let (mut scope, sink) =
+        (writer.prologue(), Sink { value, dtype: DType::F32, action: Action::Fill });
+    block!(writer.text, "for row in tile.rows.clone()" => {
+        writer.pass(&[sink], ["tile.cols.start", "tile.cols.end"], &mut scope);
+    });
 }
 
 fn levels(kernel: &Kernel, across: bool) -> Vec<Level> {
@@ -353,6 +381,12 @@ impl Writer<'_> {
                 );
                 emit!(self.text, "let part = fold({source}.first(n), {identity}, |a, b| {each});");
                 emit!(self.text, "v{total} = {all};");
+            }
+            Action::Fill => {
+                emit!(self.text, "let room = tile.room_at::<1>(row, at).cast::<f32>();");
+                self.lanes(|writer| {
+                    emit!(writer.text, "*room.offset(i as isize) = {source}.get(i);")
+                });
             }
             Action::Share => emit!(self.text, "factor{}.keep(at, {source}.first(n));", sink.value),
             Action::Keep { slot } => {

@@ -3,7 +3,7 @@
 //! The runtime has routines for those which keep up with memory, even for quantised weights.
 
 use tensorweld_ir::kernel::{Kernel, Scalar, ValueId};
-use tensorweld_ir::{BinaryOp, DType, Expr, INT4_GROUP, ReduceOp, Var};
+use tensorweld_ir::{BinaryOp, DType, Expr, INT4_GROUP, Quantization, ReduceOp, Var};
 
 /// A shorter row is not worth a call.
 const SHORTEST: i64 = 32;
@@ -41,13 +41,30 @@ struct Matcher<'a> {
 }
 
 pub fn find(kernel: &Kernel) -> Vec<Dot> {
-    let [by_row, by_col] = [Var::Row, Var::Col].map(|var| kernel.varies_with(var));
-    let matcher = Matcher { kernel, by_row, by_col, stages: kernel.stages() };
+    let matcher = Matcher::new(kernel);
     let values = (0..kernel.body.len() as ValueId).filter(|_| kernel.cols.typical() >= SHORTEST);
     values.filter_map(|id| matcher.dot(id)).collect()
 }
 
-impl Matcher<'_> {
+/// The kind, codes and scales of an unpacker's rows, if they are plainly quantised.
+pub fn quantised(unpacker: &Kernel) -> Option<(Quantization, [RowStart; 2])> {
+    let matcher = Matcher::new(unpacker);
+    match matcher.weights(unpacker.body.len() as ValueId - 1)? {
+        Weights::Plain(_) => None,
+        Weights::Int8 { codes, scale } => {
+            let scales = matcher.row_start(scale, DType::F32, Expr::ZERO, Expr::ZERO)?;
+            Some((Quantization::Int8, [codes, scales]))
+        }
+        Weights::Int4 { codes, scales } => Some((Quantization::Int4, [codes, scales])),
+    }
+}
+
+impl<'a> Matcher<'a> {
+    fn new(kernel: &'a Kernel) -> Self {
+        let [by_row, by_col] = [Var::Row, Var::Col].map(|var| kernel.varies_with(var));
+        Matcher { kernel, by_row, by_col, stages: kernel.stages() }
+    }
+
     fn dot(&self, total: ValueId) -> Option<Dot> {
         let &Scalar::RowReduce(ReduceOp::Sum, term) = self.op(total, DType::F32)? else {
             return None;
@@ -74,7 +91,7 @@ impl Matcher<'_> {
             .then_some(Weights::Int8 { codes, scale })
     }
 
-    /// The form that unpacking [`Quantization::Int4`](tensorweld_ir::Quantization::Int4) takes.
+    /// The form that unpacking [`Quantization::Int4`] takes.
     fn int4(&self, code: ValueId, scale: ValueId) -> Option<Weights> {
         let nibble = self.widened(self.with_constant(code, BinaryOp::Sub, 8.0, DType::F32)?)?;
         let &Scalar::Select(is_low, low, high) = self.op(nibble, DType::U8)? else { return None };

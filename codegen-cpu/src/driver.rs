@@ -1,14 +1,17 @@
 //! A kernel's entry: it describes the problem to its skeleton's driver in the runtime.
 
+use std::collections::BTreeSet;
+
 use tensorweld_ir::kernel::{
-    Attention, AttentionGradients, Gathered, Kernel, Matmul, Skeleton, Store, Strided,
+    Attention, AttentionGradients, Kernel, Matmul, Scalar, Skeleton, Store, Strided,
 };
 use tensorweld_ir::schedule::Target;
-use tensorweld_ir::{DType, Expr, Schema};
+use tensorweld_ir::{DType, Expr, Schema, Var};
 
+use crate::dots::RowStart;
 use crate::packing::Variant;
 use crate::text::{Text, block, emit};
-use crate::{Cpu, body, gather, scalar};
+use crate::{Cpu, body, dots, gather, scalar};
 
 /// How many rows that lie side by side are worth a task.
 const ROWS_ACROSS: i64 = 64;
@@ -26,20 +29,21 @@ pub fn write(text: &mut Text, schema: &Schema, variant: &Variant, number: usize)
         read_sizes(text, schema);
         emit!(text, "unsafe {{ {call} }}");
     });
-    if !matches!(kernel.skeleton, Skeleton::Attention(_) | Skeleton::AttentionBackward(..)) {
+    let mut function = |name: &str, inside: &dyn Fn(&mut Text)| {
         emit!(text, "\n#[inline(always)]");
-        block!(text, "unsafe fn body_{number}<const FMA: bool>(call: &Call, tile: &Tile)" => {
+        block!(text, "unsafe fn {name}_{number}<const FMA: bool>(call: &Call, tile: &Tile)" => {
             read_sizes(text, schema);
-            block!(text, "unsafe" => { body::write(text, schema, kernel) });
+            block!(text, "unsafe" => { inside(text) });
         });
+    };
+    if !matches!(kernel.skeleton, Skeleton::Attention(_) | Skeleton::AttentionBackward(..)) {
+        function("body", &|text| body::write(text, schema, kernel));
     }
     if let Skeleton::Matmul(Matmul { a, gathered: Some(gathered), .. }) = &kernel.skeleton {
-        emit!(text, "\n#[inline(always)]");
-        block!(text, "unsafe fn gather_{number}<const FMA: bool>(call: &Call, tile: &Tile)" => {
-            read_sizes(text, schema);
-            let dtype = kernel.bindings[a.buffer].dtype;
-            block!(text, "unsafe" => { gather::write(text, schema, a.buffer, dtype, gathered) });
-        });
+        let dtype = kernel.bindings[a.buffer].dtype;
+        function("fill", &|text| gather::write(text, schema, a.buffer, dtype, gathered));
+    } else if let Some(unpacker) = kernel.unpacker() {
+        function("fill", &|text| body::write_unpacker(text, schema, &unpacker));
     }
 }
 
@@ -69,26 +73,7 @@ impl Describer<'_> {
                 format!("rows({space}, {}, {cost}, {body})", if *across { ROWS_ACROSS } else { 1 })
             }
             Skeleton::Matmul(matmul) => {
-                let p = matmul.product;
-                let sizes = self.fields(&[
-                    ("batch", p.batch),
-                    ("m", p.m),
-                    ("n", p.n),
-                    ("k", p.k),
-                    ("splits", p.splits.into()),
-                ]);
-                let (a, b) = (self.matrices(&matmul.a), self.matrices(&matmul.b));
-                let gather = optional(matmul.gathered.as_ref().map(|Gathered { run, .. }| {
-                    let is_transposed = matmul.a.strides[1] != Expr::ONE;
-                    let fill = format!("body!(call, gather_{number})");
-                    format!("Gather {{ run: {run}, is_transposed: {is_transposed}, fill: {fill} }}")
-                }));
-                let packed =
-                    optional(self.is_packed.then(|| self.operand(kernel.bindings.len() - 1)));
-                let extras = format!("\n    gather: {gather},\n    packed: {packed},");
-                format!(
-                    "matmul(call, &Matmul {{{sizes}\n    a: {a},\n    b: {b},{extras}\n}}, {body})"
-                )
+                format!("matmul(call, &{}, {body})", self.matmul(matmul, number))
             }
             Skeleton::Scatter(s) => {
                 let sizes = self.fields(&[
@@ -115,6 +100,71 @@ impl Describer<'_> {
                 )
             }
         }
+    }
+
+    fn matmul(&self, matmul: &Matmul, number: usize) -> String {
+        let Matmul { product: p, a, b, gathered, .. } = matmul;
+        let sizes = self.fields(&[
+            ("batch", p.batch),
+            ("m", p.m),
+            ("n", p.n),
+            ("k", p.k),
+            ("splits", p.splits.into()),
+        ]);
+        let filled = |run: i64, is_transposed: bool| {
+            let fill = format!("body!(call, fill_{number})");
+            format!("Gather {{ run: {run}, is_transposed: {is_transposed}, fill: {fill} }}")
+        };
+        let (unpacker, is_transposed) = (self.kernel.unpacker(), b.strides[0] == Expr::ONE);
+        let gather = gathered.as_ref().map(|own| filled(own.run, a.strides[1] != Expr::ONE));
+        let unpack = unpacker.as_ref().map(|_| filled(1, is_transposed));
+        let quantised = unpacker.filter(|_| is_transposed).and_then(|own| self.quantised(&own));
+        let packed = self.is_packed.then(|| self.operand(self.kernel.bindings.len() - 1));
+        let fields = [
+            ("a", self.matrices(a)),
+            ("b", self.matrices(b)),
+            ("gather", optional(gather)),
+            ("unpack", optional(unpack)),
+            ("quantised", optional(quantised)),
+            ("packed", optional(packed)),
+            ("touched", format!("&[{}]", self.touched())),
+        ];
+        let fields = fields.map(|(name, value)| format!("\n    {name}: {value},")).concat();
+        format!("Matmul {{{sizes}{fields}\n}}")
+    }
+
+    fn quantised(&self, unpacker: &Kernel) -> Option<String> {
+        let (kind, starts) = dots::quantised(unpacker)?;
+        let [codes, scales] = starts.map(|RowStart { buffer, offset }| {
+            let offset = offset.with(Var::Row, Expr::var(Var::Batch, unpacker.rows));
+            self.matrices(&Strided { buffer, offset, strides: Vec::new() })
+        });
+        Some(format!("Quantised::{kind:?} {{ codes: {codes}, scales: {scales} }}"))
+    }
+
+    /// The matrices whose rows the body walks along.
+    fn touched(&self) -> String {
+        let loads = self.kernel.body.iter().filter_map(|value| match value.op {
+            Scalar::Load { buffer, offset, .. } => Some((buffer, offset)),
+            _ => None,
+        });
+        let stores = self.kernel.stores.iter().filter_map(|store| match *store {
+            Store::Point { buffer, offset, .. } => Some((buffer, offset)),
+            _ => None,
+        });
+        let (rows, cols) =
+            (Expr::var(Var::Row, self.kernel.rows), Expr::var(Var::Col, self.kernel.cols));
+        let mut seen = BTreeSet::new();
+        let described = loads.chain(stores).filter_map(|(buffer, address)| {
+            let [offset, second] =
+                [Expr::ZERO, Expr::ONE].map(|row| (address - cols).with(Var::Row, row));
+            let pitch = second - offset;
+            let is_matrix = pitch != Expr::ZERO && address == offset + rows * pitch + cols;
+            (is_matrix && !offset.has_vars() && !pitch.has_vars() && seen.insert(buffer)).then(
+                || self.matrices(&Strided { buffer, offset, strides: vec![pitch, Expr::ONE] }),
+            )
+        });
+        described.collect::<Vec<_>>().join(", ")
     }
 
     fn attention(&self, Attention { shape: s, q, k, v, out, lse, limit }: &Attention) -> String {

@@ -37,6 +37,10 @@ impl Target for Cpu {
         true
     }
 
+    fn unpacks_operands(&self) -> bool {
+        true
+    }
+
     fn spreads_gradients(&self, shape: &AttentionShape) -> bool {
         shape.heads > shape.kv_heads && shape.batch.typical() * shape.kv_heads < TASKS
     }

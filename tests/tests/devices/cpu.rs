@@ -153,7 +153,7 @@ fn a_filter_gradient_over_many_places_is_gathered_in_parts() {
 fn a_product_with_a_vector_reads_weights_as_they_are_stored() {
     let compiled = checked(|| {
         let mut cases = Cases::new(Precision::F32);
-        let weight = || Param::new(Tensor::randn((21, 160)));
+        let weight = || Param::new(Tensor::randn((21, 288)));
         let weights = [
             weight(),
             weight().to_dtype(DType::BF16),
@@ -163,12 +163,17 @@ fn a_product_with_a_vector_reads_weights_as_they_are_stored() {
         cases.weights(weights.map(|weight| weight.slot()));
         for (number, weight) in weights.into_iter().enumerate() {
             cases.add(&format!("weight {number}"), |inputs| {
-                [inputs.floats((1, 160)).linear(weight.get(), None).silu()]
+                [inputs.floats((1, 288)).linear(weight.get(), None).silu()]
+            });
+            cases.add(&format!("weight {number}, a few vectors"), |inputs| {
+                [inputs.floats((Dim::up_to(9).named("V"), 288)).linear(weight.get(), None)]
             });
         }
         cases
     });
-    for routine in ["dot_f32", "dot_bf16", "dot_i8", "dot_int4"] {
+    for routine in
+        ["dot_f32", "dot_bf16", "dot_i8", "dot_int4", "Quantised::Int8", "Quantised::Int4"]
+    {
         assert!(compiled.source.contains(routine), "nothing calls {routine}");
     }
     assert!(compiled.plan.entries.iter().all(|entry| entry.steps.concat().len() == 1));

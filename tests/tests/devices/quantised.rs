@@ -53,6 +53,12 @@ fn the_wide_form_is_never_stored() {
     let shapes = [Quantization::Int8, Quantization::Int4].map(|how| (SIDE, SIDE, how));
     for dtype in [DType::F32, DType::BF16] {
         let module = rewrite(&cases(dtype, shapes, 12.into()).module());
+        let plan = tensorweld_codegen_cpu::compile(&module).plan;
+        assert!(plan.derived.is_empty(), "{dtype} weights are copied on the CPU");
+        for entry in plan.entries {
+            let bytes = entry.arena_bytes.most() as usize;
+            assert!(bytes < SIDE * SIDE, "{bytes} bytes for {dtype} on the CPU");
+        }
         for tier in [Tier::Portable, Tier::Sm90a] {
             for entry in compile(&module, tier).plan.entries {
                 let bytes = entry.arena_bytes.most() as usize;

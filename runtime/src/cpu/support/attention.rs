@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::gemm::{Panels, ROWS, Strips, multiply, multiply_panels};
+use super::gemm::{PANEL, Panels, ROWS, Strips, multiply, multiply_panels};
 use super::matrix::{Stored, View, sized, with_scratch};
-use super::prefetch::Prefetch;
+use super::prefetch::Wanted;
 use super::softmax::{RunningSoftmax, absorb, differentiate};
 use super::{Call, Matrices, Operand, ceil_div, fold, piece, span};
 
@@ -120,7 +120,13 @@ impl Attention<'_> {
         match &self.limit {
             Limit::None => plain,
             Limit::Mask(mask) => {
-                Sight { mask: Some((mask.first(call, batch), mask.strides[0])), ..plain }
+                let (first, stride) = (mask.first::<u8>(call, batch), mask.strides[0]);
+                // SAFETY: the mask has an element for each key.
+                let is_kept = |&key: &i64| unsafe { *first.offset((key * stride) as isize) } != 0;
+                // Padding at the end is not looked at, except to fill a panel.
+                let panels = (0..self.keys).rfind(is_kept).map_or(0, |key| key / PANEL as i64 + 1);
+                let keys = self.keys.min(panels * PANEL as i64);
+                Sight { mask: Some((first, stride)), keys, ..plain }
             }
             // SAFETY: the operand is one i64.
             Limit::Start(start) => Sight { reach: unsafe { *start.first(call, 0) }, ..plain },
@@ -165,7 +171,7 @@ pub unsafe fn attention(call: &Call, a: &Attention) {
                 Some(panels) => {
                     let (left, panels) =
                         (Strips::of(left, packed_left), panels.narrowed(right.shape[1]));
-                    multiply_panels(call.isa, left, panels, c, add, &mut Prefetch::default());
+                    multiply_panels(call.isa, left, panels, c, add, &mut Wanted::default());
                 }
                 None => multiply(call.isa, left, right, c, add),
             };

@@ -10,7 +10,7 @@ use std::slice;
 use super::DType;
 use super::matrix::{View, sized};
 use super::matvec::{Rows, add_rows, dots};
-use super::prefetch::{self, Prefetch};
+use super::prefetch::{self, Sweep, Wanted};
 use super::vector::{Vector, vectorised};
 use crate::cpu::Isa;
 
@@ -120,7 +120,7 @@ pub(super) unsafe fn multiply(isa: Isa, a: View, b: View, c: &mut [f32], add: bo
     PACKED.with_borrow_mut(|[left, right]| unsafe {
         let in_place = Panels::in_place(b).filter(|_| a.shape[0] <= ROWS);
         let b = in_place.unwrap_or_else(|| Panels::pack(isa, b, right));
-        multiply_panels(isa, Strips::of(a, left), b, c, add, &mut Prefetch::default())
+        multiply_panels(isa, Strips::of(a, left), b, c, add, &mut Wanted::default())
     });
 }
 
@@ -129,7 +129,7 @@ vectorised! {
     ///
     /// # Safety
     /// Both operands must be readable, and `b` must have as many rows as `a` has columns.
-    pub(super) unsafe fn multiply_panels(a: Strips, b: Panels, c: &mut [f32], add: bool, next: &mut Prefetch) {
+    pub(super) unsafe fn multiply_panels(a: Strips, b: Panels, c: &mut [f32], add: bool, next: &mut Wanted) {
         let Strips { view: a, step } = a;
         let c = c[..a.shape[0] * b.cols].as_mut_ptr();
         for row in (0..a.shape[0]).step_by(ROWS) {
@@ -157,15 +157,14 @@ unsafe fn strip<V: Vector, const M: usize>(
     b: Panels,
     c: *mut f32,
     add: bool,
-    next: &mut Prefetch,
+    next: &mut Wanted,
 ) {
     let width = 2 * V::LANES;
     for col in (0..b.cols).step_by(width) {
-        next.advance();
         // SAFETY: a panel is whole even where it overhangs `c`, and only what does not is stored.
         unsafe {
             let start = b.start.offset((col / PANEL) as isize * b.step).add(col % PANEL);
-            let sums = sums::<V, M>(a, Panels { start, ..b });
+            let sums = sums::<V, M>(a, Panels { start, ..b }, next.sweep());
             if col + width <= b.cols {
                 for (row, halves) in sums.into_iter().enumerate() {
                     for (half, sum) in halves.into_iter().enumerate() {
@@ -191,29 +190,33 @@ unsafe fn strip<V: Vector, const M: usize>(
 }
 
 #[inline(always)]
-unsafe fn sums<V: Vector, const M: usize>(a: View, b: Panels) -> [[V; 2]; M] {
+unsafe fn sums<V: Vector, const M: usize>(a: View, b: Panels, next: &mut Sweep) -> [[V; 2]; M] {
     let packed = Panels { pitch: PANEL as isize, ..b };
     // SAFETY: the contract is the same. A stride that is spelled out needs no arithmetic.
     unsafe {
         match a.strides {
-            _ if b.pitch != packed.pitch => walk::<V, M, 1>(a, b),
-            [down, 1] => walk::<V, M, 4>(View { strides: [down, 1], ..a }, packed),
+            _ if b.pitch != packed.pitch => walk::<V, M, 1>(a, b, next),
+            [down, 1] => walk::<V, M, 4>(View { strides: [down, 1], ..a }, packed, next),
             [1, across] if M == ROWS && across == ROWS as isize => {
-                walk::<V, M, 4>(View { strides: [1, ROWS as isize], ..a }, packed)
+                walk::<V, M, 4>(View { strides: [1, ROWS as isize], ..a }, packed, next)
             }
-            _ => walk::<V, M, 1>(a, b),
+            _ => walk::<V, M, 1>(a, b, next),
         }
     }
 }
 
 /// Walks the inner axis `STEPS` at a time.
 #[inline(always)]
-unsafe fn walk<V: Vector, const M: usize, const STEPS: usize>(a: View, b: Panels) -> [[V; 2]; M] {
+unsafe fn walk<V: Vector, const M: usize, const STEPS: usize>(
+    a: View,
+    b: Panels,
+    next: &mut Sweep,
+) -> [[V; 2]; M] {
     let (pitch, second) = (b.pitch, if V::LANES == PANEL { b.step } else { V::LANES as isize });
     // SAFETY: each step reads one column of `a` and one row of the panel.
     unsafe {
         let mut sums = [[V::splat(0.0); 2]; M];
-        let (mut column, mut row) = (a.start, b.start);
+        let (mut column, mut row, mut sweep) = (a.start, b.start, *next);
         macro_rules! step {
             () => {{
                 let (low, high) = (V::load(row), V::load(row.offset(second)));
@@ -225,6 +228,7 @@ unsafe fn walk<V: Vector, const M: usize, const STEPS: usize>(a: View, b: Panels
             }};
         }
         for _ in 0..a.shape[1] / STEPS {
+            sweep.advance();
             for _ in 0..STEPS {
                 step!();
             }
@@ -232,6 +236,7 @@ unsafe fn walk<V: Vector, const M: usize, const STEPS: usize>(a: View, b: Panels
         for _ in 0..a.shape[1] % STEPS {
             step!();
         }
+        *next = sweep;
         sums
     }
 }

@@ -4,21 +4,25 @@ use std::ops::Range;
 
 use super::gemm::{PAIR, PANEL, Panels, ROWS, Strips, multiply_panels};
 use super::matrix::{Stored, View, sized, with_scratch};
-use super::matvec::{FEW, dots};
-use super::prefetch::Prefetch;
-use super::{Body, Call, Matrices, Operand, Tile, ceil_div, piece, span};
+use super::matvec::{FEW, Rows, TOGETHER, dots};
+use super::prefetch::Wanted;
+use super::quantised::{MOST_VECTORS, Quantised};
+use super::{Body, Call, DType, Matrices, Operand, Tile, ceil_div, piece, span};
 
 /// The most rows and columns of a tile, and how much of the inner axis is multiplied at once.
 const HEIGHT: i64 = 512;
 const WIDTH: i64 = 768;
 const DEPTH: i64 = 384;
 
-/// The most elements in a block of the right operand, which then takes less than half of a small
+/// The most elements in a block of the right operand, which then takes about half of a small
 /// second-level cache.
-const BLOCK: i64 = 48 << 10;
+const BLOCK: i64 = 72 << 10;
 
 /// A right operand that is read where it lies is walked in this many streams.
 const STREAMS: i64 = 32;
+
+/// The next block of the right operand is fetched during this many strips, the last before it.
+const LEAD: i64 = 4;
 
 /// How many rows of a tile are finished, and given to the body, at a time.
 const STRIP: i64 = 8 * ROWS as i64;
@@ -33,16 +37,22 @@ pub struct Matmul<'a> {
     pub b: Matrices<'a>,
     /// What stands in for `a`, if no strides describe it.
     pub gather: Option<Gather>,
+    /// What stands in for `b`, if that is widened from narrower weights.
+    pub unpack: Option<Gather>,
+    /// The same weights, if a few rows can be multiplied by them as they are.
+    pub quantised: Option<Quantised<'a>>,
     /// `b` again, as `[panel, k, column]` with zeros up to a whole pair of panels.
     pub packed: Option<Operand>,
+    /// Matrices with the kernel's rows and columns that the body loads or stores.
+    pub touched: &'a [Matrices<'a>],
 }
 
-/// A left operand that is put together a block at a time, such as a convolution's patches.
+/// An operand that is put together a block at a time, such as a convolution's patches.
 #[derive(Clone, Copy)]
 pub struct Gather {
-    /// One axis is made of runs of this many elements.
+    /// The operand's rows are made of runs of this many elements.
     pub run: i64,
-    /// That axis is not the inner one.
+    /// Its columns are instead.
     pub is_transposed: bool,
     /// Fills the room of a tile whose columns count runs, and whose rows are the other axis.
     pub fill: Body,
@@ -55,8 +65,11 @@ struct Task<'a> {
     a: Stored,
     b: Stored,
     gather: Option<Gather>,
+    unpack: Option<Gather>,
+    quantised: Option<&'a Quantised<'a>>,
     /// A row for each panel.
     packed: Option<Stored>,
+    touched: &'a [Matrices<'a>],
     batch: i64,
     /// The kernel's row for the problem's first.
     first_row: i64,
@@ -68,7 +81,20 @@ struct Task<'a> {
 /// # Safety
 /// See the [module](super).
 pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
-    let &Matmul { batch, m, n, k, splits, ref a, ref b, gather, packed } = product;
+    let &Matmul {
+        batch,
+        m,
+        n,
+        k,
+        splits,
+        ref a,
+        ref b,
+        gather,
+        unpack,
+        ref quantised,
+        packed,
+        touched,
+    } = product;
     if batch <= 0 || m <= 0 || n <= 0 {
         return;
     }
@@ -78,37 +104,56 @@ pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
     let ([unit, run], threads) = (units(gather), ceil_div(call.threads_for(work), problems));
     let (height, width) = tile_shape([m, n, k], unit, threads);
     let (down, across) = (ceil_div(m, height), ceil_div(n, width));
-    call.for_each(problems * down * across, work, &|number| {
+    let task = |number| {
         let problem = number / (down * across);
-        let task = Task {
+        Task {
             call,
             body,
             a: a.of(call, problem % batch),
             b: b.of(call, problem % batch),
             gather,
+            unpack,
+            quantised: quantised.as_ref().filter(|_| m <= MOST_VECTORS as i64 && splits == 1),
             packed: packed.map(|packed| packed.matrix(call, 0, [k * PANEL as i64, 1])),
+            touched,
             batch: problem % batch,
             first_row: problem * m,
             rows: piece(number / across % down, height, m),
             cols: piece(number % across, width, n),
             inner: piece(problem / batch, ceil_div(k / run, splits) * run, k),
-        };
+        }
+    };
+    let count = problems * down * across;
+    call.for_each(count, work, &|number| {
+        let next = (number + 1 < count).then(|| task(number + 1));
         // SAFETY: the tile is within the operands, and no other task has its points.
-        unsafe { task.run(m, n) };
+        unsafe { task(number).run(m, n, next.as_ref()) };
     });
 }
 
 impl Task<'_> {
     /// The method depends on the whole problem's size and not the tile's, which threads change.
-    unsafe fn run(&self, m: i64, n: i64) {
+    /// This thread is likely to do `next` afterwards.
+    unsafe fn run(&self, m: i64, n: i64, next: Option<&Task>) {
         let Task { call, a, b, ref rows, ref cols, ref inner, .. } = *self;
         let (width, length) = (span(cols), span(inner));
-        let is_few = |count| count <= FEW && self.gather.is_none();
+        let is_few = |count| count <= FEW && self.gather.or(self.unpack).is_none();
         // SAFETY: every block is within the tile's part of its operand.
         with_scratch(|[sums, left, right, strips, panels, ..]| unsafe {
             let all = span(rows) * width;
             if length == 0 {
                 sized(sums, all).fill(0.0);
+            } else if let Some(weights) = self.quantised {
+                weights.dots(call, cols, a.copy(rows, inner, left), length, sized(sums, all));
+            } else if let Some(unpack) = self.unpack.filter(|own| own.is_transposed && m <= FEW) {
+                let (vectors, sums) = (a.copy(rows, inner, left), sized(sums, all));
+                for few in pieces(cols, TOGETHER as i64) {
+                    let (count, sums) =
+                        (span(&few), &mut sums[(few.start - cols.start) as usize..]);
+                    let start = unpack.block(call, 0, inner.clone(), few, right).start.cast();
+                    let matrix = Rows { start, dtype: DType::F32, count, pitch: length as isize };
+                    dots(call.isa, matrix, vectors, length, sums, [1, width]);
+                }
             } else if let Some(matrix) = b.transposed().rows(cols, inner).filter(|_| is_few(m)) {
                 let sums = sized(sums, all);
                 dots(call.isa, matrix, a.copy(rows, inner, left), length, sums, [1, width]);
@@ -116,8 +161,10 @@ impl Task<'_> {
                 let vectors = b.transposed().copy(cols, inner, right);
                 dots(call.isa, matrix, vectors, length, sized(sums, all), [width, 1]);
             } else {
-                let is_flat = m <= ROWS as i64 && self.packed.is_none();
-                return self.run_blocked(is_flat, sums, [left, right, strips, panels]);
+                let is_flat = m <= ROWS as i64
+                    && self.packed.is_none()
+                    && !self.unpack.is_some_and(|own| own.is_transposed);
+                return self.run_blocked(is_flat, next, sums, [left, right, strips, panels]);
             }
             self.finish(rows.clone(), sized(sums, all));
         });
@@ -126,6 +173,7 @@ impl Task<'_> {
     unsafe fn run_blocked(
         &self,
         is_flat: bool,
+        next: Option<&Task>,
         sums: &mut Vec<f32>,
         [left, right, packed_left, packed_right]: [&mut Vec<f32>; 4],
     ) {
@@ -133,35 +181,75 @@ impl Task<'_> {
         let (length, [unit, run]) = (span(inner) as i64, units(self.gather));
         let depth = if is_flat { STREAMS } else { even_depth(length) };
         let (height, depth) = (round_up(STRIP, unit), round_up(round_up(depth, 8), run));
-        let part_from = |start: i64| start..inner.end.min(start + depth);
-        let strip_from = |first: i64| first..rows.end.min(first + height);
         // Sums that no later part adds to can make way for the next strip's.
         let kept = if length > depth { span(cols) } else { 0 };
         let sums = sized(sums, span(rows) * kept + height as usize * span(cols));
-        for part in inner.clone().step_by(depth as usize).map(part_from) {
+        for part in pieces(inner, depth) {
+            let is_last = part.end == inner.end;
+            let coming = match next.filter(|_| is_last) {
+                Some(next) => Some((next, cut(&next.inner, next.inner.start, depth))),
+                None => (!is_last).then(|| (self, cut(inner, part.end, depth))),
+            };
             // SAFETY: every block is within its operand, and is used before its scratch is reused.
             unsafe {
                 let panels = self.panels(part.clone(), is_flat, [right, packed_right]);
-                for strip in rows.clone().step_by(height as usize).map(strip_from) {
+                for strip in pieces(rows, height) {
+                    let mut wanted = self.wanted_during(&strip, &part, height, coming.as_ref());
                     let sums = &mut sums[(strip.start - rows.start) as usize * kept..];
-                    let (block, mut next) = match self.gather {
-                        Some(gather) => (
-                            gather.block(call, self.batch, strip.clone(), part.clone(), left),
-                            Prefetch::default(),
-                        ),
-                        None => (
-                            a.block(strip.clone(), part.clone(), left),
-                            a.prefetch(&strip_from(strip.end), &part),
-                        ),
+                    let block = match self.gather {
+                        Some(gather) => {
+                            gather.block(call, self.batch, strip.clone(), part.clone(), left)
+                        }
+                        None => a.block(strip.clone(), part.clone(), left),
                     };
                     let (block, add) = (Strips::of(block, packed_left), part.start != inner.start);
-                    multiply_panels(call.isa, block, panels, sums, add, &mut next);
-                    if part.end == inner.end {
+                    multiply_panels(call.isa, block, panels, sums, add, &mut wanted);
+                    if is_last {
                         self.finish(strip, sums);
                     }
                 }
             }
         }
+    }
+
+    /// What will be read after a strip: the next of the left operand, whatever the body touches,
+    /// and a share of the right operand's block for the `coming` part.
+    fn wanted_during(
+        &self,
+        strip: &Range<i64>,
+        part: &Range<i64>,
+        height: i64,
+        coming: Option<&(&Task, Range<i64>)>,
+    ) -> Wanted {
+        const WHOLE: [i64; 2] = [0, 1];
+        let mut wanted = Wanted::default();
+        let left = match coming {
+            _ if strip.end < self.rows.end => Some((self, strip.end, part)),
+            coming => coming.map(|(task, part)| (*task, task.rows.start, part)),
+        };
+        if let Some((task, first, part)) = left.filter(|_| self.gather.is_none()) {
+            task.a.want([cut(&task.rows, first, height), part.clone()], WHOLE, &mut wanted);
+        }
+        for matrix in self.touched.iter().filter(|_| part.end == self.inner.end) {
+            let rows = self.first_row + strip.start..self.first_row + strip.end;
+            matrix.of(self.call, 0).want([rows, self.cols.clone()], WHOLE, &mut wanted);
+        }
+        let shares = ceil_div(span(&self.rows) as i64, height).min(LEAD);
+        let share = shares - ceil_div(self.rows.end - strip.start, height);
+        if let Some((task, part)) = coming.filter(|_| share >= 0 && self.unpack.is_none()) {
+            let (right, block) = match task.packed {
+                Some(packed) => (packed, task.packed_block(part)),
+                None => (task.b, [part.clone(), task.cols.clone()]),
+            };
+            right.want(block, [share, shares], &mut wanted);
+        }
+        wanted
+    }
+
+    /// The tile's panels, and the elements of each that a part of the inner axis has.
+    fn packed_block(&self, part: &Range<i64>) -> [Range<i64>; 2] {
+        let (panel, pairs) = (PANEL as i64, ceil_div(self.cols.end, PAIR as i64));
+        [self.cols.start / panel..2 * pairs, part.start * panel..part.end * panel]
     }
 
     /// Part of the right operand, which may use the scratch vectors until they are next lent.
@@ -175,12 +263,13 @@ impl Task<'_> {
         // SAFETY: the part and the tile's columns are within the operand.
         unsafe {
             if let Some(packed) = self.packed {
-                let (panel, pairs) = (PANEL as i64, ceil_div(self.cols.end, PAIR as i64));
-                let (own, elements) =
-                    (self.cols.start / panel..2 * pairs, part.start * panel..part.end * panel);
+                let [own, elements] = self.packed_block(&part);
                 return Panels::packed(packed.block(own, elements, converted), span(&self.cols));
             }
-            let block = self.b.block(part, self.cols.clone(), converted);
+            let block = match self.unpack {
+                Some(unpack) => unpack.block(self.call, 0, part, self.cols.clone(), converted),
+                None => self.b.block(part, self.cols.clone(), converted),
+            };
             let in_place = Panels::in_place(block).filter(|_| is_flat);
             in_place.unwrap_or_else(|| Panels::pack(self.call.isa, block, panels))
         }
@@ -221,6 +310,15 @@ fn units(gather: Option<Gather>) -> [i64; 2] {
         Some(Gather { run, is_transposed: true, .. }) => [run, 1],
         _ => [ROWS as i64, gather.map_or(1, |gather| gather.run)],
     }
+}
+
+/// Up to `length` of the range, from `start`.
+fn cut(range: &Range<i64>, start: i64, length: i64) -> Range<i64> {
+    start..range.end.min(start + length)
+}
+
+fn pieces(range: &Range<i64>, length: i64) -> impl Iterator<Item = Range<i64>> {
+    range.clone().step_by(length as usize).map(move |start| cut(range, start, length))
 }
 
 fn round_up(length: i64, unit: i64) -> i64 {

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::matvec::Rows;
-use super::prefetch::Prefetch;
-use super::{Call, DType, from_bf16, from_f16, span, to_bf16, to_f16};
+use super::prefetch::Wanted;
+use super::{Call, DType, ceil_div, from_bf16, from_f16, piece, span, to_bf16, to_f16};
 
 /// One of a kernel's bindings.
 #[derive(Clone, Copy)]
@@ -123,17 +123,19 @@ impl Stored {
         Some(Rows { start, dtype: self.dtype, count: span(rows), pitch: self.strides[0] as isize })
     }
 
-    pub fn prefetch(self, rows: &Range<i64>, cols: &Range<i64>) -> Prefetch {
-        let size = self.dtype.size();
-        let offset = rows.start * self.strides[0] + cols.start * self.strides[1];
-        let start = self.start.wrapping_offset(offset as isize * size as isize);
-        match self.strides.map(|stride| stride as isize) {
-            [down, 1] => Prefetch::new(start, span(rows), down * size as isize, span(cols) * size),
-            [1, across] => {
-                Prefetch::new(start, span(cols), across * size as isize, span(rows) * size)
-            }
-            _ => Prefetch::default(),
-        }
+    /// Asks for one of `count` shares of a block.
+    pub fn want(self, block: [Range<i64>; 2], [share, count]: [i64; 2], wanted: &mut Wanted) {
+        let (matrix, lines, along) = match (self.strides, block) {
+            ([_, 1], [rows, cols]) => (self, rows, cols),
+            ([1, _], [rows, cols]) => (self.transposed(), cols, rows),
+            _ => return,
+        };
+        let (size, all) = (self.dtype.size(), span(&lines) as i64);
+        let own = piece(share, ceil_div(all, count).max(1), all);
+        let (pitch, first) = (matrix.strides[0], lines.start + own.start);
+        let start =
+            self.start.wrapping_offset((first * pitch + along.start) as isize * size as isize);
+        wanted.add(start, span(&own), pitch as isize * size as isize, span(&along) * size);
     }
 
     /// A dense, row-major copy of a block.

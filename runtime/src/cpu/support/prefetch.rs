@@ -2,37 +2,65 @@
 
 pub(super) const LINE: usize = 64;
 
-/// How many lines are asked for at once. More would wait for each other.
-const BURST: usize = 12;
-
-/// What remains to be fetched of some equally spaced runs of bytes.
-#[derive(Default)]
-pub(super) struct Prefetch {
-    run: *const u8,
-    runs: usize,
-    pitch: isize,
-    length: usize,
-    done: usize,
+/// Equally spaced addresses.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Sweep {
+    at: *const u8,
+    step: isize,
+    left: usize,
 }
 
-impl Prefetch {
-    pub fn new(start: *const u8, runs: usize, pitch: isize, length: usize) -> Prefetch {
-        Prefetch { run: start, runs, pitch, length, done: 0 }
-    }
-
+impl Sweep {
+    /// Fetches the next one, if there is one.
     #[inline(always)]
     pub fn advance(&mut self) {
-        for _ in 0..BURST {
-            if self.runs == 0 {
-                return;
-            }
-            line(self.run.wrapping_add(self.done));
-            self.done += LINE;
-            if self.done >= self.length + self.run.addr() % LINE {
-                (self.run, self.runs, self.done) =
-                    (self.run.wrapping_offset(self.pitch), self.runs - 1, 0);
-            }
+        if self.left > 0 {
+            line(self.at);
+            (self.at, self.left) = (self.at.wrapping_offset(self.step), self.left - 1);
         }
+    }
+}
+
+/// Some sweeps, each `shift` bytes on from the last.
+#[derive(Clone, Copy, Default)]
+struct Block {
+    sweep: Sweep,
+    shift: isize,
+    sweeps: usize,
+}
+
+/// Memory that will soon be wanted, for a loop that is busy with arithmetic to ask for a line at a
+/// time. Asked for together, the lines would wait for each other.
+#[derive(Default)]
+pub(super) struct Wanted {
+    blocks: [Block; 6],
+    added: usize,
+    done: usize,
+    current: Sweep,
+}
+
+impl Wanted {
+    /// Adds equally spaced runs of bytes, if there is room.
+    pub fn add(&mut self, at: *const u8, runs: usize, pitch: isize, bytes: usize) {
+        let along = (LINE as isize, (at.addr() % LINE + bytes).div_ceil(LINE));
+        let [(step, left), (shift, sweeps)] =
+            if runs > along.1 { [(pitch, runs), along] } else { [along, (pitch, runs)] };
+        if let Some(block) = self.blocks.get_mut(self.added).filter(|_| sweeps > 0) {
+            *block = Block { sweep: Sweep { at, step, left }, shift, sweeps };
+            self.added += 1;
+        }
+    }
+
+    /// The sweep that is under way, or else the next.
+    #[inline(always)]
+    pub fn sweep(&mut self) -> &mut Sweep {
+        if self.current.left == 0 && self.done < self.added {
+            let Block { sweep, shift, sweeps } = &mut self.blocks[self.done];
+            self.current = *sweep;
+            (sweep.at, *sweeps) = (sweep.at.wrapping_offset(*shift), *sweeps - 1);
+            self.done += usize::from(*sweeps == 0);
+        }
+        &mut self.current
     }
 }
 
