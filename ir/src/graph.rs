@@ -131,7 +131,7 @@ pub enum Op {
     },
     /// The mean of an f32 over the ranks of a job.
     AllReduce,
-    /// Its input, in a buffer of its own. Only the scheduler makes these.
+    /// Its input as a value and not a view, so that it can have a buffer of its own.
     Copy,
     /// `[strips, cols]`, whose rows add up to the sum of its input's rows. Only the scheduler
     /// makes these.

@@ -2,8 +2,12 @@
 //! read in place.
 
 use super::window::Window;
-use crate::record::{Outcome, try_attempt};
-use crate::{Expr, Tensor};
+use crate::graph::Op;
+use crate::record::{Outcome, emit, try_attempt};
+use crate::{Dim, Expr, Tensor};
+
+/// Tensor cores are fed runs of this many 16-bit elements.
+const RUN: i64 = 8;
 
 /// Takes `[batch, inputs, ..]` through a weight `[outputs, inputs / groups, ..]` of the same type.
 #[derive(Clone, Copy)]
@@ -25,9 +29,12 @@ impl<const N: usize> Convolution<N> {
     /// The f32 result.
     pub fn apply(self, x: Tensor, weight: Tensor) -> Outcome {
         let ((patches, places), filter) = (self.patches(x)?, weight.sizes()?);
-        let depth = Expr::product(&filter[1..]);
+        let mut filters = weight.movedim(1, -1);
+        if let Some(spare) = self.spare_channels(x)? {
+            filters = filters.flatten(-2, -1).pad(-1, 0, spare, 0.0);
+        }
         let filters =
-            weight.movedim(1, -1).reshaped(&[self.groups, filter[0] / self.groups, depth]);
+            filters.reshaped(&[self.groups, filter[0] / self.groups, patches.sizes()?[2]]);
         let product = patches.product_with(filters.t())?.transpose(0, 1);
         let y = product.reshaped(&[&places[..], &filter[..1]].concat()).movedim(-1, 1);
         y.with_rule(&[x, weight], move |g| {
@@ -36,8 +43,31 @@ impl<const N: usize> Convolution<N> {
         })
     }
 
+    /// Channels that are no whole runs, such as an image's three, cannot be read in place. The last
+    /// axis's taps then join them, in a copy that is several times smaller than the patches. This
+    /// gives the zeros that fill up its last run.
+    fn spare_channels(self, x: Tensor) -> Outcome<Option<Dim>> {
+        let ((dtype, shape), [others @ .., last]) = (x.layout()?, &self.windows[..]) else {
+            return Ok(None);
+        };
+        let overlaps = others.iter().any(|window| window.size > window.stride);
+        let is_odd = |channels: &i64| channels % RUN != 0;
+        let channels = shape[1].as_const().filter(is_odd);
+        let is_wanted = dtype.size() == 2 && self.groups == Expr::ONE && overlaps;
+        Ok(channels
+            .filter(|_| is_wanted)
+            .map(|own| Expr::from((-own * last.size).rem_euclid(RUN)).into()))
+    }
+
     /// `[groups, places, taps × inputs / groups]`, and the sizes that make up the places.
-    fn patches(self, x: Tensor) -> Outcome<(Tensor, Vec<Expr>)> {
+    fn patches(mut self, mut x: Tensor) -> Outcome<(Tensor, Vec<Expr>)> {
+        if let Some(spare) = self.spare_channels(x)? {
+            let (axis, last) = (N + 1, self.windows[N - 1]);
+            let taps = x.pad(axis as i64, last.padding, last.padding, 0.0).windows(axis, last)?;
+            let runs = taps.movedim(1, -1).flatten(-2, -1).pad(-1, 0, spare, 0.0);
+            x = emit(Op::Copy, &[runs], x.dtype(), &runs.sizes()?).movedim(-1, 1);
+            self.windows[N - 1] = Window { size: 1, stride: 1, padding: 0, dilation: 1 };
+        }
         let mut x = x.padded_for(&self.windows);
         for (axis, window) in (2..).zip(self.windows) {
             x = x.windows(axis, window)?;
@@ -57,7 +87,13 @@ impl<const N: usize> Convolution<N> {
         let d_filters =
             patches.t().product_with(g.movedim(1, -1).reshaped(&rows).transpose(0, 1))?;
         let channels_last = [&filter[..1], &filter[2..], &filter[1..2]].concat();
-        let d_weight = d_filters.to_dtype(dtype).t().reshaped(&channels_last).movedim(-1, 1);
+        let mut d_filters = d_filters.to_dtype(dtype).t();
+        if let Some(spare) = self.spare_channels(x)? {
+            let used = filter[N + 1] * filter[1];
+            let runs = [filter[0], Expr::product(&filter[2..=N]), used + spare.expr()];
+            d_filters = d_filters.reshaped(&runs).sliced(2, Expr::ZERO, used);
+        }
+        let d_weight = d_filters.reshaped(&channels_last).movedim(-1, 1);
         let dx = self.transposed(g, weight, std::array::from_fn(|axis| shape[2 + axis]))?;
         Ok(vec![dx.to_dtype(dtype), d_weight])
     }

@@ -412,6 +412,13 @@ fn convolutions(backend: Backend) {
                 with_gradients(y, [x, filter])
             });
         }
+        for (channels, stride, dilation) in [(3, 2, 1), (4, 1, 2)] {
+            cases.add(&format!("{channels} channels"), |inputs| {
+                let (x, filter) =
+                    (inputs.floats((FEW, channels, 9, 8)), inputs.floats((8, channels, 3, 2)));
+                with_gradients(x.conv2d(filter, None, stride, 1, dilation, 1), [x, filter])
+            });
+        }
         cases.check(backend);
     }
 }
