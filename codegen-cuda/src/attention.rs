@@ -46,6 +46,7 @@ pub fn pieces(
     let is_sparse =
         (shape.batch * shape.heads * shape.queries.div_ceil(64)).typical() <= 3 * PROCESSORS;
     let [forward, queries, keys] = match shape.width {
+        65.. if is_hopper => [[128, 64, 2, 2], [128, 64, 2, 1], [64, 64, 2, 2]],
         65.. => [[64, 64, 2, 2], [64, 32, 2, 2], [64, 32, 2, 2]],
         _ if !is_hopper => [[64, 64, 2, 3], [64, 64, 2, 2], [64, 64, 2, 2]],
         _ if is_sparse => [[64, 64, 3, 3], [64, 64, 2, 3], [64, 64, 2, 3]],

@@ -8,6 +8,8 @@ use crate::{Dim, Expr, Tensor};
 
 /// Tensor cores are fed runs of this many 16-bit elements.
 const RUN: i64 = 8;
+/// Runs that straddle the cache's sectors of this many take twice as long to gather.
+const SECTOR: i64 = 16;
 
 /// Takes `[batch, inputs, ..]` through a weight `[outputs, inputs / groups, ..]` of the same type.
 #[derive(Clone, Copy)]
@@ -45,7 +47,7 @@ impl<const N: usize> Convolution<N> {
 
     /// Channels that are no whole runs, such as an image's three, cannot be read in place. The last
     /// axis's taps then join them, in a copy that is several times smaller than the patches. This
-    /// gives the zeros that fill up its last run.
+    /// gives the zeros that fill up its last sector.
     fn spare_channels(self, x: Tensor) -> Outcome<Option<Dim>> {
         let ((dtype, shape), [others @ .., last]) = (x.layout()?, &self.windows[..]) else {
             return Ok(None);
@@ -56,7 +58,7 @@ impl<const N: usize> Convolution<N> {
         let is_wanted = dtype.size() == 2 && self.groups == Expr::ONE && overlaps;
         Ok(channels
             .filter(|_| is_wanted)
-            .map(|own| Expr::from((-own * last.size).rem_euclid(RUN)).into()))
+            .map(|own| Expr::from((-own * last.size).rem_euclid(SECTOR)).into()))
     }
 
     /// `[groups, places, taps × inputs / groups]`, and the sizes that make up the places.
