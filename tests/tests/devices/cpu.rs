@@ -6,6 +6,8 @@ use tensorweld_ir::Precision;
 use tensorweld_ir::rewrite::rewrite;
 use tensorweld_tests::{Backend, Cases};
 
+use crate::kernels::with_gradients;
+
 const B: Dim = Dim::up_to(37).named("B");
 
 /// Checks the cases against the interpreter, and gives their code.
@@ -147,6 +149,17 @@ fn a_filter_gradient_over_many_places_is_gathered_in_parts() {
         cases
     });
     assert!(compiled.source.contains("splits: 2") && compiled.source.contains("transposed: true"));
+}
+
+#[test]
+fn attention_over_padded_rows_ends_at_each_one_s_last_key() {
+    let mut cases = Cases::new(Precision::F32);
+    cases.add("padded", |inputs| {
+        let [q, k, v] = [9, 290, 290].map(|length| inputs.floats((7, 1, length, 8)));
+        let lengths = Tensor::from_values([0, 1, 16, 17, 256, 257, 290]).reshape((7, 1, 1, 1));
+        with_gradients(q.masked_attention(k, v, Tensor::arange(290).lt(lengths)), [q, k, v])
+    });
+    cases.check(Backend::Cpu);
 }
 
 #[test]

@@ -129,8 +129,11 @@ pub fn tanh<const FMA: bool>(x: f32) -> f32 {
 pub fn erf<const FMA: bool>(x: f32) -> f32 {
     // A minimax fit up to 3.92, beyond which the result rounds to one.
     let square = x * x;
-    let above = horner!(square; 2.050_085_9e-6, 2.848_834_8e-4, 3.765_641_7e-3, 0.052_748_8, 0.190_407_02, std::f32::consts::FRAC_2_SQRT_PI);
-    let below = horner!(square; 3.809_174e-5, 1.162_541_9e-3, 0.014_969_266, 0.114_109_345, 0.502_076_57, 1.0);
+    let highest = horner!(square; 2.050_085_9e-6, 2.848_834_8e-4);
+    let above = in_pairs!(square; highest, [3.765_641_7e-3, 0.052_748_8],
+        [0.190_407_02, std::f32::consts::FRAC_2_SQRT_PI]);
+    let highest = horner!(square; 3.809_174e-5, 1.162_541_9e-3);
+    let below = in_pairs!(square; highest, [0.014_969_266, 0.114_109_345], [0.502_076_57, 1.0]);
     let size = x.abs() * (above / below);
     (if (square > 3.92 * 3.92) | (size > 1.0) { 1.0 } else { size }).copysign(x)
 }
