@@ -2,6 +2,7 @@
 //!
 //! The innermost axis is walked in runs of `n` points. One loop leaves a run's values on the stack,
 //! where they provably overlap nothing that it loads, so it vectorises; others then store them.
+//! Where every address is plain, the first loop [stores them itself](direct).
 
 use std::collections::BTreeSet;
 
@@ -10,8 +11,8 @@ use tensorweld_ir::{DType, Expr, ReduceOp, Schema, Var};
 
 use crate::dots::{self, Dot, RowStart, Weights};
 use crate::lanes::Lanes;
-use crate::scalar;
 use crate::text::{Text, block, emit};
+use crate::{direct, scalar};
 
 /// A value that costs this much is kept from one pass over a row to the next, not recomputed.
 const WORTH_KEEPING: i64 = 20;
@@ -146,6 +147,9 @@ impl Writer<'_> {
             }
         }
         emit!(self.text, "if tile.rows.is_empty() {{ return; }}");
+        if direct::writes_only_state(self.kernel) {
+            emit!(self.text, "if !call.healthy {{ return; }}");
+        }
         let mut scope = Scope::new();
         for (id, _) in (0..).zip(self.levels.clone()).filter(|&(_, level)| level == Level::Tile) {
             self.define(&[id], Level::Tile, &mut scope);
@@ -319,6 +323,11 @@ impl Writer<'_> {
         }
         let roots = roots(sinks);
         self.define(&roots, Level::Middle, scope);
+        let is_plain =
+            self.kept.is_empty() && direct::is_plain(self.kernel, &self.needed(&roots, scope, &[]));
+        let (direct, sinks): (Vec<&Sink>, Vec<&Sink>) = sinks.iter().partition(|sink| {
+            matches!(sink.action, Action::Store { buffer, offset } if is_plain && direct::can_store(self.kernel, buffer, offset))
+        });
         for (number, sink) in sinks.iter().enumerate() {
             if !(self.across && matches!(sink.action, Action::Reduce { .. })) {
                 emit!(self.text, "let mut run{number} = Run::empty();");
@@ -336,6 +345,13 @@ impl Writer<'_> {
                     }
                     _ => emit!(writer.text, "run{number}.set(i, {value});"),
                 }
+            }
+            for sink in direct {
+                writer.finish(
+                    sink,
+                    &scalar::to_memory(sink.dtype, &format!("v{}", sink.value)),
+                    None,
+                );
             }
         });
         for (number, sink) in sinks.iter().enumerate() {
@@ -361,7 +377,9 @@ impl Writer<'_> {
                     None => emit!(writer.text, "{place} = {source};"),
                 };
                 match self.kernel.bindings[buffer].access {
-                    Access::WriteState => block!(self.text, "if call.healthy" => { store(self) }),
+                    Access::WriteState if !direct::writes_only_state(self.kernel) => {
+                        block!(self.text, "if call.healthy" => { store(self) })
+                    }
                     _ => store(self),
                 }
             }

@@ -4,6 +4,7 @@
 //! a body, which the driver calls for each tile. Bodies are loops that the compiler vectorises.
 
 mod body;
+mod direct;
 mod dots;
 mod driver;
 mod gather;

@@ -6,6 +6,8 @@
 use tensorweld_ir::kernel::{Guard, Kernel, Scalar, ValueId};
 use tensorweld_ir::{Atom, BinaryOp, DType, Expr, Literal, Schema, UnaryOp, Var};
 
+use crate::direct::is_adjacent;
+
 pub fn index(schema: &Schema, expr: Expr) -> String {
     let index = |expr| index(schema, expr);
     let divide = |a: Expr, b: Expr, operator, function| match b.as_const() {
@@ -96,8 +98,7 @@ pub fn value(schema: &Schema, kernel: &Kernel, id: ValueId) -> String {
             let load = from_memory(dtype, &element(buffer, &index(schema, offset)));
             let zero = literal(Literal::Int(0), dtype);
             let start = offset.with(Var::Lane, Expr::ZERO);
-            let is_adjacent = matches!((offset - start).as_atom(), Some(Atom::Var(Var::Lane, _)));
-            let is_whole_run = is_adjacent
+            let is_whole_run = is_adjacent(offset)
                 && guard.iter().all(|bound| !bound.uses(Var::Lane))
                 && kernel.body[id as usize].op.operands().is_empty();
             if guard.is_empty() {
