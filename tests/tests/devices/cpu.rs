@@ -151,6 +151,26 @@ fn a_filter_gradient_over_many_places_is_gathered_in_parts() {
     assert!(compiled.source.contains("splits: 2") && compiled.source.contains("transposed: true"));
 }
 
+/// Sizes that are whole panels for every instruction set, or nearly.
+#[test]
+fn a_few_dozen_rows_meet_a_weight_where_it_lies() {
+    let mut cases = Cases::new(Precision::F32);
+    let weight = Param::new(Tensor::randn((70, 416))).quantize(Quantization::Int8);
+    cases.weights([weight.slot()]);
+    cases.add("quantised", |inputs| [inputs.floats((32, 416)).linear(weight.get(), None)]);
+    for (dtype, [batch, m, n], k) in [
+        (DType::F32, [1, 64, 131], Dim::up_to(400).named("K")),
+        (DType::F32, [1, 29, 531], 9.into()),
+        (DType::BF16, [2, 32, 64], 50.into()),
+    ] {
+        cases.add(&format!("{m} by {n}"), |inputs| {
+            let [x, weight] = [m, n].map(|rows| inputs.of(dtype, (batch, rows, k)));
+            [x.matmul(weight.t()) + inputs.of(dtype, (batch, m, n))]
+        });
+    }
+    cases.check(Backend::Cpu);
+}
+
 #[test]
 fn attention_over_padded_rows_ends_at_each_one_s_last_key() {
     let mut cases = Cases::new(Precision::F32);

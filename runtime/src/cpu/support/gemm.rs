@@ -179,12 +179,20 @@ unsafe fn strip<V: Vector, const M: usize>(
                 low.store(row.as_mut_ptr());
                 high.store(row.as_mut_ptr().add(V::LANES));
             }
-            for (row, sums) in spilled.iter().enumerate() {
-                for (lane, &sum) in sums[..b.cols - col].iter().enumerate() {
-                    let c = c.add(row * b.cols + col + lane);
-                    *c = if add { sum + *c } else { sum };
-                }
-            }
+            store_edge(&spilled, c.add(col), b.cols, b.cols - col, add);
+        }
+    }
+}
+
+/// The first `count` of each row of sums. Inlined, its addresses would be kept up all through the
+/// loop over whole panels.
+#[inline(never)]
+unsafe fn store_edge(sums: &[[f32; PAIR]], c: *mut f32, pitch: usize, count: usize, add: bool) {
+    for (row, sums) in sums.iter().enumerate() {
+        // SAFETY: that much of the row is within the product.
+        let c = unsafe { slice::from_raw_parts_mut(c.add(row * pitch), count) };
+        for (c, &sum) in c.iter_mut().zip(sums) {
+            *c = if add { sum + *c } else { sum };
         }
     }
 }
@@ -282,6 +290,36 @@ vectorised! {
                 }
             }
         }
+    }
+}
+
+vectorised! {
+    /// Writes the dense `from`, whose rows are `length` long, as columns of `to`.
+    pub(super) unsafe fn transpose(from: &[f32], length: usize, to: &mut [f32], pitch: usize) {
+        let rows = from.len() / length;
+        let to = &mut to[..(length - 1) * pitch + rows];
+        let whole = [rows / 8 * 8, length / 8 * 8];
+        for row in (0..whole[0]).step_by(8) {
+            for col in (0..whole[1]).step_by(8) {
+                // SAFETY: both squares are within their slices.
+                unsafe {
+                    let square = from.as_ptr().add(row * length + col);
+                    V::transpose(square, length as isize, to.as_mut_ptr().add(col * pitch + row), pitch);
+                }
+            }
+        }
+        for row in 0..rows {
+            for col in if row < whole[0] { whole[1] } else { 0 }..length {
+                to[col * pitch + row] = from[row * length + col];
+            }
+        }
+    }
+}
+
+vectorised! {
+    /// How many columns are multiplied at once, so that fewer take as long.
+    pub(super) unsafe fn columns_at_once() -> usize {
+        2 * V::LANES
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::gemm::{PAIR, PANEL, Panels, ROWS, Strips, multiply_panels};
+use super::gemm::{PAIR, PANEL, Panels, ROWS, Strips, columns_at_once, multiply_panels, transpose};
 use super::matrix::{Stored, View, sized, with_scratch};
 use super::matvec::{FEW, Rows, TOGETHER, dots};
 use super::prefetch::Wanted;
@@ -23,6 +23,9 @@ const STREAMS: i64 = 32;
 
 /// The next block of the right operand is fetched during this many strips, the last before it.
 const LEAD: i64 = 4;
+
+/// Up to this many rows, a product may be made as its transpose.
+const TURNED: i64 = 96;
 
 /// How many rows of a tile are finished, and given to the body, at a time.
 const STRIP: i64 = 8 * ROWS as i64;
@@ -59,6 +62,7 @@ pub struct Gather {
 }
 
 /// One tile of one problem.
+#[derive(Clone)]
 struct Task<'a> {
     call: &'a Call<'a>,
     body: Body,
@@ -102,7 +106,19 @@ pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
     let (problems, work) =
         (splits * batch, (batch * m.max(8) * n.max(8)).saturating_mul(k / 2 + 1));
     let ([unit, run], threads) = (units(gather), ceil_div(call.threads_for(work), problems));
-    let (height, width) = tile_shape([m, n, k], unit, threads);
+    // SAFETY: it reads nothing.
+    let padding = round_up(m, unsafe { columns_at_once(call.isa) } as i64) - m;
+    // Packing a matrix that lies by columns would cost more than some rows' products with it.
+    let is_turned = (2 * FEW + 1..=TURNED).contains(&m)
+        && padding < ROWS as i64
+        && n >= 2 * m
+        && b.strides[0] == 1
+        && gather.is_none()
+        && packed.is_none();
+    let (height, width) = match is_turned {
+        true => (m, tile_shape([n, 1, k], unit, threads).0),
+        false => tile_shape([m, n, k], unit, threads),
+    };
     let (down, across) = (ceil_div(m, height), ceil_div(n, width));
     let task = |number| {
         let problem = number / (down * across);
@@ -127,7 +143,12 @@ pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
     call.for_each(count, work, &|number| {
         let next = (number + 1 < count).then(|| task(number + 1));
         // SAFETY: the tile is within the operands, and no other task has its points.
-        unsafe { task(number).run(m, n, next.as_ref()) };
+        unsafe {
+            match is_turned {
+                true => task(number).run_turned(next),
+                false => task(number).run(m, n, next.as_ref()),
+            }
+        }
     });
 }
 
@@ -164,18 +185,56 @@ impl Task<'_> {
                 let is_flat = m <= ROWS as i64
                     && self.packed.is_none()
                     && !self.unpack.is_some_and(|own| own.is_transposed);
-                return self.run_blocked(is_flat, next, sums, [left, right, strips, panels]);
+                let scratch = [sums, left, right, strips, panels];
+                return self.run_blocked(is_flat, next, scratch, &mut |rows, sums| {
+                    self.finish(rows, sums)
+                });
             }
             self.finish(rows.clone(), sized(sums, all));
         });
     }
 
+    /// Makes the transpose of the tile, so that the right operand is read where it lies.
+    unsafe fn run_turned(&self, next: Option<Task>) {
+        let (height, width) = (span(&self.rows), span(&self.cols));
+        // SAFETY: they are the same blocks of the same operands.
+        with_scratch(|[results, sums, left, right, strips, panels, ..]| unsafe {
+            let results = sized(results, height * width);
+            let mut keep = |cols: Range<i64>, sums: &[f32]| {
+                let results = &mut results[(cols.start - self.cols.start) as usize..];
+                transpose(self.call.isa, &sums[..span(&cols) * height], height, results, width);
+            };
+            if self.inner.is_empty() {
+                results.fill(0.0);
+            } else {
+                let (next, scratch) =
+                    (next.map(|next| next.turned()), [sums, left, right, strips, panels]);
+                self.turned().run_blocked(false, next.as_ref(), scratch, &mut keep);
+            }
+            self.finish(self.rows.clone(), results);
+        });
+    }
+
+    fn turned(&self) -> Self {
+        Task {
+            a: self.b.transposed(),
+            b: self.a.transposed(),
+            gather: self.unpack.map(|own| Gather { is_transposed: !own.is_transposed, ..own }),
+            unpack: None,
+            touched: &[],
+            rows: self.cols.clone(),
+            cols: self.rows.clone(),
+            ..self.clone()
+        }
+    }
+
+    /// Gives `finish` each strip of rows with its sums.
     unsafe fn run_blocked(
         &self,
         is_flat: bool,
         next: Option<&Task>,
-        sums: &mut Vec<f32>,
-        [left, right, packed_left, packed_right]: [&mut Vec<f32>; 4],
+        [sums, left, right, packed_left, packed_right]: [&mut Vec<f32>; 5],
+        finish: &mut dyn FnMut(Range<i64>, &[f32]),
     ) {
         let Task { call, a, ref rows, ref cols, ref inner, .. } = *self;
         let (length, [unit, run]) = (span(inner) as i64, units(self.gather));
@@ -205,7 +264,7 @@ impl Task<'_> {
                     let (block, add) = (Strips::of(block, packed_left), part.start != inner.start);
                     multiply_panels(call.isa, block, panels, sums, add, &mut wanted);
                     if is_last {
-                        self.finish(strip, sums);
+                        finish(strip, sums);
                     }
                 }
             }
@@ -308,7 +367,7 @@ impl Gather {
 fn units(gather: Option<Gather>) -> [i64; 2] {
     match gather {
         Some(Gather { run, is_transposed: true, .. }) => [run, 1],
-        _ => [ROWS as i64, gather.map_or(1, |gather| gather.run)],
+        _ => [2, gather.map_or(1, |gather| gather.run)],
     }
 }
 
