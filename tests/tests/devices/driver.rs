@@ -91,7 +91,12 @@ fn driver_faults_are_errors_that_say_why() {
     for (definition, lacking, keep_nvrtc, parts) in [
         ("VERSION=12020", "", false, &["too old (it has CUDA 12.2)", "driver 550"][..]),
         ("INIT=0", "cuGraphLaunch", false, &["it lacks cuGraphLaunch", "driver 550"]),
-        ("INIT=100", "", false, &["ran on cpu", "the NVIDIA driver sees no GPU", "No problems"]),
+        (
+            "INIT=100",
+            "",
+            false,
+            &["ran on cpu", "note: the NVIDIA driver sees no GPU", "--gpus all", "No problems"],
+        ),
         (
             "INIT=803",
             "",

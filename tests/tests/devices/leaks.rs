@@ -27,6 +27,23 @@ mod line {
     }
 }
 
+/// A few numbers, worked out by way of a megabyte.
+#[model]
+mod summary {
+    use tensorweld::prelude::*;
+
+    #[init]
+    fn init() -> Param {
+        let large = Tensor::randn((512, 512));
+        Param::new(large.matmul(large.narrow(1, 0, 16)).sum(0))
+    }
+
+    #[forward]
+    fn read(weights: &Param) -> Tensor {
+        weights.get()
+    }
+}
+
 /// Counts each thread's bytes apart, since tests run side by side.
 struct Counting;
 
@@ -77,4 +94,18 @@ fn steps_and_models_leak_nothing(backend: Backend) {
     assert_eq!(peaks[0], peaks[1], "device memory grew");
     assert!(model.learn([0.5, 1.0]).unwrap().item().unwrap() < 0.1);
     assert_eq!(growth(models, || assert!(new().learn([0.5, 1.0]).unwrap().item().is_ok())), 0);
+}
+
+#[test]
+fn initialising_gives_its_room_back() {
+    let device = Device::cpu_with(1, "");
+    let used = || {
+        let mut model = summary::Model::new(&device).unwrap();
+        model.read().unwrap();
+        model
+    };
+    // The thread keeps the first one's scratch space for products.
+    assert!(used().peak_bytes() > 1 << 20);
+    let (warm, _model) = (HELD.get(), used());
+    assert!(HELD.get() - warm < 1 << 18, "it holds {} bytes", HELD.get() - warm);
 }

@@ -23,7 +23,7 @@ impl Hardware {
         let gpus = library::load()?.gpus;
         if ordinal >= gpus {
             return Err(Error::device(match gpus {
-                0 => "the NVIDIA driver sees no GPU".to_owned(),
+                0 => no_gpu(),
                 _ => format!("the last GPU that the driver sees is cuda:{}", gpus - 1),
             }));
         }
@@ -111,9 +111,18 @@ pub(crate) fn survey(inventory: &mut Inventory) {
         });
         inventory.problems.extend(usable.err().map(|error| format!("cuda:{ordinal}: {error}")));
     }
-    if driver.gpus > 0 {
-        compare_versions(inventory, driver.version);
+    match driver.gpus {
+        0 => inventory.notes.push(no_gpu()),
+        _ => compare_versions(inventory, driver.version),
     }
+}
+
+fn no_gpu() -> String {
+    let fix = match std::env::var("CUDA_VISIBLE_DEVICES") {
+        Ok(visible) => format!("CUDA_VISIBLE_DEVICES is {visible:?}; unset it, or name one there"),
+        Err(_) => "`nvidia-smi` lists what it has; a container needs `--gpus all`".to_owned(),
+    };
+    format!("the NVIDIA driver sees no GPU: {fix}")
 }
 
 /// A driver loads cubins of its own major version or older, and PTX of its own version or older.
