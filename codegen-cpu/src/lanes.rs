@@ -27,6 +27,9 @@ impl Lanes {
         };
         let mut periods = divisors(kernel, inner);
         periods.retain(|period| period.typical() >= SHORTEST && !period.has_vars());
+        // A period may be zero only where the axis then has no points.
+        periods
+            .retain(|&period| (period - 1).is_non_negative() || extent.exact_div(period).is_some());
         periods.sort_by_key(|&period| (-period.typical(), period));
         periods.dedup();
         let candidates = [None].into_iter().chain(periods.into_iter().map(Some)).map(with_period);

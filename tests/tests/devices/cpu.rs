@@ -172,6 +172,16 @@ fn a_few_dozen_rows_meet_a_weight_where_it_lies() {
 }
 
 #[test]
+fn a_padded_row_may_be_made_of_empty_pieces() {
+    let mut cases = Cases::new(Precision::F32);
+    cases.add("padded", |inputs| {
+        let pieces = inputs.floats((5, B)).flip(1).flatten(0, 1);
+        [pieces.pad(0, 0, Dim::from(200) - B * 5, 0.5).softmax(0)]
+    });
+    cases.check(Backend::Cpu);
+}
+
+#[test]
 fn attention_over_padded_rows_ends_at_each_one_s_last_key() {
     let mut cases = Cases::new(Precision::F32);
     cases.add("padded", |inputs| {
