@@ -240,7 +240,7 @@ pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
 /// Sets the zeroed pack `name` to an item of a 16-bit value, where the item exists.
 fn fragment(body: &mut Body, name: &str, id: ValueId) {
     let (element, value) = (stored_type(body.dtype(id)), body.name(body.unrounded(id)));
-    body.out.line(match body.stream(id) {
+    body.out.line(match body.stream(id).filter(|_| body.by_lane[id as usize]) {
         Some(_) => format!("if (count > 0) {name} = {};", body.pack(id)),
         None => format!(
             "if (count > 0) {{ float lanes[LANES]; EACH(l, LANES) lanes[l] = {value}; \

@@ -194,7 +194,7 @@ impl<'k> Body<'k> {
         loads
     }
 
-    pub fn is_steady_load(&self, id: ValueId) -> bool {
+    fn is_steady_load(&self, id: ValueId) -> bool {
         matches!(*self.op(id), Scalar::Load { buffer, .. } if self.kernel.bindings[buffer].is_steady)
             && self.op(id).operands().is_empty()
     }

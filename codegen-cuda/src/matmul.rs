@@ -54,11 +54,11 @@ impl Operand<'_> {
 
 /// Whether filling the tiles takes a whole warpgroup and its registers.
 pub fn has_busy_producer(matmul: &Matmul) -> bool {
-    matmul.gathered.is_some() || !matmul.unpacked.is_empty()
+    matmul.gathered.is_some() || matmul.unpacks()
 }
 
 fn problem(matmul: &Matmul) -> Problem {
-    Problem { unpacks: !matmul.unpacked.is_empty(), ..Problem::of(&matmul.whole()) }
+    Problem { unpacks: matmul.unpacks(), ..Problem::of(&matmul.whole()) }
 }
 
 fn key(matmul: &Matmul, epilogue: Epilogue) -> Key {
@@ -73,15 +73,14 @@ fn tile(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Tile {
         Operand::pair(matmul).iter().all(|side| side.batch_stride(product.batch).is_some());
     let mut hopper = if is_mappable { tiles::hopper_tiles(product, gpu) } else { Vec::new() };
     hopper.retain(|tile| !has_busy_producer(matmul) || tile.is_sociable());
-    let unpacks = !matmul.unpacked.is_empty();
-    hopper.retain(|tile| !unpacks || tile.n <= 128);
+    hopper.retain(|tile| !matmul.unpacks() || tile.n <= 128);
     hopper.retain(|tile| !epilogue.looks_up || tile.is_roomy());
     // Each twin takes whole chunks of the epilogue, and whole slabs if its k is not contiguous.
     let unit = if Operand::pair(matmul)[1].is_k_major { 32 } else { 64 };
     hopper.retain(|tile| matmul.twin.is_none() || tile.n % (2 * unit) == 0);
     match gpu.measured(|known| known.key == key(matmul, epilogue) && known.splits == product.splits)
     {
-        Some(known) if !unpacks && hopper.len() > 1 && hopper.contains(&known.tile) => {
+        Some(known) if !matmul.unpacks() && hopper.len() > 1 && hopper.contains(&known.tile) => {
             Tile::Hopper(known.tile)
         }
         _ if !matmul.addends.is_empty() => {
@@ -134,7 +133,7 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     out.constants(&[("A_K_MAJOR", a.is_k_major.into()), ("B_K_MAJOR", b.is_k_major.into())]);
     out.constants(&[("GATHERS", matmul.gathered.is_some().into())]);
     out.constants(&[("ACCUMULATORS", matmul.accumulators())]);
-    out.constants(&[("UNPACKS", (!matmul.unpacked.is_empty()).into())]);
+    out.constants(&[("UNPACKS", matmul.unpacks().into())]);
     if let Some(unpacker) = kernel.unpacker() {
         let depth = match tile {
             Tile::Portable(tile) => tile.depth_bytes / product.dtype.size() as i64,
@@ -155,7 +154,7 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     // Weights come from memory, not from the kernel before, so L2 can have them by the start.
     out.open("TW_INLINE void prefetch_weights(int block) const");
     let sides = Operand::pairs(matmul).into_iter().flatten().skip(matmul.gathered.iter().count());
-    for side in (sides.chain(Operand::twin(matmul)).filter(|_| matmul.unpacked.is_empty()))
+    for side in (sides.chain(Operand::twin(matmul)).filter(|_| !matmul.unpacks()))
         .filter(|side| kernel.bindings[side.strided.buffer].is_steady && product.batch == Expr::ONE)
     {
         let bytes = if side.is_k_major { side.rows } else { side.k }
@@ -197,8 +196,7 @@ fn portable(mut out: Writer, matmul: &Matmul, tile: PortableTile) -> Piece {
     let (depth, mut stage_bytes) = (tile.depth_bytes / size, 0);
     for (side, (name, rows)) in Operand::pair(matmul).iter().zip([("a", tile.m), ("b", tile.n)]) {
         let first = format!("b{} + {}", side.strided.buffer, out.size(side.strided.offset));
-        let first =
-            if name == "b" && !matmul.unpacked.is_empty() { "nullptr".into() } else { first };
+        let first = if name == "b" && matmul.unpacks() { "nullptr".into() } else { first };
         out.function(format!("const Element* {name}(Index batch)"), first);
         out.function(format!("Index {name}_pitch()"), out.size(side.pitch));
         stage_bytes +=

@@ -122,7 +122,7 @@ fn describe_terms(out: &mut Writer, matmul: &Matmul, tile: HopperTile) -> i64 {
                 let flag = format!("{}_BATCHED", name.to_uppercase());
                 out.constants(&[(&flag, (matrices.strides[1] != Expr::ZERO).into())]);
             }
-            if [matmul.gathered.is_some(), !matmul.unpacked.is_empty()][place] {
+            if [matmul.gathered.is_some(), matmul.unpacks()][place] {
                 return "nullptr".into();
             }
             matrices.map(out, format!("{name}_map{number}"), 64, lines(side, rows) / sharers);

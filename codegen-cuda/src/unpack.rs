@@ -37,6 +37,10 @@ pub fn write<'k>(out: Writer<'k>, unpacker: &Kernel, is_ragged: bool) -> Writer<
 
     body.out.line("template <int ITEMS>");
     open(&mut body, &format!("fetch_codes(Codes<ITEMS>& codes, {PLACE})"));
+    // Part of a run is read into zeros.
+    if !unpacker.cols.is_multiple_of(RUN) {
+        body.out.line("codes = {};");
+    }
     name_codes(&mut body);
     body.fetch(&codes, false);
     body.out.close();

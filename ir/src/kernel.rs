@@ -114,6 +114,11 @@ pub struct Addend {
 }
 
 impl Matmul {
+    /// Whether `b` is computed.
+    pub fn unpacks(&self) -> bool {
+        !self.unpacked.is_empty()
+    }
+
     /// How many accumulators each point has.
     pub fn accumulators(&self) -> i64 {
         1 + i64::from(self.twin.is_some())
@@ -343,7 +348,7 @@ impl Kernel {
     pub fn unpacker(&self) -> Option<Kernel> {
         let Skeleton::Matmul(matmul) = &self.skeleton else { return None };
         let [rows, cols] = matmul.b_lines();
-        (!matmul.unpacked.is_empty()).then(|| Kernel {
+        matmul.unpacks().then(|| Kernel {
             skeleton: Skeleton::Map,
             rows,
             cols,

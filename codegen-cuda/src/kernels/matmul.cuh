@@ -129,7 +129,7 @@ TW_INLINE void matmul(const Kernel& kernel, int block) {
   const Index top = (Index)tile.m * M, left = (Index)tile.n * COLS;
   const T *a = kernel.a(tile.batch), *b = kernel.b(tile.batch);
   Unpacker<Kernel, decltype(Stage::b)> unpacker;
-  static_assert(N * K <= THREADS * RUN, "a thread unpacks one run");
+  static_assert(!Kernel::UNPACKS || N * K <= THREADS * RUN, "a thread unpacks one run");
   if constexpr (Kernel::UNPACKS) unpacker.fetch(kernel, left, (Index)first * K);
   const auto fetch = [&](int step) {
     if (step < steps) {

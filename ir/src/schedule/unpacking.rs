@@ -30,7 +30,7 @@ pub(super) fn unpacks_operand(graph: &Graph, id: NodeId, target: &dyn Target) ->
     let &[_, right] = &graph.nodes[id].inputs[..] else { return false };
     target.unpacks_operands()
         && graph.nodes[right].shape[0] == Expr::ONE
-        && is_unpacked(graph, right)
+        && is_unpacked(graph, follow(graph, right, Expr::ZERO).0)
 }
 
 /// An unpacked matrix in f32, without the rounding to 16 bits that only tensor cores need. For a

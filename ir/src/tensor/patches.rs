@@ -46,19 +46,20 @@ impl<const N: usize> Convolution<N> {
     }
 
     /// Channels that are no whole runs, such as an image's three, cannot be read in place. The last
-    /// axis's taps then join them, in a copy that is several times smaller than the patches. This
-    /// gives the zeros that fill up its last sector.
+    /// axis's taps then join them in a copy, if that is smaller than the patches. This gives the
+    /// zeros that fill up its last sector.
     fn spare_channels(self, x: Tensor) -> Outcome<Option<Dim>> {
-        let ((dtype, shape), [others @ .., last]) = (x.layout()?, &self.windows[..]) else {
+        let (dtype, shape) = x.layout()?;
+        let (Some(channels), [others @ .., last]) = (shape[1].as_const(), &self.windows[..]) else {
             return Ok(None);
         };
-        let overlaps = others.iter().any(|window| window.size > window.stride);
-        let is_odd = |channels: &i64| channels % RUN != 0;
-        let channels = shape[1].as_const().filter(is_odd);
-        let is_wanted = dtype.size() == 2 && self.groups == Expr::ONE && overlaps;
-        Ok(channels
-            .filter(|_| is_wanted)
-            .map(|own| Expr::from((-own * last.size).rem_euclid(SECTOR)).into()))
+        let used = channels.saturating_mul(last.size);
+        let spare = (-used).rem_euclid(SECTOR);
+        let copied =
+            others.iter().fold(used.saturating_add(spare), |n, own| n.saturating_mul(own.stride));
+        let patch = others.iter().fold(used, |n, own| n.saturating_mul(own.size));
+        let is_odd = dtype.size() == 2 && self.groups == Expr::ONE && channels % RUN != 0;
+        Ok((is_odd && copied < patch).then(|| Expr::from(spare).into()))
     }
 
     /// `[groups, places, taps × inputs / groups]`, and the sizes that make up the places.

@@ -415,7 +415,7 @@ fn convolutions(backend: Backend) {
         for (channels, stride, dilation) in [(3, 2, 1), (4, 1, 2)] {
             cases.add(&format!("{channels} channels"), |inputs| {
                 let (x, filter) =
-                    (inputs.floats((FEW, channels, 9, 8)), inputs.floats((8, channels, 3, 2)));
+                    (inputs.floats((FEW, channels, 9, 8)), inputs.floats((8, channels, 5, 3)));
                 with_gradients(x.conv2d(filter, None, stride, 1, dilation, 1), [x, filter])
             });
         }

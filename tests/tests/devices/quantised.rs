@@ -9,7 +9,7 @@ use tensorweld_tests::{Backend, Cases, on_each_device};
 
 use crate::kernels::with_gradients;
 
-on_each_device!(products);
+on_each_device!(products, partial_runs);
 
 const FEW: Dim = Dim::up_to(5).named("FEW");
 const T: Dim = Dim::up_to(30).named("T");
@@ -34,6 +34,7 @@ fn cases<const N: usize>(
             let [one, few, many] = [1.into(), FEW, many].map(|rows| inputs.of(dtype, (rows, cols)));
             let mut results = with_gradients(many.linear(weight.get(), None), [many]);
             results.extend([one, few].map(|x| x.linear(weight.get(), None)));
+            results.push(many.linear(weight.get().narrow(0, 8, 16), None));
             results
         });
     }
@@ -45,6 +46,23 @@ fn products(backend: Backend) {
     for dtype in [DType::F32, DType::BF16] {
         cases(dtype, [(72, 528, int8), (72, 544, int4), (67, 75, int8)], T + 9).check(backend);
     }
+}
+
+/// The rows start aligned but end within a run, and one weight is the same all along them.
+fn partial_runs(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    let weight = quantised(24, 528, DType::BF16, Quantization::Int8);
+    let column = Buffer::new(Tensor::arange(64).unsqueeze(1).to_dtype(DType::BF16) / 64.0);
+    cases.weights(named_slots(0, "w", &(weight, column)).into_iter().map(|(_, slot)| slot));
+    for (rows, cols) in [(12, 520), (520, 72)] {
+        cases.add(&format!("{cols} columns"), |inputs| {
+            [inputs.of(DType::BF16, (rows, cols)).linear(weight.get().narrow(1, 0, cols), None)]
+        });
+    }
+    cases.add("repeated", |inputs| {
+        [inputs.of(DType::BF16, (4, 128)).linear(column.get().expand((64, 128)), None)]
+    });
+    cases.check(backend);
 }
 
 #[test]
