@@ -111,7 +111,7 @@ impl Target for Gpu<'_> {
             && self.matmul_splits(whole) == 1
     }
 
-    fn pairs_products(&self, _each: &Product) -> bool {
+    fn pairs_products(&self) -> bool {
         self.tuning.constant("twins", 1) == 1
     }
 

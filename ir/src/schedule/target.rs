@@ -81,8 +81,8 @@ pub trait Target {
         false
     }
 
-    /// Whether a product like this may have a [twin](crate::kernel::Matmul::twin).
-    fn pairs_products(&self, _each: &Product) -> bool {
+    /// Whether a product may have a [twin](crate::kernel::Matmul::twin).
+    fn pairs_products(&self) -> bool {
         false
     }
 

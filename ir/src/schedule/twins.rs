@@ -35,5 +35,5 @@ pub(super) fn are_twins(layout: &Layout, groups: [&Group; 2], target: &dyn Targe
         let (.., strides) = layout.strided(right, Demand::Matrices).filter(|_| is_plain)?;
         Some((product(graph, id), left, strides))
     });
-    first == second && first.is_some_and(|(product, ..)| target.pairs_products(&product))
+    target.pairs_products() && first.is_some() && first == second
 }

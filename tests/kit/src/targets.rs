@@ -93,7 +93,7 @@ impl Target for ToyTarget {
         self.splits == 1
     }
 
-    fn pairs_products(&self, _: &Product) -> bool {
+    fn pairs_products(&self) -> bool {
         self.alignment.is_some()
     }
 
