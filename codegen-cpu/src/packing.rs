@@ -119,7 +119,7 @@ fn distinct_and_used(variants: &[Variant], plan: Plan<Wave>) -> (Vec<Variant>, P
 fn right_operand(kernel: &Kernel, call: &Call) -> Option<Matrix> {
     let Skeleton::Matmul(matmul) = &kernel.skeleton else { return None };
     let (product, b) = (matmul.product, &matmul.b);
-    let (Location::State(state), []) = (call.buffers[b.buffer], &matmul.unpacked[..]) else {
+    let (Location::State(state), false) = (call.buffers[b.buffer], matmul.unpacks()) else {
         return None;
     };
     let matrix = Matrix {

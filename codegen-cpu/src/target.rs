@@ -33,10 +33,6 @@ impl Target for Cpu {
         true
     }
 
-    fn gathers_transposed(&self) -> bool {
-        true
-    }
-
     fn unpacks_operands(&self) -> bool {
         true
     }

@@ -97,10 +97,6 @@ impl Target for Gpu<'_> {
         self.tuning.constant("gathers", 1) == 1
     }
 
-    fn gathers_transposed(&self) -> bool {
-        self.gathers_operands()
-    }
-
     fn unpacks_operands(&self) -> bool {
         self.tuning.constant("unpacks", 1) == 1
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 
 use super::group::{GroupId, Groups, Kind};
-use super::index::{follow, parts, through_padding};
+use super::index::{follow, holds_still, parts, through_padding};
 use super::layout::{Layout, Placement, Start, Storage};
 use crate::graph::{Node, NodeId, Op};
 use crate::kernel::{Access, Binding, Guard, Scalar, Value, ValueId};
@@ -97,10 +97,8 @@ impl<'a> Builder<'a> {
         let number =
             self.buffers.iter().position(|&own| own == (buffer, shift)).unwrap_or_else(|| {
                 self.buffers.push((buffer, shift));
-                let is_written =
-                    |state| self.layout.graph.writes.iter().any(|&(own, _)| own == state);
-                let is_steady =
-                    self.layout.storage[buffer].state().is_some_and(|state| !is_written(state));
+                let state = self.layout.storage[buffer].state();
+                let is_steady = state.is_some_and(|state| holds_still(&self.layout.graph, state));
                 self.bindings.push(Binding { dtype, access: Access::Read, is_steady });
                 self.buffers.len() - 1
             });

@@ -228,6 +228,11 @@ pub(super) fn bases(graph: &Graph, id: NodeId) -> Vec<NodeId> {
     found
 }
 
+/// Whether the graph leaves the state as it is.
+pub(super) fn holds_still(graph: &Graph, state: usize) -> bool {
+    graph.writes.iter().all(|&(own, _)| own != state)
+}
+
 /// Whether the node is a few views and elementwise operations away from states that `accepts`.
 pub(super) fn is_from_state(graph: &Graph, id: NodeId, accepts: &dyn Fn(usize) -> bool) -> bool {
     steps_from_state(graph, id, accepts).is_some()

@@ -134,8 +134,7 @@ pub(super) struct Layout {
     /// The copies that commit staged state. Each needs a kernel of its own.
     pub commits: Vec<NodeId>,
     alignment: Option<i64>,
-    /// The axes of a left operand along which the target can gather runs.
-    gathered_axes: &'static [usize],
+    gathers: bool,
     uses: Vec<usize>,
 }
 
@@ -145,11 +144,7 @@ impl Layout {
         let (count, writes, outputs) =
             (graph.nodes.len(), graph.writes.clone(), graph.outputs.clone());
         let mut layout = Layout {
-            gathered_axes: match (target.gathers_operands(), target.gathers_transposed()) {
-                (true, true) => &[2, 1],
-                (true, false) => &[2],
-                (false, _) => &[],
-            },
+            gathers: target.gathers_operands(),
             uses: uses(&graph),
             graph,
             storage: Vec::new(),
@@ -259,6 +254,7 @@ impl Layout {
     pub fn gathered(&self, id: NodeId) -> Option<(NodeId, [Expr; 2], Gathered)> {
         let node = &self.graph.nodes[id];
         let runs = match self.alignment {
+            _ if !self.gathers => return None,
             Some(_) if node.shape[0] != Expr::ONE => return None,
             Some(bytes) => vec![bytes / node.dtype.size() as i64],
             None => window_runs(&self.graph, id)?,
@@ -269,7 +265,7 @@ impl Layout {
     fn gathered_in_runs(&self, id: NodeId, run: i64) -> Option<(NodeId, [Expr; 2], Gathered)> {
         let (graph, node) = (&self.graph, &self.graph.nodes[id]);
         let lane = Expr::var(Var::Lane, run.into());
-        self.gathered_axes.iter().find_map(|&axis| {
+        [2, 1].into_iter().find_map(|axis| {
             let (mut at, length) = ([Expr::var(Var::Batch, node.shape[0]); 3], node.shape[axis]);
             at[axis] = Expr::var(Var::Col, length.exact_div(run)?) * run + lane;
             at[3 - axis] = Expr::var(Var::Row, node.shape[3 - axis]);

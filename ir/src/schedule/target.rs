@@ -66,11 +66,6 @@ pub trait Target {
         false
     }
 
-    /// Whether a gathered operand's runs may also lie along m, as in a filter's gradient.
-    fn gathers_transposed(&self) -> bool {
-        false
-    }
-
     /// Whether a product's right operand can be [unpacked](crate::kernel::Matmul::unpacked).
     fn unpacks_operands(&self) -> bool {
         false

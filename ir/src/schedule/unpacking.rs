@@ -4,7 +4,7 @@
 use rustc_hash::FxHashMap;
 
 use super::Target;
-use super::index::{follow, is_simple_view, steps_from_state};
+use super::index::{follow, holds_still, is_simple_view, steps_from_state};
 use super::lower::copied;
 use crate::graph::{Graph, Node, NodeId, Op};
 use crate::record::emit;
@@ -13,8 +13,9 @@ use crate::{BinaryOp, DType, Expr, Tensor};
 /// Whether the node is a few cheap operations, element by element, away from fewer bytes of state
 /// that holds still.
 pub(super) fn is_unpacked(graph: &Graph, id: NodeId) -> bool {
-    let holds_still = |state| graph.writes.iter().all(|&(own, _)| own != state);
-    let Some(steps) = steps_from_state(graph, id, &holds_still) else { return false };
+    let Some(steps) = steps_from_state(graph, id, &|state| holds_still(graph, state)) else {
+        return false;
+    };
     let nodes = || steps.iter().map(|&step| &graph.nodes[step]);
     let states = || nodes().filter(|node| matches!(node.op, Op::Read(_)));
     let bytes = |node: &Node| node.count().typical() * node.dtype.size() as i64;

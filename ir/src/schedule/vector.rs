@@ -6,7 +6,7 @@
 use rustc_hash::FxHashMap;
 
 use super::Target;
-use super::index::{Lines, is_from_state, product};
+use super::index::{Lines, holds_still, is_from_state, product};
 use super::lower::{reduce, replacing};
 use super::unpacking::unrounded;
 use crate::graph::{Graph, NodeId, Op};
@@ -27,7 +27,7 @@ pub(super) fn is_streamed(graph: &Graph, id: NodeId, target: &dyn Target) -> boo
     let (product, inputs) = (product(graph, id), &graph.nodes[id].inputs);
     let is_weight = || {
         is_transposed(graph, inputs[1])
-            && is_from_state(graph, inputs[1], &|state| graph.writes.iter().all(|w| w.0 != state))
+            && is_from_state(graph, inputs[1], &|state| holds_still(graph, state))
     };
     product.m == Expr::ONE
         || product.n == Expr::ONE
