@@ -109,5 +109,18 @@ pub mod __private {
     pub use tensorweld_macros::compile;
     pub use tensorweld_runtime::embed;
 
-    pub use crate::state::{Visitor, named_slots};
+    pub use crate::state::{Opaque, Perhaps, Visitor, named_slots};
+}
+
+/// What a model's `println!` and its like become. The arguments may have effects, so they always run.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __print {
+    ($print:ident, $($($argument:tt)+)?) => {
+        if $crate::__private::embed::is_being_checked() {
+            $(::std::mem::drop(::std::format!($($argument)+));)?
+        } else {
+            ::std::$print!($($($argument)+)?);
+        }
+    };
 }

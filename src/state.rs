@@ -82,11 +82,33 @@ pub struct Visitor {
 impl Visitor {
     /// Walks through the field called `name`.
     pub fn field(&mut self, name: impl Display, state: &(impl State + ?Sized)) {
+        self.within(name, |visitor| state.visit(visitor));
+    }
+
+    /// Has `walk` go through the field called `name`.
+    pub fn within(&mut self, name: impl Display, walk: impl FnOnce(&mut Visitor)) {
         self.path.push(name.to_string());
-        state.visit(self);
+        walk(self);
         self.path.pop();
     }
 }
+
+/// A value whose type has a function in it. If that type is no [`State`], a call of `visit` falls
+/// to [`Opaque`].
+pub struct Perhaps<'a, T: ?Sized>(pub &'a T);
+
+impl<T: State + ?Sized> Perhaps<'_, T> {
+    pub fn visit(&self, visitor: &mut Visitor) {
+        self.0.visit(visitor);
+    }
+}
+
+/// A function, inside which no state can be found.
+pub trait Opaque {
+    fn visit(&self, _: &mut Visitor) {}
+}
+
+impl<T: ?Sized> Opaque for Perhaps<'_, T> {}
 
 macro_rules! leaves {
     ($($ty:ident),*) => {$(
@@ -114,6 +136,21 @@ stateless!(Tensor, Dim, DType, Grads, Json, Quantization);
 impl<T> State for std::ops::Range<T> {
     fn visit(&self, _: &mut Visitor) {}
 }
+
+/// So that a type of the model's own may have a function as its parameter.
+macro_rules! functions {
+    ($(($($argument:ident),*))*) => {$(
+        impl<R, $($argument),*> State for fn($($argument),*) -> R {
+            fn visit(&self, _: &mut Visitor) {}
+        }
+
+        impl<R, $($argument),*> State for dyn Fn($($argument),*) -> R + '_ {
+            fn visit(&self, _: &mut Visitor) {}
+        }
+    )*};
+}
+
+functions!(()(A)(A, B)(A, B, C));
 
 macro_rules! pointers {
     ($($ty:ty),*) => {$(

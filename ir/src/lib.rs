@@ -13,6 +13,7 @@ pub mod graph;
 pub mod interpret;
 mod json;
 pub mod kernel;
+mod mixer;
 pub mod plan;
 mod quantize;
 mod ranks;

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use proc_macro2::TokenStream;
 use quote::quote;
 use tensorweld_ir::Module;
+use tensorweld_ir::record::Digest;
 
 use crate::error::{Errors, with_help};
 use crate::eval::{self, Location, Problem};
@@ -66,29 +67,31 @@ pub fn compile(input: TokenStream) -> TokenStream {
         .map_err(|message| errors.at(name, message))
         .ok()
         .and_then(|outcome| graph(outcome, &spans, &mut errors));
-    if let Some(module) = module.as_ref().filter(|_| graph_only && errors.is_empty()) {
+    if let Some((module, _)) = module.as_ref().filter(|_| graph_only && errors.is_empty()) {
         let text = module.to_string();
         return quote!(pub const __GRAPH: &str = #text;);
     }
     let label = linked.root.syntax.ident.to_string();
-    let compiled = module.filter(|_| errors.is_empty()).and_then(|module| {
+    let compiled = module.filter(|_| errors.is_empty()).and_then(|(module, digest)| {
         let compiled = isolated(|| backend::compile(&module, &label)).flatten();
-        Some((module.schema, compiled.map_err(|message| errors.at(name, message)).ok()?))
+        Some((module.schema, digest, compiled.map_err(|message| errors.at(name, message)).ok()?))
     });
 
     let krate = Imports::parse(&linked.root.syntax, &mut Errors::default()).krate;
     match compiled {
-        Some((schema, code)) => expand::model(&interface, &schema, code.as_ref(), &krate),
+        Some((schema, digest, code)) => {
+            expand::model(&interface, &schema, code.as_ref().map(|code| (code, &digest)), &krate)
+        }
         None => expand::failed_model(&interface, errors, &krate),
     }
 }
 
 /// Names the sites of a recorded graph, or reports why there is none.
-fn graph(outcome: eval::Outcome, spans: &Spans, errors: &mut Errors) -> Option<Module> {
+fn graph(outcome: eval::Outcome, spans: &Spans, errors: &mut Errors) -> Option<(Module, Digest)> {
     match outcome {
-        Ok((mut module, locations)) => {
+        Ok((mut module, digest, locations)) => {
             module.schema.sites = locations.iter().map(|at| describe(*at, spans)).collect();
-            Some(module)
+            Some((module, digest))
         }
         Err(problems) => {
             // A faulty line fails once for each layer and each entry point that runs it.

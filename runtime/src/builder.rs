@@ -25,11 +25,13 @@ pub(crate) struct Recipe {
     pub program: &'static Program,
     pub options: Options,
     checkpoint: Option<(PathBuf, Mapping)>,
+    checks_source: bool,
 }
 
 impl<M> Builder<M> {
     pub(crate) fn new(program: &'static Program, wrap: fn(Instance<M>) -> M) -> Self {
-        let recipe = Recipe { program, options: Options::default(), checkpoint: None };
+        let recipe =
+            Recipe { program, options: Options::default(), checkpoint: None, checks_source: true };
         Builder { recipe, wrap, seed: 0, exchanges_alone: false }
     }
 
@@ -47,6 +49,16 @@ impl<M> Builder<M> {
     /// Takes the weights as [`Instance::load_with`] does.
     pub fn checkpoint_with(mut self, path: impl AsRef<Path>, mapping: &Mapping) -> Self {
         self.recipe.checkpoint = Some((path.as_ref().to_owned(), mapping.clone()));
+        self
+    }
+
+    /// Whether to hold the model to rustc, which is the default.
+    ///
+    /// The first build of a model in a process runs the module as ordinary Rust, and fails with
+    /// [`ErrorKind::Miscompiled`](crate::ErrorKind::Miscompiled) if that records another graph than
+    /// `#[model]` did.
+    pub fn check_source(mut self, check: bool) -> Self {
+        self.recipe.checks_source = check;
         self
     }
 
@@ -110,14 +122,23 @@ impl Recipe {
             }
             #[cfg(feature = "remote")]
             Place::Remote(connection) => {
-                let model = crate::remote::RemoteModel::build(connection, self.program, seed)?;
-                Box::new(self.loaded(model)?)
+                let build = || crate::remote::RemoteModel::build(connection, self.program, seed);
+                Box::new(self.checked(|| self.loaded(build()?))?)
             }
         })
     }
 
     pub fn machine(&self, device: &Device, seed: u64) -> Result<Machine> {
-        self.loaded(Machine::new(self.program, device, seed, self.options.clone())?)
+        self.checked(|| {
+            self.loaded(Machine::new(self.program, device, seed, self.options.clone())?)
+        })
+    }
+
+    fn checked<E>(&self, build: impl FnOnce() -> Result<E>) -> Result<E> {
+        match self.program.source.filter(|_| self.checks_source) {
+            Some(source) => source.check_during(self.program.schema, build),
+            None => build(),
+        }
     }
 
     fn loaded<E: Engine>(&self, mut engine: E) -> Result<E> {

@@ -5,6 +5,7 @@ use serde::de::DeserializeOwned;
 pub use crate::array::Untyped;
 pub use crate::input::Argument;
 pub use crate::ranks::Group;
+pub use crate::source::{Source, is_being_checked};
 use crate::{Builder, Element, Error, Input, Instance, Result};
 
 /// What generated CPU kernels are written against.
@@ -18,6 +19,8 @@ pub struct Program {
     pub schema: &'static str,
     /// A digest of what it computes, whatever it was built for. Empty without the `remote` feature.
     pub fingerprint: &'static str,
+    /// The Rust that it was compiled from. A model that was recorded at run time has none.
+    pub source: Option<&'static Source>,
     pub cpu: CpuCode,
     pub portable: CudaCode,
     pub sm90a: CudaCode,
@@ -52,6 +55,7 @@ impl Program {
     pub const EMPTY: Program = Program {
         schema: "",
         fingerprint: "",
+        source: None,
         cpu: CpuCode { plan: "", kernels: &[], is_slow: false },
         portable: CudaCode::EMPTY,
         sm90a: CudaCode::EMPTY,

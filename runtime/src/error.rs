@@ -34,6 +34,8 @@ pub enum ErrorKind {
     /// A server could not be reached, did not answer in time, or refused the client. An entry point
     /// that returns this was not called.
     Connection,
+    /// The model's Rust, as rustc compiled it, does not compute what `#[model]` made of it.
+    Miscompiled,
 }
 
 impl Error {

@@ -27,6 +27,7 @@ mod ranks;
 pub mod remote;
 mod report;
 mod shapes;
+mod source;
 mod state;
 
 pub use array::Array;

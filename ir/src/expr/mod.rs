@@ -10,14 +10,16 @@ mod print;
 mod tests;
 
 use std::cmp::Ordering;
-use std::hash::{BuildHasher, Hash, Hasher};
+use std::hash::{Hash, Hasher};
 use std::ops::{Add, Mul, Neg, Sub};
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 #[cfg(feature = "compiler")]
 pub(crate) use divide::gcd;
-use rustc_hash::{FxBuildHasher, FxHashSet};
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::mixer::Mixer;
 
 /// A symbolic integer. Division rounds towards negative infinity.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -93,6 +95,30 @@ impl Name {
     }
 }
 
+impl Term {
+    fn mixed_into(&self, hash: Mixer) -> Mixer {
+        let start = hash.word(self.coefficient as u64).count(self.atoms.len());
+        self.atoms.iter().fold(start, |hash, atom| match *atom {
+            Atom::Size { name, max } => hash.word(0).text(name.0).word(max as u64),
+            Atom::Var(var, extent) => {
+                let (kind, number) = match var {
+                    Var::Row => (0, 0),
+                    Var::Col => (1, 0),
+                    Var::Batch => (2, 0),
+                    Var::Lane => (3, 0),
+                    Var::Value(number) => (4, number),
+                    Var::Turn => (5, 0),
+                    Var::Probe(number) => (6, number),
+                };
+                hash.word(1).word(kind << 32 | u64::from(number)).size(extent)
+            }
+            Atom::Div(a, b) => hash.word(2).size(a).size(b),
+            Atom::Mod(a, b) => hash.word(3).size(a).size(b),
+            Atom::Min(a, b) => hash.word(4).size(a).size(b),
+        })
+    }
+}
+
 impl Atom {
     fn operands(self) -> Option<[Expr; 2]> {
         match self {
@@ -154,7 +180,7 @@ impl Expr {
             [only] if only.atoms.is_empty() => return Expr::constant(only.coefficient),
             _ => {}
         }
-        let hash = FxBuildHasher.hash_one(&terms);
+        let hash = terms.iter().fold(Mixer(0), |all, term| term.mixed_into(all)).0;
         let mut poly = Poly { terms, hash, range: (0, 0), has_vars: false, divisions: 0 };
         let mut polys = POLYS.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(known) = polys.get(&poly) {
@@ -183,6 +209,13 @@ impl Expr {
         match self.0 {
             Repr::Const(value) => Some(value),
             Repr::Poly(_) => None,
+        }
+    }
+
+    pub(crate) fn portable_hash(self) -> u64 {
+        match self.0 {
+            Repr::Const(value) => value as u64,
+            Repr::Poly(poly) => poly.hash,
         }
     }
 

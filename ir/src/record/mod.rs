@@ -4,6 +4,7 @@
 //! Operations never fail: a mistake is noted as a [`Diagnostic`] and gives a poisoned tensor, which
 //! later operations pass on in silence, so one build reports every independent mistake.
 
+mod digest;
 mod hazards;
 mod module;
 mod tap;
@@ -12,6 +13,7 @@ mod template;
 use std::cell::RefCell;
 use std::rc::Rc;
 
+pub use digest::{Difference, Digest};
 pub use module::{Recording, state_name};
 pub(crate) use template::{Substitution, placeholder};
 
@@ -87,6 +89,11 @@ pub fn set_site(site: Site) {
 /// How many mistakes have been noted so far.
 pub fn mistakes() -> usize {
     with(|recorder| recorder.diagnostics.len())
+}
+
+/// The first of those mistakes.
+pub fn first_mistake() -> Option<String> {
+    with(|recorder| recorder.diagnostics.first().map(|mistake| mistake.message.clone()))
 }
 
 /// How many nodes the graph that is being recorded has.

@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 use std::mem::take;
 
+use super::digest::{Digest, Root, Section};
 use super::hazards::hazards;
 use super::{Diagnostic, Recorder, attempt, emit, mistake, tap, try_attempt, with};
 use crate::graph::{Graph, Module, Op};
+use crate::mixer::Mixer;
+use crate::state::SlotData;
 use crate::{
-    Atom, DType, Precision, Role, Schema, Shape, Signature, SizeSpec, Slot, StateSpec, Tensor,
-    TensorSpec,
+    Atom, DType, Precision, Role, Schema, Shape, Signature, Site, SizeSpec, Slot, StateSpec,
+    Tensor, TensorSpec,
 };
 
 /// A module in the making. A thread records one at a time.
@@ -19,6 +22,7 @@ pub struct Recording {
     signatures: Vec<Signature>,
     entries: Vec<Graph>,
     sizes: BTreeMap<&'static str, i64>,
+    digest: Digest,
 }
 
 /// The name of the state at `path` in element `group` of `#[init]`'s result, whose type is spelt
@@ -44,6 +48,7 @@ impl Recording {
             signatures: Vec::new(),
             entries: Vec::new(),
             sizes: BTreeMap::new(),
+            digest: Digest::default(),
         }
     }
 
@@ -85,6 +90,7 @@ impl Recording {
                 });
             }
             recorder.initialising = false;
+            self.digest.0.push(Section::new("#[init]", recorder, first_values(recorder)));
             self.init = take(&mut recorder.graph);
         });
         self.note_sizes(&[], "#[init]", &self.init.clone());
@@ -124,7 +130,10 @@ impl Recording {
             outputs.iter().filter_map(|output| try_attempt("return", || output.id())).collect();
         let (returned, taps) = (outputs.len(), tap::take_named());
         outputs.extend(taps.iter().map(|(_, value)| value.node as usize));
+        let mut signature = self.signatures.pop()?;
         let (graph, requirements) = with(|recorder| {
+            let roots = effects(recorder, &signature, &outputs[..returned], &taps);
+            self.digest.0.push(Section::new(&signature.name, recorder, roots));
             let written = recorder.slots.iter().enumerate().filter(|(_, slot)| slot.written);
             let writes =
                 written.filter_map(|(id, slot)| Some((id, slot.value?.node as usize))).collect();
@@ -133,7 +142,6 @@ impl Recording {
                 take(&mut recorder.requirements),
             )
         });
-        let mut signature = self.signatures.pop()?;
         signature.requirements = requirements;
         let numbers = (0..returned).map(|number| number.to_string());
         for (name, &output) in numbers.chain(taps.into_iter().map(|tap| tap.0)).zip(&graph.outputs)
@@ -150,6 +158,18 @@ impl Recording {
         self.signatures.push(signature);
         self.entries.push(graph);
         self.signatures.last()
+    }
+
+    /// Takes the digest of the functions that have ended.
+    pub fn take_digest(&mut self) -> Digest {
+        take(&mut self.digest)
+    }
+
+    /// The digest of a recording that a panic ended, with as much of the last function as ran.
+    pub fn abandon(mut self) -> Digest {
+        let unfinished = with(|recorder| Section::new("", recorder, Vec::new()));
+        self.digest.0.push(unfinished);
+        self.digest
     }
 
     /// Collects the run-time sizes, each of which an input must reveal.
@@ -283,4 +303,44 @@ impl Recording {
             },
         })
     }
+}
+
+/// What `#[init]` leaves behind: each state with its names.
+fn first_values(recorder: &Recorder) -> Vec<Root> {
+    let named = recorder.slots.iter().filter(|slot| matches!(slot.role, Some(Role::Group(_))));
+    let root = |slot: &SlotData| Root {
+        label: slot.paths.iter().fold(Mixer::of("state"), |label, path| label.text(path)),
+        node: slot.value.map(|value| value.node as usize),
+        site: slot.site,
+    };
+    named.map(root).collect()
+}
+
+/// What an entry point takes, demands, returns, taps and writes.
+fn effects(
+    recorder: &Recorder,
+    signature: &Signature,
+    results: &[usize],
+    taps: &[(String, Tensor)],
+) -> Vec<Root> {
+    let fact = |label, site| Root { label, node: None, site };
+    let value = |label, value: Tensor| {
+        let node = value.node as usize;
+        Root { label, node: Some(node), site: recorder.graph.nodes[node].site }
+    };
+    let inputs = signature.inputs.iter().map(|TensorSpec { name, dtype, shape }| {
+        fact(Mixer::of("input").text(name).tensor(*dtype, shape), recorder.site)
+    });
+    let demands = recorder.requirements.iter();
+    let demands = demands.map(|it| fact(Mixer::of("demand").size(it.value), Site(it.site)));
+    let results = results.iter().enumerate().map(|(number, &node)| Root {
+        label: Mixer::of("result").count(number),
+        node: Some(node),
+        site: recorder.site,
+    });
+    let taps = taps.iter().map(|(name, tapped)| value(Mixer::of("tap").text(name), *tapped));
+    let written = recorder.slots.iter().filter(|slot| slot.written);
+    let writes =
+        written.filter_map(|slot| Some(value(Mixer::of("write").text(slot.name()), slot.value?)));
+    inputs.chain(demands).chain(results).chain(taps).chain(writes).collect()
 }

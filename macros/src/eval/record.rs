@@ -1,6 +1,6 @@
 //! Evaluates `#[init]` and each entry point into a module of graphs.
 
-use tensorweld_ir::record::state_name;
+use tensorweld_ir::record::{Digest, state_name};
 use tensorweld_ir::{Buffer, Diagnostic, Module, Precision, Recording, Slot, Tensor};
 
 use super::value::{Kind, Value};
@@ -8,8 +8,8 @@ use super::{Evaluator, Exit, Flow, Location, MAX_STEPS, Problem};
 use crate::ast::{Argument, Entry, Init, Loc, Path, Program};
 use crate::error::with_help;
 
-/// A module with the location of each of its sites, or why there is none.
-pub type Outcome = Result<(Module, Vec<Location>), Vec<Problem>>;
+/// A module with its digest and the location of each of its sites, or why there is none.
+pub type Outcome = Result<(Module, Digest, Vec<Location>), Vec<Problem>>;
 
 pub fn record(program: &Program, precision: Precision) -> Outcome {
     let mut evaluator = Evaluator::new(program);
@@ -28,9 +28,10 @@ pub fn record(program: &Program, precision: Precision) -> Outcome {
     }
 
     let mistakes = tensorweld_ir::record::mistakes();
+    let digest = recording.take_digest().thinned();
     let mut diagnostics = match recording.finish(Vec::new()) {
         Ok(module) if complete && evaluator.problems.is_empty() => {
-            return Ok((module, evaluator.locations));
+            return Ok((module, digest, evaluator.locations));
         }
         outcome => outcome.err().unwrap_or_default(),
     };

@@ -4,12 +4,13 @@ mod model;
 mod program;
 mod record;
 mod rust;
+mod state;
 
 pub use model::{failed_model, model};
 pub use record::record_function;
 pub use rust::rust;
 
-use proc_macro2::TokenStream;
+use proc_macro2::{TokenStream, TokenTree};
 use quote::{ToTokens, format_ident, quote};
 
 use crate::syntax::Entry;
@@ -25,4 +26,13 @@ fn pack(entry: &Entry, outputs: &[impl ToTokens]) -> TokenStream {
         Some(_) => quote!((#(#outputs,)*)),
         None => quote!(#(#outputs)*),
     }
+}
+
+/// Whether one of `names` is among the tokens, at any depth.
+fn mentions(tokens: TokenStream, names: &[&str]) -> bool {
+    tokens.into_iter().any(|token| match token {
+        TokenTree::Ident(name) => names.iter().any(|known| name == known),
+        TokenTree::Group(group) => mentions(group.stream(), names),
+        _ => false,
+    })
 }

@@ -2,6 +2,7 @@
 
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
+use tensorweld_ir::record::Digest;
 use tensorweld_ir::{DType, Schema, Signature, TensorSpec};
 
 use super::{output_names, pack, program::program};
@@ -13,7 +14,7 @@ use crate::syntax::{Argument, Entry, Interface};
 pub fn model(
     interface: &Interface,
     schema: &Schema,
-    code: Option<&Code>,
+    code: Option<(&Code, &Digest)>,
     krate: &TokenStream,
 ) -> TokenStream {
     let entries = interface.entries.iter().zip(&schema.entries).enumerate();
@@ -45,7 +46,11 @@ pub fn failed_model(interface: &Interface, errors: Errors, krate: &TokenStream) 
     }
 }
 
-fn model_type(methods: TokenStream, code: Option<&Code>, krate: &TokenStream) -> TokenStream {
+fn model_type(
+    methods: TokenStream,
+    code: Option<(&Code, &Digest)>,
+    krate: &TokenStream,
+) -> TokenStream {
     let program = program(code);
     quote! {
         use #krate::__private::embed as __embed;

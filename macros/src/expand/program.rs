@@ -2,12 +2,14 @@
 
 use proc_macro2::{Literal, TokenStream};
 use quote::quote;
+use tensorweld_ir::record::Digest;
 
 use crate::backend::{Code, CudaCode, DUMP, is_unoptimised};
 
 /// The contents of a module that defines `PROGRAM`.
-pub fn program(code: Option<&Code>) -> TokenStream {
-    let Some(Code { schema, fingerprint, cpu_plan, cpu_source, portable, sm90a }) = code else {
+pub fn program(code: Option<(&Code, &Digest)>) -> TokenStream {
+    let Some((Code { schema, fingerprint, cpu_plan, cpu_source, portable, sm90a }, digest)) = code
+    else {
         return quote!(
             pub static PROGRAM: super::__embed::Program = super::__embed::Program::EMPTY;
         );
@@ -19,6 +21,7 @@ pub fn program(code: Option<&Code>) -> TokenStream {
     );
     let (portable, sm90a) = (cuda(portable), cuda(sm90a));
     let environment = tensorweld_nvrtc::ENVIRONMENT.into_iter().chain([DUMP]);
+    let digest = serde_json::to_string(digest).unwrap_or_default();
     let is_slow = is_unoptimised();
     quote! {
         use super::__embed as embed;
@@ -32,7 +35,10 @@ pub fn program(code: Option<&Code>) -> TokenStream {
             #kernels
         }
 
+        static SOURCE: embed::Source = embed::Source::new(#digest, super::__PRECISION, super::__run);
+
         pub static PROGRAM: embed::Program = embed::Program {
+            source: ::core::option::Option::Some(&SOURCE),
             schema: #schema,
             fingerprint: #fingerprint,
             cpu: embed::CpuCode { plan: #cpu_plan, kernels: cpu::KERNELS, is_slow: #is_slow },

@@ -1,7 +1,6 @@
 //! A function that records the model's graph by running it as compiled Rust.
 //!
-//! Tests compare its result with the evaluator's. It also keeps rustc from calling the entry
-//! points dead code. It mirrors `eval::record`.
+//! The runtime holds the evaluator's graph to this one. It mirrors `eval::record`.
 
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
@@ -31,12 +30,19 @@ pub fn record_function(
     });
     let entries = interface.entries.iter().map(|entry| record_entry(entry, &ir));
     quote! {
+        const __PRECISION: #ir::Precision = #ir::Precision::#precision;
+
+        #[allow(dead_code, clippy::all)]
+        fn __run(__recording: &mut #ir::Recording) {
+            #(#init)*
+            #(#entries)*
+        }
+
         #[doc(hidden)]
         #[allow(dead_code, clippy::all)]
         pub fn __record() -> ::core::result::Result<#ir::Module, ::std::vec::Vec<#ir::Diagnostic>> {
-            let mut __recording = #ir::Recording::begin(#ir::Precision::#precision);
-            #(#init)*
-            #(#entries)*
+            let mut __recording = #ir::Recording::begin(__PRECISION);
+            __run(&mut __recording);
             __recording.finish(::std::vec![::std::string::String::from(::core::file!())])
         }
     }

@@ -1,10 +1,11 @@
 //! The user's module as plain Rust, which rustc checks and editors understand.
 
-use proc_macro2::{TokenStream, TokenTree};
-use quote::{ToTokens, format_ident, quote};
-use syn::ext::IdentExt;
+use proc_macro2::{Group, TokenStream, TokenTree};
+use quote::{ToTokens, quote};
 use syn::parse_quote;
 
+use super::mentions;
+use super::state::{derive_state, visit_fields};
 use crate::syntax::{Role, is_named};
 
 /// `module` without the macro's own attributes, with what it derives, and with `additions`.
@@ -40,55 +41,48 @@ pub fn rust(mut module: syn::ItemMod, krate: &TokenStream, additions: TokenStrea
             _ => {}
         }
     }
+    for item in items.iter_mut().filter(|item| mentions(item.to_token_stream(), &PRINTS)) {
+        *item = syn::Item::Verbatim(hush(item.to_token_stream(), krate));
+    }
     items.push(syn::Item::Verbatim(quote!(#derived #additions)));
     // `#[model] mod layers;` is not stable Rust, so `layers.rs` has to say `mod layers { .. }`.
     quote!(#[allow(clippy::module_inception)] #module)
 }
 
-fn derive_state(
-    name: &syn::Ident,
-    generics: &syn::Generics,
-    arms: TokenStream,
-    krate: &TokenStream,
-) -> TokenStream {
-    let mut generics = generics.clone();
-    for parameter in generics.type_params_mut() {
-        parameter.bounds.push(parse_quote!(#krate::prelude::State));
-    }
-    let (parameters, arguments, bounds) = generics.split_for_impl();
-    quote! {
-        #[automatically_derived]
-        impl #parameters #krate::prelude::State for #name #arguments #bounds {
-            fn visit(&self, __visitor: &mut #krate::__private::Visitor) {
-                match *self { #arms }
+/// Keeps `println!` and its like silent while the runtime checks the model. They print in the build.
+fn hush(tokens: TokenStream, krate: &TokenStream) -> TokenStream {
+    let is_punct = |token: &TokenTree, c| matches!(token, TokenTree::Punct(p) if p.as_char() == c);
+    let mut done: Vec<TokenTree> = Vec::new();
+    for token in tokens {
+        let TokenTree::Group(group) = token else {
+            done.push(token);
+            continue;
+        };
+        let inner = hush(group.stream(), krate);
+        match done.as_slice() {
+            [.., TokenTree::Ident(name), bang]
+                if is_punct(bang, '!') && PRINTS.iter().any(|print| name == print) =>
+            {
+                let name = name.clone();
+                done.truncate(done.len() - 2);
+                // The `std::` or `::std::` before it.
+                while let [.., first, second] = done.as_slice()
+                    && is_punct(first, ':')
+                    && is_punct(second, ':')
+                {
+                    done.truncate(done.len() - 2);
+                    done.pop_if(|last| matches!(last, TokenTree::Ident(it) if it == "std"));
+                }
+                done.extend(quote!(#krate::__print!(#name, #inner)));
+            }
+            _ => {
+                let mut hushed = Group::new(group.delimiter(), inner);
+                hushed.set_span(group.span());
+                done.push(hushed.into());
             }
         }
     }
+    done.into_iter().collect()
 }
 
-/// A match arm that visits each field of a struct or a variant.
-fn visit_fields(path: TokenStream, fields: &syn::Fields, krate: &TokenStream) -> TokenStream {
-    let (mut patterns, mut visits) = (Vec::new(), Vec::new());
-    for (index, (member, field)) in fields.members().zip(fields).enumerate() {
-        if is_function(field.ty.to_token_stream()) {
-            continue;
-        }
-        let name = match &member {
-            syn::Member::Named(name) => name.unraw().to_string(),
-            syn::Member::Unnamed(_) => index.to_string(),
-        };
-        let binding = format_ident!("__field{index}");
-        patterns.push(quote!(#member: ref #binding));
-        visits.push(quote!(#krate::__private::Visitor::field(__visitor, #name, #binding);));
-    }
-    quote!(#path { #(#patterns,)* .. } => { #(#visits)* })
-}
-
-/// Whether a type is or holds a function, inside which no state can be found.
-fn is_function(ty: TokenStream) -> bool {
-    ty.into_iter().any(|token| match token {
-        TokenTree::Ident(name) => ["fn", "Fn", "FnMut", "FnOnce"].iter().any(|f| name == f),
-        TokenTree::Group(group) => is_function(group.stream()),
-        _ => false,
-    })
-}
+const PRINTS: [&str; 4] = ["print", "println", "eprint", "eprintln"];

@@ -24,7 +24,7 @@ fn evaluate(source: &str) -> Result<Module, Vec<String>> {
     let outcome = isolated(|| eval::record(&program, Precision::F32));
     let mut messages: Vec<String> = errors.into_vec().iter().map(ToString::to_string).collect();
     match outcome.unwrap_or_else(|panic| panic!("{panic}\n{source}")) {
-        Ok((module, _)) if messages.is_empty() => return Ok(module),
+        Ok((module, ..)) if messages.is_empty() => return Ok(module),
         Ok(_) => {}
         Err(problems) => messages.extend(problems.into_iter().map(|problem| problem.message)),
     }

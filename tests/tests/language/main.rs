@@ -15,6 +15,7 @@ mod libraries;
 mod programs;
 mod quantization;
 mod random;
+mod source;
 mod subset;
 mod training;
 
