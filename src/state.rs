@@ -98,6 +98,7 @@ impl Visitor {
 pub struct Perhaps<'a, T: ?Sized>(pub &'a T);
 
 impl<T: State + ?Sized> Perhaps<'_, T> {
+    /// Walks through the value.
     pub fn visit(&self, visitor: &mut Visitor) {
         self.0.visit(visitor);
     }
@@ -105,6 +106,7 @@ impl<T: State + ?Sized> Perhaps<'_, T> {
 
 /// A function, inside which no state can be found.
 pub trait Opaque {
+    /// Finds nothing.
     fn visit(&self, _: &mut Visitor) {}
 }
 

@@ -58,7 +58,7 @@ impl<T: Element> Array<T> {
 
     /// Waits for the elements and returns them in row-major order.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        Ok(T::decode(&self.untyped.read()?))
+        T::decode(&self.untyped.read()?)
     }
 
     /// Waits for the only element and returns it.

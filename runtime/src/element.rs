@@ -5,6 +5,9 @@ use std::fmt::Debug;
 use half::{bf16, f16};
 use tensorweld_ir::DType;
 
+use crate::Result;
+use crate::memory::host_vec;
+
 /// A type that tensors are made of: `f32`, `bf16`, `f16`, `i64`, `i32`, `i8`, `u8` or `bool`.
 pub trait Element: Plain + Copy + Debug + Default + PartialEq + Send + Sync + 'static {}
 
@@ -14,7 +17,7 @@ pub trait Plain: Sized {
     const DTYPE: DType;
 
     #[doc(hidden)]
-    fn decode(bytes: &[u8]) -> Vec<Self>;
+    fn decode(bytes: &[u8]) -> Result<Vec<Self>>;
 }
 
 macro_rules! elements {
@@ -24,8 +27,10 @@ macro_rules! elements {
         impl Plain for $type {
             const DTYPE: DType = DType::$dtype;
 
-            fn decode(bytes: &[u8]) -> Vec<Self> {
-                bytes.as_chunks().0.iter().copied().map($decode).collect()
+            fn decode(bytes: &[u8]) -> Result<Vec<Self>> {
+                let mut values = host_vec(bytes.len() / size_of::<Self>())?;
+                values.extend(bytes.as_chunks().0.iter().copied().map($decode));
+                Ok(values)
             }
         }
     )*};

@@ -1,6 +1,5 @@
 //! What a model's methods are written against, whether it runs in this process or on a server.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use tensorweld_ir::{DType, Schema};
@@ -10,8 +9,11 @@ use crate::input::Argument;
 use crate::machine::Machine;
 use crate::{Device, LaunchProfile, Result};
 
-/// The new bytes of a state, given its place among those being written.
-pub(crate) type Source<'a> = dyn Fn(usize) -> Cow<'a, [u8]> + 'a;
+/// Takes a state's bytes in order, in pieces of whole elements.
+pub(crate) type Sink<'a> = dyn FnMut(&[u8]) -> Result<()> + 'a;
+
+/// Gives a sink the new bytes of a state, given its place among those being written.
+pub(crate) type Source<'a> = dyn Fn(usize, &mut Sink) -> Result<()> + 'a;
 
 /// A program with its state. [`Machine`]'s methods say what these do.
 pub(crate) trait Engine: Send {
@@ -22,7 +24,14 @@ pub(crate) trait Engine: Send {
     /// Takes calls again after a lost connection, now that the user has asked what became of them.
     fn resume(&self) {}
     fn read(&mut self, state: usize) -> Result<Vec<u8>>;
-    fn write(&mut self, states: &[usize], bytes: &Source<'_>) -> Result<()>;
+    fn stream(&mut self, state: usize, sink: &mut Sink) -> Result<()> {
+        sink(&self.read(state)?)
+    }
+    fn write(&mut self, states: &[usize], source: &Source<'_>) -> Result<()>;
+    /// Replaces one state.
+    fn set(&mut self, state: usize, bytes: &[u8]) -> Result<()> {
+        self.write(&[state], &|_, sink| sink(bytes))
+    }
     fn fork(&mut self) -> Result<Box<dyn Engine>>;
     fn tap(&self, name: &str) -> Option<&(DType, Untyped)>;
     fn explain(&self) -> String;
@@ -54,8 +63,16 @@ impl Engine for Machine {
         Machine::read(self, state)
     }
 
-    fn write(&mut self, states: &[usize], bytes: &Source<'_>) -> Result<()> {
-        Machine::write(self, states, bytes)
+    fn stream(&mut self, state: usize, sink: &mut Sink) -> Result<()> {
+        Machine::stream(self, state, sink)
+    }
+
+    fn write(&mut self, states: &[usize], source: &Source<'_>) -> Result<()> {
+        Machine::write(self, states, source)
+    }
+
+    fn set(&mut self, state: usize, bytes: &[u8]) -> Result<()> {
+        self.replace(&[(state, bytes)])
     }
 
     fn fork(&mut self) -> Result<Box<dyn Engine>> {

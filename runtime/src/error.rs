@@ -61,6 +61,15 @@ impl Error {
         Error::new(self.kind, format!("{what}: {}", self.message))
     }
 
+    /// Names the checkpoint in an error about it or about the memory for it. One that an earlier
+    /// call has left pending stays as it is.
+    pub(crate) fn in_checkpoint(self, what: impl fmt::Display) -> Error {
+        match self.kind {
+            ErrorKind::Checkpoint | ErrorKind::OutOfMemory => self.during(what),
+            _ => self,
+        }
+    }
+
     /// What the error is about.
     pub fn kind(&self) -> ErrorKind {
         self.kind

@@ -35,7 +35,8 @@ impl<M> Instance<M> {
         outcome
     }
 
-    /// Writes the weights as a safetensors file. An old file is replaced only by a complete one.
+    /// Writes the weights as a safetensors file. An old file is replaced only by a complete one,
+    /// which takes its permissions. A symbolic link is followed.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
         self.save_with(path, &Mapping::new())
     }
@@ -116,7 +117,7 @@ impl<M> Instance<M> {
         let from = convert::stored(dtype);
         convert::check(from, T::DTYPE, bytes)
             .map_err(|why| Error::input(format!("`{name}` {why}")))?;
-        let bytes = convert::apply(from, T::DTYPE, bytes);
+        let bytes = convert::apply(from, T::DTYPE, bytes)?;
         Ok(Untyped::upload(self.device(), T::DTYPE, &bytes, shape)?.typed())
     }
 
@@ -138,14 +139,14 @@ impl<M> Instance<M> {
         let (from, bytes) = (convert::stored(T::DTYPE), argument.bytes()?);
         convert::check(from, dtype, &bytes)
             .map_err(|why| Error::input(format!("the value for `{name}` {why}")))?;
-        self.engine.write(&[state], &|_| convert::apply(from, dtype, &bytes))
+        self.engine.set(state, &convert::apply(from, dtype, &bytes)?)
     }
 
     /// Makes later calls draw the random numbers of a new model with this seed.
     pub fn reseed(&mut self, seed: u64) -> Result<()> {
         for (role, value) in [(Role::Seed, seed), (Role::Draws, 0)] {
             let states = with_role(self.engine.schema(), role);
-            self.engine.write(&states, &|_| value.to_ne_bytes().to_vec().into())?;
+            self.engine.write(&states, &|_, sink| sink(&value.to_ne_bytes()))?;
         }
         Ok(())
     }

@@ -10,10 +10,11 @@ use tensorweld_ir::{DType, Expr, Role, Schema};
 use crate::array::{Storage, Untyped};
 use crate::backend::{Address, Executor, Frame, Loaded, Options, RoutineId, Sizes};
 use crate::embed::{Program, parse};
+use crate::engine::{Sink, Source};
 use crate::fault::{Faults, Verdict};
 use crate::finite::Search;
 use crate::input::{Argument, Data, byte_count};
-use crate::memory::{Buffer, Memory};
+use crate::memory::{Buffer, Memory, PIECE, host_bytes, host_vec};
 use crate::report::{LaunchProfile, Summary, resident_bytes};
 use crate::shapes::Shapes;
 use crate::state::{States, WEIGHTS, with_role};
@@ -301,13 +302,29 @@ impl Machine {
 
     /// The bytes of one of the schema's states.
     pub fn read(&mut self, state: usize) -> Result<Vec<u8>> {
-        self.faults.check()?;
-        self.prepare([state])?;
-        let bytes = self.states.buffer(state)?.read()?;
+        let bytes = self.readable(state)?.read()?;
         Ok(match self.salted(state, &bytes) {
             Cow::Owned(salted) => salted,
             Cow::Borrowed(_) => bytes,
         })
+    }
+
+    /// Like `read`, but needs the host's memory for only a piece at a time.
+    pub fn stream(&mut self, state: usize, sink: &mut Sink) -> Result<()> {
+        let buffer = self.readable(state)?;
+        let mut room = host_bytes(buffer.length().min(PIECE))?;
+        for start in (0..buffer.length()).step_by(PIECE) {
+            let piece = &mut room[..PIECE.min(buffer.length() - start)];
+            buffer.read_at(start, piece)?;
+            sink(&self.salted(state, piece))?;
+        }
+        Ok(())
+    }
+
+    fn readable(&mut self, state: usize) -> Result<Arc<Buffer>> {
+        self.faults.check()?;
+        self.prepare([state])?;
+        self.states.buffer(state).cloned()
     }
 
     /// Turns a job's seed into this rank's, or back. Any other state stays as it is.
@@ -320,13 +337,49 @@ impl Machine {
         }
     }
 
-    /// Replaces some of the schema's states; `bytes` is given a place in `states`. Whatever can
-    /// fail, short of the device itself, fails before the first write.
-    pub fn write<B: AsRef<[u8]>>(
-        &mut self,
-        states: &[usize],
-        bytes: impl Fn(usize) -> B,
-    ) -> Result<()> {
+    /// Replaces some of the schema's states, or none of them if `source` fails.
+    ///
+    /// States that have not been used yet take their pieces at once, since they can simply be
+    /// initialised again. New bytes for the others wait on the host until all have come.
+    pub fn write(&mut self, states: &[usize], source: &Source<'_>) -> Result<()> {
+        let is_unused = Vec::from_iter((0..self.states.count()).map(|s| !self.states.is_valid(s)));
+        let mut write = || {
+            self.make_writable(states)?;
+            let mut waiting = Vec::new();
+            for (place, &state) in states.iter().enumerate() {
+                let (buffer, mut start) = (self.states.buffer(state)?.clone(), 0);
+                if is_unused[state] {
+                    source(place, &mut |piece| {
+                        start += piece.len();
+                        buffer.write_at(start - piece.len(), &self.salted(state, piece))
+                    })?;
+                } else {
+                    let mut bytes = host_vec(buffer.length()).map_err(|error| {
+                        error.during("a model that has run needs room for a second copy")
+                    })?;
+                    source(place, &mut |piece| {
+                        bytes.extend_from_slice(piece);
+                        Ok(())
+                    })?;
+                    waiting.push((state, bytes));
+                }
+            }
+            self.commit(states, &waiting)
+        };
+        write().inspect_err(|_| {
+            self.states.set_valid((0..is_unused.len()).filter(|&state| is_unused[state]), false);
+        })
+    }
+
+    /// Like `write`, for bytes that are all at hand.
+    pub fn replace(&mut self, values: &[(usize, &[u8])]) -> Result<()> {
+        let states = Vec::from_iter(values.iter().map(|&(state, _)| state));
+        self.make_writable(&states)?;
+        self.commit(&states, values)
+    }
+
+    /// Does whatever can fail, short of the device itself, before the first write to these states.
+    fn make_writable(&mut self, states: &[usize]) -> Result<()> {
         self.faults.check()?;
         self.states.check_writable(states.iter().copied())?;
         // A group is initialised as a whole, so that must not come after a write to part of it.
@@ -338,19 +391,19 @@ impl Machine {
                 self.prepare(members.into_iter().filter(|&state| !is_written[state]))?;
             }
         }
-        for &state in states {
-            self.states.buffer(state)?;
-        }
+        states.iter().try_for_each(|&state| self.states.buffer(state).map(drop))
+    }
 
-        if self.sources_of_derived().iter().any(|&source| is_written[source]) {
+    /// Writes the `remaining` ones of these states, and then counts them all as new.
+    fn commit(&mut self, states: &[usize], remaining: &[(usize, impl AsRef<[u8]>)]) -> Result<()> {
+        if self.sources_of_derived().iter().any(|source| states.contains(source)) {
             self.states.set_valid(self.derived(), false);
         }
-        for (place, &state) in states.iter().enumerate() {
-            let given = bytes(place);
-            let own = self.salted(state, given.as_ref());
-            self.states.buffer(state)?.write(&own)?;
-            self.states.set_valid([state], true);
+        for (state, bytes) in remaining {
+            let own = self.salted(*state, bytes.as_ref());
+            self.states.buffer(*state)?.write(&own)?;
         }
+        self.states.set_valid(states.iter().copied(), true);
         Ok(())
     }
 
@@ -377,5 +430,8 @@ impl Drop for Machine {
     fn drop(&mut self) {
         // Shared weights belong to another queue, which knows nothing of the work in this one.
         let _ = self.memory.queue.synchronize();
+        // A result that outlives the model keeps its `Memory`, and the device may outlive them all.
+        self.memory.stop_recycling();
+        self.device.backend().into_iter().for_each(|backend| backend.memory().release_spare());
     }
 }

@@ -1,13 +1,37 @@
 //! Owned device memory.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::ops::RangeBounds;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use tensorweld_ir::plan::ALIGNMENT;
 
 use crate::backend::{Address, Queue};
 use crate::{Error, ErrorKind, Result, lock};
+
+/// How many bytes of a tensor are moved at a time, between a device and a file.
+pub(crate) const PIECE: usize = 1 << 20;
+
+/// From this capacity on, a recycled buffer also serves lengths down to half of it.
+const LARGE: usize = 1 << 20;
+
+/// An empty vector with this capacity. `Vec::with_capacity` would abort if memory were short.
+pub(crate) fn host_vec<T>(capacity: usize) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    values.try_reserve_exact(capacity).map_err(|_| {
+        let bytes = capacity.saturating_mul(size_of::<T>());
+        Error::new(ErrorKind::OutOfMemory, format!("the host has no room for {bytes} more bytes"))
+    })?;
+    Ok(values)
+}
+
+/// This many zeros.
+pub(crate) fn host_bytes(length: usize) -> Result<Vec<u8>> {
+    let mut bytes = host_vec(length)?;
+    bytes.resize(length, 0);
+    Ok(bytes)
+}
 
 /// A queue with the memory that was allocated for it.
 ///
@@ -17,6 +41,7 @@ pub(crate) struct Memory {
     pub queue: Arc<dyn Queue>,
     /// By capacity, last in and first out, so that a loop sees the same addresses on every turn.
     spare: Mutex<BTreeMap<usize, Vec<Address>>>,
+    recycles: AtomicBool,
     held: AtomicUsize,
     peak: AtomicUsize,
 }
@@ -33,7 +58,13 @@ pub(crate) struct Buffer {
 
 impl Memory {
     pub fn new(queue: Arc<dyn Queue>) -> Arc<Memory> {
-        Arc::new(Memory { queue, spare: Mutex::default(), held: 0.into(), peak: 0.into() })
+        Arc::new(Memory {
+            queue,
+            spare: Mutex::default(),
+            recycles: true.into(),
+            held: 0.into(),
+            peak: 0.into(),
+        })
     }
 
     /// A long-lived buffer, which goes back to the device when it is dropped.
@@ -47,8 +78,17 @@ impl Memory {
         // Eight capacities for each power of two waste at most an eighth.
         let step = (1 << length.max(1).ilog2().saturating_sub(3)).max(ALIGNMENT as usize);
         let capacity = length.max(1).checked_next_multiple_of(step).unwrap_or(usize::MAX);
-        let spare = lock(&self.spare).get_mut(&capacity).and_then(Vec::pop);
-        Ok(self.buffer(spare.map_or_else(|| self.obtain(capacity), Ok)?, length, capacity, true))
+        let largest = if capacity < LARGE { capacity } else { capacity.saturating_mul(2) };
+        let spare = (lock(&self.spare).range_mut(capacity..=largest))
+            .find_map(|(&capacity, addresses)| Some((addresses.pop()?, capacity)));
+        if let Some((address, capacity)) = spare {
+            return Ok(self.buffer(address, length, capacity, true));
+        }
+        // The new buffer will serve these too. Otherwise a growing size leaves one of each behind.
+        if capacity > LARGE {
+            self.release_spare_of((capacity / 2).max(LARGE)..capacity);
+        }
+        Ok(self.buffer(self.obtain(capacity)?, length, capacity, true))
     }
 
     #[cfg(feature = "remote")]
@@ -94,8 +134,19 @@ impl Memory {
         Ok(address)
     }
 
+    /// Gives the spare buffers back to the device, and from now on each one that is dropped.
+    pub fn stop_recycling(&self) {
+        self.recycles.store(false, Relaxed);
+        self.release_spare();
+    }
+
     pub fn release_spare(&self) {
-        for (capacity, addresses) in std::mem::take(&mut *lock(&self.spare)) {
+        self.release_spare_of(..);
+    }
+
+    fn release_spare_of(&self, capacities: impl RangeBounds<usize>) {
+        let released = Vec::from_iter(lock(&self.spare).extract_if(capacities, |_, _| true));
+        for (capacity, addresses) in released {
             for address in addresses {
                 // SAFETY: a spare address is a live allocation that no buffer owns.
                 unsafe { self.release(address, capacity) };
@@ -146,15 +197,31 @@ impl Buffer {
             let (given, length) = (bytes.len(), self.length);
             return Err(Error::input(format!("{given} bytes do not fit a tensor of {length}")));
         }
+        self.write_at(0, bytes)
+    }
+
+    pub fn write_at(&self, start: usize, bytes: &[u8]) -> Result<()> {
         // SAFETY: the bytes fit, and a buffer is written only while nothing else shares it.
-        unsafe { self.memory.queue.write(self.address, bytes) }
+        unsafe { self.memory.queue.write(self.part(start, bytes.len())?, bytes) }
     }
 
     pub fn read(&self) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; self.length];
-        // SAFETY: the length is the buffer's, and other queues only ever read it.
-        unsafe { self.memory.queue.read(self.address, &mut bytes) }?;
+        let mut bytes = host_bytes(self.length)?;
+        self.read_at(0, &mut bytes)?;
         Ok(bytes)
+    }
+
+    pub fn read_at(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the bytes are within the buffer, and other queues only ever read it.
+        unsafe { self.memory.queue.read(self.part(start, bytes.len())?, bytes) }
+    }
+
+    /// The address of these bytes, if the buffer has them.
+    fn part(&self, start: usize, length: usize) -> Result<Address> {
+        match start.saturating_add(length) {
+            end if end <= self.length => Ok(self.address + start),
+            end => Err(Error::input(format!("{end} bytes do not fit a tensor of {}", self.length))),
+        }
     }
 }
 
@@ -164,7 +231,7 @@ impl Drop for Buffer {
             // This fails only on a device that has failed, and so runs nothing more.
             let _ = self.memory.queue.wait_for(&**borrower);
         }
-        if self.recycle {
+        if self.recycle && self.memory.recycles.load(Relaxed) {
             lock(&self.memory.spare).entry(self.capacity).or_default().push(self.address);
         } else {
             // SAFETY: this buffer owns the allocation, and is going.

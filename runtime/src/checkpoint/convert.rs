@@ -6,6 +6,9 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use tensorweld_ir::DType;
 
+use crate::Result;
+use crate::memory::{host_bytes, host_vec};
+
 /// How elements of this type are marked in a file.
 pub(crate) fn stored(dtype: DType) -> Dtype {
     match dtype {
@@ -44,12 +47,17 @@ pub(crate) fn check(from: Dtype, to: DType, bytes: &[u8]) -> Result<(), String> 
     }
 }
 
+/// Whether `check` depends on the values, and not only on the types.
+pub(crate) fn can_overflow(from: Dtype, to: DType) -> bool {
+    !to.is_float() && (from != stored(to) || to == DType::Bool)
+}
+
 /// The elements as `to`, once `check` has passed.
-pub(crate) fn apply(from: Dtype, to: DType, bytes: &[u8]) -> Cow<'_, [u8]> {
+pub(crate) fn apply(from: Dtype, to: DType, bytes: &[u8]) -> Result<Cow<'_, [u8]>> {
     if from == stored(to) {
-        return Cow::Borrowed(bytes);
+        return Ok(Cow::Borrowed(bytes));
     }
-    let mut converted = Vec::with_capacity(bytes.len() * 8 / from.bitsize() * to.size());
+    let mut converted = host_vec(bytes.len() / from.bitsize().div_ceil(8) * to.size())?;
     for value in floats(from, bytes).into_iter().flatten() {
         match to {
             DType::BF16 => converted.extend(bf16::from_f32(value).to_le_bytes()),
@@ -60,15 +68,15 @@ pub(crate) fn apply(from: Dtype, to: DType, bytes: &[u8]) -> Cow<'_, [u8]> {
     for value in integers(from, bytes).into_iter().flatten() {
         converted.extend(&value.to_le_bytes()[..to.size()]);
     }
-    Cow::Owned(converted)
+    Ok(Cow::Owned(converted))
 }
 
 /// The transpose of a matrix of this shape.
-pub(crate) fn transpose(bytes: &[u8], shape: &[usize]) -> Vec<u8> {
+pub(crate) fn transpose(bytes: &[u8], shape: &[usize]) -> Result<Vec<u8>> {
     const BLOCK: usize = 32;
     let (rows, cols) = (shape[0], shape[1]);
     let size = bytes.len().checked_div(rows * cols).unwrap_or(0);
-    let mut turned = vec![0; bytes.len()];
+    let mut turned = host_bytes(bytes.len())?;
     for first in (0..rows).step_by(BLOCK) {
         for col in 0..cols {
             for row in first..rows.min(first + BLOCK) {
@@ -77,7 +85,7 @@ pub(crate) fn transpose(bytes: &[u8], shape: &[usize]) -> Vec<u8> {
             }
         }
     }
-    turned
+    Ok(turned)
 }
 
 pub(crate) type Values<'a, T> = Box<dyn Iterator<Item = T> + 'a>;
@@ -118,7 +126,7 @@ mod tests {
     fn integers_convert_only_if_they_fit() {
         let bytes = bytes_of(&[-3i64, 100]);
         assert_eq!(check(Dtype::I64, DType::I8, bytes), Ok(()));
-        assert_eq!(apply(Dtype::I64, DType::I8, bytes), bytes_of(&[-3i8, 100]));
+        assert_eq!(apply(Dtype::I64, DType::I8, bytes).unwrap(), bytes_of(&[-3i8, 100]));
         assert_eq!(
             check(Dtype::I64, DType::U8, bytes).unwrap_err(),
             "holds -3, which does not fit in u8"

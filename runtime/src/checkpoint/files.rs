@@ -1,88 +1,66 @@
 //! Finding and opening the files of a checkpoint. Errors continue the sentence "cannot load PATH:".
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-use memmap2::Mmap;
-use safetensors::SafeTensors;
-use safetensors::tensor::TensorView;
-
-use super::VERSION_KEY;
+use super::shard::Shard;
+use super::stored::{Stored, Tensor};
+use super::{VERSION_KEY, refusal};
+use crate::Result;
 
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
 
-/// One mapped safetensors file.
-pub(super) struct Shard {
-    /// What to call it, unless it is the very path that the user gave.
-    name: Option<String>,
-    bytes: Mmap,
+/// One file of a checkpoint.
+pub(super) struct Part {
+    shard: Shard,
     /// The keys that an index assigns to it.
     assigned: Option<BTreeSet<String>>,
 }
 
-/// What a checkpoint holds.
-#[derive(Default)]
-pub(super) struct Stored<'a> {
-    pub tensors: BTreeMap<String, TensorView<'a>>,
-    pub state_version: Option<String>,
-}
-
 /// Opens a file, an index of shards, or a folder that holds one of those.
-pub(super) fn open(path: &Path) -> Result<Vec<Shard>, String> {
-    let file = if path.is_dir() { choose_in(path)? } else { path.to_owned() };
+pub(super) fn open(path: &Path) -> Result<Vec<Part>> {
+    let file = if path.is_dir() { choose_in(path).map_err(refusal)? } else { path.to_owned() };
     if !file_name(&file).ends_with(".index.json") {
         let name = (file != path).then(|| file_name(&file));
-        return Ok(vec![Shard::open(&file, name, None)?]);
+        return Ok(vec![Part { shard: Shard::open(&file, name)?, assigned: None }]);
     }
-    let shard = |(name, keys): (String, _)| {
-        Shard::open(&file.with_file_name(&name), Some(name), Some(keys))
+    let part = |(name, keys): (String, _)| {
+        let shard = Shard::open(&file.with_file_name(&name), Some(name))?;
+        Ok(Part { shard, assigned: Some(keys) })
     };
-    read_index(&file)?.into_iter().map(shard).collect()
+    read_index(&file).map_err(refusal)?.into_iter().map(part).collect()
 }
 
-pub(super) fn read(shards: &[Shard]) -> Result<Stored<'_>, String> {
+/// Reads the headers.
+pub(super) fn read(parts: &[Part]) -> Result<Stored<'_>> {
     let mut stored = Stored::default();
-    for shard in shards {
-        let damaged = |error| about(&shard.name, diagnose(&shard.bytes, error));
-        let (_, header) = SafeTensors::read_metadata(&shard.bytes).map_err(damaged)?;
+    for Part { shard, assigned } in parts {
+        let (header, data) = shard.header()?;
         stored.state_version =
             header.metadata().as_ref().and_then(|all| all.get(VERSION_KEY).cloned());
-        let file = SafeTensors::deserialize(&shard.bytes).map_err(damaged)?;
-        let Some(assigned) = &shard.assigned else {
-            stored.tensors.extend(file.tensors());
-            continue;
-        };
-        for key in assigned {
+        for key in assigned.clone().map_or_else(|| header.offset_keys(), Vec::from_iter) {
             let absent =
-                |_| about(&shard.name, format!("it lacks `{key}`, which the index assigns to it"));
-            stored.tensors.insert(key.clone(), file.tensor(key).map_err(absent)?);
+                || shard.refusal(format!("it lacks `{key}`, which the index assigns to it"));
+            let tensor = Tensor::in_file(shard, data, header.info(&key).ok_or_else(absent)?);
+            stored.tensors.insert(key, tensor);
         }
     }
     Ok(stored)
 }
 
-impl Shard {
-    fn open(
-        path: &Path,
-        name: Option<String>,
-        assigned: Option<BTreeSet<String>>,
-    ) -> Result<Shard, String> {
-        // SAFETY: the map is only read, and only during one load. Checkpoints are replaced by
-        // renaming, which leaves a mapped file as it is.
-        let map = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
-        Ok(Shard { bytes: map.map_err(|error| about(&name, error.to_string()))?, name, assigned })
-    }
-}
-
 fn choose_in(folder: &Path) -> Result<PathBuf, String> {
     let entries = fs::read_dir(folder).map_err(|error| error.to_string())?;
-    let names: BTreeSet<String> = entries.flatten().map(|entry| file_name(&entry.path())).collect();
-    let usual = [INDEX_SUFFIX, ".safetensors"].map(|suffix| format!("model{suffix}"));
+    let mut names: BTreeSet<String> =
+        entries.flatten().map(|entry| file_name(&entry.path())).collect();
+    // Where a file system has no attributes, macOS keeps those of `NAME` in `._NAME`.
+    names.retain(|name| !name.starts_with("._"));
+    // As in transformers, a whole file wins over an index that an earlier save has left beside it.
+    let usual = [".safetensors", INDEX_SUFFIX].map(|suffix| format!("model{suffix}"));
     if let Some(name) = usual.iter().find(|&name| names.contains(name)) {
         return Ok(folder.join(name));
     }
-    // The last three are never read, but `diagnose` says what to do about them.
+    // The last three are never read, but their error says what to do about them.
     for suffix in [INDEX_SUFFIX, ".safetensors", ".bin", ".pt", ".gguf"] {
         let found: Vec<&str> =
             names.iter().map(String::as_str).filter(|n| n.ends_with(suffix)).collect();
@@ -121,30 +99,6 @@ fn read_index(path: &Path) -> Result<BTreeMap<String, BTreeSet<String>>, String>
         shards.entry(shard).or_default().insert(key);
     }
     Ok(shards)
-}
-
-/// What a file that is not valid safetensors is instead.
-fn diagnose(bytes: &[u8], error: safetensors::SafeTensorError) -> String {
-    let advice = match bytes {
-        [] => "it is empty",
-        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => {
-            return format!("it is damaged or cut short ({error})");
-        }
-        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
-            "it is a PyTorch pickle, which can run code when it is read; use the model's \
-             safetensors files, or convert it with `safetensors.torch.save_file`"
-        }
-        [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file; use the model's safetensors files",
-        _ if bytes.starts_with(b"version https://git-lfs") => {
-            "it is a Git LFS pointer, not the weights; run `git lfs pull` in its repository"
-        }
-        _ => return format!("it is damaged, or not a safetensors file ({error})"),
-    };
-    advice.to_owned()
-}
-
-fn about(name: &Option<String>, why: String) -> String {
-    name.as_ref().map_or_else(|| why.clone(), |name| format!("{name}: {why}"))
 }
 
 fn file_name(path: &Path) -> String {

@@ -26,6 +26,7 @@ pub struct Mapping {
     renames: Vec<Rename>,
     transposes: Vec<Test>,
     prefixes: Vec<String>,
+    aliases: Vec<(String, String)>,
     ignores: Vec<Test>,
 }
 
@@ -60,6 +61,14 @@ impl Mapping {
         self
     }
 
+    /// When loading, takes a weight whose key ends in `usual` also from the key that ends in `other`
+    /// instead, as `.alias("LayerNorm.weight", "LayerNorm.gamma")` does for old files. If a file has
+    /// both keys, their tensors must be equal.
+    pub fn alias(mut self, usual: impl Into<String>, other: impl Into<String>) -> Mapping {
+        self.aliases.push((usual.into(), other.into()));
+        self
+    }
+
     /// When loading, allows the file to hold further tensors whose keys, once stripped, pass.
     pub fn ignore(mut self, extra: impl Fn(&str) -> bool + Send + Sync + 'static) -> Mapping {
         self.ignores.push(Arc::new(extra));
@@ -72,6 +81,13 @@ impl Mapping {
 
     pub(super) fn key(&self, name: &str) -> String {
         self.renames.iter().fold(name.to_owned(), |name, rename| rename(&name))
+    }
+
+    pub(super) fn aliases(&self, key: &str) -> Vec<String> {
+        let alias = |(usual, other): &(String, String)| {
+            key.strip_suffix(usual).map(|start| format!("{start}{other}"))
+        };
+        self.aliases.iter().filter_map(alias).collect()
     }
 
     pub(super) fn transposes(&self, name: &str) -> bool {

@@ -5,11 +5,13 @@ mod files;
 mod mapping;
 mod quantize;
 mod read;
+mod replace;
+mod shard;
+mod stored;
 mod write;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::path::Path;
 
 use tensorweld_ir::{DType, Schema, StateSpec};
 
@@ -35,7 +37,7 @@ pub(crate) enum Contents {
 /// A state, as a file holds it.
 struct Member {
     state: usize,
-    /// A tied tensor has several, and is saved under the first.
+    /// A tied or aliased tensor has several, and is saved under the first.
     keys: Vec<String>,
     dtype: DType,
     shape: Vec<usize>,
@@ -83,6 +85,10 @@ impl Contents {
         if members.is_empty() && !states.is_empty() {
             return Err("the mapping's `only` matches no weight; `names()` lists them".to_owned());
         }
+        for member in &mut members {
+            let aliases = Vec::from_iter(member.keys.iter().flat_map(|key| mapping.aliases(key)));
+            member.keys.extend(aliases.into_iter().filter(|alias| !owners.contains_key(alias)));
+        }
         Ok(members)
     }
 }
@@ -91,8 +97,9 @@ fn names(state: &StateSpec) -> impl Iterator<Item = &str> {
     [&state.tensor.name].into_iter().chain(&state.aliases).map(String::as_str)
 }
 
-fn failure(action: &str, path: &Path, why: impl Display) -> Error {
-    Error::new(ErrorKind::Checkpoint, format!("cannot {action} {}: {why}", path.display()))
+/// An error that continues the sentence "cannot load PATH:" or "cannot save PATH:".
+fn refusal(why: impl Display) -> Error {
+    Error::new(ErrorKind::Checkpoint, why.to_string())
 }
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");

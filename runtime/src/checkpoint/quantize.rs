@@ -4,10 +4,13 @@
 use std::collections::BTreeMap;
 
 use half::f16;
-use safetensors::tensor::TensorView;
 use tensorweld_ir::{DType, INT4_GROUP, Quantization, Schema};
 
-use super::{Mapping, Member, convert};
+use super::stored::Tensor;
+use super::{Mapping, Member, convert, refusal};
+use crate::Result;
+use crate::input::byte_count;
+use crate::memory::host_vec;
 
 /// A tensor that the file is treated as having under this key.
 pub(super) struct Made {
@@ -19,11 +22,11 @@ pub(super) struct Made {
 
 /// The codes and the scales for each quantised member that the file holds as floats.
 pub(super) fn quantized(
-    stored: &BTreeMap<String, TensorView>,
+    stored: &BTreeMap<String, Tensor>,
     members: &mut [Member],
     schema: &Schema,
     mapping: &Mapping,
-) -> Result<Vec<Made>, String> {
+) -> Result<Vec<Made>> {
     let mut made = Vec::new();
     for place in 0..members.len() {
         let member = &members[place];
@@ -37,24 +40,27 @@ pub(super) fn quantized(
         let is_own = |key: &str| {
             member.keys.iter().any(|own| mapping.stripped(own) == mapping.stripped(key))
         };
-        let is_float =
-            |source: &TensorView| convert::check(source.dtype(), DType::F32, &[]).is_ok();
+        let is_float = |source: &Tensor| convert::check(source.dtype, DType::F32, &[]).is_ok();
         let before = made.len();
         for (key, source) in stored.iter().filter(|(key, source)| is_own(key) && is_float(source)) {
-            if source.shape() != wanted {
-                let given = source.shape();
-                return Err(format!(
+            if source.shape != wanted {
+                let given = &source.shape;
+                return Err(refusal(format!(
                     "`{key}` is {given:?} in the file, where {wanted:?} is needed"
-                ));
+                )));
             }
-            let mut bytes = convert::apply(source.dtype(), DType::F32, source.data());
+            let mut bytes = source.bytes()?;
             if member.transposed {
-                bytes = convert::transpose(&bytes, source.shape()).into();
+                bytes = convert::transpose(&bytes, &source.shape)?.into();
             }
-            let [codes, factors] =
-                pack(quantization, bytes.as_chunks().0, cols).ok_or_else(|| {
-                    format!("`{key}` has values that are too large, or NaN, to be quantised")
-                })?;
+            let floats = convert::apply(source.dtype, DType::F32, &bytes)?;
+            let mut codes = host_vec(byte_count(spec.dtype, &shape))?;
+            let mut factors = host_vec(byte_count(scales.dtype, &scales.shape))?;
+            if !pack(quantization, floats.as_chunks().0, cols, &mut codes, &mut factors) {
+                return Err(refusal(format!(
+                    "`{key}` has values that are too large, or NaN, to be quantised"
+                )));
+            }
             if made.len() == before {
                 let (key, shape) = (scales.keys[0].clone(), scales.shape.clone());
                 made.push(Made { key, dtype: scales.dtype, shape, bytes: factors });
@@ -73,10 +79,16 @@ pub(super) fn quantized(
     Ok(made)
 }
 
-/// The bytes of the codes and of the scales, unless a value or a scale is not finite.
-fn pack(quantization: Quantization, elements: &[[u8; 4]], cols: usize) -> Option<[Vec<u8>; 2]> {
+/// Appends the bytes of the codes and of the scales. False if a value or a scale is not finite.
+fn pack(
+    quantization: Quantization,
+    elements: &[[u8; 4]],
+    cols: usize,
+    codes: &mut Vec<u8>,
+    scales: &mut Vec<u8>,
+) -> bool {
     let is_int4 = quantization == Quantization::Int4;
-    let (mut codes, mut scales, mut group) = (Vec::new(), Vec::new(), Vec::new());
+    let mut group = Vec::new();
     for bytes in elements.chunks(if is_int4 { INT4_GROUP } else { cols }) {
         group.clear();
         group.extend(bytes.iter().copied().map(f32::from_le_bytes));
@@ -92,7 +104,7 @@ fn pack(quantization: Quantization, elements: &[[u8; 4]], cols: usize) -> Option
             scale
         };
         if !scale.is_finite() || group.iter().any(|x| x.is_nan()) {
-            return None;
+            return false;
         }
         let steps = |x: &f32| if scale == 0.0 { 0 } else { (x / scale).round_ties_even() as i8 };
         if is_int4 {
@@ -103,5 +115,5 @@ fn pack(quantization: Quantization, elements: &[[u8; 4]], cols: usize) -> Option
             codes.extend(group.iter().map(|x| steps(x) as u8));
         }
     }
-    Some([codes, scales])
+    true
 }

@@ -3,16 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use safetensors::tensor::TensorView;
-
-use super::files::{self, Stored};
 use super::quantize::{Made, quantized};
-use super::{Contents, Mapping, Member, VERSION, convert, failure};
-use crate::engine::Engine;
-use crate::{Error, ErrorKind, Result};
+use super::stored::{Stored, Tensor};
+use super::{Contents, Mapping, Member, VERSION, convert, files, refusal};
+use crate::Result;
+use crate::engine::{Engine, Sink};
 
 /// The file's tensors by stripped key, each with its key as written.
-type Tensors<'a> = BTreeMap<String, (String, TensorView<'a>)>;
+type Tensors<'a> = BTreeMap<String, (String, Tensor<'a>)>;
 
 pub(crate) fn load(
     engine: &mut dyn Engine,
@@ -20,28 +18,29 @@ pub(crate) fn load(
     contents: Contents,
     mapping: &Mapping,
 ) -> Result<()> {
-    let failed = |why| failure("load", path, why);
-    let members = contents.members(engine.schema(), mapping).map_err(failed)?;
-    let shards = files::open(path).map_err(failed)?;
-    take(engine, files::read(&shards).map_err(failed)?, members, contents, mapping, &failed)
+    let mut load = || {
+        let members = contents.members(engine.schema(), mapping).map_err(refusal)?;
+        let parts = files::open(path)?;
+        take(engine, files::read(&parts)?, members, contents, mapping)
+    };
+    load().map_err(|error| error.in_checkpoint(format_args!("cannot load {}", path.display())))
 }
 
 /// Gives `to` the weights of `from`.
 pub(crate) fn copy(from: &mut dyn Engine, to: &mut dyn Engine) -> Result<()> {
-    let failed = |why| {
-        Error::new(ErrorKind::Checkpoint, format!("cannot load the other model's weights: {why}"))
-    };
     let (contents, mapping) = (Contents::Weights, &Mapping::new());
-    let sources = contents.members(from.schema(), mapping).map_err(failed)?;
-    let read = sources.iter().map(|source| from.read(source.state));
-    let bytes = read.collect::<Result<Vec<_>>>()?;
-    let mut stored = Stored::default();
-    for (Member { keys, dtype, shape, .. }, bytes) in sources.iter().zip(&bytes) {
-        let view = TensorView::new(convert::stored(*dtype), shape.clone(), bytes);
-        stored.tensors.insert(keys[0].clone(), view.map_err(|error| failed(error.to_string()))?);
-    }
-    let members = contents.members(to.schema(), mapping).map_err(failed)?;
-    take(to, stored, members, contents, mapping, &failed)
+    let mut copy = || {
+        let sources = contents.members(from.schema(), mapping).map_err(refusal)?;
+        let read = sources.iter().map(|source| from.read(source.state));
+        let bytes = read.collect::<Result<Vec<_>>>()?;
+        let mut stored = Stored::default();
+        for (Member { keys, dtype, shape, .. }, bytes) in sources.iter().zip(&bytes) {
+            stored.tensors.insert(keys[0].clone(), Tensor::in_memory(*dtype, shape, bytes));
+        }
+        let members = contents.members(to.schema(), mapping).map_err(refusal)?;
+        take(to, stored, members, contents, mapping)
+    };
+    copy().map_err(|error| error.in_checkpoint("cannot load the other model's weights"))
 }
 
 /// Writes the members from the stored tensors, if all of them fit.
@@ -51,32 +50,38 @@ fn take(
     mut members: Vec<Member>,
     contents: Contents,
     mapping: &Mapping,
-    failed: &dyn Fn(String) -> Error,
 ) -> Result<()> {
     let schema = engine.schema().clone();
-    let holds_more = holds_more(state_version.as_deref(), contents).map_err(failed)?;
+    let holds_more = holds_more(state_version.as_deref(), contents).map_err(refusal)?;
 
-    let made = quantized(&tensors, &mut members, &schema, mapping).map_err(failed)?;
-    let mut tensors: BTreeMap<String, TensorView> = tensors;
+    let made = quantized(&tensors, &mut members, &schema, mapping)?;
+    let mut tensors: BTreeMap<String, Tensor> = tensors;
     for Made { key, dtype, shape, bytes } in &made {
-        let view = TensorView::new(convert::stored(*dtype), shape.clone(), bytes);
-        tensors.insert(key.clone(), view.map_err(|error| failed(error.to_string()))?);
+        tensors.insert(key.clone(), Tensor::in_memory(*dtype, shape, bytes));
     }
 
     // A weight that the mapping leaves out is no surprise in the file.
     let states = contents.states(&schema).into_iter().map(|state| &schema.states[state]);
-    let known: Vec<String> = states.flat_map(super::names).map(|name| mapping.key(name)).collect();
+    let mut known = Vec::from_iter(states.flat_map(super::names).map(|name| mapping.key(name)));
+    known.extend(Vec::from_iter(known.iter().flat_map(|key| mapping.aliases(key))));
     let allowed = |key: &str| {
         holds_more || mapping.ignores(key) || known.iter().any(|k| mapping.stripped(k) == key)
     };
-    let sources = assign(tensors, &members, mapping, &allowed).map_err(failed)?;
+    let sources = assign(tensors, &members, mapping, &allowed)?;
 
     let states: Vec<usize> = members.iter().map(|member| member.state).collect();
-    engine.write(&states, &|place| {
-        let (source, member) = (&sources[place], &members[place]);
-        let bytes = convert::apply(source.dtype(), member.dtype, source.data());
-        if member.transposed { convert::transpose(&bytes, source.shape()).into() } else { bytes }
-    })
+    engine.write(&states, &|place, sink| send(&sources[place], &members[place], sink))
+}
+
+/// Gives `sink` the tensor's elements as the member holds them.
+fn send(source: &Tensor, member: &Member, sink: &mut Sink) -> Result<()> {
+    if member.transposed {
+        let turned = convert::transpose(&source.bytes()?, &source.shape)?;
+        return sink(&convert::apply(source.dtype, member.dtype, &turned)?);
+    }
+    source
+        .pieces()
+        .try_for_each(|piece| sink(&convert::apply(source.dtype, member.dtype, &piece?)?))
 }
 
 /// Whether the file has other state beside the weights that are wanted from it.
@@ -94,11 +99,11 @@ fn holds_more(version: Option<&str>, contents: Contents) -> Result<bool, String>
 
 /// The tensor for each member, or a list of everything that does not fit.
 fn assign<'a>(
-    stored: BTreeMap<String, TensorView<'a>>,
+    stored: BTreeMap<String, Tensor<'a>>,
     members: &[Member],
     mapping: &Mapping,
     allowed: &dyn Fn(&str) -> bool,
-) -> Result<Vec<TensorView<'a>>, String> {
+) -> Result<Vec<Tensor<'a>>> {
     let (mut tensors, mut problems) = (Tensors::new(), Vec::new());
     for (key, tensor) in stored {
         let stripped = mapping.stripped(&key);
@@ -114,11 +119,14 @@ fn assign<'a>(
             missing.push(member);
             continue;
         };
-        problems.extend(misfit(member, &key, &source));
-        for (alias, _) in found.filter(|(_, other)| *other != source) {
-            problems.push(format!(
-                "not tied: `{key}` and `{alias}` are one tensor in the model but differ in the file"
-            ));
+        problems.extend(misfit(member, &key, &source)?);
+        for (alias, other) in found {
+            if !other.equals(&source)? {
+                problems.push(format!(
+                    "not tied: `{key}` and `{alias}` are one tensor in the model but differ in the \
+                     file"
+                ));
+            }
         }
         sources.push(source);
     }
@@ -129,24 +137,35 @@ fn assign<'a>(
         problems.push(format!("missing: `{}` {shape:?}{}", keys[0], hint.unwrap_or_default()));
     }
     problems.extend(
-        tensors.values().map(|(key, tensor)| format!("unexpected: `{key}` {:?}", tensor.shape())),
+        tensors.values().map(|(key, tensor)| format!("unexpected: `{key}` {:?}", tensor.shape)),
     );
     if problems.is_empty() {
         Ok(sources)
     } else {
-        Err(format!("it does not fit the model\n  {}", problems.join("\n  ")))
+        Err(refusal(format!("it does not fit the model\n  {}", problems.join("\n  "))))
     }
 }
 
-fn misfit(member: &Member, key: &str, source: &TensorView) -> Option<String> {
-    let (given, wanted) = (source.shape(), &member.shape);
+fn misfit(member: &Member, key: &str, source: &Tensor) -> Result<Option<String>> {
+    let (given, wanted) = (&source.shape, &member.shape);
     if given == wanted {
-        let why = convert::check(source.dtype(), member.dtype, source.data()).err()?;
-        return Some(format!("wrong type: `{key}` {why}"));
+        let check = |bytes: &[u8]| convert::check(source.dtype, member.dtype, bytes).err();
+        let mut why = check(&[]);
+        if convert::can_overflow(source.dtype, member.dtype) {
+            let mut pieces = source.pieces();
+            while why.is_none()
+                && let Some(piece) = pieces.next()
+            {
+                why = check(&piece?);
+            }
+        }
+        return Ok(why.map(|why| format!("wrong type: `{key}` {why}")));
     }
     let is_transpose = given.len() == 2 && given.iter().rev().eq(wanted);
     let hint = if is_transpose { "; see `Mapping::transpose`" } else { "" };
-    Some(format!("misshapen: `{key}` is {given:?} in the file, where {wanted:?} is needed{hint}"))
+    Ok(Some(format!(
+        "misshapen: `{key}` is {given:?} in the file, where {wanted:?} is needed{hint}"
+    )))
 }
 
 /// The unexpected key that was most likely meant: one with a prefix more or less, or a similar one.

@@ -1,15 +1,13 @@
-//! Writing a checkpoint, one tensor at a time.
+//! Writing a checkpoint, a piece at a time.
 
 use std::cmp::Reverse;
-use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::Path;
-use std::process;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde_json::json;
 
-use super::{Contents, METADATA_KEY, Mapping, Member, VERSION, VERSION_KEY, convert, failure};
+use super::replace::Replacement;
+use super::{Contents, METADATA_KEY, Mapping, Member, VERSION, VERSION_KEY, convert, refusal};
 use crate::Result;
 use crate::engine::Engine;
 use crate::input::byte_count;
@@ -20,39 +18,34 @@ pub(crate) fn save(
     contents: Contents,
     mapping: &Mapping,
 ) -> Result<()> {
-    static SAVES: AtomicU64 = AtomicU64::new(0);
     engine.sync()?;
-    let save = SAVES.fetch_add(1, Ordering::Relaxed);
-    // WebAssembly has no processes, and panics when asked for one's id.
-    let process = if cfg!(target_family = "wasm") { 0 } else { process::id() };
-    let partial = path.with_added_extension(format!("{process}-{save}.partial"));
-    if partial == path {
-        return Err(failure("save", path, "it does not name a file"));
-    }
-    let failed = |error| failure("save", path, error);
+    write(engine, path, contents, mapping)
+        .map_err(|error| error.in_checkpoint(format_args!("cannot save {}", path.display())))
+}
 
-    let members = contents.members(engine.schema(), mapping);
-    let mut members = members.map_err(|why| failure("save", path, why))?;
+fn write(
+    engine: &mut dyn Engine,
+    path: &Path,
+    contents: Contents,
+    mapping: &Mapping,
+) -> Result<()> {
+    let mut members = contents.members(engine.schema(), mapping).map_err(refusal)?;
     // Widest first, so that every tensor is aligned.
     members.sort_by_key(|member| Reverse(member.dtype.size()));
-    let mut write = || {
-        let mut file = BufWriter::new(File::create(&partial).map_err(failed)?);
-        file.write_all(&header(&members, contents)).map_err(failed)?;
-        for member in &members {
-            let mut bytes = engine.read(member.state)?;
-            if member.transposed {
-                bytes = convert::transpose(&bytes, &[member.shape[1], member.shape[0]]);
-            }
-            file.write_all(&bytes).map_err(failed)?;
+
+    let replacement = Replacement::of(path).map_err(refusal)?;
+    let mut file = BufWriter::new(&replacement.file);
+    let mut sink = |bytes: &[u8]| file.write_all(bytes).map_err(refusal);
+    sink(&header(&members, contents))?;
+    for Member { state, shape, transposed, .. } in &members {
+        if *transposed {
+            sink(&convert::transpose(&engine.read(*state)?, &[shape[1], shape[0]])?)?;
+        } else {
+            engine.stream(*state, &mut sink)?;
         }
-        file.flush().and_then(|()| file.get_ref().sync_all()).map_err(failed)
-    };
-    write().and_then(|()| fs::rename(&partial, path).map_err(failed)).inspect_err(|_| {
-        let _ = fs::remove_file(&partial);
-    })?;
-    // Makes the new name outlast a power cut, on the systems that can.
-    let _ = File::open(path.with_file_name(".")).and_then(|folder| folder.sync_all());
-    Ok(())
+    }
+    file.into_inner().map_err(|error| refusal(error.error()))?;
+    replacement.finish().map_err(refusal)
 }
 
 /// The header with its length in front, padded to a multiple of eight bytes.

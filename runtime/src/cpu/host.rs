@@ -59,6 +59,13 @@ impl Queue for Host {
     unsafe fn free(&self, address: Address, bytes: usize) {
         if let Some(layout) = layout(bytes) {
             let address = address - address % layout.align();
+            // Otherwise malloc may keep the pages, for as long as anything above them is in use.
+            #[cfg(target_os = "linux")]
+            if is_huge(bytes) {
+                let start = ptr::with_exposed_provenance_mut(address);
+                // SAFETY: the range is whole pages of this allocation, which is not read again.
+                unsafe { libc::madvise(start, bytes - bytes % HUGE_PAGE, libc::MADV_DONTNEED) };
+            }
             // SAFETY: `allocate` made this address with this very layout.
             unsafe { alloc::dealloc(ptr::with_exposed_provenance_mut(address), layout) };
         }

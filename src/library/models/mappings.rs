@@ -17,7 +17,7 @@ fn renaming(table: &'static [(&str, &str)]) -> Mapping {
 /// Hugging Face's GPT-2, for a [`Gpt`](crate::models::gpt::Gpt).
 pub fn gpt2() -> Mapping {
     const MATRICES: [&str; 4] = ["qkv.weight", "proj.weight", "up.weight", "down.weight"];
-    const EXTRAS: [&str; 3] = [".attn.bias", ".attn.masked_bias", "lm_head.weight"];
+    const EXTRAS: [&str; 2] = [".attn.bias", ".attn.masked_bias"];
     renaming(&[
         ("tokens", "wte"),
         ("positions", "wpe"),
@@ -32,6 +32,7 @@ pub fn gpt2() -> Mapping {
     ])
     .transpose(|name| MATRICES.iter().any(|end| name.ends_with(end)))
     .strip_prefix("transformer.")
+    .alias("wte.weight", "lm_head.weight")
     .ignore(|key| EXTRAS.iter().any(|end| key.ends_with(end)))
 }
 
@@ -54,6 +55,8 @@ pub fn bert() -> Mapping {
         ("norm2", "output.LayerNorm"),
     ])
     .strip_prefix("bert.")
+    .alias("LayerNorm.weight", "LayerNorm.gamma")
+    .alias("LayerNorm.bias", "LayerNorm.beta")
     .ignore(|key| EXTRAS.iter().any(|start| key.starts_with(start)))
 }
 

@@ -18,12 +18,12 @@ macro_rules! matches {
 mod other_number {
     use tensorweld::prelude::*;
 
-    #[infer]
+    #[forward]
     fn sound(x: Tensor![f32; 2]) -> Tensor {
         x + 1.0
     }
 
-    #[infer]
+    #[forward]
     fn scaled(x: Tensor![f32; 2]) -> Tensor {
         let y = x.tanh();
         let y = y * if matches!(1, 1) { 0.25 } else { 0.2501 }; // other_number
@@ -42,7 +42,7 @@ mod other_start {
         (weight, Buffer::new(start))
     }
 
-    #[infer]
+    #[forward]
     fn read(weight: &Param, offset: &Buffer) -> Tensor {
         weight.get() + offset.get()
     }
@@ -52,7 +52,7 @@ mod other_start {
 mod lost_assignment {
     use tensorweld::prelude::*;
 
-    #[infer]
+    #[forward]
     fn run(x: Tensor![f32; 2]) -> Tensor {
         let mut h = x;
         let next = h.tanh(); // lost_assignment
@@ -72,7 +72,7 @@ mod lost_write {
         Buffer::new(Tensor::zeros(2))
     }
 
-    #[infer]
+    #[forward]
     fn keep(last: &Buffer, x: Tensor![f32; 2]) {
         if matches!(1, 1) {
             last.set(x); // lost_write
@@ -84,7 +84,7 @@ mod lost_write {
 mod other_body {
     use tensorweld::prelude::*;
 
-    #[infer]
+    #[forward]
     fn run(x: Tensor![f32; 3, 2]) -> Tensor {
         let (last, _) = scan(Tensor::zeros(2), x, |h: Tensor, x: Tensor| {
             let next = h + x;
@@ -99,7 +99,7 @@ mod other_body {
 mod panics {
     use tensorweld::prelude::*;
 
-    #[infer]
+    #[forward]
     fn run(x: Tensor![f32; 2]) -> Tensor {
         let y = x.tanh();
         assert!(matches!(1, 1), "one is not one");
@@ -111,7 +111,7 @@ mod panics {
 mod other_shape {
     use tensorweld::prelude::*;
 
-    #[infer]
+    #[forward]
     fn run(x: Tensor![f32; 6]) -> Tensor {
         x.reshape((2, if matches!(1, 1) { 3 } else { 4 })) // other_shape
     }
@@ -165,7 +165,7 @@ mod talkative {
         ""
     }
 
-    #[infer]
+    #[forward]
     fn run(x: Tensor![f32; 2]) -> Tensor {
         let mut count = 0;
         println!("{}", bump(&mut count));

@@ -138,16 +138,25 @@ impl Engine for RemoteModel {
         sized(bytes, byte_count(spec.dtype, &shape_of(spec)))
     }
 
-    fn write(&mut self, states: &[usize], bytes: &Source<'_>) -> Result<()> {
+    fn write(&mut self, states: &[usize], source: &Source<'_>) -> Result<()> {
         let part_bytes = (self.connection.batch_bytes() / 2).max(1);
-        for (place, &state) in states.iter().enumerate() {
-            for (number, part) in bytes(place).chunks(part_bytes).enumerate() {
-                let action = Action::Part { state, offset: number * part_bytes };
-                let tensors = vec![Tensor::of_bytes(part.to_vec())];
-                self.connection.post(Command::Model(self.id, action), tensors)?;
-            }
+        let sent = states.iter().enumerate().try_for_each(|(place, &state)| {
+            let mut offset = 0;
+            source(place, &mut |piece| {
+                for part in piece.chunks(part_bytes) {
+                    let command = Command::Model(self.id, Action::Part { state, offset });
+                    self.connection.post(command, vec![Tensor::of_bytes(part.to_vec())])?;
+                    offset += part.len();
+                }
+                Ok(())
+            })
+        });
+        match sent {
+            Ok(()) => self.ask(Action::Commit(states.to_vec())),
+            Err(error) if error.kind() == ErrorKind::Connection => Err(error),
+            // A commit of nothing makes the server forget the parts.
+            Err(error) => self.ask::<()>(Action::Commit(Vec::new())).and(Err(error)),
         }
-        self.ask(Action::Commit(states.to_vec()))
     }
 
     fn fork(&mut self) -> Result<Box<dyn Engine>> {

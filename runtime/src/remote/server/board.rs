@@ -146,7 +146,7 @@ impl Entry {
 /// Reads past the call's verdict, so that a bad index is still there for the client to hear of.
 fn scalar(array: &Untyped, dtype: DType) -> f32 {
     let Storage::Local { buffer, .. } = &array.storage else { return f32::NAN };
-    let bytes = buffer.read().unwrap_or_default();
-    let values = f32::decode(&convert::apply(convert::stored(dtype), DType::F32, &bytes));
-    values.first().copied().unwrap_or(f32::NAN)
+    let read =
+        || f32::decode(&convert::apply(convert::stored(dtype), DType::F32, &buffer.read()?)?);
+    read().unwrap_or_default().first().copied().unwrap_or(f32::NAN)
 }

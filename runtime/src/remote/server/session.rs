@@ -267,7 +267,8 @@ impl Model {
                         return Err(wire::malformed("the parts do not make up their state"));
                     }
                 }
-                self.settled()?.write(&states, |place| bytes(states[place]))?;
+                let values = Vec::from_iter(states.iter().map(|&state| (state, bytes(state))));
+                self.settled()?.replace(&values)?;
             }
             Action::CheckFinite(on) => self.machine.check_finite(on),
             Action::StartProfile => self.machine.start_profile(),
@@ -320,7 +321,7 @@ fn elements(stored: Dtype, bytes: &[u8]) -> Result<(DType, Box<dyn Copied>)> {
     macro_rules! decode {
         ($($type:ty),*) => {$(
             if stored == convert::stored(<$type>::DTYPE) {
-                return Ok((<$type>::DTYPE, Box::new(<$type>::decode(bytes))));
+                return Ok((<$type>::DTYPE, Box::new(<$type>::decode(bytes)?)));
             }
         )*};
     }
