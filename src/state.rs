@@ -30,13 +30,12 @@ pub trait State {
         }
     }
 
-    /// [Quantises](Param::quantize) every parameter that is a matrix. Only in `#[init]`.
+    /// [Quantises](Param::quantize) every parameter that is a matrix, and warns of those with
+    /// more axes, which stay as they are. Only in `#[init]`.
     fn quantize(&self, quantization: Quantization) {
         for (_, member) in members(self) {
-            if let Member::Param(param) = member
-                && param.shape().len() == 2
-            {
-                param.quantize(quantization);
+            if let Member::Param(param) = member {
+                param.quantize_if_matrix(quantization);
             }
         }
     }

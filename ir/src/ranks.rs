@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 
+use crate::autodiff::Presence;
 use crate::graph::{Graph, Module, Op, Scan};
 use crate::record::{attempt, emit, mistake};
-use crate::{DType, Grads, Tensor};
+use crate::{DType, Grads, Param, Tensor};
 
 impl Tensor {
     /// The mean of this tensor over all the ranks of a job, taken in f32. Every rank must make the
@@ -18,6 +19,7 @@ impl Grads {
     /// Each gradient's [mean over the ranks](Tensor::all_reduce). They are exchanged in buckets,
     /// on a GPU while the backward pass goes on.
     pub fn all_reduce(&self) -> Grads {
+        share_presence(self);
         // With no cast between them, the averages can share buckets.
         let wide = self
             .clone()
@@ -28,6 +30,22 @@ impl Grads {
             .map(|(param, own, wide)| (param, own, attempt("all_reduce", || average(wide))))
             .collect();
         averaged.into_iter().map(|(param, own, mean)| (param, mean.to_dtype(own.dtype()))).collect()
+    }
+}
+
+/// A sum of gradients that is empty on this rank still has a mean, unless it is empty on all.
+fn share_presence(grads: &Grads) {
+    let conditional = |(param, _): (Param, Tensor)| match param.presence() {
+        Presence::If(condition) => Some((param, condition.to_dtype(DType::F32))),
+        _ => None,
+    };
+    let (params, conditions): (Vec<_>, Vec<_>) =
+        grads.clone().into_iter().filter_map(conditional).unzip();
+    if !params.is_empty() {
+        let anywhere = Tensor::stack(conditions, 0).all_reduce().gt(0);
+        for (place, param) in params.into_iter().enumerate() {
+            param.set_presence(Presence::If(anywhere.select(0, place)));
+        }
     }
 }
 

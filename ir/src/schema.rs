@@ -8,12 +8,18 @@ use crate::{DType, Expr, Quantization};
 pub struct Schema {
     pub sizes: Vec<SizeSpec>,
     pub states: Vec<StateSpec>,
+    /// The keys of the optional states that no entry point uses, which a file may have all the same.
+    pub dropped: Vec<String>,
+    /// The parameters that a list of buffers may follow by position, in field order.
+    pub order: Vec<usize>,
     pub entries: Vec<Signature>,
     pub checks: Vec<CheckSpec>,
     /// "file:line" for each [`Site`](crate::Site).
     pub sites: Vec<String>,
     /// The sites that can make a NaN from finite numbers, each with what does, as in "a division".
     pub hazards: Vec<(u32, String)>,
+    /// Where the compiler does less than the model seems to ask, each with its site.
+    pub warnings: Vec<(u32, String)>,
 }
 
 /// A run-time size, from zero to `max`.
@@ -43,6 +49,10 @@ pub struct StateSpec {
     pub tensor: TensorSpec,
     /// The other paths of a tied tensor.
     pub aliases: Vec<String>,
+    /// What a state file calls it, if not by its paths.
+    pub keys: Vec<String>,
+    /// Whether a file may lack it. It is then zero.
+    pub is_optional: bool,
     pub role: Role,
     /// For the codes of a quantised matrix, how it is stored and which state holds its scales.
     pub quantized: Option<(Quantization, usize)>,

@@ -1,9 +1,10 @@
 //! Tensors that outlive a call.
 
+use crate::autodiff::Presence;
 use crate::graph::Op;
 use crate::record::{Outcome, Problem, attempt, emit, mistake, try_attempt, with};
 use crate::scalar::GOLDEN_GAMMA;
-use crate::{DType, Dim, Expr, Quantization, Role, Site, Tensor};
+use crate::{DType, Dim, Expr, Quantization, Role, Shape, Site, Tensor};
 
 /// A weight: state that is trained unless it is frozen.
 ///
@@ -26,13 +27,23 @@ pub(crate) struct SlotData {
     pub site: Site,
     pub role: Option<Role>,
     pub paths: Vec<String>,
+    /// What a state file calls it, if not by its paths.
+    pub keys: Vec<String>,
+    /// See [`Buffer::optional`].
+    pub is_optional: bool,
+    /// Some entry point reads or writes it.
+    pub is_used: bool,
     pub is_param: bool,
     pub frozen: bool,
     /// For a quantised parameter, the slots of its codes and its scales, which are stored instead.
     pub packed: Option<(Quantization, [Slot; 2])>,
+    /// Where a whole model was quantised, but not this weight of more than two axes.
+    pub left_unquantised: Option<Site>,
     /// An optimizer has asked for its gradient, and some entry point has had one.
     pub wants_gradient: bool,
     pub has_gradient: bool,
+    /// Where its gradient has come from in the graph being recorded.
+    pub presence: Presence,
     /// Its value at this point of the graph being recorded.
     pub value: Option<Tensor>,
     pub written: bool,
@@ -48,11 +59,16 @@ impl SlotData {
             site,
             role: None,
             paths: Vec::new(),
+            keys: Vec::new(),
+            is_optional: false,
+            is_used: false,
             is_param: false,
             frozen: false,
             packed: None,
+            left_unquantised: None,
             wants_gradient: false,
             has_gradient: false,
+            presence: Presence::Unknown,
             value: None,
             written: false,
             snapshots: Vec::new(),
@@ -63,8 +79,12 @@ impl SlotData {
         self.paths.first().map_or("the state", String::as_str)
     }
 
+    pub fn is_dropped(&self) -> bool {
+        self.is_optional && !self.is_used
+    }
+
     pub fn forget_values(&mut self) {
-        (self.value, self.written) = (None, false);
+        (self.value, self.written, self.presence) = (None, false, Presence::Unknown);
         self.snapshots.clear();
     }
 }
@@ -105,7 +125,9 @@ impl Slot {
     fn hold(self, value: Tensor) -> Outcome {
         let value = value.detach();
         value.id()?;
+        let is_entry = with(|recorder| !recorder.initialising);
         self.edit(|slot| {
+            slot.is_used |= is_entry;
             slot.value = Some(value);
             slot.snapshots.push(value);
             value
@@ -150,7 +172,11 @@ impl Slot {
                 ))
                 .help("convert it with `to_dtype`"));
             }
-            self.hold(value.to_dtype(slot.dtype))?;
+            let value = value.to_dtype(slot.dtype);
+            self.hold(match with(|recorder| recorder.guard) {
+                Some(guard) => guard.where_cond(value, self.get()),
+                None => value,
+            })?;
             self.edit(|slot| slot.written = true)
         });
     }
@@ -253,6 +279,18 @@ impl Param {
         self
     }
 
+    /// What quantising a whole model does to each parameter.
+    #[doc(hidden)]
+    pub fn quantize_if_matrix(self, quantization: Quantization) {
+        let shape = self.shape();
+        if shape.len() == 2 {
+            self.quantize(quantization);
+        } else if shape.iter().filter(|size| size.bound() > 1).count() > 1 {
+            let site = with(|recorder| recorder.site);
+            let _ = self.0.edit(|slot| slot.left_unquantised = Some(site));
+        }
+    }
+
     /// Whether it is excluded from training.
     pub fn is_frozen(self) -> bool {
         self.0.edit(|slot| slot.frozen).unwrap_or(false)
@@ -263,6 +301,14 @@ impl Buffer {
     /// A buffer that starts as `value`. Only in `#[init]`.
     pub fn new(value: Tensor) -> Buffer {
         Buffer(Slot::new("Buffer::new", value, false))
+    }
+
+    /// Zeros that files of earlier releases lack, and that take no room if no entry point uses them.
+    #[doc(hidden)]
+    pub fn optional(shape: impl Into<Shape>, dtype: DType) -> Buffer {
+        let buffer = Buffer::new(Tensor::zeros(shape).to_dtype(dtype));
+        let _ = buffer.0.edit(|slot| slot.is_optional = true);
+        buffer
     }
 }
 
@@ -298,7 +344,10 @@ fn key_of_call() -> Tensor {
     });
     let mut key = seed.get() * (GOLDEN_GAMMA as i64);
     if !initialising {
+        // The whole call draws with this key, not only a guarded part of it.
+        let guard = with(|recorder| recorder.guard.take());
         draws.set(draws.get() + 1);
+        with(|recorder| recorder.guard = guard);
         key += draws.get();
     }
     with(|recorder| recorder.random_key = Some(key));

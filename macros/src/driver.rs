@@ -7,7 +7,7 @@ use quote::quote;
 use tensorweld_ir::Module;
 use tensorweld_ir::record::Digest;
 
-use crate::error::{Errors, with_help};
+use crate::error::{Errors, warning, with_help};
 use crate::eval::{self, Location, Problem};
 use crate::link::{self, Linked};
 use crate::lower::{self, Spans};
@@ -63,10 +63,11 @@ pub fn compile(input: TokenStream) -> TokenStream {
     }
 
     let name = linked.root.syntax.ident.span();
+    let mut warnings = TokenStream::new();
     let module = isolated(|| eval::record(&program, precision))
         .map_err(|message| errors.at(name, message))
         .ok()
-        .and_then(|outcome| graph(outcome, &spans, &mut errors));
+        .and_then(|outcome| graph(outcome, &spans, &mut errors, &mut warnings));
     if let Some((module, _)) = module.as_ref().filter(|_| graph_only && errors.is_empty()) {
         let text = module.to_string();
         return quote!(pub const __GRAPH: &str = #text;);
@@ -80,17 +81,26 @@ pub fn compile(input: TokenStream) -> TokenStream {
     let krate = Imports::parse(&linked.root.syntax, &mut Errors::default()).krate;
     match compiled {
         Some((schema, digest, code)) => {
-            expand::model(&interface, &schema, code.as_ref().map(|code| (code, &digest)), &krate)
+            let code = code.as_ref().map(|code| (code, &digest));
+            [expand::model(&interface, &schema, code, &krate), warnings].into_iter().collect()
         }
         None => expand::failed_model(&interface, errors, &krate),
     }
 }
 
 /// Names the sites of a recorded graph, or reports why there is none.
-fn graph(outcome: eval::Outcome, spans: &Spans, errors: &mut Errors) -> Option<(Module, Digest)> {
+fn graph(
+    outcome: eval::Outcome,
+    spans: &Spans,
+    errors: &mut Errors,
+    warnings: &mut TokenStream,
+) -> Option<(Module, Digest)> {
     match outcome {
         Ok((mut module, digest, locations)) => {
             module.schema.sites = locations.iter().map(|at| describe(*at, spans)).collect();
+            for (site, message) in &module.schema.warnings {
+                warnings.extend(warning(spans.get(locations[*site as usize].model), message));
+            }
             Some((module, digest))
         }
         Err(problems) => {

@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use proc_macro2::Span;
-use quote::ToTokens;
+use proc_macro2::{Span, TokenStream};
+use quote::{ToTokens, quote, quote_spanned};
 
 /// The errors found so far, in the order they were found.
 #[derive(Default)]
@@ -30,6 +30,19 @@ impl Errors {
 
     pub fn into_vec(self) -> Vec<syn::Error> {
         self.0
+    }
+}
+
+/// An item that makes rustc warn at `span`. Stable Rust gives a macro no way but a deprecation.
+pub fn warning(span: Span, message: &str) -> TokenStream {
+    let usage = quote_spanned!(span=> tensorweld_warning);
+    quote! {
+        const _: () = {
+            #[deprecated = #message]
+            #[allow(non_upper_case_globals)]
+            const #usage: () = ();
+            #usage
+        };
     }
 }
 

@@ -161,7 +161,7 @@ impl<M> Instance<M> {
 
     fn find(&self, name: &str) -> Result<usize> {
         let is_named = |state: &StateSpec| {
-            state.tensor.name == name || state.aliases.iter().any(|a| a == name)
+            state.tensor.name == name || state.aliases.iter().chain(&state.keys).any(|a| a == name)
         };
         self.engine.schema().states.iter().position(is_named).ok_or_else(|| {
             Error::input(format!("the model has no tensor named `{name}`; `names()` lists them"))

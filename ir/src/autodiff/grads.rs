@@ -1,6 +1,6 @@
 //! The gradients of a model's parameters.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::differentiate;
 use crate::record::{attempt, try_attempt, with};
@@ -11,6 +11,18 @@ use crate::{DType, Operand, Param, Slot, Tensor};
 pub struct Grads {
     pairs: Vec<(Param, Tensor)>,
     places: FxHashMap<Param, usize>,
+}
+
+/// Whether a parameter has a gradient in a call. It is noted with the parameter, so that it holds
+/// also after a `Grads` has been taken apart and collected again.
+#[derive(Clone, Copy)]
+pub(crate) enum Presence {
+    /// Nothing has given it one yet.
+    Unknown,
+    /// A backward pass has.
+    Certain,
+    /// Only a sum of earlier calls' gradients has, and this tells whether the sum has any.
+    If(Tensor),
 }
 
 impl Tensor {
@@ -27,11 +39,20 @@ impl Tensor {
         });
         let gradients =
             try_attempt("backward", || differentiate(self, &snapshots)).unwrap_or_default();
-        params
-            .into_iter()
-            .zip(gradients)
-            .filter_map(|(param, gradient)| Some((param, gradient?)))
-            .collect()
+        let found = params.into_iter().zip(gradients);
+        let grads: Grads = found.filter_map(|(param, gradient)| Some((param, gradient?))).collect();
+        grads.pairs.iter().for_each(|(param, _)| param.set_presence(Presence::Certain));
+        grads
+    }
+}
+
+impl Param {
+    pub(crate) fn presence(self) -> Presence {
+        self.0.edit(|slot| slot.presence).unwrap_or(Presence::Unknown)
+    }
+
+    pub(crate) fn set_presence(self, presence: Presence) {
+        let _ = self.0.edit(|slot| slot.presence = presence);
     }
 }
 
@@ -42,9 +63,44 @@ impl Grads {
         let gradient = self.places.get(&param).map(|&place| self.pairs[place].1);
         let noted = param.0.edit(|slot| {
             slot.wants_gradient |= !slot.frozen;
-            slot.has_gradient |= gradient.is_some();
+            // A sum has a place for every parameter, so only what was added to it counts.
+            slot.has_gradient |= gradient.is_some() && !matches!(slot.presence, Presence::If(_));
         });
         noted.ok().and(gradient)
+    }
+
+    /// Gradients summed over earlier calls, each with whether any of them had one. A parameter that
+    /// is given again keeps its first.
+    #[doc(hidden)]
+    pub fn summed(sums: impl IntoIterator<Item = ((Param, Tensor), Tensor)>) -> Grads {
+        let mut seen = FxHashSet::default();
+        let note = |((param, sum), is_present): ((Param, Tensor), Tensor)| {
+            param.set_presence(match param.presence() {
+                Presence::Unknown => Presence::If(is_present),
+                Presence::If(earlier) => Presence::If(earlier | is_present),
+                Presence::Certain => Presence::Certain,
+            });
+            (param, sum)
+        };
+        sums.into_iter().filter(|sum| seen.insert(sum.0.0)).map(note).collect()
+    }
+
+    /// Makes the changes of state in `action` only if the parameter has a gradient here, or with
+    /// `is_present` false only if it has none. For a sum, that is decided anew in each call.
+    #[doc(hidden)]
+    pub fn when(&self, param: Param, is_present: bool, action: impl FnOnce()) {
+        match (self.places.contains_key(&param), param.presence()) {
+            (true, Presence::If(condition)) => {
+                let condition = if is_present { condition } else { !condition };
+                let outer = with(|recorder| recorder.guard);
+                let guard = outer.map_or(condition, |outer| outer & condition);
+                with(|recorder| recorder.guard = Some(guard));
+                action();
+                with(|recorder| recorder.guard = outer);
+            }
+            (has, _) if has == is_present => action(),
+            _ => {}
+        }
     }
 
     /// The gradients of these parameters alone.

@@ -6,6 +6,7 @@ mod rules;
 
 pub(crate) use custom::with_joint_rule;
 pub use grads::Grads;
+pub(crate) use grads::Presence;
 
 use crate::graph::{Node, NodeId, Op};
 use crate::record::{Outcome, mistake, set_site, try_attempt, with};

@@ -117,7 +117,7 @@ fn binary(op: BinaryOp, a: Tensor, b: Tensor, y: Tensor, g: Tensor) -> Option<[T
         BinaryOp::Div => [g / b, -g * (y / b)],
         BinaryOp::Rem => [g, -g * (a / b).trunc()],
         BinaryOp::Pow => [
-            (g * b * a.pow(b - 1.0)).masked_fill(b.eq(0.0), 0.0),
+            (g * (b * a.pow(b - 1.0))).masked_fill(b.eq(0.0), 0.0),
             g * (y * a.log()).masked_fill(a.eq(0.0) & b.ge(0.0), 0.0),
         ],
         BinaryOp::Max => unless_beaten(a.lt(b), a.gt(b)),

@@ -6,6 +6,7 @@
 
 mod digest;
 mod hazards;
+mod keys;
 mod module;
 mod tap;
 mod template;
@@ -70,6 +71,8 @@ pub(crate) struct Recorder {
     pub visits: usize,
     /// While the body of a loop is being recorded, the number of its turn.
     pub turn: Option<Tensor>,
+    /// While this is set, a change of state takes effect only in the calls where it is true.
+    pub guard: Option<Tensor>,
 }
 
 thread_local! {

@@ -5,7 +5,7 @@ use std::mem::take;
 
 use super::digest::{Digest, Root, Section};
 use super::hazards::hazards;
-use super::{Diagnostic, Recorder, attempt, emit, mistake, tap, try_attempt, with};
+use super::{Diagnostic, Recorder, attempt, emit, keys, mistake, tap, try_attempt, with};
 use crate::graph::{Graph, Module, Op};
 use crate::mixer::Mixer;
 use crate::state::SlotData;
@@ -22,6 +22,7 @@ pub struct Recording {
     signatures: Vec<Signature>,
     entries: Vec<Graph>,
     sizes: BTreeMap<&'static str, i64>,
+    order: Vec<Slot>,
     digest: Digest,
 }
 
@@ -48,12 +49,14 @@ impl Recording {
             signatures: Vec::new(),
             entries: Vec::new(),
             sizes: BTreeMap::new(),
+            order: Vec::new(),
             digest: Digest::default(),
         }
     }
 
     /// Ends `#[init]`, given the paths of the state in each element of its result.
     pub fn name_state(&mut self, groups: Vec<Vec<(String, Slot)>>) {
+        let places = groups.concat();
         with(|recorder| {
             for (group, members) in groups.into_iter().enumerate() {
                 let mut values = Vec::new();
@@ -89,6 +92,7 @@ impl Recording {
                     site: slot.site,
                 });
             }
+            self.order = keys::assign(&places, &mut recorder.slots);
             recorder.initialising = false;
             self.digest.0.push(Section::new("#[init]", recorder, first_values(recorder)));
             self.init = take(&mut recorder.graph);
@@ -249,10 +253,14 @@ impl Recording {
         }
 
         // Buffers that `#[init]` dropped have no role, and no entry point can reach them.
-        let mut states = Vec::new();
+        let (mut states, mut dropped) = (Vec::new(), Vec::new());
         let mut numbers = vec![0; recorder.slots.len()];
         for (slot, data) in recorder.slots.iter().enumerate() {
             let Some(role) = data.role else { continue };
+            if data.is_dropped() {
+                dropped.extend(data.keys.iter().chain(&data.paths).cloned());
+                continue;
+            }
             numbers[slot] = states.len();
             let tensor = TensorSpec {
                 name: data.name().to_owned(),
@@ -262,6 +270,8 @@ impl Recording {
             states.push(StateSpec {
                 tensor,
                 aliases: data.paths.iter().skip(1).cloned().collect(),
+                keys: data.keys.clone(),
+                is_optional: data.is_optional,
                 role,
                 quantized: None,
             });
@@ -280,10 +290,10 @@ impl Recording {
             }
             graph
         };
-        let inits = self
-            .groups
-            .into_iter()
-            .map(|writes| renumber(Graph { writes, ..self.init.clone() }.pruned()));
+        let inits = self.groups.into_iter().map(|mut writes| {
+            writes.retain(|&(slot, _)| !recorder.slots[slot].is_dropped());
+            renumber(Graph { writes, ..self.init.clone() }.pruned())
+        });
         let sizes = self
             .sizes
             .into_iter()
@@ -296,13 +306,35 @@ impl Recording {
             schema: Schema {
                 sizes,
                 states,
+                dropped,
+                order: self.order.iter().map(|slot| numbers[slot.0]).collect(),
                 entries: self.signatures,
                 checks: recorder.checks,
                 sites,
                 hazards,
+                warnings: unquantised(&recorder.slots),
             },
         })
     }
+}
+
+/// A warning for each call of `quantize` that passed over weights of more than two axes.
+fn unquantised(slots: &[SlotData]) -> Vec<(u32, String)> {
+    let mut skipped: BTreeMap<u32, Vec<&SlotData>> = BTreeMap::new();
+    for slot in slots {
+        slot.left_unquantised.inspect(|site| skipped.entry(site.0).or_default().push(slot));
+    }
+    let warning = |(site, slots): (u32, Vec<&SlotData>)| {
+        let (name, shape) = (slots[0].name(), &slots[0].shape);
+        let others =
+            if slots.len() > 1 { format!(" and {} more", slots.len() - 1) } else { "".into() };
+        let message = format!(
+            "`quantize` takes only matrices, and leaves `{name}` {shape:?}{others} as floats; store \
+             a stack of matrices as one, or call `quantize` on the other layers alone"
+        );
+        (site, message)
+    };
+    skipped.into_iter().map(warning).collect()
 }
 
 /// What `#[init]` leaves behind: each state with its names.

@@ -424,7 +424,7 @@ impl Layout {
             }
             self.storage.pop();
         }
-        if let Some((base, ..)) = self.gathered(id).filter(|_| may_gather) {
+        if may_gather && let Some((base, ..)) = self.gathered(id) {
             self.store(base, None);
             return id;
         }

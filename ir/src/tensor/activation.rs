@@ -70,7 +70,10 @@ impl Tensor {
 
     /// `x * tanh(softplus(x))`.
     pub fn mish(self) -> Tensor {
-        self.in_f32("mish", |x| Ok(x * x.softplus().tanh()))
+        self.in_f32("mish", |x| {
+            let gate = x.softplus().tanh();
+            (x * gate).with_slope(x, move || gate + x * x.sigmoid() * (1.0 - gate.square()))
+        })
     }
 
     /// `clamp(x / 6 + 1 / 2, 0, 1)`.
@@ -89,7 +92,9 @@ impl Tensor {
     pub fn glu(self, axis: i64) -> Tensor {
         self.in_f32("glu", |x| {
             let halves = x.chunk(2, axis);
-            Ok(halves[0] * halves[1].sigmoid())
+            let (value, gate) = (halves[0], halves[1].sigmoid());
+            let y = value * gate;
+            y.with_rule(&halves, move |g| vec![g * gate, g * (y * (1.0 - gate))])
         })
     }
 

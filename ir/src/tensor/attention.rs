@@ -140,8 +140,8 @@ impl Attention {
         let peak = peak.masked_fill(is_blind, 0.0);
         let weights = (scores - peak).exp();
         let total = weights.sum_keepdim(3).masked_fill(is_blind, 1.0);
-        let result =
-            self.grouped_product((weights * total.reciprocal()).to_dtype(dtype), self.v)?;
+        let weights = (weights * total.reciprocal()).to_dtype(dtype);
+        let result = self.grouped_product(weights, self.in_use(self.v))?;
         Ok((result.to_dtype(dtype), (total.log() + peak).squeeze(3)))
     }
 
@@ -174,15 +174,22 @@ impl Attention {
         let dtype = self.q.dtype();
         let weights = (self.scores()? - lse.unsqueeze(3)).exp();
         let expected = (result.to_dtype(DType::F32) * gradient).sum_keepdim(3);
-        let d_weights = self.grouped_product(gradient, self.v.t())?;
+        let d_weights = self.grouped_product(gradient, self.in_use(self.v).t())?;
         let d_scores =
             (weights * (d_weights - expected) * f64::from(self.scale.as_f32())).to_dtype(dtype);
         let gradients = [
-            self.grouped_product(d_scores, self.k)?,
+            self.grouped_product(d_scores, self.in_use(self.k))?,
             self.grouped(d_scores)?.t().product_with(self.grouped(self.q)?)?,
             self.grouped(weights.to_dtype(dtype))?.t().product_with(self.grouped(gradient)?)?,
         ];
         Ok(gradients.map(|gradient| gradient.to_dtype(dtype)))
+    }
+
+    /// Keys or values, with zeros in the slots of a cache that no query reaches. An earlier
+    /// sequence may have left NaN there, which a weight of zero does not hide.
+    fn in_use(&self, x: Tensor) -> Tensor {
+        let Some(start) = self.limit.filter(|_| self.causal) else { return x };
+        x.masked_fill(Tensor::arange(x.size(2)).unsqueeze(1).ge(start + self.q.size(2)), 0.0)
     }
 
     fn scores(&self) -> Outcome {

@@ -1,7 +1,8 @@
 //! Running totals, in a number of passes that grows with the logarithm of the length.
 
-use crate::record::{Outcome, attempt};
-use crate::{DType, Expr, Tensor};
+use crate::autodiff::{or_zeros, pull};
+use crate::record::{Outcome, attempt, try_attempt};
+use crate::{DType, Expr, ReduceOp, Tensor};
 
 impl Tensor {
     /// The running sum along `axis`. Integers and bools give i64.
@@ -16,7 +17,26 @@ impl Tensor {
 
     /// The running product along `axis`. Integers and bools give i64.
     pub fn cumprod(self, axis: i64) -> Tensor {
-        attempt("cumprod", || self.running(axis, 1, |a, b| a * b))
+        attempt("cumprod", || {
+            let products = self.running(axis, 1, |a, b| a * b)?;
+            if !self.dtype().is_float() {
+                return Ok(products);
+            }
+            // Factors are multiplied out of order, so those after a zero may overflow among
+            // themselves. Only a factor that is itself infinite or NaN outweighs a zero.
+            let places = Tensor::arange(self.size(axis)).along(self.axis(axis)?, self.rank())?;
+            let first = |is: Tensor| {
+                is.where_cond(places, i64::MAX).reduced(ReduceOp::Min, &[self.axis(axis)?])
+            };
+            let is_zero = places.ge(first(self.eq(0))?) & places.lt(first(!self.isfinite())?);
+            products.masked_fill(is_zero & products.isnan(), 0.0).with_rule(&[self], move |g| {
+                let factors = [self.alias()];
+                let pulled = try_attempt("backward", || {
+                    pull(&[(factors[0].running(axis, 1, absorbing_product)?, g)], &factors)
+                });
+                pulled.map_or(vec![Tensor::POISON], |pulled| or_zeros(pulled, &factors))
+            })
+        })
     }
 
     /// The product along `axis`.
@@ -35,4 +55,11 @@ impl Tensor {
         }
         Ok(if dtype.is_float() { totals.to_dtype(dtype) } else { totals })
     }
+}
+
+/// A product, with all its derivatives, in which zero times infinity is zero.
+fn absorbing_product(a: Tensor, b: Tensor) -> Tensor {
+    let product = (a * b).masked_fill((a.eq(0) & b.isinf()) | (a.isinf() & b.eq(0)), 0.0);
+    let rule = move |g| vec![absorbing_product(g, b), absorbing_product(g, a)];
+    product.with_rule(&[a, b], rule).unwrap_or(Tensor::POISON)
 }

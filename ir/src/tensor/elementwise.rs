@@ -128,6 +128,13 @@ fn divide(name: &'static str, left: impl Into<Operand>, right: impl Into<Operand
     attempt(name, || binary_as(BinaryOp::Div, left, right, floating(left.promote(right)?)))
 }
 
+/// The type of a result from both, and both in the shape and the type in which it is computed.
+fn widened(left: Operand, right: Operand) -> Outcome<(DType, [Tensor; 2])> {
+    let (dtype, shape) = (left.promote(right)?, broadcast_shapes(&left.sizes()?, &right.sizes()?)?);
+    let wide = if dtype.is_float() { DType::F32 } else { dtype };
+    Ok((dtype, [left, right].map(|operand| operand.as_tensor(wide).broadcast(&shape))))
+}
+
 fn floating(dtype: DType) -> DType {
     if dtype.is_float() { dtype } else { DType::F32 }
 }
@@ -257,6 +264,9 @@ impl Tensor {
             };
             match constant {
                 Some(2.0) => Ok(self.to_dtype(dtype).square()),
+                Some(power) if dtype.is_float() => {
+                    Ok(self.to_dtype(dtype).in_f32("pow", |x| x.constant_power(power)))
+                }
                 _ if dtype.is_float() => binary_as(BinaryOp::Pow, self.into(), exponent, dtype),
                 Some(power @ 0.0..=64.0) => {
                     Ok((0..power as u32).fold(self.ones_like(), |product, _| product * self))
@@ -269,22 +279,57 @@ impl Tensor {
 
     /// The quotient rounded towards zero.
     pub fn trunc_divide(self, other: impl Into<Operand>) -> Tensor {
-        binary("trunc_divide", BinaryOp::Div, self, other).trunc()
+        self.quotient("trunc_divide", other.into(), |a, b| {
+            binary("trunc_divide", BinaryOp::Div, a, b).trunc()
+        })
     }
 
     /// The quotient rounded down.
     pub fn floor_divide(self, other: impl Into<Operand>) -> Tensor {
-        let other = other.into();
-        binary("floor_divide", BinaryOp::Div, self - self % other, other).round()
+        self.quotient("floor_divide", other.into(), |a, b| {
+            let rest = a.fmod(b);
+            let is_above = rest.ne(0) & (rest.lt(0) ^ b.lt(0));
+            if !a.dtype().is_float() {
+                return a.trunc_divide(b) - is_above.to_dtype(a.dtype());
+            }
+            // `(a / b).floor()` would be one too high wherever the division rounds up.
+            b.eq(0).where_cond(a / b, ((a - rest) / b - is_above).round())
+        })
     }
 
-    /// Limits each element to `low..=high`. NaN stays NaN.
-    pub fn clamp(self, low: impl Into<Operand>, high: impl Into<Operand>) -> Tensor {
-        let (low, high) = (low.into(), high.into());
-        attempt("clamp", || {
-            let raised = self.lt(low).where_cond(low, self);
-            Ok(raised.gt(high).where_cond(high, raised))
+    /// A rounded quotient, which is flat also where `self / other` has no gradient.
+    fn quotient(
+        self,
+        name: &'static str,
+        other: Operand,
+        divide: fn(Tensor, Tensor) -> Tensor,
+    ) -> Tensor {
+        attempt(name, || {
+            let (dtype, [a, b]) = widened(self.into(), other)?;
+            if !dtype.is_float() {
+                return Ok(divide(a, b));
+            }
+            let flat = divide(a, b).with_rule(&[a, b], |g| vec![g.zeros_like(); 2])?;
+            Ok(flat.to_dtype(dtype))
         })
+    }
+
+    /// As in PyTorch, the powers ±1/2 are roots, which have no value at minus infinity.
+    fn constant_power(self, power: f64) -> Outcome {
+        let y = match power {
+            0.5 => self.sqrt(),
+            -0.5 => self.rsqrt(),
+            1.0 => return Ok(self),
+            _ => binary_as(BinaryOp::Pow, self.into(), power.into(), DType::F32)?,
+        };
+        y.with_rule(&[self], move |g| {
+            vec![if power == 0.0 { g.zeros_like() } else { g * (self.pow(power - 1.0) * power) }]
+        })
+    }
+
+    /// Limits each element to `low..=high`. NaN, also as a limit, gives NaN.
+    pub fn clamp(self, low: impl Into<Operand>, high: impl Into<Operand>) -> Tensor {
+        attempt("clamp", || Ok(self.clamp_min(low).clamp_max(high)))
     }
 
     /// `torch.where`: `if_true` where this bool tensor holds, and `if_false` elsewhere.
@@ -332,9 +377,13 @@ impl Tensor {
 fn remainder(left: impl Into<Operand>, right: impl Into<Operand>) -> Tensor {
     let (left, right) = (left.into(), right.into());
     attempt("`%`", || {
-        let rest = binary("`%`", BinaryOp::Rem, left, right);
-        let is_negative = right.as_tensor(right.natural_dtype()?).lt(0);
-        Ok((rest.ne(0) & (rest.lt(0) ^ is_negative)).where_cond(rest + right, rest))
+        let (dtype, [a, b]) = widened(left, right)?;
+        let rest = a.fmod(b);
+        let rest = (rest.ne(0) & (rest.lt(0) ^ b.lt(0))).where_cond(rest + b, rest);
+        if !dtype.is_float() {
+            return Ok(rest);
+        }
+        Ok(rest.with_rule(&[a, b], move |g| vec![g, -g * a.floor_divide(b)])?.to_dtype(dtype))
     })
 }
 

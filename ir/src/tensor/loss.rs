@@ -107,7 +107,8 @@ impl Tensor {
         attempt("huber_loss", || {
             let error = self.error_from(target)?.abs();
             let far = (error - 0.5 * delta) * delta;
-            Ok(error.lt(delta).where_cond(error.square() * 0.5, far).mean_all())
+            let near = error.clamp_max(delta).square() * 0.5;
+            Ok(error.lt(delta).where_cond(near, far).mean_all())
         })
     }
 

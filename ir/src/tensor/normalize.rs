@@ -27,9 +27,10 @@ impl Tensor {
     /// Gives the last axis zero mean and unit variance, then scales and shifts it.
     pub fn layer_norm(self, weight: Option<Tensor>, bias: Option<Tensor>, eps: f64) -> Tensor {
         self.in_f32("layer_norm", |x| {
-            let centred = x - x.mean_keepdim(-1);
-            let scale = (centred.square().mean_keepdim(-1) + eps).rsqrt();
-            let y = centred * scale;
+            let (mean, squares) = x.moments(&[x.axis(-1)?])?;
+            // A variance that overflows gives NaN, as in PyTorch, and not a row of zeros.
+            let scale = (squares / x.size(-1) + eps).rsqrt() + squares * 0.0;
+            let y = (x - mean) * scale;
             let rule = move |g: Tensor| {
                 vec![(g - g.mean_keepdim(-1) - y * (g * y).mean_keepdim(-1)) * scale]
             };

@@ -56,13 +56,25 @@ impl Tensor {
         self.in_f32("var", |x| {
             let axes = x.axes(&axes.into())?;
             let freedom = (x.extent(&axes)? - correction).expr().greatest(Expr::ZERO);
-            ((x - x.averaged(&axes)?).square().summed(&axes)? / Dim::from(freedom)).without(&axes)
+            (x.moments(&axes)?.1 / Dim::from(freedom)).without(&axes)
         })
     }
 
-    /// The square root of [`var`](Self::var).
+    /// The mean, and the sum of squared deviations from it, by the corrected two-pass algorithm. The
+    /// second pass also measures the first's rounding error, so equal elements deviate by nothing.
+    pub(super) fn moments(self, axes: &[usize]) -> Outcome<(Tensor, Tensor)> {
+        let rough = self.averaged(axes)?;
+        let deviations = self - rough;
+        let total = deviations.summed(axes)?.detach();
+        let error = total / self.extent(axes)?;
+        let excess = (total * error).minimum(f64::from(f32::MAX));
+        let squares = deviations.square().summed(axes)? - excess;
+        Ok((rough + error, squares.masked_fill(squares.lt(0), 0.0)))
+    }
+
+    /// The square root of [`var`](Self::var). Its gradient at zero is zero.
     pub fn std(self, axes: impl Into<Axes>, correction: i64) -> Tensor {
-        self.in_f32("std", |x| Ok(x.var(axes, correction).sqrt()))
+        self.in_f32("std", |x| Ok(x.var(axes, correction).root_flat_at_zero()))
     }
 
     /// The i64 position of the first largest element along `axis`. NaN counts as largest.
@@ -103,11 +115,12 @@ impl Tensor {
     }
 
     fn length(self, axes: &[usize]) -> Outcome {
-        Ok(self.in_f32("norm", |x| {
-            let square = x.square().summed(axes)?;
-            let is_zero = square.eq(0);
-            Ok(square.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0))
-        }))
+        Ok(self.in_f32("norm", |x| Ok(x.square().summed(axes)?.root_flat_at_zero())))
+    }
+
+    fn root_flat_at_zero(self) -> Tensor {
+        let is_zero = self.eq(0);
+        self.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)
     }
 
     fn has_some(self, axes: &[usize]) -> Outcome {

@@ -8,9 +8,14 @@ impl Tensor {
     /// Resizes the last two axes to `size`, one number or a pair, by repeating or dropping elements.
     pub fn upsample_nearest2d(self, size: impl Into<Shape>) -> Tensor {
         attempt("upsample_nearest2d", || {
-            self.resized(size.into(), |x, axis, from, to| match to.expr().exact_div(from.expr()) {
-                Some(factor) => Ok(x.repeat_interleave(factor, axis as i64)),
-                None => x.taken(axis, (Tensor::arange(to) * from).trunc_divide(to)),
+            self.resized(size.into(), |x, axis, from, to| {
+                let factor = to.expr().exact_div(from.expr());
+                if let Some(factor) = factor.filter(|&factor| repeats_evenly(from, factor)) {
+                    return Ok(x.repeat_interleave(factor, axis as i64));
+                }
+                // Rounded in f32 as PyTorch does, on whose choices published weights were trained.
+                let places = Tensor::arange(to) * (Tensor::full((), from) / to);
+                x.taken(axis, places.to_dtype(DType::I64).minimum(from - 1))
             })
         })
     }
@@ -63,4 +68,15 @@ impl Tensor {
             if shape[axis] == to { Ok(x) } else { resize(x, axis, shape[axis].into(), to.into()) }
         })
     }
+}
+
+/// Whether multiplying by the f32 nearest to `1 / factor` picks each element `factor` times. For
+/// some factors, of which 41 is the first, it does not.
+fn repeats_evenly(length: Dim, factor: Expr) -> bool {
+    const LONGEST_TRIED: i64 = 1 << 16;
+    let length = length.bound() as i64;
+    let Some(factor) = factor.as_const() else { return length == 1 };
+    let source = |place: i64| (place as f32 * (1.0 / factor as f32)) as i64;
+    let is_right = |n: i64| source(n * factor) == n && source(n * factor + factor - 1) == n;
+    factor.count_ones() <= 1 || (length <= LONGEST_TRIED && (0..length).all(is_right))
 }

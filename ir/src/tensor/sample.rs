@@ -17,9 +17,13 @@ impl Tensor {
     }
 
     /// The logits with minus infinity for all but the `count` largest along the last axis. Those
-    /// that tie with the last one kept, to within rounding, are kept too.
+    /// that tie with the last one kept, to within rounding, are kept too. A count that is not
+    /// positive keeps everything, as in llama.cpp and vLLM.
     pub fn keep_top_k(self, count: impl Into<Operand>) -> Tensor {
-        self.in_f32("keep_top_k", |x| x.keep_heaviest(x.ones_like(), count.into()))
+        self.in_f32("keep_top_k", |x| {
+            let count = count.into().as_tensor(DType::F32);
+            x.keep_heaviest(x.ones_like(), count.masked_fill(count.le(0), f64::INFINITY).into())
+        })
     }
 
     /// The logits with minus infinity for all but the fewest of the largest whose probabilities,
@@ -34,16 +38,22 @@ impl Tensor {
     /// Searches for the highest threshold that keeps `wanted` of the weights, which needs no sort.
     fn keep_heaviest(self, weights: Tensor, wanted: Operand) -> Outcome {
         const PROBES: i64 = 16;
-        const ROUNDS: usize = 7;
-        /// In f32, a logit this far below the largest has no probability at any usual temperature.
-        const DEEPEST: f64 = 1e4;
+        /// Probes that are spaced by ratio bring any range within a factor of two in this many
+        /// rounds. Even ones then need six to part neighbouring floats.
+        const COARSE_ROUNDS: usize = 2;
+        const ROUNDS: usize = COARSE_ROUNDS + 6;
         let (logits, weights) = (self.detach(), weights.detach().unsqueeze(-2));
-        let mut high = logits.amax_keepdim(-1);
-        let is_candidate = logits.gt(high - DEEPEST);
-        let mut low = is_candidate.where_cond(logits, high).amin_keepdim(-1);
+        let mut high = logits.amax_keepdim(-1).minimum(f64::from(f32::MAX));
+        let mut low = logits.isfinite().where_cond(logits, high).amin_keepdim(-1);
         let shares = Tensor::linspace(0.0, 1.0, PROBES + 1);
-        for _ in 0..ROUNDS {
-            let probes = low * (1.0 - shares) + high * shares;
+        let between = |low: Tensor, high: Tensor| low * (1.0 - shares) + high * shares;
+        let squashed = |x: Tensor| x.sign() * x.abs().log1p();
+        for round in 0..ROUNDS {
+            let mut probes = between(low, high);
+            if round < COARSE_ROUNDS {
+                let spread = between(squashed(low), squashed(high));
+                probes = (spread.sign() * (spread.abs().exp() - 1.0)).maximum(low).minimum(high);
+            }
             let kept = logits.unsqueeze(-2).ge(probes.unsqueeze(-1)).where_cond(weights, 0.0);
             let is_enough = kept.sum(-1).ge(wanted);
             low = is_enough.where_cond(probes, low).amax_keepdim(-1);

@@ -6,16 +6,25 @@ use crate::record::attempt;
 use crate::{DType, Operand, Tensor};
 
 impl Tensor {
-    /// Raises what is below `low` to it. NaN stays NaN.
+    /// Raises what is below `low` to it. NaN, also as the limit, gives NaN.
     pub fn clamp_min(self, low: impl Into<Operand>) -> Tensor {
         let low = low.into();
-        attempt("clamp_min", || Ok(self.lt(low).where_cond(low, self)))
+        attempt("clamp_min", || Ok(self.limited(low, self.ge(low), self.lt(low))))
     }
 
-    /// Lowers what is above `high` to it. NaN stays NaN.
+    /// Lowers what is above `high` to it. NaN, also as the limit, gives NaN.
     pub fn clamp_max(self, high: impl Into<Operand>) -> Tensor {
         let high = high.into();
-        attempt("clamp_max", || Ok(self.gt(high).where_cond(high, self)))
+        attempt("clamp_max", || Ok(self.limited(high, self.le(high), self.gt(high))))
+    }
+
+    /// An element that is neither within the limit nor beyond it is NaN, and has no gradient.
+    fn limited(self, limit: Operand, is_within: Tensor, is_beyond: Tensor) -> Tensor {
+        let limited = is_beyond.where_cond(limit, self);
+        match limited.dtype().is_float() {
+            true => (is_within | is_beyond).where_cond(limited, f64::NAN),
+            false => limited,
+        }
     }
 
     /// Where it is NaN.
@@ -46,7 +55,13 @@ impl Tensor {
 
     /// `self + weight * (end - self)`.
     pub fn lerp(self, end: Tensor, weight: impl Into<Operand>) -> Tensor {
-        self.in_f32("lerp", |start| Ok(start + (end - start) * weight))
+        self.in_f32("lerp", |start| {
+            // Starting from the nearer end makes both ends exact.
+            let weight = weight.into().as_tensor(DType::F32);
+            let is_early = weight.abs().lt(0.5);
+            let step = is_early.where_cond(weight, weight - 1.0);
+            Ok(is_early.where_cond(start, end) + (end - start) * step)
+        })
     }
 
     /// `exp(x) - 1`, accurate for small `x`.
@@ -92,12 +107,25 @@ impl Tensor {
 
     /// The hyperbolic sine.
     pub fn sinh(self) -> Tensor {
-        self.in_f32("sinh", |x| Ok((x.expm1() - (-x).expm1()) * 0.5))
+        self.in_f32("sinh", |x| {
+            let far = x.half_exp() * x.sign();
+            let y = x.abs().gt(20).where_cond(far, (x.expm1() - (-x).expm1()) * 0.5);
+            y.with_slope(x, move || x.cosh())
+        })
     }
 
     /// The hyperbolic cosine.
     pub fn cosh(self) -> Tensor {
-        self.in_f32("cosh", |x| Ok((x.exp() + (-x).exp()) * 0.5))
+        self.in_f32("cosh", |x| {
+            let y = x.abs().gt(20).where_cond(x.half_exp(), (x.exp() + (-x).exp()) * 0.5);
+            y.with_slope(x, move || x.sinh())
+        })
+    }
+
+    /// `exp(|x|) / 2`, which is finite for a little longer than `exp(|x|)` is.
+    fn half_exp(self) -> Tensor {
+        let root = (self.abs() * 0.5).exp();
+        root * 0.5 * root
     }
 
     /// The inverse tangent.
@@ -124,8 +152,9 @@ impl Tensor {
             let acute = slope.masked_fill(y.isinf() & x.isinf(), 1.0).atan();
             let angle = is_negative(x).where_cond(PI - acute, acute);
             is_negative(y).where_cond(-angle, angle).with_rule(&[y, x], move |gradient| {
-                let share = gradient / (x.square() + y.square());
-                vec![share * x, -share * y]
+                let square = x.square() + y.square();
+                let share = square.masked_fill(square.eq(0), f64::INFINITY).reciprocal();
+                vec![gradient * (x * share), -gradient * (y * share)]
             })
         })
     }

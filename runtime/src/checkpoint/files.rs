@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
+use super::refusal;
 use super::shard::Shard;
 use super::stored::{Stored, Tensor};
-use super::{VERSION_KEY, refusal};
 use crate::Result;
 
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
@@ -37,8 +37,7 @@ pub(super) fn read(parts: &[Part]) -> Result<Stored<'_>> {
     let mut stored = Stored::default();
     for Part { shard, assigned } in parts {
         let (header, data) = shard.header()?;
-        stored.state_version =
-            header.metadata().as_ref().and_then(|all| all.get(VERSION_KEY).cloned());
+        stored.metadata = header.metadata().clone().into_iter().flatten().collect();
         for key in assigned.clone().map_or_else(|| header.offset_keys(), Vec::from_iter) {
             let absent =
                 || shard.refusal(format!("it lacks `{key}`, which the index assigns to it"));

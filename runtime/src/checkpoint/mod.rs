@@ -26,7 +26,28 @@ const METADATA_KEY: &str = "__metadata__";
 
 /// The metadata key that marks a file of [`Contents::Everything`], and the layout that it names.
 const VERSION_KEY: &str = "tensorweld.state_version";
-const VERSION: &str = "1";
+const VERSION: &str = "2";
+
+/// The metadata key of the names in [`Schema::order`], as a JSON array.
+const ORDER_KEY: &str = "tensorweld.parameter_order";
+
+/// What a file calls its tensors.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Naming {
+    /// Their field paths, as in weight files and in state files of version 1.
+    Paths,
+    /// [`StateSpec::keys`], by which an optimizer's state follows its parameter.
+    Keys,
+}
+
+impl Naming {
+    fn names(self, state: &StateSpec) -> Vec<&str> {
+        if self == Naming::Keys && !state.keys.is_empty() {
+            return state.keys.iter().map(String::as_str).collect();
+        }
+        [&state.tensor.name].into_iter().chain(&state.aliases).map(String::as_str).collect()
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Contents {
@@ -42,6 +63,7 @@ struct Member {
     dtype: DType,
     shape: Vec<usize>,
     transposed: bool,
+    is_optional: bool,
 }
 
 impl Contents {
@@ -52,13 +74,19 @@ impl Contents {
         }
     }
 
-    fn members(self, schema: &Schema, mapping: &Mapping) -> Result<Vec<Member>, String> {
+    fn members(
+        self,
+        schema: &Schema,
+        naming: Naming,
+        mapping: &Mapping,
+    ) -> Result<Vec<Member>, String> {
         let (states, mut members) = (self.states(schema), Vec::new());
         let mut owners =
             BTreeMap::from([(METADATA_KEY.to_owned(), "the file's metadata".to_owned())]);
         for &state in &states {
             let spec = &schema.states[state];
-            let covered: Vec<&str> = names(spec).filter(|name| mapping.covers(name)).collect();
+            let mut covered = naming.names(spec);
+            covered.retain(|name| mapping.covers(name));
             let Some(&name) = covered.first() else { continue };
             let mut keys: Vec<String> = covered.iter().map(|name| mapping.key(name)).collect();
             keys.dedup();
@@ -80,7 +108,8 @@ impl Contents {
             } else if transposed {
                 shape.reverse();
             }
-            members.push(Member { state, keys, dtype: spec.tensor.dtype, shape, transposed });
+            let (dtype, is_optional) = (spec.tensor.dtype, spec.is_optional);
+            members.push(Member { state, keys, dtype, shape, transposed, is_optional });
         }
         if members.is_empty() && !states.is_empty() {
             return Err("the mapping's `only` matches no weight; `names()` lists them".to_owned());
@@ -91,10 +120,6 @@ impl Contents {
         }
         Ok(members)
     }
-}
-
-fn names(state: &StateSpec) -> impl Iterator<Item = &str> {
-    [&state.tensor.name].into_iter().chain(&state.aliases).map(String::as_str)
 }
 
 /// An error that continues the sentence "cannot load PATH:" or "cannot save PATH:".

@@ -3,11 +3,17 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use tensorweld_ir::Schema;
+
 use super::quantize::{Made, quantized};
 use super::stored::{Stored, Tensor};
-use super::{Contents, Mapping, Member, VERSION, convert, files, refusal};
+use super::{
+    Contents, Mapping, Member, Naming, ORDER_KEY, VERSION, VERSION_KEY, convert, files, refusal,
+};
 use crate::Result;
 use crate::engine::{Engine, Sink};
+use crate::input::byte_count;
+use crate::memory::host_bytes;
 
 /// The file's tensors by stripped key, each with its key as written.
 type Tensors<'a> = BTreeMap<String, (String, Tensor<'a>)>;
@@ -19,9 +25,8 @@ pub(crate) fn load(
     mapping: &Mapping,
 ) -> Result<()> {
     let mut load = || {
-        let members = contents.members(engine.schema(), mapping).map_err(refusal)?;
         let parts = files::open(path)?;
-        take(engine, files::read(&parts)?, members, contents, mapping)
+        take(engine, files::read(&parts)?, contents, mapping)
     };
     load().map_err(|error| error.in_checkpoint(format_args!("cannot load {}", path.display())))
 }
@@ -30,15 +35,14 @@ pub(crate) fn load(
 pub(crate) fn copy(from: &mut dyn Engine, to: &mut dyn Engine) -> Result<()> {
     let (contents, mapping) = (Contents::Weights, &Mapping::new());
     let mut copy = || {
-        let sources = contents.members(from.schema(), mapping).map_err(refusal)?;
+        let sources = contents.members(from.schema(), Naming::Paths, mapping).map_err(refusal)?;
         let read = sources.iter().map(|source| from.read(source.state));
         let bytes = read.collect::<Result<Vec<_>>>()?;
         let mut stored = Stored::default();
         for (Member { keys, dtype, shape, .. }, bytes) in sources.iter().zip(&bytes) {
             stored.tensors.insert(keys[0].clone(), Tensor::in_memory(*dtype, shape, bytes));
         }
-        let members = contents.members(to.schema(), mapping).map_err(refusal)?;
-        take(to, stored, members, contents, mapping)
+        take(to, stored, contents, mapping)
     };
     copy().map_err(|error| error.in_checkpoint("cannot load the other model's weights"))
 }
@@ -46,13 +50,15 @@ pub(crate) fn copy(from: &mut dyn Engine, to: &mut dyn Engine) -> Result<()> {
 /// Writes the members from the stored tensors, if all of them fit.
 fn take(
     engine: &mut dyn Engine,
-    Stored { tensors, state_version }: Stored,
-    mut members: Vec<Member>,
+    Stored { tensors, metadata }: Stored,
     contents: Contents,
     mapping: &Mapping,
 ) -> Result<()> {
     let schema = engine.schema().clone();
-    let holds_more = holds_more(state_version.as_deref(), contents).map_err(refusal)?;
+    let version = metadata.get(VERSION_KEY).map(String::as_str);
+    let naming = naming(version, contents).map_err(refusal)?;
+    let holds_more = version.is_some() && contents == Contents::Weights;
+    let mut members = contents.members(&schema, naming, mapping).map_err(refusal)?;
 
     let made = quantized(&tensors, &mut members, &schema, mapping)?;
     let mut tensors: BTreeMap<String, Tensor> = tensors;
@@ -62,19 +68,28 @@ fn take(
 
     // A weight that the mapping leaves out is no surprise in the file.
     let states = contents.states(&schema).into_iter().map(|state| &schema.states[state]);
-    let mut known = Vec::from_iter(states.flat_map(super::names).map(|name| mapping.key(name)));
+    let mut known =
+        Vec::from_iter(states.flat_map(|state| naming.names(state)).map(|name| mapping.key(name)));
+    known.extend(schema.dropped.iter().map(|name| mapping.key(name)));
     known.extend(Vec::from_iter(known.iter().flat_map(|key| mapping.aliases(key))));
     let allowed = |key: &str| {
         holds_more || mapping.ignores(key) || known.iter().any(|k| mapping.stripped(k) == key)
     };
     let sources = assign(tensors, &members, mapping, &allowed)?;
 
+    if let (Contents::Everything, Some(order)) = (contents, metadata.get(ORDER_KEY)) {
+        check_order(order, &schema)?;
+    }
+
     let states: Vec<usize> = members.iter().map(|member| member.state).collect();
-    engine.write(&states, &|place, sink| send(&sources[place], &members[place], sink))
+    engine.write(&states, &|place, sink| send(sources[place].as_ref(), &members[place], sink))
 }
 
 /// Gives `sink` the tensor's elements as the member holds them.
-fn send(source: &Tensor, member: &Member, sink: &mut Sink) -> Result<()> {
+fn send(source: Option<&Tensor>, member: &Member, sink: &mut Sink) -> Result<()> {
+    let Some(source) = source else {
+        return sink(&host_bytes(byte_count(member.dtype, &member.shape))?);
+    };
     if member.transposed {
         let turned = convert::transpose(&source.bytes()?, &source.shape)?;
         return sink(&convert::apply(source.dtype, member.dtype, &turned)?);
@@ -84,26 +99,45 @@ fn send(source: &Tensor, member: &Member, sink: &mut Sink) -> Result<()> {
         .try_for_each(|piece| sink(&convert::apply(source.dtype, member.dtype, &piece?)?))
 }
 
-/// Whether the file has other state beside the weights that are wanted from it.
-fn holds_more(version: Option<&str>, contents: Contents) -> Result<bool, String> {
+/// What a file with this state version calls its tensors.
+fn naming(version: Option<&str>, contents: Contents) -> Result<Naming, String> {
     match (version, contents) {
         (None, Contents::Everything) => {
             Err("it was not written by `save_state`; `load` reads weights alone".to_owned())
         }
-        (None | Some(VERSION), _) => Ok(version.is_some() && contents == Contents::Weights),
-        (Some(other), _) => {
-            Err(format!("its state has format version {other}, but this release reads {VERSION}"))
-        }
+        (None | Some("1"), _) => Ok(Naming::Paths),
+        (Some(VERSION), _) => Ok(Naming::Keys),
+        (Some(other), _) => Err(format!(
+            "its state has format version {other}, but this release reads up to {VERSION}"
+        )),
     }
 }
 
-/// The tensor for each member, or a list of everything that does not fit.
+/// Refuses a file whose lists of buffers may follow the parameters in another order.
+fn check_order(stored: &str, schema: &Schema) -> Result<()> {
+    let stored: Vec<String> = serde_json::from_str(stored)
+        .map_err(|error| refusal(format!("its `{ORDER_KEY}` is damaged ({error})")))?;
+    for (then, &state) in stored.iter().zip(&schema.order) {
+        let names = Naming::Keys.names(&schema.states[state]);
+        if !names.contains(&then.as_str()) {
+            return Err(refusal(format!(
+                "`{}` now comes where `{then}` did, and a list of buffers with their shape is \
+                 stored by position; restore the order of the fields. State that is kept as \
+                 `Vec<(Param, Buffer)>` follows its parameters by name",
+                names[0]
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// The tensor for each member that is not optional and absent, or a list of everything that does not fit.
 fn assign<'a>(
     stored: BTreeMap<String, Tensor<'a>>,
     members: &[Member],
     mapping: &Mapping,
     allowed: &dyn Fn(&str) -> bool,
-) -> Result<Vec<Tensor<'a>>> {
+) -> Result<Vec<Option<Tensor<'a>>>> {
     let (mut tensors, mut problems) = (Tensors::new(), Vec::new());
     for (key, tensor) in stored {
         let stripped = mapping.stripped(&key);
@@ -116,7 +150,11 @@ fn assign<'a>(
     for member in members {
         let mut found = member.keys.iter().filter_map(|key| tensors.remove(mapping.stripped(key)));
         let Some((key, source)) = found.next() else {
-            missing.push(member);
+            if member.is_optional {
+                sources.push(None);
+            } else {
+                missing.push(member);
+            }
             continue;
         };
         problems.extend(misfit(member, &key, &source)?);
@@ -128,7 +166,7 @@ fn assign<'a>(
                 ));
             }
         }
-        sources.push(source);
+        sources.push(Some(source));
     }
 
     tensors.retain(|key, _| !allowed(key));

@@ -1,7 +1,7 @@
 //! The tensors of a checkpoint, whose bytes are read only when they are needed.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
@@ -16,7 +16,7 @@ use crate::memory::PIECE;
 #[derive(Default)]
 pub(super) struct Stored<'a> {
     pub tensors: BTreeMap<String, Tensor<'a>>,
-    pub state_version: Option<String>,
+    pub metadata: HashMap<String, String>,
 }
 
 #[derive(Clone)]

@@ -5,9 +5,13 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use serde_json::json;
+use tensorweld_ir::Schema;
 
 use super::replace::Replacement;
-use super::{Contents, METADATA_KEY, Mapping, Member, VERSION, VERSION_KEY, convert, refusal};
+use super::{
+    Contents, METADATA_KEY, Mapping, Member, Naming, ORDER_KEY, VERSION, VERSION_KEY, convert,
+    refusal,
+};
 use crate::Result;
 use crate::engine::Engine;
 use crate::input::byte_count;
@@ -29,14 +33,15 @@ fn write(
     contents: Contents,
     mapping: &Mapping,
 ) -> Result<()> {
-    let mut members = contents.members(engine.schema(), mapping).map_err(refusal)?;
+    let naming = if contents == Contents::Everything { Naming::Keys } else { Naming::Paths };
+    let mut members = contents.members(engine.schema(), naming, mapping).map_err(refusal)?;
     // Widest first, so that every tensor is aligned.
     members.sort_by_key(|member| Reverse(member.dtype.size()));
 
     let replacement = Replacement::of(path).map_err(refusal)?;
     let mut file = BufWriter::new(&replacement.file);
     let mut sink = |bytes: &[u8]| file.write_all(bytes).map_err(refusal);
-    sink(&header(&members, contents))?;
+    sink(&header(&members, contents, engine.schema()))?;
     for Member { state, shape, transposed, .. } in &members {
         if *transposed {
             sink(&convert::transpose(&engine.read(*state)?, &[shape[1], shape[0]])?)?;
@@ -49,11 +54,13 @@ fn write(
 }
 
 /// The header with its length in front, padded to a multiple of eight bytes.
-fn header(members: &[Member], contents: Contents) -> Vec<u8> {
+fn header(members: &[Member], contents: Contents, schema: &Schema) -> Vec<u8> {
     // transformers refuses a file that does not say that it is laid out as PyTorch's are.
     let mut header = json!({ METADATA_KEY: { "format": "pt" } });
     if contents == Contents::Everything {
         header[METADATA_KEY][VERSION_KEY] = VERSION.into();
+        let order = schema.order.iter().map(|&state| Naming::Keys.names(&schema.states[state])[0]);
+        header[METADATA_KEY][ORDER_KEY] = json!(Vec::from_iter(order)).to_string().into();
     }
     let mut start = 0;
     for Member { keys, dtype, shape, .. } in members {

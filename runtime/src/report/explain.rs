@@ -19,6 +19,9 @@ pub(crate) fn explain(machine: &Machine) -> String {
     for size in &schema.sizes {
         let _ = write!(text, ", with {} at {}", size.name, size.max);
     }
+    for (site, warning) in &schema.warnings {
+        let _ = write!(text, "\nwarning: {warning}, at {}", schema.sites[*site as usize]);
+    }
     for (entry, (signature, routine)) in schema.entries.iter().zip(&plan.entries).enumerate() {
         let [state, passed] = resident_bytes(plan, entry, sizes).map(|bytes| bytes as f64);
         let arena = sizes.eval(routine.arena_bytes) as f64;

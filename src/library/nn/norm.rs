@@ -139,7 +139,9 @@ pub mod norm {
 
         fn measure(&self, x: Tensor) -> (Tensor, Tensor) {
             let samples = x.movedim(1, -1).flatten(0, -2);
-            let (mean, variance) = (samples.mean(0), samples.var(0, 0));
+            let (rough, variance) = (samples.mean_keepdim(0), samples.var(0, 0));
+            // The variance's pass measures this error anyway. A constant channel has no other.
+            let mean = rough.squeeze(0) + (samples - rough).mean(0).detach();
             let count = Tensor::full((), samples.size(0));
             // One sample has no variance to learn from.
             let (is_sound, unbiased) = (count.gt(1), variance * (count / (count - 1)));

@@ -12,7 +12,8 @@ pub mod adam {
     pub struct AdamW {
         /// The parameters and their moments.
         pub groups: Groups<Moments>,
-        /// How many steps have been taken, an i64.
+        /// How many steps have been taken, an i64. As in PyTorch, the bias correction of a
+        /// parameter counts only those in which it had a gradient.
         pub steps: Buffer,
         /// How slowly the mean and the mean square forget.
         pub betas: (f64, f64),
@@ -28,10 +29,16 @@ pub mod adam {
         pub mean: Buffer,
         /// The average of its gradient's square.
         pub square: Buffer,
+        /// How many of the optimizer's steps had no gradient for it, an i64. Counting these, and not
+        /// the steps that it took, leaves nothing to write while all parameters step together.
+        skipped: Buffer,
     }
 
     fn with_moments(params: impl IntoIterator<Item = Param>) -> Vec<(Param, Moments)> {
-        let start = |param| (param, Moments { mean: zeros(param), square: zeros(param) });
+        let start = |param| {
+            let (mean, square) = (zeros(param), zeros(param));
+            (param, Moments { mean, square, skipped: Buffer::optional((), DType::I64) })
+        };
         params.into_iter().map(start).collect()
     }
 
@@ -83,14 +90,23 @@ pub mod adam {
         fn advance(&self, grads: &Grads, lr: impl Into<Operand>, decoupled: bool) {
             let (beta1, beta2) = self.betas;
             self.steps.set(self.steps.get() + 1);
-            let steps = self.steps.get().to_dtype(DType::F32);
-            let unbias_mean = bias_correction(beta1, steps).reciprocal();
-            let unbias_root = bias_correction(beta2, steps).rsqrt();
-            self.groups.descend(grads, lr, decoupled, |gradient, Moments { mean, square }| {
-                mean.set(mean.get() * beta1 + gradient * (1.0 - beta1));
-                square.set(square.get() * beta2 + gradient.square() * (1.0 - beta2));
-                mean.get() * unbias_mean / (square.get().sqrt() * unbias_root + self.eps)
-            });
+            for (param, Moments { skipped, .. }) in self.groups.0.iter().flat_map(|it| &it.members)
+            {
+                grads.when(*param, false, || skipped.set(skipped.get() + 1));
+            }
+            self.groups.descend(
+                grads,
+                lr,
+                decoupled,
+                |gradient, Moments { mean, square, skipped }| {
+                    let steps = (self.steps.get() - skipped.get()).to_dtype(DType::F32);
+                    let unbias_mean = bias_correction(beta1, steps).reciprocal();
+                    let unbias_root = bias_correction(beta2, steps).rsqrt();
+                    mean.set(mean.get() * beta1 + gradient * (1.0 - beta1));
+                    square.set(square.get() * beta2 + gradient.square() * (1.0 - beta2));
+                    mean.get() * unbias_mean / (square.get().sqrt() * unbias_root + self.eps)
+                },
+            );
         }
     }
 

@@ -14,34 +14,40 @@ pub mod averages {
         pub sums: Vec<(Param, Buffer)>,
         /// How many times gradients have been added, an i64.
         pub count: Buffer,
+        /// How many of those times each parameter had none, an i64.
+        missed: Vec<(Param, Buffer)>,
     }
 
     impl Accumulator {
         /// Empty sums for these parameters.
         pub fn new(params: impl IntoIterator<Item = Param>) -> Self {
-            let sums = params.into_iter().map(|param| (param, zeros(param))).collect();
-            Self { sums, count: Buffer::new(Tensor::full((), 0)) }
+            let sums = Vec::from_iter(params.into_iter().map(|param| (param, zeros(param))));
+            let missed = sums.iter().map(|sum| (sum.0, Buffer::optional((), DType::I64))).collect();
+            Self { sums, count: Buffer::new(Tensor::full((), 0)), missed }
         }
 
         /// Adds one batch's gradients.
         pub fn add(&self, grads: Grads) {
             self.count.set(self.count.get() + 1);
-            for (param, sum) in &self.sums {
+            for ((param, sum), (_, missed)) in self.sums.iter().zip(&self.missed) {
+                grads.when(*param, false, || missed.set(missed.get() + 1));
                 let Some(gradient) = grads.get(*param) else { continue };
                 sum.set(sum.get() + gradient);
             }
         }
 
-        /// The mean of what has been added since the last `take`.
+        /// The mean of what has been added since the last `take`. An optimizer passes over a
+        /// parameter that had no gradient in all that time, though here it reads as zeros.
         pub fn take(&self) -> Grads {
-            let count = self.count.get().clamp_min(1);
+            let count = self.count.get();
             self.count.set(Tensor::full((), 0));
-            let drain = |&(param, sum): &(Param, Buffer)| {
-                let total = sum.get();
+            let drained = self.sums.iter().zip(&self.missed).map(|(&(param, sum), (_, missed))| {
+                let (total, is_present) = (sum.get(), missed.get().lt(count));
                 sum.set(total.zeros_like());
-                (param, total / count)
-            };
-            self.sums.iter().map(drain).collect()
+                missed.set(Tensor::full((), 0));
+                ((param, total / count.clamp_min(1)), is_present)
+            });
+            Grads::summed(drained)
         }
     }
 
@@ -55,13 +61,17 @@ pub mod averages {
         pub count: Buffer,
         /// How slowly it forgets. With `None` all updates count alike.
         pub decay: Option<f64>,
+        /// What a 16-bit weight cannot hold of the average that is swapped into it, in f32.
+        remainders: Vec<(Param, Buffer)>,
     }
 
     impl WeightAverage {
         /// The plain mean of the weights at each update, as in stochastic weight averaging.
         pub fn new(params: impl IntoIterator<Item = Param>) -> Self {
-            let Accumulator { sums, count } = Accumulator::new(params);
-            Self { averages: sums, count, decay: None }
+            let Accumulator { sums, count, .. } = Accumulator::new(params);
+            let remainder = |param: Param| (param, Buffer::optional(param.shape(), DType::F32));
+            let remainders = sums.iter().map(|sum| remainder(sum.0)).collect();
+            Self { averages: sums, count, decay: None, remainders }
         }
 
         /// Makes it an exponential moving average.
@@ -82,13 +92,22 @@ pub mod averages {
             }
         }
 
-        /// Exchanges the weights and their averages; doing it again undoes that. Before the first
+        /// Exchanges the weights and their averages; doing it again undoes that exactly. Before the first
         /// update it changes nothing.
         pub fn swap(&self) {
             let is_ready = self.count.get().gt(0);
-            for (param, average) in &self.averages {
-                let (value, mean) = (param.get(), average.get());
-                param.set(is_ready.where_cond(mean, value));
+            // Read first, since a parameter may be listed twice.
+            let values = Vec::from_iter(self.averages.iter().map(|(param, _)| param.get()));
+            for (place, (param, average)) in self.averages.iter().enumerate() {
+                let (mut value, mean) = (values[place].to_dtype(DType::F32), average.get());
+                let entering = is_ready.where_cond(mean, value);
+                param.set(entering);
+                if param.dtype() != DType::F32 {
+                    let remainder = self.remainders[place].1;
+                    value += remainder.get();
+                    let lost = entering - param.get();
+                    remainder.set(lost.isfinite().where_cond(lost, 0.0));
+                }
                 average.set(is_ready.where_cond(value, mean));
             }
         }

@@ -70,7 +70,7 @@ pub mod groups {
                     } else if group.weight_decay > 0.0 {
                         gradient += value * group.weight_decay;
                     }
-                    param.set(value - direction(gradient, kept) * lr);
+                    grads.when(*param, true, || param.set(value - direction(gradient, kept) * lr));
                 }
             }
         }

@@ -74,8 +74,10 @@ macro_rules! cases {
 
 mod arrangements;
 mod case;
+mod edges;
 mod elementwise;
 mod layers;
+mod singular;
 mod stateful;
 
 #[test]

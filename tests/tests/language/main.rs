@@ -12,6 +12,7 @@ macro_rules! agree_with_rustc {
 
 mod kernels;
 mod libraries;
+mod optimizers;
 mod programs;
 mod quantization;
 mod random;

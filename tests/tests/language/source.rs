@@ -178,6 +178,8 @@ mod talkative {
 fn the_check_prints_nothing() {
     const NAME: &str = "source::the_check_prints_nothing";
     if std::env::var_os(NAME).is_some() {
+        // The first model of an unoptimised build comes with a notice.
+        beside_functions::Model::new(&Device::cpu()).unwrap();
         // Printing would also wait for these locks for ever.
         let (mut out, mut err) = (std::io::stdout().lock(), std::io::stderr().lock());
         write!(out, "<<").and(write!(err, "<<")).unwrap();
@@ -237,7 +239,7 @@ mod beside_functions {
 
 #[test]
 fn state_beside_a_function_raises_no_alarm() {
-    let model = beside_functions::Model::new(&Device::cpu()).unwrap();
+    let mut model = beside_functions::Model::new(&Device::cpu()).unwrap();
     for name in ["layers.0.0.weight", "last.1.0", "stage.linear.bias"] {
         model.get::<f32>(name).unwrap();
     }

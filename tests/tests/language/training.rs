@@ -103,7 +103,7 @@ fn groups_and_accumulation(backend: Backend) {
     model.accumulate([1.0, 2.0]).unwrap();
     model.accumulate([3.0, -1.0]).unwrap();
     assert_close("a step", &model.step().unwrap().to_vec().unwrap(), &[0.75, 1.5], 1e-6);
-    assert_close("only decay", &model.step().unwrap().to_vec().unwrap(), &[0.7125, 1.5], 1e-6);
+    assert_close("empty sums", &model.step().unwrap().to_vec().unwrap(), &[0.75, 1.5], 1e-6);
 }
 
 fn weight_averages(backend: Backend) {

@@ -61,6 +61,10 @@ impl Callback<'_, '_> {
         self.attempt(closure, arguments).unwrap_or((POISON, POISON))
     }
 
+    pub fn run(&mut self, closure: &Value) {
+        self.attempt::<Value>(closure, Vec::new());
+    }
+
     fn attempt<T: FromValue>(&mut self, closure: &Value, arguments: Vec<Value>) -> Option<T> {
         let result = self.evaluator.call(closure, arguments).and_then(Value::get);
         self.evaluator.stamp();

@@ -255,6 +255,7 @@ table!(PARAM for Param, |evaluator, param| {
 
 table!(NEW_BUFFER in Buffer, |evaluator| {
     new(value: Tensor) => inspect(value, Buffer::new)?;
+    optional(shape: Shape, dtype: DType);
 });
 
 table!(BUFFER for Buffer, |evaluator, buffer| {
@@ -268,6 +269,7 @@ table!(BUFFER for Buffer, |evaluator, buffer| {
 table!(NEW_GRADS in Grads, |evaluator| {
     default();
     from_iter(pairs: Iter) => Grads::from_iter(evaluator.gather::<(Param, Tensor)>(&pairs)?);
+    summed(sums: Iter) => Grads::summed(evaluator.gather::<((Param, Tensor), Tensor)>(&sums)?);
 });
 
 table!(GRADS for Rc<Grads>, |evaluator, grads| {
@@ -277,6 +279,9 @@ table!(GRADS for Rc<Grads>, |evaluator, grads| {
     into_iter() => pairs(&grads);
     norm();
     only(params: Iter) => grads.only(evaluator.gather::<Param>(&params)?);
+    when(param: Param, is_present: bool, action: Value) => evaluator.calling_back(|back| {
+        grads.when(param, is_present, || back.run(&action))
+    })?;
 });
 
 table!(NEW_DIM in Dim, |evaluator| {
@@ -323,8 +328,8 @@ table!(STATE for Value, |evaluator, value| {
         }
     };
     quantize(quantization: Quantization) => for (_, state) in evaluator.state_in(&value)? {
-        if let Value::Param(param) = state && param.shape().len() == 2 {
-            param.quantize(quantization);
+        if let Value::Param(param) = state {
+            param.quantize_if_matrix(quantization);
         }
     };
     to_dtype(dtype: DType) => for (_, state) in evaluator.state_in(&value)? {
