@@ -74,12 +74,46 @@ pub enum Item {
     Const(Arc<Const>),
     Adt(Arc<Adt>),
     Trait(Arc<Trait>),
-    Alias(ModuleId, Arc<Type>),
+    Alias(Arc<Alias>),
+}
+
+/// What surrounds a function or a constant: its module, and its `impl` or its trait.
+pub struct Context {
+    pub module: ModuleId,
+    pub generics: Vec<Generic>,
+    /// The type `Self`.
+    pub this: Type,
+}
+
+/// A type parameter, with the bounds of its `where` clauses too.
+pub struct Generic {
+    pub name: Name,
+    pub bounds: Vec<Bound>,
+}
+
+/// A trait with its arguments. Those of `Fn(A) -> B` are `A` and `B`, and that of
+/// `Iterator<Item = A>` is `A`.
+pub struct Bound {
+    pub path: Path,
+}
+
+impl Bound {
+    pub fn name(&self) -> &str {
+        self.path.segments.last().map_or("", |name| name)
+    }
+}
+
+pub struct Alias {
+    pub module: ModuleId,
+    pub generics: Vec<Generic>,
+    pub ty: Type,
 }
 
 pub struct Function {
     pub name: Name,
-    pub module: ModuleId,
+    pub context: Arc<Context>,
+    pub generics: Vec<Generic>,
+    pub takes_self: bool,
     /// Whether the first parameter is `&mut self`.
     pub mutates_self: bool,
     pub code: Code,
@@ -94,7 +128,9 @@ pub struct Code {
 
 pub struct Const {
     pub name: Name,
-    pub module: ModuleId,
+    pub context: Arc<Context>,
+    /// Whether it is declared inside a function.
+    pub is_local: bool,
     pub ty: Type,
     pub value: Expr,
 }
@@ -103,6 +139,7 @@ pub struct Const {
 pub struct Adt {
     pub name: Name,
     pub module: ModuleId,
+    pub generics: Vec<Generic>,
     pub variants: Vec<Variant>,
     /// The variant that `#[derive(Default)]` builds.
     pub default: Option<usize>,
@@ -115,20 +152,45 @@ pub struct Variant {
 }
 
 pub struct Trait {
+    pub module: ModuleId,
+    pub generics: Vec<Generic>,
+    pub supertraits: Vec<Bound>,
     /// The methods and constants that have a default.
     pub defaults: HashMap<Name, Item>,
+    /// The others, whose bodies are [`ExprKind::Invalid`].
+    pub required: HashMap<Name, Item>,
+}
+
+impl Trait {
+    pub fn item(&self, name: &str) -> Option<&Item> {
+        self.defaults.get(name).or_else(|| self.required.get(name))
+    }
 }
 
 pub struct Impl {
-    /// `None` for a type parameter, as in `impl<T: Layer> Trait for T`.
-    pub target: Option<Type>,
+    pub context: Arc<Context>,
+    /// Whether it is for a type parameter, as in `impl<T: Layer> Trait for T`.
+    pub is_blanket: bool,
     pub implements: Option<Path>,
     pub items: HashMap<Name, Item>,
 }
 
 pub struct Path {
     pub segments: Vec<Name>,
+    /// Each list of type arguments, with the number of segments before it.
+    pub arguments: Vec<(usize, Vec<Type>)>,
     pub loc: Loc,
+}
+
+impl Path {
+    pub fn of(name: Name, loc: Loc) -> Self {
+        Self { segments: vec![name], arguments: Vec::new(), loc }
+    }
+
+    /// The type arguments that follow the first `length` segments.
+    pub fn arguments_of(&self, length: usize) -> &[Type] {
+        self.arguments.iter().find(|(own, _)| *own == length).map_or(&[], |(_, types)| types)
+    }
 }
 
 impl fmt::Display for Path {
@@ -137,7 +199,7 @@ impl fmt::Display for Path {
     }
 }
 
-/// As much of a declared type as bears on evaluation. References and boxes are transparent.
+/// As much of a declared type as bears on evaluation. Boxes are transparent.
 pub enum Type {
     Int(IntType),
     Float,
@@ -148,6 +210,17 @@ pub enum Type {
     Tuple(Vec<Type>),
     Tensor(TensorType),
     Named(Path),
+    Reference {
+        to: Box<Type>,
+        mutable: bool,
+    },
+    /// `impl Trait`, `dyn Trait` or a function pointer.
+    Bounded {
+        bounds: Vec<Bound>,
+        is_dyn: bool,
+    },
+    /// `_`, or a type that is left out.
+    Inferred,
     Unknown,
 }
 
@@ -235,16 +308,17 @@ pub enum ExprKind {
     },
     Cast(Box<Expr>, Type),
     Call(Box<Expr>, Vec<Expr>),
-    /// `output` is the type in the turbofish.
     Method {
         receiver: Box<Expr>,
         name: Name,
         arguments: Vec<Expr>,
-        output: Type,
+        turbofish: Vec<Type>,
     },
     Closure {
         code: Arc<Code>,
         moves: bool,
+        /// Every name in its body that may be a variable from outside.
+        mentions: HashSet<Name>,
     },
     Block {
         label: Option<Name>,
@@ -304,6 +378,10 @@ pub enum Operator {
 }
 
 impl Operator {
+    pub fn is_comparison(self) -> bool {
+        matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le | Self::Gt | Self::Ge)
+    }
+
     /// The operator's symbol, and the trait method that overloads it.
     pub fn spelling(self) -> (&'static str, &'static str) {
         match self {
@@ -349,8 +427,10 @@ pub enum Pattern {
     Range(Expr),
     Deref(Box<Pattern>),
     Or(Vec<Pattern>),
-    /// A tuple or a slice, or with a path a tuple struct or variant.
-    Sequence(Option<Path>, Vec<Pattern>),
+    Tuple(Vec<Pattern>),
+    Slice(Vec<Pattern>),
+    /// A tuple struct or a tuple variant.
+    TupleStruct(Path, Vec<Pattern>),
     /// The `..` or `name @ ..` of a sequence.
     Rest(Option<Name>),
     Struct(Path, Vec<(Name, Pattern)>),

@@ -23,6 +23,7 @@ use syn::parse::{Parse, ParseStream};
 use syn::spanned::Spanned;
 
 use crate::ast::ModuleId;
+use crate::lower::text_of;
 use crate::syntax::Imports;
 
 /// Starts the chain for `module`.
@@ -113,7 +114,7 @@ impl Linked {
         let units = self.libraries.iter().zip(&self.identities).chain([(&self.root, &identity)]);
         let bundle = units.map(|(unit, identity)| {
             let imports = self.identities_of(unit);
-            let source = without_docs(unit.syntax.to_token_stream());
+            let source = exported(unit.syntax.to_token_stream());
             quote!(#identity [#(#imports)*] { #source })
         });
         // Exported macros share one namespace per crate.
@@ -138,8 +139,9 @@ impl Linked {
     }
 }
 
-/// Drops documentation, which every importer would otherwise parse again.
-fn without_docs(tokens: TokenStream) -> TokenStream {
+/// Drops documentation, which every importer would otherwise parse again, and expands `env!` and
+/// `include_str!`, which mean something else in another crate.
+fn exported(tokens: TokenStream) -> TokenStream {
     let mut kept: Vec<TokenTree> = Vec::new();
     for token in tokens {
         let TokenTree::Group(group) = token else {
@@ -151,8 +153,15 @@ fn without_docs(tokens: TokenStream) -> TokenStream {
             && group.stream().into_iter().next().is_some_and(|first| first.to_string() == "doc");
         if is_doc {
             kept.pop();
+        } else if let [.., TokenTree::Ident(name), bang] = kept.as_slice()
+            && (name == "env" || name == "include_str")
+            && let Ok(text) = syn::parse2(quote!(#name #bang #group)).and_then(|it| text_of(&it))
+        {
+            let span = name.span();
+            kept.truncate(kept.len() - 2);
+            kept.extend(quote_spanned!(span=> concat!(#text)));
         } else {
-            let mut stripped = Group::new(group.delimiter(), without_docs(group.stream()));
+            let mut stripped = Group::new(group.delimiter(), exported(group.stream()));
             stripped.set_span(group.span());
             kept.push(stripped.into());
         }

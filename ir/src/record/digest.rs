@@ -207,7 +207,8 @@ impl<'a> Hashed<'a> {
             if let Op::Scan(_) = node.op {
                 steps.extend(self.bodies[&id].steps());
             }
-            let site = if is_inner[id] || matches!(node.op, Op::Input(_)) { INNER } else { node.site.0 };
+            let site =
+                if is_inner[id] || matches!(node.op, Op::Input(_)) { INNER } else { node.site.0 };
             steps.push(Step(self.values[id] as u32, site, self.live[id]));
         }
         steps

@@ -105,10 +105,10 @@ impl Tensor {
     /// The mean of half the squared difference, growing only linearly beyond `delta`.
     pub fn huber_loss(self, target: Tensor, delta: f64) -> Tensor {
         attempt("huber_loss", || {
-            let error = self.error_from(target)?.abs();
-            let far = (error - 0.5 * delta) * delta;
-            let near = error.clamp_max(delta).square() * 0.5;
-            Ok(error.lt(delta).where_cond(near, far).mean_all())
+            let error = self.error_from(target)?;
+            let (is_far, far) = (error.abs().ge(delta), (error.abs() - 0.5 * delta) * delta);
+            let near = error.masked_fill(is_far, 0).square() * 0.5;
+            Ok(is_far.where_cond(far, near).mean_all())
         })
     }
 

@@ -52,6 +52,12 @@ impl Tensor {
         self.node == u32::MAX
     }
 
+    /// Whether both stand for one node.
+    #[doc(hidden)]
+    pub fn is_same(self, other: Tensor) -> bool {
+        (self.epoch, self.node) == (other.epoch, other.node)
+    }
+
     /// The type of its elements.
     pub fn dtype(self) -> DType {
         try_attempt("dtype", || self.layout()).map_or(DType::F32, |(dtype, _)| dtype)

@@ -3,9 +3,11 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::infer::Ty;
 use super::library::{self, Native};
-use super::resolve::{Definition, Owner};
-use super::value::{Place, Value};
+use super::place::Place;
+use super::resolve::{Definition, Owner, Via};
+use super::value::Value;
 use super::{Evaluator, Exit, Flow, Frame, MAX_DEPTH, fail};
 use crate::ast::{Adt, Code, Const, Function, Item, Name, Path};
 use crate::error::{with_help, with_suggestion};
@@ -13,13 +15,19 @@ use crate::error::{with_help, with_suggestion};
 pub enum Callable {
     /// A function, and the type that `Self` means in it.
     Function(Arc<Function>, Option<Owner>),
-    Closure(Arc<Code>, Frame),
+    Closure {
+        code: Arc<Code>,
+        frame: Frame,
+        moves: bool,
+    },
     /// A tuple struct or a tuple variant.
     Constructor(Arc<Adt>, usize),
     /// A derived `default`.
     Default(Arc<Adt>),
     /// A method used as a function, like `Tensor::relu`.
-    Method(Name),
+    Method(Name, Via),
+    /// `Type::from`, for a type that has an `impl` of `From`.
+    Conversion(Owner),
     Native(Native),
 }
 
@@ -34,14 +42,36 @@ impl Evaluator<'_> {
         self.resolver.path(self.frame.module, self.frame.this.as_ref(), &path.segments)
     }
 
+    /// As [`Self::resolve`], but `Self::name` and `T::name` are a trait's if the type is abstract.
+    fn resolve_by_bounds(&self, path: &Path) -> Flow<Definition> {
+        let (Via::Trait(own), [ty, name]) = (self.types.via(path.loc), &path.segments[..]) else {
+            return self.resolve(path);
+        };
+        if let Some(this) = self.frame.this.as_ref().filter(|_| &**ty == "Self")
+            && let Some(item) = self.resolver.member(this, name, &Via::Trait(own.clone()), &[])?
+        {
+            return Ok(Definition::Associated(item.clone(), this.clone()));
+        }
+        match own.item(name) {
+            Some(Item::Function(method)) if method.takes_self => {
+                Ok(Definition::OfTrait(own, name.clone()))
+            }
+            _ => self.resolve(path),
+        }
+    }
+
     /// The value of a path that is not a variable.
     pub(super) fn global(&mut self, path: &Path) -> Flow<Value> {
-        let (item, owner) = match self.resolve(path)? {
+        let (item, owner) = match self.resolve_by_bounds(path)? {
             Definition::Item(item) => (item, None),
             Definition::Associated(item, owner) => (item, Some(owner)),
             Definition::Variant(adt, index) => return self.constructor(adt, index),
             Definition::Derived(adt, name) => return self.derived(adt, name),
             Definition::BuiltIn(segments) => return self.built_in(&segments, path),
+            Definition::Conversion(owner) => return Ok(Callable::Conversion(owner).into()),
+            Definition::OfTrait(own, name) => {
+                return Ok(Callable::Method(name, Via::Trait(own)).into());
+            }
             Definition::Module(_) => fail!("`{path}` is a module, not a value"),
         };
         match item {
@@ -64,7 +94,7 @@ impl Evaluator<'_> {
             return Ok(Callable::Default(adt).into());
         }
         if library::common_methods().any(|(known, _)| **known == *name) {
-            return Ok(Callable::Method(name).into());
+            return Ok(Callable::Method(name, Via::Type).into());
         }
         let message = format!("`{}` has no `{name}`", adt.name);
         let owner = Owner::Adt(adt.clone());
@@ -74,19 +104,15 @@ impl Evaluator<'_> {
     }
 
     fn built_in(&self, segments: &[Name], written: &Path) -> Flow<Value> {
-        let (owner, name) = match segments {
-            [.., owner, name] => (&**owner, name),
-            [name] => ("", name),
-            [] => fail!("`{written}` is not a value"),
-        };
-        if let Some(value) = library::constant(owner, name) {
+        let (owner, name) = library::split(segments);
+        if let Some(value) = library::constant(segments) {
             return Ok(value);
         }
-        if let Some((_, native)) = library::functions(owner).find(|(known, _)| **known == **name) {
+        if let Some((_, native)) = library::functions(owner).find(|(known, _)| *known == name) {
             return Ok(Callable::Native(*native).into());
         }
-        if owner == "{trait}" || library::methods(owner).any(|(known, _)| **known == **name) {
-            return Ok(Callable::Method(name.clone()).into());
+        if library::methods(owner).any(|(known, _)| *known == name) {
+            return Ok(Callable::Method(name.into(), Via::Type).into());
         }
 
         let message = format!("cannot find `{written}` in this model or its libraries");
@@ -113,14 +139,15 @@ impl Evaluator<'_> {
             Some(value) => return Ok(value.clone()),
             None => {}
         }
-        let frame = Frame { module: constant.module, this: owner, locals: Vec::new() };
+        self.types.infer_constant(&self.resolver, constant);
+        let frame = Frame { module: constant.context.module, this: owner, locals: Vec::new() };
         let result = self.enter(frame, |this| {
             let value = this.eval(&constant.value)?;
             let value = this.coerce(value, &constant.ty);
             this.locate(value, constant.value.loc)
         });
         let result = result.map(|value| match value {
-            Value::Dim(dim) if key.is_some() => {
+            Value::Dim(dim) if key.is_some() && !constant.is_local => {
                 Value::Dim(dim.named(constant.name.to_string().leak()))
             }
             value => value,
@@ -137,46 +164,57 @@ impl Evaluator<'_> {
         };
         match &*callable {
             Callable::Function(function, owner) => self.apply(function, owner.clone(), arguments),
-            Callable::Closure(code, frame) => {
+            Callable::Closure { code, frame, .. } => {
                 self.run("the closure", code, frame.clone(), arguments)
             }
             Callable::Constructor(adt, index) => self.instantiate(adt, *index, arguments),
             Callable::Default(adt) => self.default_of_adt(adt),
-            Callable::Method(name) if arguments.is_empty() => {
-                fail!("choosing a `{name}` needs type inference\nhelp: name the type")
-            }
-            Callable::Method(name) => {
+            Callable::Method(name, via) => {
+                if arguments.is_empty() {
+                    fail!("a model cannot tell which `{name}` this is\nhelp: name the type");
+                }
                 let receiver = Place::new(arguments.remove(0));
-                self.call_method(receiver, name, arguments)
+                self.result_type = Ty::Unknown;
+                self.call_method(receiver, name, via, arguments)
             }
+            Callable::Conversion(target) => match <[Value; 1]>::try_from(arguments) {
+                Ok([value]) => self.convert_to(value.load(), target),
+                Err(_) => fail!("wrong number of arguments for `from`"),
+            },
             Callable::Native(native) => self.call_native(*native, arguments),
         }
+    }
+
+    /// Calls the method that overloads an operator.
+    pub(super) fn call_operator(
+        &mut self,
+        left: Place,
+        name: &str,
+        right: Vec<Value>,
+    ) -> Flow<Value> {
+        self.call_method(left, name, &Via::Standard, right)
     }
 
     pub(super) fn call_method(
         &mut self,
         receiver: Place,
         name: &str,
+        via: &Via,
         mut arguments: Vec<Value>,
     ) -> Flow<Value> {
         let owner = Owner::of(&receiver.get().load());
-        let find = |(known, native): &(&str, Native)| (*known == name).then_some(*native);
-        let inherent = match &owner {
-            Owner::BuiltIn(type_name) => library::methods(type_name).find_map(find),
-            Owner::Adt(_) => None,
-        };
-        if inherent.is_none()
-            && let Some(Item::Function(method)) = self.resolver.member(&owner, name)?.cloned()
+        arguments.insert(0, Value::Ref(receiver.clone()));
+        if let Some(Item::Function(method)) =
+            self.resolver.member(&owner, name, via, &arguments)?.cloned()
         {
-            let receiver = Value::Ref(receiver);
-            arguments.insert(0, if method.mutates_self { receiver } else { receiver.load() });
+            let receiver = receiver.follow();
+            arguments[0] = if method.mutates_self { Value::Ref(receiver) } else { receiver.get() };
             return self.apply(&method, Some(owner), arguments);
         }
-        match inherent.or_else(|| library::common_methods().find_map(find)) {
-            Some(native) => {
-                arguments.insert(0, Value::Ref(receiver));
-                self.call_native(native, arguments)
-            }
+        let type_name = if let Owner::BuiltIn(name) = &owner { name } else { "" };
+        let mut natives = library::methods(type_name).chain(library::common_methods());
+        match natives.find(|(known, _)| *known == name) {
+            Some((_, native)) => self.call_native(*native, arguments),
             None => Err(self.no_such_method(&owner, name).into()),
         }
     }
@@ -185,7 +223,7 @@ impl Evaluator<'_> {
         let type_name = owner.name();
         if &**type_name == "Default::default()" {
             let help = "name the type, as in `Config::default()`";
-            return with_help(format_args!("finding `{name}` needs type inference"), help);
+            return with_help(format_args!("a model cannot tell which `{name}` this is"), help);
         }
         let natives = library::methods(type_name).chain(library::common_methods());
         let known = natives.map(|(name, _)| *name).chain(self.resolver.member_names(owner));
@@ -202,7 +240,8 @@ impl Evaluator<'_> {
         this: Option<Owner>,
         arguments: Vec<Value>,
     ) -> Flow<Value> {
-        let frame = Frame { module: function.module, this, locals: Vec::new() };
+        self.types.infer_function(&self.resolver, function);
+        let frame = Frame { module: function.context.module, this, locals: Vec::new() };
         self.run(&format!("`{}`", function.name), &function.code, frame, arguments)
     }
 

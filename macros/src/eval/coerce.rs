@@ -1,14 +1,14 @@
 //! What happens where a value meets a declared type.
 //!
-//! The evaluator infers nothing, so declarations finish what `into`, `collect` and `default`
-//! began, give integers their range, and check `Tensor![..]` shapes.
+//! Declarations check `Tensor![..]` shapes. Where inference did not reach, they also finish what
+//! `into`, `collect` and `default` began, and give integers their range.
 
 use std::rc::Rc;
 use std::sync::Arc;
 
 use tensorweld_ir::{Dim, Grads};
 
-use super::resolve::Owner;
+use super::resolve::{Owner, Via};
 use super::value::{Kind, Value};
 use super::{Evaluator, Flow, Frame, fail};
 use crate::ast::{Adt, Item, TensorType, Type};
@@ -16,7 +16,10 @@ use crate::ast::{Adt, Item, TensorType, Type};
 impl Evaluator<'_> {
     pub(super) fn coerce(&mut self, value: Value, ty: &Type) -> Flow<Value> {
         Ok(match (value, ty) {
-            (value, Type::Unknown) | (value @ Value::Ref(_), _) => value,
+            (value, Type::Reference { to, mutable: false }) => self.coerce(value.load(), to)?,
+            (value, Type::Bounded { .. } | Type::Inferred | Type::Unknown)
+            | (value @ Value::Ref(_), _) => value,
+            (value, Type::Reference { to, .. }) => self.coerce(value, to)?,
             (Value::Default, _) => self.default_of(ty)?,
             (Value::Int(value, _), Type::Int(ty)) => Value::int(Some(value), Some(*ty))?,
             (value @ Value::Bool(_), Type::Int(_)) | (value @ Value::Int(..), Type::Float) => {
@@ -94,7 +97,9 @@ impl Evaluator<'_> {
 
     pub(super) fn default_of_adt(&mut self, adt: &Arc<Adt>) -> Flow<Value> {
         let owner = Owner::Adt(adt.clone());
-        if let Some(Item::Function(function)) = self.resolver.member(&owner, "default")?.cloned() {
+        if let Some(Item::Function(function)) =
+            self.resolver.member(&owner, "default", &Via::Standard, &[])?.cloned()
+        {
             return self.apply(&function, Some(owner), Vec::new());
         }
         let Some(variant) = adt.default else { fail!("`{}` has no default", adt.name) };
@@ -114,7 +119,7 @@ impl Evaluator<'_> {
             _ => match self.owner(ty) {
                 Owner::Adt(adt) => self.default_of_adt(&adt)?,
                 Owner::BuiltIn(name) if &*name == "bool" => Value::Bool(false),
-                Owner::BuiltIn(name) if matches!(&*name, "str" | "String") => Value::Str("".into()),
+                Owner::BuiltIn(name) if &*name == "str" => Value::Str("".into()),
                 Owner::BuiltIn(name) => fail!("a model cannot tell the default of `{name}`"),
             },
         })

@@ -3,7 +3,7 @@
 use super::iter::Iter;
 use super::value::Value;
 use super::{Evaluator, Exit, Flow, fail};
-use crate::ast::{Arm, Expr, ExprKind, Name, Statement};
+use crate::ast::{Arm, Expr, ExprKind, Name, Pattern, Statement};
 
 impl Evaluator<'_> {
     pub(super) fn control_flow(&mut self, expr: &Expr) -> Flow<Value> {
@@ -106,8 +106,16 @@ impl Evaluator<'_> {
 
     fn choose(&mut self, subject: &Expr, arms: &[Arm]) -> Flow<Value> {
         let subject = self.eval(subject)?;
-        for arm in arms {
-            let taken = self.scoped(|this| match this.bind(&arm.pattern, subject.clone())? {
+        // A guard is tried for each alternative that matches.
+        let cases = arms.iter().flat_map(|arm| {
+            let alternatives = match &arm.pattern {
+                Pattern::Or(cases) => cases,
+                only => std::slice::from_ref(only),
+            };
+            alternatives.iter().map(move |pattern| (arm, pattern))
+        });
+        for (arm, pattern) in cases {
+            let taken = self.scoped(|this| match this.bind(pattern, subject.clone())? {
                 true => this.eval_if(arm.guard.as_ref(), &arm.body),
                 false => Ok(None),
             })?;

@@ -3,16 +3,19 @@
 use std::rc::Rc;
 
 use super::call::Callable;
+use super::infer::Ty;
+use super::place::Place;
 use super::resolve::Definition;
-use super::value::{Kind, Place, Range, Value};
+use super::value::{Kind, Range, Value};
 use super::{Evaluator, Exit, Flow, MAX_STEPS, fail};
-use crate::ast::{Expr, ExprKind, Item, Name, Operator, Path};
+use crate::ast::{Expr, ExprKind, Item, Name, Operator, Path, Type};
 use crate::error::with_suggestion;
 
 impl Evaluator<'_> {
     pub(super) fn eval(&mut self, expr: &Expr) -> Flow<Value> {
         let fuel = self.fuel;
         let result = match self.spend(1).and_then(|()| self.eval_kind(expr)) {
+            Ok(value) => self.settle(value, expr.loc),
             // The innermost expression that used most of the steps is the one to blame.
             Err(Exit::OutOfFuel) if fuel > MAX_STEPS / 2 => Err(self.out_of_fuel(expr.loc)),
             result => result,
@@ -36,7 +39,7 @@ impl Evaluator<'_> {
             ExprKind::Bool(value) => Value::Bool(*value),
             ExprKind::Str(text) => Value::Str(text.clone()),
             ExprKind::Path(_) | ExprKind::Field(..) | ExprKind::Index(..) | ExprKind::Deref(_) => {
-                self.place(expr)?.get()
+                self.place(expr)?.get().by_value()
             }
             ExprKind::BorrowMut(inner) => Value::Ref(self.place(inner)?),
             ExprKind::Tuple(elements) => Value::tuple(self.eval_all(elements)?),
@@ -61,32 +64,51 @@ impl Evaluator<'_> {
             ExprKind::And(left, right) => Value::Bool(self.test(left)? && self.test(right)?),
             ExprKind::Or(left, right) => Value::Bool(self.test(left)? || self.test(right)?),
             ExprKind::Assign { operator, target, value } => {
+                // An overloaded `+=` is a method call, so its receiver comes first.
+                let is_call = operator.is_some()
+                    && matches!(self.types.of(target.loc), Ty::Adt(..) | Ty::Named("Tensor", _));
+                let early = is_call.then(|| self.place(target)).transpose()?;
                 let value = self.eval(value)?;
+                let place = match (early, &target.kind) {
+                    (Some(place), _) => place,
+                    (_, ExprKind::Deref(borrow)) if operator.is_none() => {
+                        match self.place(borrow)? {
+                            holder if let Value::Ref(slot) = holder.get() => slot.slot_for(&value),
+                            boxed => boxed,
+                        }
+                    }
+                    _ => self.place(target)?,
+                };
                 self.visit(expr.loc);
-                self.assign(*operator, target, value)?;
+                self.assign(*operator, place, value)?;
                 Value::unit()
             }
-            ExprKind::Cast(value, ty) => self.eval(value)?.cast(ty)?,
+            ExprKind::Cast(value, ty) => match (self.eval(value)?, self.types.of(expr.loc)) {
+                (value, Ty::Int(aliased)) => value.cast(&Type::Int(*aliased))?,
+                (value, Ty::Named("f64", _)) => value.cast(&Type::Float)?,
+                (value, _) => value.cast(ty)?,
+            },
             ExprKind::Call(callee, arguments) => {
-                let (callee, arguments) = (self.eval(callee)?, self.eval_all(arguments)?);
+                let (callee, arguments) = (self.place(callee)?.get(), self.eval_all(arguments)?);
                 self.visit(expr.loc);
                 self.call(&callee, arguments)?
             }
-            ExprKind::Method { receiver, name, arguments, output } => {
-                let (receiver, arguments) = (self.place(receiver)?, self.eval_all(arguments)?);
+            ExprKind::Method { receiver, name, arguments, turbofish } => {
+                let (receiver, arguments) = self.operands(receiver, arguments)?;
                 self.visit(expr.loc);
-                let result = self.call_method(receiver, name, arguments)?;
-                match &**name {
-                    "collect" | "sum" | "product" => self.coerce(result, output)?,
+                self.result_type = self.types.of(expr.loc).clone();
+                let result =
+                    self.call_method(receiver, name, &self.types.via(expr.loc), arguments)?;
+                match (&**name, turbofish.first()) {
+                    ("collect" | "sum" | "product", Some(output)) => self.coerce(result, output)?,
                     _ => result,
                 }
             }
-            ExprKind::Closure { code, moves } => {
+            ExprKind::Closure { code, moves, mentions } => {
                 let mut frame = self.frame.clone();
-                if *moves {
-                    frame.locals.iter_mut().for_each(|(_, place)| *place = Place::new(place.get()));
-                }
-                Callable::Closure(code.clone(), frame).into()
+                frame.locals.retain(|(name, _)| mentions.contains(name));
+                let frame = if *moves { frame.moved() } else { frame };
+                Callable::Closure { code: code.clone(), frame, moves: *moves }.into()
             }
             ExprKind::Format(parts) => {
                 let mut text = String::new();
@@ -124,16 +146,26 @@ impl Evaluator<'_> {
         self.global(path).map(Place::new)
     }
 
-    fn assign(&mut self, operator: Option<Operator>, target: &Expr, value: Value) -> Flow<()> {
-        if let ExprKind::Tuple(targets) | ExprKind::List(targets) = &target.kind {
-            let values: Vec<Value> = value.get()?;
-            return targets.iter().zip(values).try_for_each(|(t, v)| self.assign(None, t, v));
+    /// The receiver and the arguments of a method call.
+    fn operands(&mut self, receiver: &Expr, arguments: &[Expr]) -> Flow<(Place, Vec<Value>)> {
+        let place = self.place(receiver)?;
+        if arguments.is_empty() || place.clone().follow().is_slice() {
+            return Ok((place, self.eval_all(arguments)?));
         }
-        let place = self.place(target)?;
+        let before = place.get().load();
+        let arguments = self.eval_all(arguments)?;
+        // Rust lets the arguments change a receiver only if it was copied before them.
+        Ok((
+            if place.get().load().is_still(&before) { place } else { Place::new(before) },
+            arguments,
+        ))
+    }
+
+    fn assign(&mut self, operator: Option<Operator>, place: Place, value: Value) -> Flow<()> {
         let value = match (operator, place.get(), value) {
             (Some(operator), Value::Compound(Kind::Adt(..), _), value) => {
                 let method = format!("{}_assign", operator.spelling().1);
-                return self.call_method(place, &method, vec![value]).map(drop);
+                return self.call_operator(place, &method, vec![value]).map(drop);
             }
             (Some(operator), old, value) => self.binary(operator, old, value)?,
             // A variable keeps its type, which is all that tells what these become.
@@ -218,12 +250,12 @@ fn field(base: Place, name: &Name) -> Flow<Place> {
 }
 
 fn element(base: Place, index: Value) -> Flow<Place> {
-    let elements = match base.get() {
-        Value::Compound(Kind::List, elements) => elements,
-        Value::Tensor(_) => fail!("a tensor cannot be indexed\nhelp: use `narrow` or `select`"),
-        other => return other.mismatch("a `Vec` or an array"),
+    let Some(length) = base.length().map(|length| length as i128) else {
+        return match base.get() {
+            Value::Tensor(_) => fail!("a tensor cannot be indexed\nhelp: use `narrow` or `select`"),
+            other => other.mismatch("a `Vec` or an array"),
+        };
     };
-    let length = elements.len() as i128;
     match index.load() {
         Value::Int(index, _) if (0..length).contains(&index) => Ok(base.child(index as usize)),
         Value::Int(index, _) => fail!("index {index} is out of bounds for a length of {length}"),
@@ -232,7 +264,7 @@ fn element(base: Place, index: Value) -> Flow<Place> {
             if start < 0 || start > end || end > length {
                 fail!("range {start}..{end} is out of bounds for a length of {length}");
             }
-            Ok(Place::of_slice(elements[start as usize..end as usize].to_vec()))
+            Ok(base.slice(start as usize..end as usize))
         }
         other => other.mismatch("an index"),
     }

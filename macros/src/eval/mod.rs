@@ -5,12 +5,15 @@ mod coerce;
 mod control;
 mod copies;
 mod expr;
+mod infer;
 mod iter;
 mod library;
 mod operators;
 mod pattern;
+mod place;
 mod record;
 mod resolve;
+mod targets;
 mod value;
 
 use std::collections::HashMap;
@@ -21,8 +24,10 @@ pub use record::{Outcome, record};
 
 use crate::ast::{Const, Loc, ModuleId, Name, Program};
 use crate::error::with_help;
+use infer::{Ty, Types};
+use place::Place;
 use resolve::{Owner, Resolver};
-use value::{Place, Value};
+use value::Value;
 
 /// How many expressions may be evaluated for `#[init]`, and for each entry point.
 const MAX_STEPS: usize = 4_000_000;
@@ -84,9 +89,20 @@ struct Frame {
     locals: Vec<(Name, Place)>,
 }
 
+impl Frame {
+    /// The frame with a copy of each variable.
+    fn moved(mut self) -> Self {
+        self.locals.iter_mut().for_each(|(_, place)| *place = Place::new(place.get().by_value()));
+        self
+    }
+}
+
 struct Evaluator<'p> {
     program: &'p Program,
     resolver: Resolver<'p>,
+    types: Types,
+    /// The type of the result of the built-in method that is being called.
+    result_type: Ty,
     constants: HashMap<*const Const, Value>,
     frame: Frame,
     depth: usize,
@@ -104,6 +120,8 @@ impl<'p> Evaluator<'p> {
         Self {
             program,
             resolver: Resolver::new(program),
+            types: Types::default(),
+            result_type: Ty::Unknown,
             constants: HashMap::new(),
             frame: Frame { module: ModuleId::ROOT, this: None, locals: Vec::new() },
             depth: 0,

@@ -5,7 +5,8 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Rem, Sub};
 
 use tensorweld_ir::{Dim, Operand};
 
-use super::value::{Kind, Place, Value};
+use super::place::Place;
+use super::value::{Kind, Value};
 use super::{Evaluator, Flow, fail};
 use crate::ast::{IntType, Operator, Type};
 
@@ -22,7 +23,7 @@ impl Evaluator<'_> {
             (false, Value::Int(_, None)) => return needs_int_type("`!`"),
             (_, operand) => {
                 let method = if negate { "neg" } else { "not" };
-                self.call_method(Place::new(operand), method, Vec::new())?
+                self.call_operator(Place::new(operand), method, Vec::new())?
             }
         })
     }
@@ -43,7 +44,7 @@ impl Evaluator<'_> {
                 Some(Value::Str(format!("{a}{b}").into()))
             }
             (Value::Compound(Kind::Adt(..), _), _) | (_, Value::Compound(Kind::Adt(..), _)) => {
-                return self.call_method(Place::new(left), operator.spelling().1, vec![right]);
+                return self.call_operator(Place::new(left), operator.spelling().1, vec![right]);
             }
             _ => self.recording(|_| Self::recorded(operator, &left, &right))?,
         };
@@ -139,8 +140,12 @@ fn integer(
     b: i128,
     other: Option<IntType>,
 ) -> Flow<Value> {
-    let distance = u32::try_from(b).ok().filter(|bits| *bits < 64);
+    let width = ty.map_or(64, |ty| (ty.max - ty.min).count_ones());
+    let distance = u32::try_from(b).ok().filter(|bits| *bits < width);
     let result = match operator {
+        Operator::Shl | Operator::Shr if distance.is_none() => {
+            fail!("attempt to shift an integer of {width} bits by {b}")
+        }
         Operator::Shl => {
             let shifted = distance.map(|bits| a << bits);
             return Value::int(shifted.map(|value| ty.map_or(value, |ty| ty.wrap(value))), ty);

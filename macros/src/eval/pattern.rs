@@ -1,8 +1,9 @@
 //! Pattern matching.
 
 use super::expr::field_index;
+use super::place::Place;
 use super::resolve::Definition;
-use super::value::{Kind, Place, Value};
+use super::value::{Kind, Value};
 use super::{Evaluator, Exit, Flow, fail};
 use crate::ast::{Item, Name, Path, Pattern};
 
@@ -20,10 +21,8 @@ impl Evaluator<'_> {
         match pattern {
             Pattern::Wild | Pattern::Rest(_) => Ok(true),
             Pattern::Name(name, loc) => {
-                if self.is_constant(name) {
-                    return self
-                        .global(&Path { segments: vec![name.clone()], loc: *loc })?
-                        .equals(&value);
+                if self.resolver.is_constant(self.frame.module, name) {
+                    return self.global(&Path::of(name.clone(), *loc))?.equals(&value);
                 }
                 self.define(name, value);
                 Ok(true)
@@ -48,10 +47,10 @@ impl Evaluator<'_> {
                 }
                 Ok(false)
             }
-            Pattern::Sequence(path, patterns) => match self.open(path.as_ref(), value)? {
-                Some((_, elements)) => self.bind_sequence(patterns, elements),
-                None => Ok(false),
-            },
+            Pattern::Tuple(patterns) | Pattern::Slice(patterns) => {
+                self.bind_sequence(None, patterns, value)
+            }
+            Pattern::TupleStruct(path, patterns) => self.bind_sequence(Some(path), patterns, value),
             Pattern::Struct(path, fields) => {
                 let Some((kind, elements)) = self.open(Some(path), value)? else {
                     return Ok(false);
@@ -71,11 +70,16 @@ impl Evaluator<'_> {
     /// Gives every variable of a pattern the same value.
     pub(super) fn bind_all(&mut self, pattern: &Pattern, value: &Value) {
         match pattern {
-            Pattern::Name(name, _) | Pattern::Rest(Some(name)) | Pattern::Both(name, _) => {
+            Pattern::Name(name, _) | Pattern::Rest(Some(name)) => self.define(name, value.clone()),
+            Pattern::Both(name, pattern) => {
                 self.define(name, value.clone());
+                self.bind_all(pattern, value);
             }
             Pattern::Deref(pattern) => self.bind_all(pattern, value),
-            Pattern::Or(patterns) | Pattern::Sequence(_, patterns) => {
+            Pattern::Or(patterns)
+            | Pattern::Tuple(patterns)
+            | Pattern::Slice(patterns)
+            | Pattern::TupleStruct(_, patterns) => {
                 patterns.iter().for_each(|pattern| self.bind_all(pattern, value));
             }
             Pattern::Struct(_, fields) => fields.iter().for_each(|(_, p)| self.bind_all(p, value)),
@@ -87,16 +91,6 @@ impl Evaluator<'_> {
         self.frame.locals.push((name.clone(), Place::new(value)));
     }
 
-    fn is_constant(&self, name: &Name) -> bool {
-        if !name.starts_with(char::is_uppercase) {
-            return false;
-        }
-        match self.resolver.path(self.frame.module, None, std::slice::from_ref(name)) {
-            Ok(Definition::Item(Item::Const(_) | Item::Adt(_)) | Definition::Variant(..)) => true,
-            _ => super::library::constant("", name).is_some(),
-        }
-    }
-
     /// The elements of `value`, if it is the struct or variant that `path` names.
     fn open(&mut self, path: Option<&Path>, value: Value) -> Flow<Option<(Kind, Vec<Value>)>> {
         let Some((kind, elements)) = value.clone().elements() else {
@@ -106,18 +100,30 @@ impl Evaluator<'_> {
         let matches = match self.resolve(path)? {
             Definition::Item(Item::Adt(adt)) => kind == Kind::Adt(adt, 0),
             Definition::Variant(adt, index) => kind == Kind::Adt(adt, index),
-            Definition::BuiltIn(path) if path.ends_with(&["Some".into()]) => kind == Kind::Option,
+            Definition::BuiltIn(path) if path.ends_with(&["Some".into()]) => {
+                kind == Kind::Option && !elements.is_empty()
+            }
             _ => fail!("cannot find the pattern `{path}` in this model or its libraries"),
         };
         Ok(matches.then_some((kind, elements)))
     }
 
-    fn bind_sequence(&mut self, patterns: &[Pattern], mut elements: Vec<Value>) -> Flow<bool> {
+    fn bind_sequence(
+        &mut self,
+        path: Option<&Path>,
+        patterns: &[Pattern],
+        value: Value,
+    ) -> Flow<bool> {
+        let Some((_, mut elements)) = self.open(path, value.clone())? else { return Ok(false) };
         if let Some(at) = patterns.iter().position(|pattern| matches!(pattern, Pattern::Rest(_))) {
             let Some(extra) = (elements.len() + 1).checked_sub(patterns.len()) else {
                 return Ok(false);
             };
             let rest = Value::list(elements.splice(at..at + extra, [Value::unit()]).collect());
+            let rest = match value {
+                Value::Ref(list) => Value::Ref(list.follow().slice(at..at + extra)),
+                _ => rest,
+            };
             self.bind_all(&patterns[at], &rest);
         }
         if patterns.len() != elements.len() {

@@ -1,9 +1,8 @@
-//! Build-time values, and the places that hold them.
+//! Build-time values.
 //!
 //! Aggregates are copy-on-write, so moving, copying, cloning and sharing a value are all one cheap
 //! `clone`. Only a mutable borrow has to be told apart, and is a [`Place`].
 
-use std::cell::RefCell;
 use std::cmp::Ordering;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -12,6 +11,7 @@ use tensorweld_ir::{Buffer, DType, Dim, Grads, Json, Param, Quantization, Tensor
 
 use super::call::Callable;
 use super::iter::Iter;
+use super::place::Place;
 use super::{Exit, Flow, copies, fail};
 use crate::ast::{Adt, IntType, Name};
 
@@ -19,7 +19,7 @@ use crate::ast::{Adt, IntType, Name};
 const WALK: usize = 2;
 
 pub enum Value {
-    /// An integer, with its type once a suffix, a cast or a declaration has told it.
+    /// An integer, with its type once a suffix, a declaration or inference has told it.
     Int(i128, Option<IntType>),
     Float(f64),
     Bool(bool),
@@ -37,7 +37,7 @@ pub enum Value {
     DType(DType),
     Json(Rc<Json>),
     Quantization(Quantization),
-    /// `Default::default()`, until it meets a declared type.
+    /// `Default::default()`, until its type is known.
     Default,
     /// The value of a variable whose initialiser failed. Reading it fails without a new error.
     Failed,
@@ -135,6 +135,30 @@ impl Value {
         }
     }
 
+    /// The value as a move or a copy gives it: a `move` closure has variables of its own.
+    pub fn by_value(self) -> Self {
+        match &self {
+            Self::Callable(callable)
+                if let Callable::Closure { code, frame, moves: true } = &**callable
+                    && !copies::are_too_many() =>
+            {
+                Callable::Closure { code: code.clone(), frame: frame.clone().moved(), moves: true }
+                    .into()
+            }
+            _ => self,
+        }
+    }
+
+    /// Whether this is what it was, where `before` is an earlier copy from the same place.
+    pub fn is_still(&self, before: &Self) -> bool {
+        match (self, before) {
+            (Self::Compound(_, a), Self::Compound(_, b)) => Rc::ptr_eq(a, b),
+            (Self::Float(a), Self::Float(b)) => a.to_bits() == b.to_bits(),
+            (Self::Tensor(a), Self::Tensor(b)) => a.is_same(*b),
+            _ => self.equals(before).unwrap_or(true),
+        }
+    }
+
     /// The elements of an aggregate: borrowed mutably if it is, as Rust's patterns and loops do.
     pub fn elements(self) -> Option<(Kind, Vec<Self>)> {
         let Self::Compound(kind, elements) = self.clone().load() else { return None };
@@ -181,7 +205,7 @@ impl Value {
         }
     }
 
-    /// Compares as the derived `PartialOrd` does. Sizes and element types are only equal or not.
+    /// Compares as the derived `PartialOrd` does. Sizes are only equal or not.
     pub fn compare(&self, other: &Self) -> Flow<Option<Ordering>> {
         if copies::are_too_many() {
             return Err(Exit::OutOfFuel);
@@ -193,7 +217,7 @@ impl Value {
             (Self::Float(a), Self::Float(b)) => a.partial_cmp(&b),
             (Self::Bool(a), Self::Bool(b)) => Some(a.cmp(&b)),
             (Self::Str(a), Self::Str(b)) => Some(a.cmp(&b)),
-            (Self::DType(a), Self::DType(b)) => same(a == b),
+            (Self::DType(a), Self::DType(b)) => Some(a.cmp(&b)),
             (Self::Quantization(a), Self::Quantization(b)) => same(a == b),
             (Self::Param(a), Self::Param(b)) => same(a == b),
             (Self::Buffer(a), Self::Buffer(b)) => same(a == b),
@@ -244,80 +268,24 @@ impl Value {
                 let shown: Vec<_> = elements.iter().map(|element| element.show(debug)).collect();
                 let list = shown.join(", ");
                 match kind {
+                    Kind::Tuple if shown.len() == 1 => format!("({list},)"),
                     Kind::Tuple => format!("({list})"),
                     Kind::List => format!("[{list}]"),
                     Kind::Option if shown.is_empty() => "None".to_owned(),
                     Kind::Option => format!("Some({list})"),
                     Kind::Adt(adt, at) if shown.is_empty() => adt.variants[*at].name.to_string(),
-                    Kind::Adt(adt, at) => format!("{}({list})", adt.variants[*at].name),
+                    Kind::Adt(adt, at) if &*kind.field_name(0) == "0" => {
+                        format!("{}({list})", adt.variants[*at].name)
+                    }
+                    Kind::Adt(adt, at) => {
+                        let fields = adt.variants[*at].fields.iter().zip(&shown);
+                        let fields =
+                            Vec::from_iter(fields.map(|((name, _), it)| format!("{name}: {it}")));
+                        format!("{} {{ {} }}", adt.variants[*at].name, fields.join(", "))
+                    }
                 }
             }
             _ => self.type_name().to_string(),
         }
-    }
-}
-
-/// A variable or a temporary, or an element some levels inside one.
-#[derive(Clone)]
-pub struct Place {
-    root: Rc<RefCell<Value>>,
-    path: Vec<usize>,
-    /// Whether this is part of a copy made by slicing, where a write would be lost.
-    sliced: bool,
-}
-
-impl Place {
-    pub fn new(value: Value) -> Self {
-        Self { root: Rc::new(RefCell::new(value)), path: Vec::new(), sliced: false }
-    }
-
-    pub fn of_slice(elements: Vec<Value>) -> Self {
-        Self { sliced: true, ..Self::new(Value::list(elements)) }
-    }
-
-    pub fn child(&self, index: usize) -> Self {
-        let mut child = self.clone();
-        child.path.push(index);
-        child
-    }
-
-    /// The place that this one finally refers to.
-    pub fn follow(self) -> Self {
-        match self.get() {
-            Value::Ref(target) => target.follow(),
-            _ => self,
-        }
-    }
-
-    /// A path can dangle only in a program that the borrow checker is about to reject.
-    pub fn get(&self) -> Value {
-        let root = self.root.borrow();
-        let found = self.path.iter().try_fold(&*root, |value, index| match value {
-            Value::Compound(_, elements) => elements.get(*index),
-            _ => None,
-        });
-        found.cloned().unwrap_or(Value::Failed)
-    }
-
-    pub fn update<T>(&self, change: impl FnOnce(&mut Value) -> Flow<T>) -> Flow<T> {
-        if self.sliced {
-            fail!(
-                "a model cannot write through a sub-slice\n\
-                 help: index the whole list, or use `iter_mut()` with `skip` and `take`"
-            );
-        }
-        let mut root = self.root.borrow_mut();
-        let found = self.path.iter().try_fold(&mut *root, |value, index| match value {
-            Value::Compound(_, elements) => Rc::make_mut(elements).get_mut(*index),
-            _ => None,
-        });
-        match found {
-            Some(value) => change(value),
-            None => fail!("this borrow outlives what it refers to"),
-        }
-    }
-
-    pub fn replace(&self, value: Value) -> Flow<Value> {
-        self.update(|old| Ok(std::mem::replace(old, value)))
     }
 }

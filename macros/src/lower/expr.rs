@@ -7,7 +7,7 @@ use syn::spanned::Spanned;
 use syn::{BinOp, Expr as Syn};
 
 use super::{Lowering, member, name};
-use crate::ast::{Arm, Code, Expr, ExprKind, IntType, Name, Operator, Pattern, Statement, Type};
+use crate::ast::{Arm, Code, Expr, ExprKind, IntType, Name, Operator, Statement, Type};
 
 impl Lowering<'_> {
     pub(super) fn expr(&mut self, expr: &Syn) -> Expr {
@@ -19,12 +19,16 @@ impl Lowering<'_> {
             Syn::Macro(e) => return self.invocation(&e.mac),
             Syn::Lit(e) => (e.lit.span(), self.literal(&e.lit)),
             Syn::Path(e) if e.qself.is_none() => {
-                let path = self.path(&e.path);
+                let mut path = self.path(&e.path);
+                if let [name] = path.segments.as_mut_slice() {
+                    *name = self.value_name(name.clone());
+                }
                 return Expr { loc: path.loc, kind: ExprKind::Path(path) };
             }
             Syn::Call(e) => {
-                let (callee, arguments) = (self.boxed(&e.func), self.exprs(&e.args));
-                return Expr { loc: callee.loc, kind: ExprKind::Call(callee, arguments) };
+                let callee = self.boxed(&e.func);
+                let loc = self.loc(self.spans.get(callee.loc));
+                return Expr { loc, kind: ExprKind::Call(callee, self.exprs(&e.args)) };
             }
             Syn::MethodCall(e) => (e.method.span(), self.method_call(e)),
             Syn::Tuple(e) => (e.paren_token.span.join(), ExprKind::Tuple(self.exprs(&e.elems))),
@@ -56,10 +60,7 @@ impl Lowering<'_> {
                 _ => (e.op.span(), ExprKind::Deref(self.boxed(&e.expr))),
             },
             Syn::Binary(e) => (e.op.span(), self.binary(e)),
-            Syn::Assign(e) => {
-                let (target, value) = (self.boxed(&e.left), self.boxed(&e.right));
-                (e.eq_token.span, ExprKind::Assign { operator: None, target, value })
-            }
+            Syn::Assign(e) => (e.eq_token.span, self.assignment(e)),
             Syn::Cast(e) => (e.as_token.span, ExprKind::Cast(self.boxed(&e.expr), self.ty(&e.ty))),
             Syn::Closure(e) => (e.or1_token.span, self.closure(e)),
             _ => self.control_flow(expr),
@@ -167,15 +168,13 @@ impl Lowering<'_> {
             receiver: self.boxed(&call.receiver),
             name: name(&call.method),
             arguments: self.exprs(&call.args),
-            output: call.turbofish.as_ref().map_or(Type::Unknown, |t| self.type_argument(t)),
+            turbofish: call.turbofish.as_ref().map_or_else(Vec::new, |list| self.turbofish(list)),
         }
     }
 
     fn struct_literal(&mut self, literal: &syn::ExprStruct) -> ExprKind {
-        let fields = literal.fields.iter().map(|field| {
-            self.attributes(&field.attrs);
-            (member(&field.member), self.expr(&field.expr))
-        });
+        let fields =
+            literal.fields.iter().map(|field| (member(&field.member), self.expr(&field.expr)));
         let fields = fields.collect();
         ExprKind::Struct {
             path: self.path(&literal.path),
@@ -214,16 +213,17 @@ impl Lowering<'_> {
     }
 
     fn closure(&mut self, closure: &syn::ExprClosure) -> ExprKind {
+        let before = self.mentions.len();
         let code = Code {
             parameters: closure.inputs.iter().map(|input| self.typed_pattern(input)).collect(),
-            output: self.return_type(&closure.output),
+            output: self.return_type(&closure.output).unwrap_or(Type::Inferred),
             body: self.expr(&closure.body),
         };
-        ExprKind::Closure { code: Arc::new(code), moves: closure.capture.is_some() }
+        let mentions = self.mentions[before..].iter().cloned().collect();
+        ExprKind::Closure { code: Arc::new(code), moves: closure.capture.is_some(), mentions }
     }
 
     fn arm(&mut self, arm: &syn::Arm) -> Arm {
-        self.attributes(&arm.attrs);
         Arm {
             pattern: self.pattern(&arm.pat),
             guard: arm.guard.as_ref().map(|(_, guard)| self.expr(guard)),
@@ -232,7 +232,10 @@ impl Lowering<'_> {
     }
 
     pub(super) fn block(&mut self, block: &syn::Block, label: Option<Name>) -> Expr {
-        let mut statements: Vec<_> = block.stmts.iter().map(|s| self.statement(s)).collect();
+        let outer = self.local_constants.len();
+        self.hoist(block);
+        let mut statements: Vec<_> = block.stmts.iter().filter_map(|s| self.statement(s)).collect();
+        self.local_constants.truncate(outer);
         let has_result = match block.stmts.last() {
             Some(syn::Stmt::Expr(_, semicolon)) => semicolon.is_none(),
             Some(syn::Stmt::Macro(invocation)) => invocation.semi_token.is_none(),
@@ -245,32 +248,20 @@ impl Lowering<'_> {
         self.at(block.brace_token.span.open(), ExprKind::Block { label, statements, result })
     }
 
-    fn statement(&mut self, statement: &syn::Stmt) -> Statement {
-        match statement {
+    fn statement(&mut self, statement: &syn::Stmt) -> Option<Statement> {
+        Some(match statement {
             syn::Stmt::Local(local) => self.local(local),
-            syn::Stmt::Expr(expr, _) => {
-                self.attributes(leading_attributes(expr));
-                Statement::Expr(self.expr(expr))
-            }
-            syn::Stmt::Macro(invocation) => {
-                self.attributes(&invocation.attrs);
-                Statement::Expr(self.invocation(&invocation.mac))
-            }
-            syn::Stmt::Item(syn::Item::Const(item)) => Statement::Let {
-                pattern: Box::new(Pattern::Both(name(&item.ident), Box::new(Pattern::Wild))),
-                ty: self.ty(&item.ty),
-                value: Some(self.expr(&item.expr)),
-                otherwise: None,
-            },
+            syn::Stmt::Expr(expr, _) => Statement::Expr(self.expr(expr)),
+            syn::Stmt::Macro(invocation) => Statement::Expr(self.invocation(&invocation.mac)),
+            syn::Stmt::Item(syn::Item::Const(_)) => return None,
             syn::Stmt::Item(item) => {
                 self.refuse(item, "an item inside a function", "move it up into the module");
                 Statement::Expr(self.at(item.span(), ExprKind::Invalid))
             }
-        }
+        })
     }
 
     fn local(&mut self, local: &syn::Local) -> Statement {
-        self.attributes(&local.attrs);
         let (pattern, ty) = self.typed_pattern(&local.pat);
         let value = local.init.as_ref().map(|init| self.expr(&init.expr));
         let otherwise = local.init.as_ref().and_then(|init| init.diverge.as_ref());
@@ -285,17 +276,4 @@ impl Lowering<'_> {
 
 fn label(label: &Option<syn::Label>) -> Option<Name> {
     label.as_ref().map(|label| name(&label.name.ident))
-}
-
-/// The attributes of an expression statement, for the kinds that may have them on stable Rust.
-fn leading_attributes(expr: &Syn) -> &[syn::Attribute] {
-    macro_rules! of {
-        ($($kind:ident)*) => {
-            match expr {
-                $(Syn::$kind(expr) => &expr.attrs,)*
-                _ => &[],
-            }
-        };
-    }
-    of!(Block Break Call Continue ForLoop If Loop Macro Match MethodCall Return While)
 }

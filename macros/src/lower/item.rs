@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use quote::ToTokens;
 
+use super::ty::where_bounds;
 use super::{Lowering, name};
 use crate::ast::{
-    Adt, Code, Const, Function, Impl, Import, Item, Module, Name, Pattern, Trait, Type, Variant,
+    Adt, Alias, Bound, Code, Const, Context, ExprKind, Function, Generic, Impl, Import, Item,
+    Module, Name, Pattern, Trait, Type, Variant,
 };
 use crate::link::Unit;
 use crate::syntax::{self, Imports, Source};
@@ -17,7 +19,7 @@ impl Lowering<'_> {
         let mut module = Module::default();
         for item in syntax::items(&unit.syntax) {
             match item {
-                syn::Item::Use(item) => self.attributes(&item.attrs),
+                syn::Item::Use(_) => {}
                 syn::Item::Impl(item) => module.impls.push(self.impl_block(item)),
                 _ => {
                     let Some((name, lowered)) = self.item(item) else { continue };
@@ -26,6 +28,7 @@ impl Lowering<'_> {
                 }
             }
         }
+        module.items.extend(self.hoisted.drain(..));
         let imports = Imports::parse(&unit.syntax, self.errors).names;
         module.imports = imports.iter().map(|import| self.import(import, unit)).collect();
         module
@@ -46,15 +49,24 @@ impl Lowering<'_> {
 
     fn item(&mut self, item: &syn::Item) -> Option<(Name, Item)> {
         let (what, help) = match item {
-            syn::Item::Fn(f) => return Some(self.function(&f.attrs, &f.sig, &f.block)),
-            syn::Item::Const(c) => return Some(self.constant(&c.attrs, &c.ident, &c.ty, &c.expr)),
+            syn::Item::Fn(f) => return Some(self.function(&self.free(), &f.sig, Some(&f.block))),
+            syn::Item::Const(c) => {
+                return Some(constant_item(self.constant(
+                    &self.free(),
+                    &c.ident,
+                    &c.ty,
+                    Some(&c.expr),
+                )));
+            }
             syn::Item::Struct(item) => return Some(self.structure(item)),
             syn::Item::Enum(item) => return Some(self.enumeration(item)),
             syn::Item::Trait(item) => return Some(self.trait_definition(item)),
             syn::Item::Type(alias) => {
-                self.attributes(&alias.attrs);
-                let ty = Arc::new(self.ty(&alias.ty));
-                return Some((name(&alias.ident), Item::Alias(self.module, ty)));
+                let generics = alias.generics.type_params();
+                let generics = generics.map(|it| Generic { name: name(&it.ident), bounds: vec![] });
+                let (generics, ty) = (generics.collect(), self.ty(&alias.ty));
+                let lowered = Alias { module: self.module, generics, ty };
+                return Some((name(&alias.ident), Item::Alias(Arc::new(lowered))));
             }
             syn::Item::Mod(_) => ("a module", "make it a `#[model]` library beside this one"),
             syn::Item::Static(_) => ("a `static`", "use a `const`, or a `Buffer` for state"),
@@ -65,14 +77,18 @@ impl Lowering<'_> {
         None
     }
 
+    /// The context of an item that is in no `impl` and no trait.
+    fn free(&self) -> Arc<Context> {
+        Arc::new(Context { module: self.module, generics: Vec::new(), this: Type::Unknown })
+    }
+
     fn function(
         &mut self,
-        attributes: &[syn::Attribute],
+        context: &Arc<Context>,
         signature: &syn::Signature,
-        body: &syn::Block,
+        body: Option<&syn::Block>,
     ) -> (Name, Item) {
-        self.attributes(attributes);
-        self.generics(&signature.generics);
+        let generics = self.generics(&signature.generics);
         let parameters = signature.inputs.iter().map(|input| match input {
             syn::FnArg::Receiver(receiver) => {
                 (Pattern::Name("self".into(), self.loc(receiver.self_token.span)), Type::Unknown)
@@ -81,95 +97,138 @@ impl Lowering<'_> {
         });
         let code = Code {
             parameters: parameters.collect(),
-            output: self.return_type(&signature.output),
-            body: self.block(body, None),
+            output: self.return_type(&signature.output).unwrap_or(Type::Unknown),
+            body: match body {
+                Some(body) => self.block(body, None),
+                None => self.at(signature.ident.span(), ExprKind::Invalid),
+            },
         };
         let mutates_self = signature.receiver().is_some_and(|receiver| {
             matches!(&*receiver.ty, syn::Type::Reference(borrow) if borrow.mutability.is_some())
         });
-        let name = name(&signature.ident);
-        let function = Function { name: name.clone(), module: self.module, mutates_self, code };
-        (name, Item::Function(Arc::new(function)))
-    }
-
-    fn generics(&mut self, generics: &syn::Generics) {
-        for parameter in generics.const_params() {
-            let help = "pass the value as an argument, or keep it in a field";
-            self.refuse(parameter, "a const parameter", help);
-        }
+        let function = Function {
+            name: name(&signature.ident),
+            context: context.clone(),
+            generics,
+            takes_self: signature.receiver().is_some(),
+            mutates_self,
+            code,
+        };
+        (function.name.clone(), Item::Function(Arc::new(function)))
     }
 
     fn constant(
         &mut self,
-        attributes: &[syn::Attribute],
+        context: &Arc<Context>,
         ident: &syn::Ident,
         ty: &syn::Type,
-        value: &syn::Expr,
-    ) -> (Name, Item) {
-        self.attributes(attributes);
-        let (ty, value) = (self.ty(ty), self.expr(value));
-        let constant = Const { name: name(ident), module: self.module, ty, value };
-        (name(ident), Item::Const(Arc::new(constant)))
+        value: Option<&syn::Expr>,
+    ) -> Const {
+        let ty = self.ty(ty);
+        let value = match value {
+            Some(value) => self.expr(value),
+            None => self.at(ident.span(), ExprKind::Invalid),
+        };
+        Const { name: name(ident), context: context.clone(), is_local: false, ty, value }
+    }
+
+    /// Brings a block's constants into scope. They are items, so they count from the block's start
+    /// and a pattern compares with them.
+    pub(super) fn hoist(&mut self, block: &syn::Block) {
+        let constants = block.stmts.iter().filter_map(|statement| match statement {
+            syn::Stmt::Item(syn::Item::Const(item)) => Some(item),
+            _ => None,
+        });
+        let (outer, start) =
+            (self.local_constants.len(), self.loc(block.brace_token.span.open()).0);
+        for written in constants.clone().map(|item| name(&item.ident)) {
+            self.local_constants.push((written.clone(), format!("{written}#{start}").into()));
+        }
+        for (at, item) in (outer..).zip(constants) {
+            let constant = self.constant(&self.free(), &item.ident, &item.ty, Some(&item.expr));
+            let constant = Item::Const(Arc::new(Const { is_local: true, ..constant }));
+            self.hoisted.push((self.local_constants[at].1.clone(), constant));
+        }
     }
 
     fn structure(&mut self, item: &syn::ItemStruct) -> (Name, Item) {
-        self.generics(&item.generics);
-        let variants = vec![self.variant(&item.attrs, &item.ident, &item.fields)];
-        self.adt(&item.ident, variants, item.attrs.iter().any(derives_default).then_some(0))
+        let generics = self.generics(&item.generics);
+        let variants = vec![self.variant(&item.ident, &item.fields)];
+        self.adt(
+            &item.ident,
+            generics,
+            variants,
+            item.attrs.iter().any(derives_default).then_some(0),
+        )
     }
 
     fn enumeration(&mut self, item: &syn::ItemEnum) -> (Name, Item) {
-        self.attributes(&item.attrs);
-        self.generics(&item.generics);
+        let generics = self.generics(&item.generics);
         for (_, discriminant) in item.variants.iter().filter_map(|v| v.discriminant.as_ref()) {
             self.refuse(discriminant, "a discriminant", "get the number with a `match`");
         }
-        let variants = item.variants.iter().map(|v| self.variant(&v.attrs, &v.ident, &v.fields));
-        let variants = variants.collect();
+        let variants = item.variants.iter().map(|v| self.variant(&v.ident, &v.fields)).collect();
         let is_default = |v: &syn::Variant| v.attrs.iter().any(|a| a.path().is_ident("default"));
-        self.adt(&item.ident, variants, item.variants.iter().position(is_default))
+        self.adt(&item.ident, generics, variants, item.variants.iter().position(is_default))
     }
 
     fn adt(
         &self,
         ident: &syn::Ident,
+        generics: Vec<Generic>,
         variants: Vec<Variant>,
         default: Option<usize>,
     ) -> (Name, Item) {
-        let adt = Adt { name: name(ident), module: self.module, variants, default };
+        let adt = Adt { name: name(ident), module: self.module, generics, variants, default };
         (name(ident), Item::Adt(Arc::new(adt)))
     }
 
-    fn variant(
-        &mut self,
-        attributes: &[syn::Attribute],
-        ident: &syn::Ident,
-        fields: &syn::Fields,
-    ) -> Variant {
-        self.attributes(attributes);
-        let fields = fields.members().zip(fields).map(|(member, field)| {
-            self.attributes(&field.attrs);
-            (super::member(&member), self.ty(&field.ty))
-        });
+    fn variant(&mut self, ident: &syn::Ident, fields: &syn::Fields) -> Variant {
+        let fields = fields.members().zip(fields);
+        let fields = fields.map(|(member, field)| (super::member(&member), self.ty(&field.ty)));
         Variant { name: name(ident), fields: fields.collect() }
     }
 
     fn trait_definition(&mut self, item: &syn::ItemTrait) -> (Name, Item) {
-        self.attributes(&item.attrs);
-        self.generics(&item.generics);
-        let defaults = item.items.iter().filter_map(|item| match item {
-            syn::TraitItem::Fn(f) => Some(self.function(&f.attrs, &f.sig, f.default.as_ref()?)),
-            syn::TraitItem::Const(c) => {
-                Some(self.constant(&c.attrs, &c.ident, &c.ty, &c.default.as_ref()?.1))
-            }
-            _ => None,
+        let bounds = vec![Bound { path: self.ident_path(&item.ident) }];
+        let context = Arc::new(Context {
+            module: self.module,
+            generics: self.generics(&item.generics),
+            this: Type::Bounded { bounds, is_dyn: false },
         });
-        (name(&item.ident), Item::Trait(Arc::new(Trait { defaults: defaults.collect() })))
+        let (mut defaults, mut required) = (HashMap::new(), HashMap::new());
+        for item in &item.items {
+            let (has_default, lowered) = match item {
+                syn::TraitItem::Fn(f) => {
+                    let body = f.default.as_ref();
+                    // No value passes through a declaration.
+                    let lowered = match body {
+                        Some(_) => self.function(&context, &f.sig, body),
+                        None => self.leniently(|this| this.function(&context, &f.sig, body)),
+                    };
+                    (body.is_some(), lowered)
+                }
+                syn::TraitItem::Const(c) => {
+                    let value = c.default.as_ref().map(|(_, value)| value);
+                    (
+                        value.is_some(),
+                        constant_item(self.constant(&context, &c.ident, &c.ty, value)),
+                    )
+                }
+                _ => continue,
+            };
+            if has_default { &mut defaults } else { &mut required }.extend([lowered]);
+        }
+        let supertraits = item.supertraits.iter().chain(where_bounds(&item.generics, "Self"));
+        let supertraits = self.bounds(supertraits);
+        let generics = self.leniently(|this| this.generics(&item.generics));
+        let lowered = Trait { module: self.module, generics, supertraits, defaults, required };
+        (name(&item.ident), Item::Trait(Arc::new(lowered)))
     }
 
     fn impl_block(&mut self, block: &syn::ItemImpl) -> Impl {
-        self.attributes(&block.attrs);
-        self.generics(&block.generics);
+        let (generics, this) = (self.generics(&block.generics), self.ty(&block.self_ty));
+        let context = Arc::new(Context { module: self.module, generics, this });
         if let Some((_, path, _)) = &block.trait_
             && ["Drop", "Deref", "Clone", "PartialEq", "PartialOrd", "Ord"]
                 .contains(&syntax::last_name(path).as_str())
@@ -181,9 +240,16 @@ impl Lowering<'_> {
         let mut items = HashMap::new();
         for item in &block.items {
             match item {
-                syn::ImplItem::Fn(f) => items.extend([self.function(&f.attrs, &f.sig, &f.block)]),
+                syn::ImplItem::Fn(f) => {
+                    items.extend([self.function(&context, &f.sig, Some(&f.block))])
+                }
                 syn::ImplItem::Const(c) => {
-                    items.extend([self.constant(&c.attrs, &c.ident, &c.ty, &c.expr)]);
+                    items.extend([constant_item(self.constant(
+                        &context,
+                        &c.ident,
+                        &c.ty,
+                        Some(&c.expr),
+                    ))]);
                 }
                 syn::ImplItem::Type(_) => {}
                 _ => self.refuse(item, "this kind of item", "write a function"),
@@ -191,11 +257,16 @@ impl Lowering<'_> {
         }
         let is_target = |p: &syn::TypeParam| syntax::is_named(&block.self_ty, &p.ident.to_string());
         Impl {
-            target: (!block.generics.type_params().any(is_target)).then(|| self.ty(&block.self_ty)),
+            context,
+            is_blanket: block.generics.type_params().any(is_target),
             implements: block.trait_.as_ref().map(|(_, path, _)| self.path(path)),
             items,
         }
     }
+}
+
+fn constant_item(constant: Const) -> (Name, Item) {
+    (constant.name.clone(), Item::Const(Arc::new(constant)))
 }
 
 fn is_public(item: &syn::Item) -> bool {

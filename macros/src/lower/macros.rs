@@ -90,7 +90,7 @@ impl Lowering<'_> {
                 self.expr(arguments.next().ok_or_else(unsupported)?)
             } else if name == "self" || syn::parse_str::<syn::Ident>(name).is_ok() {
                 let loc = self.loc(template.span());
-                Expr { kind: ExprKind::Path(Path { segments: vec![name.into()], loc }), loc }
+                Expr { kind: ExprKind::Path(Path::of(self.value_name(name.into()), loc)), loc }
             } else {
                 return Err(unsupported());
             };
@@ -107,7 +107,7 @@ impl Lowering<'_> {
 
 /// What a macro that makes a string literal stands for. rustc expands it too, and so has cargo
 /// watch the file or the variable.
-fn text_of(invocation: &syn::Macro) -> syn::Result<String> {
+pub fn text_of(invocation: &syn::Macro) -> syn::Result<String> {
     let parts = invocation.parse_body_with(Punctuated::<syn::Expr, Token![,]>::parse_terminated)?;
     let parts = parts.iter().map(|part| match syn::parse2::<syn::LitStr>(part.to_token_stream()) {
         Ok(literal) => Ok(literal.value()),

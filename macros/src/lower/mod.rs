@@ -1,19 +1,22 @@
 //! Translates syn's trees into the evaluator's, and reports what lies outside the subset.
 
+mod assign;
 mod expr;
 mod item;
 mod macros;
 mod pattern;
 mod ty;
 
-use proc_macro2::Span;
-use quote::ToTokens;
+use proc_macro2::{Delimiter, Span, TokenStream, TokenTree};
+use quote::{ToTokens, quote};
 use syn::ext::IdentExt;
 
-use crate::ast::{self, Loc, ModuleId, Name, Path, Program};
+pub use macros::text_of;
+
+use crate::ast::{self, Item, Loc, ModuleId, Name, Path, Program};
 use crate::error::{Errors, with_help};
 use crate::link::Linked;
-use crate::syntax::{Argument, Entry, Interface};
+use crate::syntax::{self, Argument, Entry, Interface};
 
 /// The span of each [`Loc`].
 #[derive(Default)]
@@ -34,7 +37,10 @@ impl Spans {
 /// Lowers a module and the libraries that it imports.
 pub fn program(linked: &Linked, interface: &Interface, errors: &mut Errors) -> (Program, Spans) {
     let mut spans = Spans::default();
-    let mut root = Lowering { module: ModuleId::ROOT, spans: &mut spans, errors };
+    let mut root = Lowering::new(ModuleId::ROOT, &mut spans, errors);
+    root.refuse_conditions(
+        syntax::items(&linked.root.syntax).iter().map(ToTokens::to_token_stream).collect(),
+    );
     let loc = root.loc(linked.root.syntax.ident.span());
     let mut modules = vec![root.module(&linked.root)];
     let init = interface.init.as_ref().map(|init| ast::Init {
@@ -48,7 +54,7 @@ pub fn program(linked: &Linked, interface: &Interface, errors: &mut Errors) -> (
     let errors = &mut Errors::default();
     for library in &linked.libraries {
         let module = ModuleId(modules.len());
-        modules.push(Lowering { module, spans: &mut spans, errors }.module(library));
+        modules.push(Lowering::new(module, &mut spans, errors).module(library));
     }
     (Program { loc, modules, init, entries }, spans)
 }
@@ -57,9 +63,19 @@ struct Lowering<'a> {
     module: ModuleId,
     spans: &'a mut Spans,
     errors: &'a mut Errors,
+    /// The constants that blocks around here declare, each with its name among `hoisted`.
+    local_constants: Vec<(Name, Name)>,
+    /// The constants of all blocks, which become items of the module.
+    hoisted: Vec<(Name, Item)>,
+    /// Every name that an expression has used so far.
+    mentions: Vec<Name>,
 }
 
-impl Lowering<'_> {
+impl<'a> Lowering<'a> {
+    fn new(module: ModuleId, spans: &'a mut Spans, errors: &'a mut Errors) -> Self {
+        Self { module, spans, errors, local_constants: vec![], hoisted: vec![], mentions: vec![] }
+    }
+
     fn entry(&mut self, entry: &Entry) -> Option<ast::Entry> {
         let arguments = entry.arguments.iter().map(|argument| match argument {
             Argument::State(group) => Some(ast::Argument::State(*group)),
@@ -79,13 +95,23 @@ impl Lowering<'_> {
     }
 
     fn ident_path(&mut self, ident: &syn::Ident) -> Path {
-        Path { segments: vec![name(ident)], loc: self.loc(ident.span()) }
+        Path::of(name(ident), self.loc(ident.span()))
     }
 
     fn path(&mut self, path: &syn::Path) -> Path {
         let span = path.segments.last().map_or_else(Span::call_site, |last| last.ident.span());
         let segments = path.segments.iter().map(|segment| name(&segment.ident)).collect();
-        Path { segments, loc: self.loc(span) }
+        let written = (1..).zip(&path.segments).filter(|(_, it)| !it.arguments.is_none());
+        let arguments =
+            written.map(|(length, it)| (length, self.arguments(&it.arguments))).collect();
+        Path { segments, arguments, loc: self.loc(span) }
+    }
+
+    /// What a name in an expression or a pattern goes by, which differs for a local constant.
+    fn value_name(&mut self, name: Name) -> Name {
+        self.mentions.push(name.clone());
+        let local = self.local_constants.iter().rfind(|(written, _)| *written == name);
+        local.map_or(name, |(_, unique)| unique.clone())
     }
 
     /// Reports that `what` is outside the subset, and what to write instead.
@@ -94,9 +120,23 @@ impl Lowering<'_> {
     }
 
     /// Refuses conditional compilation, which rustc applies only after the macro has run.
-    fn attributes(&mut self, attributes: &[syn::Attribute]) {
-        for attribute in attributes.iter().filter(|attribute| attribute.path().is_ident("cfg")) {
-            self.refuse(attribute, "`#[cfg]`", "put the condition on the whole module");
+    fn refuse_conditions(&mut self, tokens: TokenStream) {
+        let mut hash = None;
+        for token in tokens {
+            match token {
+                TokenTree::Punct(mark) if mark.as_char() == '#' => hash = Some(mark),
+                TokenTree::Punct(mark) if mark.as_char() == '!' => {}
+                TokenTree::Group(group) => match (hash.take(), group.stream().into_iter().next()) {
+                    (Some(hash), Some(TokenTree::Ident(name)))
+                        if name == "cfg" && group.delimiter() == Delimiter::Bracket =>
+                    {
+                        let help = "put the condition on the whole module";
+                        self.refuse(quote!(#hash #group), "`#[cfg]`", help);
+                    }
+                    _ => self.refuse_conditions(group.stream()),
+                },
+                _ => hash = None,
+            }
         }
     }
 }

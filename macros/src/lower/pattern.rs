@@ -17,10 +17,10 @@ impl Lowering<'_> {
             Pat::Range(range) => Pattern::Range(self.expr(&range.clone().into())),
             Pat::Reference(inner) => Pattern::Deref(Box::new(self.pattern(&inner.pat))),
             Pat::Or(or) => Pattern::Or(self.patterns(&or.cases)),
-            Pat::Tuple(tuple) => Pattern::Sequence(None, self.patterns(&tuple.elems)),
-            Pat::Slice(slice) => Pattern::Sequence(None, self.patterns(&slice.elems)),
+            Pat::Tuple(tuple) => Pattern::Tuple(self.patterns(&tuple.elems)),
+            Pat::Slice(slice) => Pattern::Slice(self.patterns(&slice.elems)),
             Pat::TupleStruct(tuple) => {
-                Pattern::Sequence(Some(self.path(&tuple.path)), self.patterns(&tuple.elems))
+                Pattern::TupleStruct(self.path(&tuple.path), self.patterns(&tuple.elems))
             }
             Pat::Struct(record) => {
                 let path = self.path(&record.path);
@@ -39,7 +39,7 @@ impl Lowering<'_> {
     pub(super) fn typed_pattern(&mut self, pattern: &Pat) -> (Pattern, Type) {
         match pattern {
             Pat::Type(typed) => (self.pattern(&typed.pat), self.ty(&typed.ty)),
-            _ => (self.pattern(pattern), Type::Unknown),
+            _ => (self.pattern(pattern), Type::Inferred),
         }
     }
 
@@ -53,7 +53,7 @@ impl Lowering<'_> {
         }
         let name = name(&binding.ident);
         match binding.subpat.as_ref().map(|(_, pattern)| self.pattern(pattern)) {
-            None => Pattern::Name(name, self.loc(binding.ident.span())),
+            None => Pattern::Name(self.value_name(name), self.loc(binding.ident.span())),
             Some(Pattern::Rest(_)) => Pattern::Rest(Some(name)),
             Some(pattern) => Pattern::Both(name, Box::new(pattern)),
         }

@@ -7,7 +7,7 @@ use crate::backend::generate;
 use crate::driver::isolated;
 
 /// The signatures are read from the tables, so that a new row is covered at once.
-const TABLES: [&str; 4] = [
+pub const TABLES: [&str; 4] = [
     include_str!("../eval/library/tensors.rs"),
     include_str!("../eval/library/collections.rs"),
     include_str!("../eval/library/iterators.rs"),
@@ -25,15 +25,15 @@ const PREAMBLE: &str = "
 const EXTREMES: [&str; 8] =
     ["-1", "-5", "0", "70000", "1 << 31", "1 << 40", "i64::MAX", "i64::MIN"];
 
-struct Row {
-    table: &'static str,
-    name: &'static str,
+pub struct Row {
+    pub table: &'static str,
+    pub name: &'static str,
     parameters: Vec<&'static str>,
 }
 
-fn rows() -> Vec<Row> {
+pub fn rows(tables: &[&'static str]) -> Vec<Row> {
     let (mut rows, mut table) = (Vec::new(), "");
-    for line in TABLES.iter().flat_map(|source| source.lines()) {
+    for line in tables.iter().flat_map(|source| source.lines()) {
         if !line.starts_with(' ') && !line.is_empty() {
             table = line.strip_prefix("table!(").and_then(|l| l.split(' ').next()).unwrap_or("");
         }
@@ -130,7 +130,7 @@ fn check(seed: u64, rows: &[Row]) -> usize {
 
 #[test]
 fn any_call_compiles_or_is_an_error() {
-    let (rows, mut kept) = (rows(), 0);
+    let (rows, mut kept) = (rows(&TABLES), 0);
     for seed in seeds(40) {
         eprintln!("seed {seed}");
         kept += check(seed, &rows);

@@ -1,7 +1,9 @@
 //! The evaluator on models that no one meant to write.
 
 mod calls;
+mod differential;
 mod mutations;
+mod refusals;
 mod runaways;
 
 use std::ops::Range;

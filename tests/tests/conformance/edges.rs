@@ -87,9 +87,10 @@ fn largest_logits(backend: Backend) {
     for logits in descending {
         for count in -1..=logits.len() as i64 + 1 {
             let mut wanted = logits.to_vec();
-            wanted.iter_mut().skip(if count > 0 { count as usize } else { usize::MAX }).for_each(
-                |logit| *logit = f32::NEG_INFINITY,
-            );
+            wanted
+                .iter_mut()
+                .skip(if count > 0 { count as usize } else { usize::MAX })
+                .for_each(|logit| *logit = f32::NEG_INFINITY);
             assert_eq!(model.top(logits, count).unwrap().to_vec().unwrap(), wanted, "top {count}");
         }
     }

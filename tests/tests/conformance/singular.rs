@@ -233,7 +233,9 @@ fn agree_with_pytorch(backend: Backend) {
                     input.elements.chunks(input.elements.len() / points).nth(at * points / count)
                 });
                 let operands = Vec::from_iter(operands.flatten().copied());
-                if !answers.iter().any(|&answer| agree(value, answer)) && !may_differ(key, &operands) {
+                if !answers.iter().any(|&answer| agree(value, answer))
+                    && !may_differ(key, &operands)
+                {
                     let place = at % (count / points);
                     wrong.push(format!("{operands:?}[{place}] gives {value:?}, not {answers:?}"));
                 }

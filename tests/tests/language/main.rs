@@ -13,6 +13,7 @@ macro_rules! agree_with_rustc {
 mod kernels;
 mod libraries;
 mod optimizers;
+mod probes;
 mod programs;
 mod quantization;
 mod random;

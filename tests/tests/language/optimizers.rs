@@ -106,7 +106,12 @@ fn average_of_bf16_weights(backend: Backend) {
     model.update(1.0).unwrap();
     for step in 1..=30 {
         let wanted = 1.25 - 0.25 * 0.999_f32.powi(step);
-        assert_close("the average", &model.update(1.25).unwrap().to_vec().unwrap(), &[wanted], 1e-6);
+        assert_close(
+            "the average",
+            &model.update(1.25).unwrap().to_vec().unwrap(),
+            &[wanted],
+            1e-6,
+        );
         assert_close("swapped in", &model.swap().unwrap().to_vec().unwrap(), &[wanted], 4e-3);
         assert_eq!(model.swap().unwrap().item().unwrap(), 1.25);
     }
@@ -180,12 +185,10 @@ fn state_follows_its_parameters_when_fields_move() {
 /// Each file was saved by the release that brought its format, which then went on to these losses.
 #[test]
 fn optimizers_of_every_format_resume() {
-    if let Some(path) = std::env::var_os("SAVE_TO") { let mut m = before::Model::builder().seed(3).build(&Device::cpu()).unwrap(); let _ = losses!(m); m.save_state(path).unwrap(); panic!("{:?}", losses!(m)); }
-    let files: [(&[u8], _); 1] = [(
-        include_bytes!("optimizers-1.safetensors"),
-        [0.0076492755, 0.0071951956, 0.007022244, 0.006966568, 0.006905322],
-    )];
-    for (bytes, wanted) in files {
+    let wanted = [0.0076492755, 0.0071951956, 0.007022244, 0.006966568, 0.006905322];
+    let files: [&[u8]; 2] =
+        [include_bytes!("optimizers-1.safetensors"), include_bytes!("optimizers-2.safetensors")];
+    for bytes in files {
         let folder = TempDir::new().unwrap();
         let path = folder.path().join("state");
         std::fs::write(&path, bytes).unwrap();

@@ -5,7 +5,8 @@ use std::rc::Rc;
 use super::convert::FromValue;
 use crate::ast::Name;
 use crate::eval::iter::Iter;
-use crate::eval::value::{Kind, Place, Value};
+use crate::eval::place::Place;
+use crate::eval::value::Value;
 use crate::eval::{Flow, copies, fail};
 
 /// A list or an option, which is a list of at most one.
@@ -136,7 +137,7 @@ table!(LIST for Elements, |evaluator, list| {
     };
     clear() => list.change(Vec::clear)?;
     extend(items: Iter) => items.collect(evaluator).and_then(|items| list.change(|all| all.extend(items)))?;
-    extend_from_slice(items: Iter) => items.collect(evaluator).and_then(|items| list.change(|all| all.extend(items)))?;
+    extend_from_slice(items: Vec<Value>) => list.change(|all| all.extend(items))?;
 });
 
 table!(OPTION for Elements, |evaluator, option| {
@@ -189,20 +190,13 @@ table!(ANY for Value, |evaluator, value| {
     to_owned() => duplicate(value)?;
     to_string() => value.show(false);
     as_ref() => value.load();
-    // Conversion waits until the value meets a declared type.
-    into() => match value.load() {
-        Value::Compound(Kind::Adt(adt, _), _) => fail!(
-            "what `{0}` converts into needs type inference\nhelp: write `Target::from(..)`",
-            adt.name
-        ),
-        value => value,
-    };
+    into() => evaluator.convert(value.load(), &evaluator.result_type.clone())?;
 });
 
 fn duplicate(value: Value) -> Flow<Value> {
     match value.load() {
         Value::Iter(_) => fail!("a model cannot clone an iterator\nhelp: `collect` it first"),
-        value => Ok(value),
+        value => Ok(value.by_value()),
     }
 }
 
@@ -210,8 +204,11 @@ table!(FREE in Value, |evaluator| {
     Some(value: Value) => Some(value);
     default() => Value::Default;
     drop(value: Value) => ();
-    replace(place: Place, value: Value) => place.replace(value)?;
-    swap(a: Place, b: Place) => b.replace(a.replace(b.get())?).map(drop)?;
+    replace(place: Place, value: Value) => place.slot_for(&value).replace(value)?;
+    swap(a: Place, b: Place) => {
+        let (a, b) = (a.clone().slot_for(&b.get()), b.slot_for(&a.get()));
+        b.replace(a.replace(b.get())?).map(drop)?
+    };
 });
 
 table!(NEW_LIST in Vec<Value>, |evaluator| {

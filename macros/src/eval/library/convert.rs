@@ -8,7 +8,8 @@ use tensorweld_ir::{
 
 use crate::ast::{IntType, Name};
 use crate::eval::iter::Iter;
-use crate::eval::value::{Kind, Place, Range, Value};
+use crate::eval::place::Place;
+use crate::eval::value::{Kind, Range, Value};
 use crate::eval::{Flow, fail};
 
 pub trait FromValue: Sized {
@@ -206,7 +207,7 @@ impl FromValue for Value {
 impl FromValue for Place {
     fn from_value(value: Value) -> Flow<Self> {
         match value {
-            Value::Ref(place) => Ok(place.follow()),
+            Value::Ref(place) => Ok(place),
             other => other.mismatch("a mutable borrow"),
         }
     }

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use crate::ast::Operator;
+use crate::eval::infer::Ty;
 use crate::eval::iter::Iter;
 use crate::eval::value::{Range, Value};
 use crate::eval::{Evaluator, Flow, fail};
@@ -78,24 +79,23 @@ table!(ITERATOR for Iter, |evaluator, items| {
     nth(index: usize) => items.nth(evaluator, index)?;
     last() => items.collect(evaluator)?.pop();
     count() => items.collect(evaluator)?.len();
-    collect() => items.collect(evaluator)?;
-    unzip() => Value::list(items.collect(evaluator)?)
-        .get::<Vec<(Value, Value)>>()?
-        .into_iter()
-        .unzip::<_, _, Vec<_>, Vec<_>>();
-    partition(test: Value) => items.fold(evaluator, (vec![], vec![]), |evaluator, mut sides, item| {
-        let side = if evaluator.holds(&test, item.clone())? { &mut sides.0 } else { &mut sides.1 };
-        side.push(item);
-        Ok(sides)
-    })?;
+    collect() => evaluator.collect(&items, &evaluator.result_type.clone())?;
+    unzip() => evaluator.unzip(&items, &sides(evaluator))?;
+    partition(test: Value) => {
+        let (types, mut parts) = (sides(evaluator), [vec![], vec![]]);
+        while let Some(item) = items.next(evaluator)? {
+            parts[usize::from(!evaluator.holds(&test, item.clone())?)].push(item);
+        }
+        evaluator.collect_each(parts, &types)?
+    };
     for_each(body: Value) =>
         items.fold(evaluator, (), |evaluator, (), item| evaluator.call(&body, vec![item]).map(drop))?;
     fold(start: Value, add: Value) =>
         items.fold(evaluator, start, |evaluator, total, item| evaluator.call(&add, vec![total, item]))?;
     reduce(add: Value) =>
         items.reduce(evaluator, |evaluator, total, item| evaluator.call(&add, vec![total, item]))?;
-    sum() => total(&items, evaluator, Operator::Add, 0)?;
-    product() => total(&items, evaluator, Operator::Mul, 1)?;
+    sum() => evaluator.total(&items, Operator::Add, &evaluator.result_type.clone())?;
+    product() => evaluator.total(&items, Operator::Mul, &evaluator.result_type.clone())?;
     min() => items.reduce(evaluator, |_, a, b| Ok(if is_greater(&a, &b)? { b } else { a }))?;
     max() => items.reduce(evaluator, |_, a, b| Ok(if is_greater(&a, &b)? { a } else { b }))?;
     find(test: Value) => find(&items, evaluator, &test)?;
@@ -148,10 +148,9 @@ fn position(
     })
 }
 
-/// With no items the result is an integer, which a declared type may yet make a float.
-fn total(items: &Iter, evaluator: &mut Evaluator, operator: Operator, empty: i128) -> Flow<Value> {
-    let total = items.reduce(evaluator, |evaluator, a, b| evaluator.binary(operator, a, b))?;
-    Ok(total.map_or(Value::Int(empty, None), Value::load))
+/// The types of the two collections that the method being called gives.
+fn sides(evaluator: &Evaluator) -> Vec<Ty> {
+    evaluator.result_type.arguments("Tuple").map_or_else(|| vec![Ty::Unknown; 2], <[Ty]>::to_vec)
 }
 
 fn is_greater(a: &Value, b: &Value) -> Flow<bool> {

@@ -47,7 +47,7 @@ use tensorweld_ir::Quantization;
 
 use super::value::Value;
 use super::{Evaluator, Flow};
-use crate::ast::IntType;
+use crate::ast::{IntType, Name};
 
 /// A built-in function. A method's first argument is a mutable borrow of its receiver.
 pub type Native = fn(&mut Evaluator, Vec<Value>) -> Flow<Value>;
@@ -71,7 +71,7 @@ pub fn methods(owner: &str) -> impl Iterator<Item = &'static Row> {
         "Option" => &[collections::OPTION],
         "Range" => &[iterators::RANGE, iterators::ITERATOR],
         "Iterator" => &[iterators::ITERATOR],
-        _ if owner == "{integer}" || IntType::named(owner).is_some() => &[numbers::INT],
+        _ if is_number(owner) => &[numbers::INT],
         _ => &[],
     };
     tables.iter().copied().flatten()
@@ -94,25 +94,44 @@ pub fn functions(owner: &str) -> impl Iterator<Item = &'static Row> {
         "Json" => &[tensors::NEW_JSON],
         "Grads" => &[tensors::NEW_GRADS],
         "Vec" => &[collections::NEW_LIST],
-        "String" => &[collections::NEW_STRING],
+        "str" | "String" => &[collections::NEW_STRING],
         "Box" | "Rc" | "Arc" => &[collections::NEW_BOX],
         "Option" | "Default" | "mem" => &[collections::FREE],
         "iter" => &[iterators::FREE],
         "f64" => &[numbers::NEW_FLOAT],
-        _ if IntType::named(owner).is_some() => &[numbers::NEW_INT],
+        _ if is_number(owner) => &[numbers::NEW_INT],
         _ => &[],
     };
     tables.iter().copied().flatten()
 }
 
-/// The constant `owner::name`, or with an empty `owner` one that a glob may have imported.
-pub fn constant(owner: &str, name: &str) -> Option<Value> {
-    match (owner, name) {
+/// The owner and the name of a built-in path.
+pub fn split(path: &[Name]) -> (&str, &str) {
+    match path {
+        [.., owner, name] => (owner, name),
+        [name] => ("", name),
+        [] => ("", ""),
+    }
+}
+
+pub fn is_number(owner: &str) -> bool {
+    matches!(owner, "{integer}" | "f64") || IntType::named(owner).is_some()
+}
+
+/// Whether this is one of `f32::consts`.
+pub fn is_f32(path: &[Name]) -> bool {
+    matches!(path, [.., ty, _, _] if &**ty == "f32")
+}
+
+pub fn constant(path: &[Name]) -> Option<Value> {
+    match split(path) {
         ("" | "Option", "None") => Some(None::<Value>.into()),
         ("Quantization", "Int8") => Some(Quantization::Int8.into()),
         ("Quantization", "Int4") => Some(Quantization::Int4.into()),
-        ("DType", _) => tensors::dtype(name),
-        ("", _) => tensors::dtype(name).or_else(|| numbers::constant("consts", name)),
-        _ => numbers::constant(owner, name),
+        ("DType", name) => tensors::dtype(name),
+        (owner, name) => numbers::constant(owner, name).map(|value| match value {
+            Value::Float(value) if is_f32(path) => Value::Float((value as f32).into()),
+            value => value,
+        }),
     }
 }

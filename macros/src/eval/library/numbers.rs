@@ -54,12 +54,12 @@ impl Int {
 
 table!(INT for Int, |evaluator, n| {
     abs() => n.with(n.value.abs())?;
-    abs_diff(other: i128) => Value::int(Some((n.value - other).abs()), None)?;
+    abs_diff(other: i128) => Value::int(Some((n.value - other).abs()), n.ty.and_then(unsigned))?;
     checked_sub(other: i128) => {
         n.known_type("`checked_sub`")?;
         n.with(n.value - other).ok()
     };
-    clamp(low: i128, high: i128) => n.with(n.value.max(low).min(high))?;
+    clamp(low: i128, high: i128) => n.with(clamp(n.value, low, high)?)?;
     div_ceil(divisor: i128) => n.with(n.div_ceil(divisor)?)?;
     div_euclid(divisor: i128) => n.with(n.value.checked_div_euclid(divisor))?;
     ilog2() => match n.value.checked_ilog2() {
@@ -67,7 +67,7 @@ table!(INT for Int, |evaluator, n| {
         None => fail!("{} has no logarithm", n.value),
     };
     is_multiple_of(other: i128) => n.value.checked_rem(other).unwrap_or(n.value) == 0;
-    is_power_of_two() => n.value.count_ones() == 1;
+    is_power_of_two() => n.value > 0 && n.value.count_ones() == 1;
     isqrt() => n.with(n.value.checked_isqrt())?;
     max(other: i128) => n.with(n.value.max(other))?;
     min(other: Value) => match other.load() {
@@ -92,7 +92,7 @@ table!(FLOAT for f64, |evaluator, x| {
     fract(); is_finite(); is_infinite(); is_nan(); ln(); ln_1p(); log(base: f64); log10(); log2();
     max(other: f64); min(other: f64); mul_add(a: f64, b: f64); powf(exponent: f64);
     powi(exponent: i32); recip(); round(); signum(); sin(); sqrt(); tan(); tanh(); trunc();
-    clamp(low: f64, high: f64) => if x.is_nan() { x } else { x.max(low).min(high) };
+    clamp(low: f64, high: f64) => clamp(x, low, high)?;
 });
 
 table!(BOOL for bool, |evaluator, holds| {
@@ -107,6 +107,23 @@ table!(NEW_FLOAT in f64, |evaluator| {
 table!(NEW_INT in i64, |evaluator| {
     from(value: Value) => widen(value)?;
 });
+
+fn unsigned(ty: IntType) -> Option<IntType> {
+    IntType::named(&format!("u{}", &ty.name[1..]))
+}
+
+fn clamp<T: PartialOrd + std::fmt::Debug>(value: T, low: T, high: T) -> Flow<T> {
+    if low.partial_cmp(&high).is_none_or(|order| order.is_gt()) {
+        fail!("the bounds of `clamp` are {low:?} and {high:?}, and the lower must come first");
+    }
+    Ok(if value < low {
+        low
+    } else if value > high {
+        high
+    } else {
+        value
+    })
+}
 
 /// A number or a `bool` as a number, without its integer type.
 fn widen(value: Value) -> Flow<Value> {
