@@ -48,6 +48,20 @@ pub mod models {
     pub use crate::library::models::{
         bert::bert, gpt::gpt, llama::llama, mappings, resnet::resnet,
     };
+    use crate::prelude::Json;
+
+    /// Reads a `config.json` while the program runs, to tell whether a checkpoint is of the
+    /// network that was built. What would fail a build is an error here.
+    ///
+    /// ```
+    /// use tensorweld::models::{gpt, read_config};
+    ///
+    /// let error = read_config(r#"{"model_type": "gptj"}"#, gpt::Config::from_json).unwrap_err();
+    /// assert!(error.to_string().contains("gptj"));
+    /// ```
+    pub fn read_config<C: Send>(text: &str, from_json: fn(&Json) -> C) -> crate::Result<C> {
+        tensorweld_runtime::embed::run_outside(|| from_json(&Json::parse(text)))
+    }
 }
 
 /// Compiles a module of tensor code into a `Model` type, or exports it as a library.

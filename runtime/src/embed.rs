@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 pub use crate::array::Untyped;
 pub use crate::input::Argument;
 pub use crate::ranks::Group;
-pub use crate::source::{Source, is_being_checked};
+pub use crate::source::{Source, is_being_checked, run_outside};
 use crate::{Builder, Element, Error, Input, Instance, Result};
 
 /// What generated CPU kernels are written against.

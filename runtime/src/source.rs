@@ -89,6 +89,25 @@ impl Source {
     }
 }
 
+/// Runs a model's code outside any model, and gives its first mistake or its panic as an error.
+pub fn run_outside<T: Send>(run: impl FnOnce() -> T + Send) -> Result<T> {
+    let quietly = || {
+        IS_CHECKING.set(true);
+        keep_panics();
+        let _recording = Recording::begin(Precision::F32);
+        let result = panic::catch_unwind(AssertUnwindSafe(run)).map_err(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic").to_owned()
+        });
+        first_mistake().map_or(result, Err)
+    };
+    let result = thread::scope(|scope| {
+        let running = thread::Builder::new().spawn_scoped(scope, quietly);
+        running.map_err(|why| why.to_string())?.join().unwrap_or(Err("a panic".into()))
+    });
+    result.map_err(|message| Error::new(ErrorKind::Checkpoint, message))
+}
+
 const SKIP: &str = "help: `Model::builder().check_source(false)` skips this check";
 
 /// Has a panic in a checked model go to [`PANIC`]. Other threads' panics go where they did.

@@ -7,6 +7,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use serde_json::Value;
 use tensorweld::{Device, model, models::mappings};
 use tensorweld_pretrained::{Result, Source};
 use tokenizers::{PaddingParams, Tokenizer, TruncationParams};
@@ -62,24 +63,77 @@ struct Options {
 struct Embedder {
     model: encoder::Model,
     tokenizer: Tokenizer,
+    lowers_case: bool,
+}
+
+/// Refuses a model that sentence-transformers would not embed as the mean of its hidden states.
+/// Without a `modules.json`, it would.
+fn check_pooling(source: &Source) -> Result<()> {
+    let refuse = |what: String| {
+        Err(format!(
+            "`{}` has {what}, but this program takes the mean of the hidden states",
+            source.name()
+        )
+        .into())
+    };
+    for module in source.optional_json("modules.json")?.as_array().into_iter().flatten() {
+        let [kind, folder] = ["type", "path"].map(|key| module[key].as_str().unwrap_or_default());
+        match kind.strip_prefix("sentence_transformers.").and_then(|kind| kind.rsplit('.').next()) {
+            Some("Transformer" | "Normalize") => continue,
+            Some("Pooling") => {}
+            _ => return refuse(format!("the module `{kind}`")),
+        }
+        let pooling = source.json(&format!("{folder}/config.json"))?;
+        for (key, value) in pooling.as_object().into_iter().flatten() {
+            // A mean over the root of the length has the same direction.
+            let is_mean = |mode: &Value| mode.as_str().is_some_and(|it| it.starts_with("mean"));
+            let agrees = match key.strip_prefix("pooling_mode") {
+                Some("") => {
+                    is_mean(value) || value.as_array().is_some_and(|all| all.iter().all(is_mean))
+                }
+                Some(mode) => mode.starts_with("_mean") || value == false,
+                None => true,
+            };
+            if !agrees {
+                return refuse(format!("{key} = {value}"));
+            }
+        }
+    }
+    match &source.optional_json("config_sentence_transformers.json")?["default_prompt_name"] {
+        Value::Null => Ok(()),
+        name => refuse(format!("default_prompt_name = {name}")),
+    }
 }
 
 impl Embedder {
     fn new(source: &Source, device: &Device) -> Result<Self> {
         source.check_config(encoder::CONFIG)?;
-        let mut tokenizer = source.tokenizer()?;
-        let truncation = TruncationParams { max_length: encoder::LENGTH, ..Default::default() };
+        check_pooling(source)?;
+        let (mut tokenizer, settings) =
+            (source.tokenizer()?, source.optional_json("sentence_bert_config.json")?);
+        let max_length =
+            settings["max_seq_length"].as_f64().map_or(usize::MAX, |most| most as usize);
+        let truncation = TruncationParams {
+            max_length: max_length.clamp(3, encoder::LENGTH),
+            ..Default::default()
+        };
         tokenizer.with_padding(Some(PaddingParams::default())).with_truncation(Some(truncation))?;
         let builder =
             encoder::Model::builder().checkpoint_with(source.weights()?, &mappings::bert());
-        Ok(Self { model: builder.build(device)?, tokenizer })
+        Ok(Self {
+            model: builder.build(device)?,
+            tokenizer,
+            lowers_case: settings["do_lower_case"] == true,
+        })
     }
 
     /// A vector of length one for each sentence. Each batch is padded to its longest.
     fn embed(&mut self, sentences: &[&str]) -> Result<Vec<Vec<f32>>> {
         let mut vectors = Vec::new();
         for batch in sentences.chunks(encoder::BATCH) {
-            let rows = self.tokenizer.encode_batch(batch.to_vec(), true)?;
+            let cased =
+                |text: &&str| if self.lowers_case { text.to_lowercase() } else { text.to_string() };
+            let rows = self.tokenizer.encode_batch(batch.iter().map(cased).collect(), true)?;
             let ids: Vec<u32> = rows.iter().flat_map(|row| row.get_ids()).copied().collect();
             let keep: Vec<bool> =
                 rows.iter().flat_map(|row| row.get_attention_mask()).map(|&x| x == 1).collect();
@@ -129,4 +183,22 @@ fn published_minilm_matches_transformers() -> Result<()> {
     let vectors = Embedder::new(&Source::new(MINILM), &Device::cpu())?.embed(&sentences)?;
     tensorweld_pretrained::assert_matches(&vectors.concat(), 11, &wanted["vectors"]);
     Ok(())
+}
+
+#[test]
+fn another_pooling_is_refused() {
+    let check = |module: &str, pooling: &str| {
+        let folder = tempfile::tempdir().unwrap();
+        let modules = serde_json::json!([{"path": "1", "type": format!("sentence_transformers.models.{module}")}]);
+        std::fs::write(folder.path().join("modules.json"), modules.to_string()).unwrap();
+        std::fs::create_dir(folder.path().join("1")).unwrap();
+        std::fs::write(folder.path().join("1/config.json"), pooling).unwrap();
+        check_pooling(&Source::new(folder.path().to_str().unwrap())).map_err(|it| it.to_string())
+    };
+    check("Pooling", r#"{"pooling_mode_cls_token": false, "pooling_mode_mean_tokens": true}"#)
+        .unwrap();
+    check("Pooling", r#"{"pooling_mode": "mean"}"#).unwrap();
+    assert!(check("Pooling", r#"{"pooling_mode_cls_token": true}"#).unwrap_err().contains("cls"));
+    assert!(check("Pooling", r#"{"pooling_mode": ["mean", "max"]}"#).unwrap_err().contains("max"));
+    assert!(check("Dense", "{}").unwrap_err().contains("Dense"));
 }

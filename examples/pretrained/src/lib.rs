@@ -7,7 +7,8 @@ use hf_hub::Cache;
 use hf_hub::api::sync::{ApiBuilder, ApiError};
 use indicatif::ProgressBar;
 use serde_json::Value;
-use tensorweld::Device;
+use tensorweld::models::{bert, gpt, llama, read_config, resnet};
+use tensorweld::{Device, prelude::Json};
 use tokenizers::Tokenizer;
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -76,33 +77,67 @@ impl Source {
     pub fn json(&self, name: &str) -> Result<Value> {
         let path = self.file(name)?;
         let read = || -> Result<Value> {
-            Ok(serde_json::from_str(
-                std::fs::read_to_string(&path)?.trim_start_matches('\u{feff}'),
-            )?)
+            let strict = read_config(&std::fs::read_to_string(&path)?, Json::to_string)?;
+            Ok(serde_json::from_str(&strict)?)
         };
         Ok(read().map_err(|error| format!("{}: {error}", path.display()))?)
+    }
+
+    /// [`json`](Self::json), or `null` if the model has no such file.
+    pub fn optional_json(&self, name: &str) -> Result<Value> {
+        let is_absent = match Path::new(&self.0).is_dir() {
+            true => !self.file(name)?.try_exists()?,
+            false => download(&self.0, name).is_err_and(|error| is_not_found(&*error)),
+        };
+        if is_absent { Ok(Value::Null) } else { self.json(name) }
     }
 
     /// Refuses a model whose settings are not those that the example was `built` with. Loading
     /// checks the weights' shapes, but cannot see a setting such as the number of heads.
     pub fn check_config(&self, built: &str) -> Result<()> {
-        let (built, given): (Value, Value) =
-            (serde_json::from_str(built)?, self.json("config.json")?);
+        let given = self.json("config.json")?;
+        let built: Value = serde_json::from_str(&read_config(built, Json::to_string)?)?;
+        let differs = |found: &str, wanted: &str| {
+            let help = "put its config.json in examples/pretrained/configs and build again";
+            Err(format!(
+                "`{}` has {found}, but this program was built for {wanted}; {help}",
+                self.0
+            )
+            .into())
+        };
         for (key, wanted) in built.as_object().into_iter().flatten() {
-            let Some(found) = given.get(key).or(given["rope_parameters"].get(key)) else {
-                continue;
-            };
-            if found != wanted && (found.as_f64().is_none() || found.as_f64() != wanted.as_f64()) {
-                return Err(format!(
-                    "`{}` has {key} = {found}, but this program was built for {wanted}; put its \
-                     config.json in examples/pretrained/configs and build again",
-                    self.0
-                )
-                .into());
+            if given[key].as_f64().zip(wanted.as_f64()).is_some_and(|(a, b)| a != b) {
+                return differs(&format!("{key} = {}", given[key]), &wanted.to_string());
             }
         }
-        Ok(())
+        // The library's reader knows the defaults, and every other setting that matters.
+        let describe: fn(&Json) -> String = match built["model_type"].as_str() {
+            Some("gpt2") => |json| format!("{:#?}", gpt::Config::from_json(json)),
+            Some("bert") => |json| format!("{:#?}", bert::Config::from_json(json)),
+            None if built["architecture"].is_string() => {
+                |json| format!("{:#?}", resnet::Config::from_json(json))
+            }
+            _ => |json| format!("{:#?}", llama::Config::from_json(json)),
+        };
+        let found = read_config(&given.to_string(), describe)
+            .map_err(|error| format!("`{}`: {error}", self.0))?;
+        let wanted = read_config(&built.to_string(), describe)?;
+        let mut fields = found.lines().zip(wanted.lines());
+        match fields.find(|(found, wanted)| found != wanted && !found.contains("dropout")) {
+            Some((found, wanted)) => {
+                differs(found.trim_matches([' ', ',', '(']), wanted.trim_matches([' ', ',', '(']))
+            }
+            None => Ok(()),
+        }
     }
+}
+
+fn is_not_found(error: &(dyn std::error::Error + 'static)) -> bool {
+    let request = match error.downcast_ref() {
+        Some(ApiError::RequestError(request)) => Some(&**request),
+        _ => error.downcast_ref(),
+    };
+    matches!(request, Some(ureq::Error::Status(404, _)))
 }
 
 fn download(model: &str, name: &str) -> Result<PathBuf> {

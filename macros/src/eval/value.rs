@@ -260,6 +260,7 @@ impl Value {
             Self::Str(text) if debug => format!("{text:?}"),
             Self::Str(text) => text.to_string(),
             Self::Dim(dim) => dim.to_string(),
+            Self::Json(json) if !debug => json.to_string(),
             Self::Tensor(tensor) => format!("{tensor:?}"),
             Self::DType(dtype) if debug => format!("{dtype:?}"),
             Self::DType(dtype) => dtype.to_string(),

@@ -6,6 +6,8 @@ pub mod bert {
     use tensorweld::nn::{Dropout, Embedding, LayerNorm, Linear, MultiheadAttention, normal};
     use tensorweld::prelude::*;
 
+    use crate::library::models::settings::settings::{require, require_unquantized};
+
     /// The size of a [`Bert`].
     #[derive(Clone, Copy, Debug, PartialEq)]
     pub struct Config {
@@ -30,15 +32,15 @@ pub mod bert {
     }
 
     impl Config {
-        /// The sizes in a Hugging Face `config.json`.
+        /// The sizes in a Hugging Face `config.json` of BERT. Any other architecture, and any
+        /// setting that this one lacks, fails the build.
         pub fn from_json(json: &Json) -> Self {
-            let activation = json.at("hidden_act").string();
-            assert!(activation == "gelu", "BERT's activation is gelu, not {activation}");
-            let positions = json.get("position_embedding_type");
-            assert!(
-                positions.is_none_or(|kind| kind.string() == "absolute"),
-                "BERT's positions are absolute"
-            );
+            require(json, "model_type", &[r#""bert""#]);
+            require(json, "hidden_act", &[r#""gelu""#, r#""gelu_python""#]);
+            require(json, "position_embedding_type", &[r#""absolute""#]);
+            require(json, "is_decoder", &["false"]);
+            require(json, "add_cross_attention", &["false"]);
+            require_unquantized(json);
             Self {
                 vocab: json.at("vocab_size").usize(),
                 context: json.at("max_position_embeddings").usize(),
@@ -131,7 +133,8 @@ pub mod bert {
         }
 
         /// A vector of length one for each sequence, `[batch, width]`: the direction of the mean of
-        /// its hidden states, as sentence-transformers pools them.
+        /// its hidden states, which is sentence-transformers' `mean` pooling. A model that was trained
+        /// with another needs that applied to [`forward`](Self::forward).
         pub fn embed(&self, ids: Tensor, keep: Tensor) -> Tensor {
             keep.unsqueeze(-1).where_cond(self.forward(ids, keep, None), 0.0).sum(1).normalize(-1)
         }

@@ -8,6 +8,10 @@ pub mod gpt {
     };
     use tensorweld::prelude::*;
 
+    use crate::library::models::settings::settings::{
+        require, require_number, require_unquantized,
+    };
+
     /// The size of a [`Gpt`].
     #[derive(Clone, Copy, Debug, PartialEq)]
     pub struct Config {
@@ -26,22 +30,28 @@ pub mod gpt {
     }
 
     impl Config {
-        /// The sizes in a Hugging Face `config.json` of GPT-2.
+        /// The sizes in a Hugging Face `config.json` of GPT-2. Any other architecture, and any
+        /// setting that this one lacks, fails the build.
         pub fn from_json(json: &Json) -> Self {
-            let has = |key, usual: f64| json.get(key).is_none_or(|value| value.f64() == usual);
-            let (activation, width) =
-                (json.at("activation_function").string(), json.at("n_embd").usize());
-            assert!(
-                activation == "gelu_new"
-                    && has("layer_norm_epsilon", 1e-5)
-                    && has("n_inner", 4.0 * width as f64),
-                "this is not GPT-2's architecture"
-            );
+            let activations = [r#""gelu_new""#, r#""gelu_pytorch_tanh""#, r#""gelu_fast""#];
+            require(json, "model_type", &[r#""gpt2""#]);
+            require(json, "activation_function", &activations);
+            require(json, "scale_attn_weights", &["true"]);
+            require(json, "scale_attn_by_inverse_layer_idx", &["false"]);
+            require(json, "tie_word_embeddings", &["true"]);
+            require(json, "add_cross_attention", &["false"]);
+            require(json, "is_causal", &["true"]);
+            require_number(json, "layer_norm_epsilon", 1e-5);
+            require_unquantized(json);
+            // transformers lets the name that other models use override GPT-2's own.
+            let size = |common, own| json.get(common).unwrap_or_else(|| json.at(own)).usize();
+            let width = size("hidden_size", "n_embd");
+            require_number(json, "n_inner", 4.0 * width as f64);
             Self {
                 vocab: json.at("vocab_size").usize(),
-                context: json.at("n_positions").usize(),
-                layers: json.at("n_layer").usize(),
-                heads: json.at("n_head").usize(),
+                context: size("max_position_embeddings", "n_positions"),
+                layers: size("num_hidden_layers", "n_layer"),
+                heads: size("num_attention_heads", "n_head"),
                 width,
                 dropout: json.get("resid_pdrop").map_or(0.0, |p| p.f64()),
             }

@@ -10,6 +10,10 @@ pub mod llama {
     };
     use tensorweld::prelude::*;
 
+    use crate::library::models::settings::settings::{
+        require, require_number, require_unquantized,
+    };
+
     /// The size of a [`Llama`].
     #[derive(Clone, Copy, Debug, PartialEq)]
     pub struct Config {
@@ -51,29 +55,49 @@ pub mod llama {
     }
 
     impl Config {
-        /// The sizes in a Hugging Face `config.json`.
+        /// The sizes in a Hugging Face `config.json` of a Llama, or of a Mistral without a sliding
+        /// window. Any other architecture, and any setting that this one lacks, fails the build.
         pub fn from_json(json: &Json) -> Self {
-            let is_set = |key| json.get(key).is_some_and(|flag| flag.bool());
-            let activation = json.at("hidden_act").string();
-            assert!(activation == "silu", "a Llama's activation is silu, not {activation}");
-            assert!(!is_set("attention_bias") && !is_set("mlp_bias"), "a Llama has no biases");
+            require(json, "model_type", &[r#""llama""#, r#""mistral""#]);
+            require(json, "hidden_act", &[r#""silu""#, r#""swish""#]);
+            require(json, "attention_bias", &["false"]);
+            require(json, "mlp_bias", &["false"]);
+            require(json, "is_causal", &["true"]);
+            require_number(json, "partial_rotary_factor", 1.0);
+            require_unquantized(json);
+            let kind = json.get("model_type").map(|kind| kind.string());
+            let is_mistral = kind.as_deref() == Some("mistral");
+            // A Mistral's `null` differs from its default.
+            let size = |key: &str, mistrals: usize| match json.keys().contains(&key.to_string()) {
+                true => json.get(key).map(|size| size.usize()),
+                false => is_mistral.then_some(mistrals),
+            };
+            if let Some(window) = kind.and_then(|_| size("sliding_window", 4096)) {
+                assert!(
+                    json.get("max_position_embeddings").is_some_and(|most| most.usize() <= window),
+                    "`sliding_window` is {window}, but this network attends to every position; \
+                     set it to null if no sequence is longer"
+                );
+            }
             let (width, heads) =
                 (json.at("hidden_size").usize(), json.at("num_attention_heads").usize());
-            let rope = json.get("rope_parameters").or(json.get("rope_scaling"));
+            assert!(heads > 0, "`num_attention_heads` is 0");
+            let scaling = json.get("rope_scaling").filter(|rope| !rope.keys().is_empty());
+            let rope = scaling.or(json.get("rope_parameters"));
             let base =
-                json.get("rope_theta").or(rope.as_ref().and_then(|rope| rope.get("rope_theta")));
+                rope.as_ref().and_then(|rope| rope.get("rope_theta")).or(json.get("rope_theta"));
             Self {
                 vocab: json.at("vocab_size").usize(),
                 layers: json.at("num_hidden_layers").usize(),
                 width,
                 heads,
-                kv_heads: json.get("num_key_value_heads").map_or(heads, |count| count.usize()),
+                kv_heads: size("num_key_value_heads", 8).unwrap_or(heads),
                 head_width: json.get("head_dim").map_or(width / heads, |width| width.usize()),
                 hidden: json.at("intermediate_size").usize(),
-                eps: json.at("rms_norm_eps").f64(),
+                eps: json.get("rms_norm_eps").map_or(1e-6, |eps| eps.f64()),
                 rope_base: base.map_or(10_000.0, |base| base.f64()),
-                rope_scaling: rope.and_then(|rope| RopeScaling::from_json(&rope)),
-                tied: is_set("tie_word_embeddings"),
+                rope_scaling: rope.and_then(|rope| RopeScaling::from_json(&rope, json)),
+                tied: json.get("tie_word_embeddings").is_some_and(|flag| flag.bool()),
             }
         }
 
@@ -89,16 +113,30 @@ pub mod llama {
     }
 
     impl RopeScaling {
-        fn from_json(json: &Json) -> Option<Self> {
+        fn from_json(json: &Json, model: &Json) -> Option<Self> {
+            const CONTEXT: &str = "original_max_position_embeddings";
+            for key in json.keys() {
+                assert!(
+                    !key.ends_with("_attention"),
+                    "this network has one rotary scaling, and none for `{key}` layers"
+                );
+            }
+            require_number(json, "partial_rotary_factor", 1.0);
             match json.get("rope_type").or(json.get("type"))?.string().as_str() {
                 "default" => None,
                 "llama3" => Some(Self {
                     factor: json.at("factor").f64(),
                     low_turns: json.at("low_freq_factor").f64(),
                     high_turns: json.at("high_freq_factor").f64(),
-                    context: json.at("original_max_position_embeddings").f64(),
+                    context: model
+                        .get(CONTEXT)
+                        .or(json.get(CONTEXT))
+                        .unwrap_or_else(|| model.at("max_position_embeddings"))
+                        .f64(),
                 }),
-                other => panic!("the rotary scaling `{other}` is not one that this Llama has"),
+                other => panic!(
+                    "`rope_type` is \"{other}\", but this network has only the rotary scaling \"llama3\""
+                ),
             }
         }
     }

@@ -3,3 +3,4 @@ pub mod gpt;
 pub mod llama;
 pub mod mappings;
 pub mod resnet;
+mod settings;

@@ -4,6 +4,8 @@ pub mod resnet {
     use tensorweld::nn::{BatchNorm, Conv2d, ConvOptions, Linear};
     use tensorweld::prelude::*;
 
+    use crate::library::models::settings::settings::{require, require_number};
+
     /// The size of a [`ResNet`].
     #[derive(Clone, Copy, Debug, PartialEq)]
     pub struct Config {
@@ -28,11 +30,27 @@ pub mod resnet {
             Self { depths, bottleneck: layers >= 50, classes }
         }
 
-        /// The size that a timm `config.json` names.
+        /// The size that a timm `config.json` names. A change to the plain architecture fails the
+        /// build. How images are prepared, the `pretrained_cfg`, is left to the caller.
         pub fn from_json(json: &Json) -> Self {
             let name = json.at("architecture").string();
             let layers = [18, 34, 50, 101, 152].into_iter().find(|n| name == format!("resnet{n}"));
             let Some(layers) = layers else { panic!("`{name}` is not a plain ResNet") };
+            require(json, "global_pool", &[r#""avg""#]);
+            if let Some(arguments) = json.get("model_args") {
+                for key in arguments.keys() {
+                    match key.as_str() {
+                        "in_chans" => require_number(&arguments, &key, 3.0),
+                        "output_stride" => require_number(&arguments, &key, 32.0),
+                        "global_pool" => require(&arguments, &key, &[r#""avg""#]),
+                        "num_classes" | "zero_init_last" => {}
+                        _ => assert!(
+                            key.starts_with("drop_"),
+                            "`model_args` sets `{key}`, which a plain ResNet lacks"
+                        ),
+                    }
+                }
+            }
             Self::standard(layers, json.at("num_classes").usize())
         }
     }

@@ -10,6 +10,7 @@ macro_rules! agree_with_rustc {
     )*};
 }
 
+mod configs;
 mod kernels;
 mod libraries;
 mod optimizers;

@@ -1,22 +1,75 @@
 //! Adds a PEFT adapter to a model's weights, so that it costs nothing for each token.
 
 use safetensors::{Dtype, SafeTensors};
+use serde_json::{Value, json};
 use tensorweld::Instance;
 use tensorweld_pretrained::{Result, Source};
 
+/// The settings that say where the factors are or how they were trained, and not what they mean.
+const DESCRIPTIVE: [&str; 19] = [
+    "auto_mapping",
+    "base_model_name_or_path",
+    "eva_config",
+    "exclude_modules",
+    "fan_in_fan_out",
+    "inference_mode",
+    "layers_pattern",
+    "layers_to_transform",
+    "lora_alpha",
+    "lora_dropout",
+    "megatron_core",
+    "peft_version",
+    "qalora_group_size",
+    "r",
+    "rank_pattern",
+    "revision",
+    "runtime_config",
+    "target_modules",
+    "task_type",
+];
+
+/// The adapter's alpha, if its factors are simply added to the published weights.
+pub fn alpha(config: &Value) -> Result<f64> {
+    for (key, value) in config.as_object().into_iter().flatten() {
+        let plain = match key.as_str() {
+            _ if DESCRIPTIVE.contains(&key.as_str()) => continue,
+            "peft_type" => vec![json!("LORA")],
+            "bias" => vec![json!("none"), json!("all"), json!("lora_only")],
+            // The others, such as PiSSA and OLoRA, also change the weights that they start from.
+            "init_lora_weights" => vec![
+                json!(true),
+                json!(false),
+                json!("gaussian"),
+                json!("eva"),
+                json!("orthogonal"),
+            ],
+            _ => vec![json!(null), json!(false), json!([]), json!({})],
+        };
+        if !plain.contains(value) {
+            return Err(format!("`{key}` is {value}, so this is not a plain LoRA adapter").into());
+        }
+    }
+    Ok(config["lora_alpha"].as_f64().ok_or("`lora_alpha` is not a number")?)
+}
+
 pub fn merge<M>(model: &mut Instance<M>, adapter: &Source) -> Result<()> {
-    let config = adapter.json("adapter_config.json")?;
-    let is_plain = ["use_rslora", "use_dora"].iter().all(|key| config[key] != true)
-        && config["alpha_pattern"].as_object().is_none_or(|alphas| alphas.is_empty());
-    let Some(alpha) = config["lora_alpha"].as_f64().filter(|_| is_plain) else {
-        return Err(format!("`{}` is not a plain LoRA adapter", adapter.name()).into());
-    };
+    let alpha = alpha(&adapter.json("adapter_config.json")?)
+        .map_err(|error| format!("`{}`: {error}", adapter.name()))?;
     let path = adapter.file("adapter_model.safetensors")?;
     let blame = |error: &dyn std::fmt::Display| format!("{}: {error}", path.display());
     let bytes = std::fs::read(&path).map_err(|error| blame(&error))?;
     let file = SafeTensors::deserialize(&bytes).map_err(|error| blame(&error))?;
 
-    for key in file.names().into_iter().filter(|key| !key.ends_with(".lora_B.weight")) {
+    let is_paired = |key: &str| {
+        key.contains(".lora_B.") && file.tensor(&key.replace("lora_B", "lora_A")).is_ok()
+    };
+    for key in file.names().into_iter().filter(|key| !is_paired(key)) {
+        if key.contains(".lm_head.") {
+            return Err(blame(
+                &"`lm_head` cannot be merged, since the embedding shares its weight",
+            )
+            .into());
+        }
         let layer = key
             .strip_prefix("base_model.model.")
             .and_then(|key| key.strip_suffix(".lora_A.weight"));

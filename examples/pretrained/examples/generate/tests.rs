@@ -67,3 +67,53 @@ fn a_model_with_other_settings_is_refused() {
     let error = models::load_smollm2(&source, &Device::cpu(), 0).unwrap_err().to_string();
     assert!(error.contains("rope_theta = 500000"), "{error}");
 }
+
+#[test]
+fn a_setting_that_only_one_file_has_counts() {
+    let check = |built: &str, key: &str, value: Option<&str>| {
+        let mut config: serde_json::Map<_, _> = serde_json::from_str(built).unwrap();
+        config.remove(key);
+        let added = value.map(|value| format!("{{\"{key}\": {value},")).unwrap_or("{".into());
+        let folder = tempfile::tempdir().unwrap();
+        let text = serde_json::to_string(&config).unwrap().replacen('{', &added, 1);
+        std::fs::write(folder.path().join("config.json"), text).unwrap();
+        Source::new(folder.path().to_str().unwrap())
+            .check_config(built)
+            .map_err(|it| it.to_string())
+    };
+    let (llama, gpt2) = (models::smollm2::CONFIG, models::gpt2::CONFIG);
+    for (built, key, value, named) in [
+        (llama, "rope_theta", None, "rope_base: 10000.0"),
+        (llama, "tie_word_embeddings", None, "tied: false"),
+        (llama, "head_dim", Some("32"), "head_width: 32"),
+        (llama, "model_type", Some("\"granite\""), "granite"),
+        (gpt2, "scale_attn_weights", Some("false"), "scale_attn_weights"),
+    ] {
+        let error = check(built, key, value).unwrap_err();
+        assert!(error.contains(named), "{error}");
+    }
+    check(llama, "best_loss", Some("NaN")).unwrap();
+    check(llama, "hidden_size", Some("576.0")).unwrap();
+    check(gpt2, "resid_pdrop", Some("0.1")).unwrap();
+}
+
+#[test]
+fn only_a_plain_adapter_is_merged() {
+    let plain: serde_json::Value =
+        serde_json::from_str(include_str!("../../adapter/adapter_config.json")).unwrap();
+    assert_eq!(adapter::alpha(&plain).unwrap(), 24.0);
+    let changes = serde_json::json!([
+        ["init_lora_weights", "pissa_niter_4"],
+        ["init_lora_weights", "olora"],
+        ["peft_type", "ADALORA"],
+        ["use_dora", true],
+        ["layer_replication", [[0, 2]]],
+        ["alora_invocation_tokens", [5]],
+    ]);
+    for (key, value) in serde_json::from_value::<Vec<(String, serde_json::Value)>>(changes).unwrap()
+    {
+        let mut config = plain.clone();
+        config[&key] = value;
+        assert!(adapter::alpha(&config).unwrap_err().to_string().contains(&key));
+    }
+}

@@ -150,7 +150,7 @@ const JSON: &str = "
     keys: Variadic<Vec<str>>
     usize: Variadic<usize>
     f64: Variadic<f64>
-    bool is_string: Variadic<bool>
+    bool: Variadic<bool>
     string: Variadic<str>";
 
 const ANY: &str = "

@@ -308,6 +308,7 @@ table!(NEW_JSON in Json, |evaluator| {
 table!(JSON for Rc<Json>, |evaluator, json| {
     get(key: Name) => Json::get(&json, &key);
     at(key: Name) => soundly(|| json.at(&key))?;
+    keys() => soundly(|| json.keys())?;
     items() => soundly(|| json.items())?;
     usize() => soundly(|| json.usize())?;
     f64() => soundly(|| json.f64())?;
