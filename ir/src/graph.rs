@@ -3,12 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::{BinaryOp, DType, Expr, Literal, ReduceOp, Schema, UnaryOp};
 
 /// A place in the model's source: an index into [`Schema::sites`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub struct Site(pub u32);
 
 /// A place in [`Graph::nodes`].
@@ -25,7 +25,7 @@ pub struct Module {
 }
 
 /// A pure function from inputs and state to outputs and new state.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub struct Graph {
     /// Inputs come before their users.
     pub nodes: Vec<Node>,
@@ -36,7 +36,7 @@ pub struct Graph {
     pub checks: Vec<NodeId>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub struct Node {
     pub op: Op,
     pub inputs: Vec<NodeId>,
@@ -46,12 +46,12 @@ pub struct Node {
 }
 
 /// Elementwise operands have the result's shape: broadcasting is explicit.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub enum Op {
     Input(usize),
     /// A state's value when the call begins.
     Read(usize),
-    Const(Literal),
+    Const(#[serde(serialize_with = "exactly")] Literal),
     /// An i64 that the host knows.
     Size(Expr),
     /// Each element's row-major position, as an i64.
@@ -112,16 +112,18 @@ pub enum Op {
     /// keys to keep, or an i64 `[1, 1]` that is added to the positions of causal queries.
     Attention {
         causal: bool,
+        #[serde(serialize_with = "exactly")]
         scale: Literal,
     },
     /// The queries' gradient from queries, keys, values, result, log-sum-exp and the result's
     /// gradient. Its extras are the gradients of the keys and values. It may have a limit too.
     AttentionGrad {
         causal: bool,
+        #[serde(serialize_with = "exactly")]
         scale: Literal,
     },
     /// A loop. It has no value; its extras are its results.
-    Scan(Arc<Scan>),
+    Scan(#[serde(serialize_with = "shared")] Arc<Scan>),
     /// A further result of its input.
     Extra(usize),
     /// Raises this check's fault if an index is outside `0..bound`. Has no value.
@@ -147,7 +149,7 @@ pub enum Op {
 /// The operands, which are also the body's inputs, are the first carries, the sequences, and then
 /// what every turn sees whole. The body's outputs are the next carries and then the turn's other
 /// results. The loop's are the last carries and then those results, a row for each turn.
-#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub struct Scan {
     /// It has no state and no loop of its own.
     pub body: Graph,
@@ -168,6 +170,15 @@ pub struct UserKernel {
     pub inputs: Vec<DType>,
     pub results: Vec<DType>,
     pub sizes: Vec<Expr>,
+}
+
+/// As its bits, since JSON has no infinities.
+fn exactly<S: Serializer>(literal: &Literal, serializer: S) -> Result<S::Ok, S::Error> {
+    literal.bits().serialize(serializer)
+}
+
+fn shared<S: Serializer>(scan: &Arc<Scan>, serializer: S) -> Result<S::Ok, S::Error> {
+    Scan::serialize(scan, serializer)
 }
 
 impl fmt::Debug for Scan {

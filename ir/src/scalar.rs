@@ -14,7 +14,7 @@ pub enum Literal {
     Int(i64),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize)]
 pub enum UnaryOp {
     Neg,
     Abs,
@@ -38,7 +38,7 @@ pub enum UnaryOp {
 }
 
 /// Both operands have one type. Integers wrap; arithmetic never sees bools.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize)]
 pub enum BinaryOp {
     Add,
     Sub,
@@ -62,7 +62,7 @@ pub enum BinaryOp {
 }
 
 /// Reductions take f32 or i64.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize)]
 pub enum ReduceOp {
     Sum,
     Max,
@@ -105,7 +105,7 @@ impl Literal {
         }
     }
 
-    fn bits(self) -> (bool, i64) {
+    pub(crate) fn bits(self) -> (bool, i64) {
         match self {
             Literal::Float(x) => (true, x.to_bits().into()),
             Literal::Int(x) => (false, x),

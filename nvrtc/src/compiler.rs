@@ -60,8 +60,8 @@ pub struct Compiled {
 }
 
 impl Nvrtc {
-    /// Looks under `CUDA_PATH`, `CUDA_ROOT` and `CUDA_HOME`, on the loader's path, in the active
-    /// Python environment and in `/usr/local/cuda`, once per process.
+    /// Looks under `CUDA_PATH`, `CUDA_ROOT` and `CUDA_HOME`, on the loader's path, in Python's
+    /// packages and in `/usr/local/cuda`, once per process.
     pub fn find() -> Result<&'static Nvrtc> {
         static FOUND: OnceLock<Result<Nvrtc>> = OnceLock::new();
         let search = || {

@@ -51,12 +51,15 @@ impl Device {
         let setting = env::var_os(SETTING).unwrap_or_default();
         match setting.to_string_lossy().trim() {
             "" | "auto" => {}
+            #[cfg(feature = "cuda")]
+            "cuda" => {
+                return Device::cuda(own_gpu(local_rank)).map_err(|error| error.during(SETTING));
+            }
             name => return name.parse().map_err(|error: Error| error.during(SETTING)),
         }
         #[cfg(feature = "cuda")]
         if crate::cuda::gpu_is_present() {
-            let ordinal = if crate::cuda::gpu_count() > 1 { local_rank } else { 0 };
-            return Device::cuda(ordinal).map_err(|error| {
+            return Device::cuda(own_gpu(local_rank)).map_err(|error| {
                 Error::new(error.kind(), format!("{error}\nTo run on the CPU, set {SETTING}=cpu."))
             });
         }
@@ -98,6 +101,12 @@ impl Device {
             }
         }
     }
+}
+
+/// A launcher may show each rank only its own GPU.
+#[cfg(feature = "cuda")]
+fn own_gpu(local_rank: usize) -> usize {
+    if crate::cuda::gpu_count() > 1 { local_rank } else { 0 }
 }
 
 impl FromStr for Device {

@@ -72,10 +72,11 @@ pub fn generate(module: &Module) -> Code {
     cpu()
 }
 
-/// A digest of what the module computes. The paths of its source differ between machines.
+/// A digest of what the module computes. The paths of its source differ between machines, and
+/// what `Hash` makes of it between toolchains.
 fn fingerprint(Module { schema, inits, entries }: &Module) -> String {
     let schema = Schema { sites: Vec::new(), ..schema.clone() };
-    Cache::key(&[&bytes_of(&(schema, inits, entries))]).to_string()
+    Cache::key(&[json(&(schema, inits, entries)).as_bytes()]).to_string()
 }
 
 fn dump(folder: &Path, module: &Module, code: &Code) -> io::Result<()> {

@@ -51,7 +51,7 @@ impl Ranks {
     }
 
     /// [`Device::auto`], but with a GPU of its own for each rank of a machine. Where the launcher
-    /// shows each rank one GPU, it is that one.
+    /// shows each rank one GPU, it is that one. `TENSORWELD_DEVICE=cuda` means the same.
     pub fn device(&self) -> Result<Device> {
         Device::auto_for(self.0.local_rank())
     }

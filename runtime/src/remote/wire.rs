@@ -98,6 +98,7 @@ enum Kind {
     Device,
     NotANumber,
     Connection,
+    Miscompiled,
 }
 
 #[derive(Serialize, Deserialize)]

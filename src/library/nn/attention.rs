@@ -4,6 +4,7 @@
 pub mod attention {
     use tensorweld::prelude::*;
 
+    use crate::library::nn::init::init::uniform;
     use crate::library::nn::linear::linear::Linear;
 
     /// Attention with its four projections, over `[batch, length, width]`.
@@ -23,13 +24,28 @@ pub mod attention {
     }
 
     impl MultiheadAttention {
-        /// A layer whose `width` is divided among `heads`.
+        /// A layer whose `width` is divided among `heads`. Each projection starts as a [`Linear`]
+        /// does, which is not how PyTorch's layer starts: that is [`xavier`](Self::xavier).
         pub fn new(width: usize, heads: usize) -> Self {
+            Self::assemble(width, heads, |_| Linear::new(width, width))
+        }
+
+        /// Like [`new`](Self::new), but it starts as `torch.nn.MultiheadAttention` does: the first
+        /// three projections as one Xavier-uniform matrix, and every bias at zero.
+        pub fn xavier(width: usize, heads: usize) -> Self {
+            Self::assemble(width, heads, |is_output| {
+                let gain = if is_output { 1.0 } else { 1.5 };
+                let weight = uniform((width, width), (gain / width as f64).sqrt());
+                Linear::from_params(weight, Some(Param::new(Tensor::zeros(width))))
+            })
+        }
+
+        fn assemble(width: usize, heads: usize, projection: impl Fn(bool) -> Linear) -> Self {
             assert!(
                 heads > 0 && width.is_multiple_of(heads),
                 "a width of {width} does not divide into {heads} heads"
             );
-            let [q_proj, k_proj, v_proj, out_proj] = [width; 4].map(|n| Linear::new(n, n));
+            let [q_proj, k_proj, v_proj, out_proj] = [false, false, false, true].map(projection);
             Self { q_proj, k_proj, v_proj, out_proj, heads }
         }
 

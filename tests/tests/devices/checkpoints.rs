@@ -330,7 +330,7 @@ fn a_killed_or_refused_save_keeps_the_last_checkpoint() {
         return println!("refused");
     }
     for (setup, code) in [("trap '' XFSZ", Some(0)), ("ulimit -c 0", None)] {
-        let scene = Scene::new();
+        let mut scene = Scene::new();
         let path = scene.checkpoint(&[table("table"), bias("bias")]);
         let script = format!("{setup}; ulimit -f 0; exec \"$0\" a_killed_or_refused --nocapture");
         let child = std::process::Command::new("sh")
@@ -343,9 +343,54 @@ fn a_killed_or_refused_save_keeps_the_last_checkpoint() {
         scene.loads(&path, &Mapping::new());
         if code.is_some() {
             assert!(String::from_utf8_lossy(&child.stdout).contains("refused\n"), "{child:?}");
-            assert_eq!(fs::read_dir(scene.folder.path()).unwrap().count(), 1);
         }
+        assert_eq!(fs::read_dir(scene.folder.path()).unwrap().count(), 2 - code.iter().count());
+        scene.model.save(scene.folder.path().join("next")).unwrap();
+        assert_eq!(fs::read_dir(scene.folder.path()).unwrap().count(), 2, "a partial file is left");
     }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_save_keeps_modes_and_links() {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+    let mut scene = Scene::new();
+    let (file, link) = (scene.file("file", "old"), scene.folder.path().join("link"));
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o640)).unwrap();
+    symlink("file", &link).unwrap();
+    scene.model.save(&link).unwrap();
+    assert!(link.is_symlink());
+    assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o640);
+    scene.model.load(&file).unwrap();
+}
+
+#[test]
+fn a_folder_loads_past_what_other_programs_leave_in_it() {
+    let (scene, weights) = (Scene::new(), encode(&[table("table"), bias("bias")]));
+    scene.file("._net.safetensors", [0, 5, 0x16, 7]);
+    scene.file("net.safetensors", &weights);
+    scene.loads(scene.folder.path(), &Mapping::new());
+    scene.file("model.safetensors.index.json", r#"{"weight_map": {"table": "gone.safetensors"}}"#);
+    scene.file("model.safetensors", &weights);
+    scene.loads(scene.folder.path(), &Mapping::new());
+}
+
+#[test]
+fn a_key_may_have_an_alias() {
+    let (mut scene, mapping) = (Scene::new(), Mapping::new().alias("bias", "beta"));
+    scene.loads(&scene.checkpoint(&[table("table"), bias("beta")]), &mapping);
+    let path = scene.checkpoint(&[table("table"), bias("bias"), floats("beta", &[2], &[0.0; 2])]);
+    scene.refuses(&path, &mapping, &["`bias`", "`beta`"]);
+}
+
+/// A mapping's closures run during a load, which lets the test choose the moment.
+#[test]
+fn a_file_that_is_overwritten_while_it_loads_is_an_error() {
+    let mut scene = Scene::new();
+    let path = scene.checkpoint(&[table("table"), bias("bias"), bias("extra")]);
+    let own = path.clone();
+    let mapping = Mapping::new().ignore(move |key| key == "extra" && fs::write(&own, "").is_ok());
+    scene.refuses(&path, &mapping, &["changed while it was being read"]);
 }
 
 #[test]

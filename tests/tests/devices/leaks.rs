@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use tensorweld::{Device, model};
+use tensorweld::{Device, ErrorKind, model};
 use tensorweld_tests::{Backend, on_each_device};
 
 on_each_device!(steps_and_models_leak_nothing);
@@ -47,7 +47,11 @@ mod summary {
 /// Counts each thread's bytes apart, since tests run side by side.
 struct Counting;
 
-thread_local!(static HELD: Cell<isize> = const { Cell::new(0) });
+thread_local! {
+    static HELD: Cell<isize> = const { Cell::new(0) };
+    /// A larger allocation fails.
+    static LARGEST: Cell<usize> = const { Cell::new(usize::MAX) };
+}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -55,6 +59,9 @@ static ALLOCATOR: Counting = Counting;
 // SAFETY: the system's allocator does the work.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if layout.size() > LARGEST.get() {
+            return std::ptr::null_mut();
+        }
         HELD.set(HELD.get() + layout.size() as isize);
         // SAFETY: the contract is the same.
         unsafe { System.alloc(layout) }
@@ -108,4 +115,50 @@ fn initialising_gives_its_room_back() {
     assert!(used().peak_bytes() > 1 << 20);
     let (warm, _model) = (HELD.get(), used());
     assert!(HELD.get() - warm < 1 << 18, "it holds {} bytes", HELD.get() - warm);
+}
+
+#[model]
+mod wide {
+    use tensorweld::prelude::*;
+
+    const N: Dim = Dim::up_to(1 << 12);
+
+    #[init]
+    fn init() -> Param {
+        Param::new(Tensor::zeros((2, 1 << 20)))
+    }
+
+    #[forward]
+    fn spread(weights: &Param, x: Tensor![f32; N]) -> Tensor {
+        x.unsqueeze(1) + weights.get().narrow(1, 0, 512).flatten(0, 1)
+    }
+}
+
+#[test]
+fn results_of_growing_size_are_given_back() {
+    let device = Device::cpu_with(1, "");
+    let before = HELD.get();
+    let mut model = wide::Model::new(&device).unwrap();
+    for rows in (256..=2048).step_by(64) {
+        model.spread(vec![1.0; rows]).unwrap();
+    }
+    assert!(HELD.get() - before < 32 << 20, "it holds {} bytes", HELD.get() - before);
+    let kept = model.spread([1.0]).unwrap();
+    drop(model);
+    assert!(HELD.get() - before < 1 << 20, "it keeps {} bytes", HELD.get() - before);
+    assert_eq!(kept.to_vec().unwrap(), [1.0; 1024]);
+}
+
+#[test]
+fn saving_needs_little_memory_and_says_if_there_is_none() {
+    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu_with(1, ""));
+    let (path, mut model) = (folder.path().join("weights"), wide::Model::new(&device).unwrap());
+    model.spread([1.0]).unwrap();
+    let outcomes = [2 << 20, 1 << 16].map(|largest| {
+        LARGEST.set(largest);
+        model.save(&path).map_err(|error| error.kind())
+    });
+    LARGEST.set(usize::MAX);
+    assert_eq!(outcomes, [Ok(()), Err(ErrorKind::OutOfMemory)]);
+    model.load(&path).unwrap();
 }

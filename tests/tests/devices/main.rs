@@ -12,6 +12,8 @@ mod leaks;
 mod models;
 #[cfg(feature = "mpi")]
 mod mpirun;
+#[cfg(unix)]
+mod network;
 mod quantised;
 mod ranks;
 #[cfg(feature = "remote")]

@@ -16,7 +16,7 @@ use tensorweld_runtime::embed::{self, Group};
 use tensorweld_tests::{Backend, Recorded, Value, program};
 
 const WIDTH: usize = 21;
-const LEARN: usize = 0;
+pub const LEARN: usize = 0;
 const DRAW: usize = 1;
 
 struct Thread {
@@ -75,7 +75,7 @@ fn job<T: Send>(count: usize, work: impl Fn(&Ranks) -> T + Sync) -> Vec<T> {
     })
 }
 
-fn network(width: usize, layers: usize, averages: bool) -> Module {
+pub fn network(width: usize, layers: usize, averages: bool) -> Module {
     let mut recording = Recording::begin(Precision::F32);
     let net: Vec<Linear> = (0..layers).map(|_| Linear::new(width, width)).collect();
     let optimizer = AdamW::new(net.params());
@@ -94,7 +94,7 @@ fn network(width: usize, layers: usize, averages: bool) -> Module {
 }
 
 /// The mean loss, the norm of the mean gradient and that of the rank's own, for each of three steps.
-fn learn(model: &mut Recorded, module: &Module, rows: std::ops::Range<usize>) -> Vec<[f32; 3]> {
+pub fn learn(model: &mut Recorded, module: &Module, rows: std::ops::Range<usize>) -> Vec<[f32; 3]> {
     let width = module.schema.entries[LEARN].inputs[0].shape[1].typical() as usize;
     let elements = (rows.start * width..rows.end * width).map(|i| Literal::Float((i as f32).sin()));
     let x =
@@ -106,7 +106,7 @@ fn learn(model: &mut Recorded, module: &Module, rows: std::ops::Range<usize>) ->
     (0..3).map(step).collect()
 }
 
-fn assert_close(ours: f32, wanted: f32) {
+pub fn assert_close(ours: f32, wanted: f32) {
     assert!((ours - wanted).abs() <= 1e-5 * wanted.abs(), "{ours} is not {wanted}");
 }
 

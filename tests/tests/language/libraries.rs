@@ -159,3 +159,28 @@ mod images {
         net.forward(images)
     }
 }
+
+#[model]
+mod started {
+    use tensorweld::{nn::MultiheadAttention, prelude::*};
+
+    #[init]
+    fn init() -> MultiheadAttention {
+        MultiheadAttention::xavier(96, 2)
+    }
+
+    #[forward]
+    fn bounds(layer: &MultiheadAttention) -> Tensor {
+        Tensor::stack(layer.params().iter().map(|param| param.get().reshape(-1).abs().amax(0)), 0)
+    }
+}
+
+#[test]
+fn attention_can_start_as_pytorchs_does() {
+    let mut model = started::Model::new(&tensorweld::Device::cpu()).unwrap();
+    let (joint, output) = ((6.0_f32 / (96.0 + 3.0 * 96.0)).sqrt(), 96_f32.sqrt().recip());
+    let wanted = [joint, 0.0, joint, 0.0, joint, 0.0, output, 0.0];
+    for (found, bound) in model.bounds().unwrap().to_vec().unwrap().into_iter().zip(wanted) {
+        assert!((0.99 * bound..=bound).contains(&found), "{found} is not just below {bound}");
+    }
+}

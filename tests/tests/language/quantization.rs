@@ -95,3 +95,29 @@ fn floats_are_quantised_on_load(backend: Backend) {
     let error = backend.build(bytes::Model::builder()).load(&plain).unwrap_err().to_string();
     assert!(error.contains("`mix.weight`") && error.contains("NaN"), "{error}");
 }
+
+#[expect(deprecated, reason = "the build warns of the stack")]
+mod warned {
+    #[tensorweld::model]
+    pub mod stacked {
+        use tensorweld::{nn::normal, prelude::*};
+
+        #[init]
+        fn init() -> [Param; 2] {
+            let weights = [normal((2, 4, 32), 0.1), normal((32, 32), 0.1)];
+            weights.quantize(Quantization::Int8);
+            weights
+        }
+
+        #[forward]
+        fn run(weights: &[Param; 2]) -> Tensor {
+            weights[0].get().linear(weights[1].get(), None)
+        }
+    }
+}
+
+#[test]
+fn a_stack_that_stays_floats_is_reported() {
+    let report = warned::stacked::Model::new(&tensorweld::Device::cpu()).unwrap().explain();
+    assert!(report.contains("leaves `0` [2, 4, 32] as floats"), "{report}");
+}

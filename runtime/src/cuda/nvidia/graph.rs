@@ -3,29 +3,28 @@
 
 use std::ffi::c_void;
 use std::ptr;
-
-use cudarc::driver::sys;
+use std::sync::Arc;
 
 use super::library::call;
+use super::sys::{self, Edge, Handle, KernelNode};
+use super::watchdog::Watched;
 use super::{Context, Nvidia, cluster, parameter};
 use crate::Result;
 use crate::cuda::driver::{Dispatch, Driver, Graph, StreamId};
 
 /// `CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC` and `CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC`.
-const EARLY: sys::CUgraphEdgeData =
-    sys::CUgraphEdgeData { from_port: 1, to_port: 0, type_: 1, reserved: [0; 5] };
+const EARLY: Edge = Edge { from_port: 1, to_port: 0, kind: 1, reserved: [0; 5] };
 
 /// Kernels that each depend on the one before, and beside them a chain of averages.
 pub(super) struct Chain {
     context: Context,
     /// Kept because an update names one of its nodes.
-    graph: sys::CUgraph,
+    graph: Handle,
     /// For each launch; null for an average.
-    nodes: Vec<sys::CUgraphNode>,
-    last_kernel: Option<sys::CUgraphNode>,
-    /// The nodes with which the latest average ends.
-    averaged: Vec<sys::CUgraphNode>,
-    executable: sys::CUgraphExec,
+    nodes: Vec<Handle>,
+    executable: Handle,
+    /// What averages, if anything does.
+    communicator: Option<Arc<Watched>>,
 }
 
 // SAFETY: a graph may be used from any thread, by one at a time, which `&mut self` ensures.
@@ -42,19 +41,21 @@ impl Chain {
             context,
             graph,
             nodes: Vec::new(),
-            last_kernel: None,
-            averaged: Vec::new(),
             executable: ptr::null_mut(),
+            communicator: None,
         };
+        let mut last_kernel = None;
         for dispatch in dispatches {
-            let Some((first, count)) = dispatch.average else {
-                chain.push(dispatch)?;
-                continue;
-            };
+            let kernel =
+                dispatch.average.is_none().then(|| chain.add(dispatch, last_kernel)).transpose()?;
+            chain.nodes.push(kernel.unwrap_or(ptr::null_mut()));
+            last_kernel = kernel.or(last_kernel);
+        }
+        if dispatches.iter().any(|dispatch| dispatch.average.is_some()) {
             let (communicator, side) = (gpu.communicator(stream)?, gpu.create_stream()?);
-            // SAFETY: this is only recorded, and whoever replays it vouches for the memory.
-            let added = chain.capture(side, || unsafe { communicator.average(side, first, count) });
+            let added = chain.add_averages(&communicator, side, dispatches);
             gpu.destroy_stream(side);
+            chain.communicator = Some(communicator);
             added?;
         }
         // SAFETY: the graph is live.
@@ -62,7 +63,7 @@ impl Chain {
         Ok(chain)
     }
 
-    fn push(&mut self, dispatch: &Dispatch) -> Result<()> {
+    fn add(&self, dispatch: &Dispatch, previous: Option<Handle>) -> Result<Handle> {
         let (mut node, mut parameter) = (ptr::null_mut(), parameter(dispatch));
         let description = describe(dispatch, &mut parameter);
         // SAFETY: the graph and its nodes are live, and the driver copies what it is pointed to.
@@ -71,57 +72,87 @@ impl Chain {
             if let Some(attribute) = cluster(dispatch) {
                 call!(cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value))?;
             }
-            if let Some(previous) = &self.last_kernel {
+            if let Some(previous) = &previous {
                 let edge = if dispatch.early { &EARLY } else { ptr::null() };
                 call!(cuGraphAddDependencies_v2(self.graph, previous, &node, edge, 1))?;
             }
-            for end in self.averaged.iter().filter(|_| dispatch.awaits) {
-                call!(cuGraphAddDependencies_v2(self.graph, end, &node, ptr::null(), 1))?;
-            }
         }
-        self.nodes.push(node);
-        self.last_kernel = Some(node);
-        Ok(())
+        Ok(node)
     }
 
-    /// Adds what `queue` puts on `side`, a stream that nothing else knows, after the latest kernel
-    /// and the latest average. NCCL has no other way into a graph.
-    fn capture(&mut self, side: StreamId, queue: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (stream, mode) =
-            (side.0 as _, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
-        let before: Vec<_> = self.averaged.iter().copied().chain(self.last_kernel).collect();
-        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let (mut ends, mut count, mut graph) = (ptr::null(), 0, ptr::null_mut());
-        // SAFETY: the handles are live, the pointers are to locals, and the driver's list of nodes
-        // is copied before the stream is used again.
+    /// Captures the averages from `side`, a stream that nothing else knows: NCCL has no other way
+    /// into a graph. They share one capture, since only within one does NCCL order the host nodes
+    /// that feed the network.
+    fn add_averages(
+        &self,
+        communicator: &Watched,
+        side: StreamId,
+        dispatches: &[Dispatch],
+    ) -> Result<()> {
+        let (stream, mode) = (side.0 as _, sys::STREAM_CAPTURE_MODE_RELAXED);
+        // SAFETY: the handles are live, and the pointers are to locals.
         unsafe {
-            let (nodes, edges) = (before.as_ptr(), ptr::null());
             call!(cuStreamBeginCaptureToGraph(
                 stream,
                 self.graph,
-                nodes,
-                edges,
-                before.len(),
+                ptr::null(),
+                ptr::null(),
+                0,
                 mode
             ))?;
-            let queued = queue().and_then(|()| {
-                let (id, edges) = (ptr::null_mut(), ptr::null_mut());
+            let waits = self.capture(communicator, side, dispatches);
+            let ended = call!(cuStreamEndCapture(stream, &mut ptr::null_mut()));
+            for (end, kernel) in waits.and_then(|waits| ended.map(|()| waits))? {
+                call!(cuGraphAddDependencies_v2(self.graph, &end, &kernel, ptr::null(), 1))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts each average after the kernel and the average before it. Gives the edges from the end
+    /// of an average to a kernel that awaits it.
+    fn capture(
+        &self,
+        communicator: &Watched,
+        side: StreamId,
+        dispatches: &[Dispatch],
+    ) -> Result<Vec<(Handle, Handle)>> {
+        let (mut averaged, mut last_kernel, mut waits) = (Vec::new(), None, Vec::new());
+        for (dispatch, &node) in dispatches.iter().zip(&self.nodes) {
+            let Some((first, count)) = dispatch.average else {
+                waits.extend(averaged.iter().filter(|_| dispatch.awaits).map(|&end| (end, node)));
+                last_kernel = Some(node);
+                continue;
+            };
+            averaged.extend(last_kernel);
+            let (stream, set) = (side.0 as _, sys::STREAM_SET_CAPTURE_DEPENDENCIES);
+            let (mut status, mut ends, mut length) = (0, ptr::null(), 0);
+            // SAFETY: the average is only recorded, and whoever replays it vouches for the memory.
+            // The driver's list of nodes is copied before the stream is used again.
+            unsafe {
+                call!(cuStreamUpdateCaptureDependencies_v2(
+                    stream,
+                    averaged.as_ptr(),
+                    ptr::null(),
+                    averaged.len(),
+                    set
+                ))?;
+                communicator.average(side, first, count)?;
+                let (id, graph, edges) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
                 call!(cuStreamGetCaptureInfo_v3(
                     stream,
                     &mut status,
                     id,
-                    &mut graph,
+                    graph,
                     &mut ends,
                     edges,
-                    &mut count
-                ))
-            });
-            let ends = (0..count).map(|place| *ends.add(place));
-            self.averaged = ends.filter(|&node| Some(node) != self.last_kernel).collect();
-            queued.and(call!(cuStreamEndCapture(stream, &mut graph)))?;
+                    &mut length
+                ))?;
+                let ends = (0..length).map(|place| *ends.add(place));
+                averaged = ends.filter(|&end| Some(end) != last_kernel).collect();
+            }
         }
-        self.nodes.push(ptr::null_mut());
-        Ok(())
+        Ok(waits)
     }
 }
 
@@ -137,7 +168,11 @@ impl Graph for Chain {
     unsafe fn replay(&mut self, stream: StreamId) -> Result<()> {
         self.context.enter()?;
         // SAFETY: the caller vouches for the launches.
-        unsafe { call!(cuGraphLaunch(self.executable, stream.0 as _)) }
+        let launch = || unsafe { call!(cuGraphLaunch(self.executable, stream.0 as _)) };
+        match &self.communicator {
+            Some(communicator) => communicator.launch(stream, launch),
+            None => launch(),
+        }
     }
 }
 
@@ -154,19 +189,13 @@ impl Drop for Chain {
     }
 }
 
-fn describe(dispatch: &Dispatch, parameter: &mut *mut c_void) -> sys::CUDA_KERNEL_NODE_PARAMS {
-    sys::CUDA_KERNEL_NODE_PARAMS {
-        func: dispatch.function.0 as _,
-        gridDimX: dispatch.blocks,
-        gridDimY: 1,
-        gridDimZ: 1,
-        blockDimX: dispatch.threads,
-        blockDimY: 1,
-        blockDimZ: 1,
-        sharedMemBytes: dispatch.shared_bytes,
-        kernelParams: parameter,
-        extra: ptr::null_mut(),
-        kern: ptr::null_mut(),
-        ctx: ptr::null_mut(),
+fn describe(dispatch: &Dispatch, parameter: &mut *mut c_void) -> KernelNode {
+    KernelNode {
+        function: dispatch.function.0 as _,
+        grid: [dispatch.blocks, 1, 1],
+        block: [dispatch.threads, 1, 1],
+        shared_bytes: dispatch.shared_bytes,
+        parameters: parameter,
+        unused: [ptr::null_mut(); 3],
     }
 }

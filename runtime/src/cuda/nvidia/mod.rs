@@ -4,23 +4,22 @@ mod graph;
 mod library;
 mod nccl;
 mod survey;
+mod sys;
+mod watchdog;
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_void};
+use std::ptr;
 use std::sync::{Arc, Mutex};
-use std::{mem, ptr};
 
-use cudarc::driver::sys::{
-    self, CUlaunchAttributeID as LaunchAttribute, CUtensorMapDataType as MapType,
-    CUtensorMapSwizzle as Swizzle,
-};
 use tensorweld_nvrtc::{Architecture, Cache, Nvrtc};
 
-use self::library::{Loaded, call, check};
+use self::library::call;
 pub(crate) use self::library::{gpu_count, gpu_is_present};
-use self::nccl::Communicator;
 use self::survey::Hardware;
 pub(crate) use self::survey::survey;
+use self::sys::{LaunchAttribute, MapElement, Swizzle};
+use self::watchdog::Watched;
 use super::driver::{
     Dispatch, Driver, EventId, FunctionId, Graph, ModuleId, StreamId, Tiling, Unit,
 };
@@ -31,9 +30,8 @@ use crate::{Error, Ranks, Result, lock};
 pub(super) struct Nvidia {
     pub hardware: Hardware,
     context: Context,
-    library: &'static Loaded,
     /// By stream.
-    communicators: Mutex<BTreeMap<usize, Arc<Communicator>>>,
+    communicators: Mutex<BTreeMap<usize, Arc<Watched>>>,
 }
 
 /// A GPU's primary context, which is kept until the process ends.
@@ -50,22 +48,22 @@ impl Context {
 
 impl Nvidia {
     pub fn open(ordinal: usize) -> Result<Nvidia> {
-        let (library, hardware) = (library::load()?, Hardware::of(ordinal)?);
+        let hardware = Hardware::of(ordinal)?;
         hardware.check()?;
         let mut context = ptr::null_mut();
         // SAFETY: the device is one of the driver's.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, hardware.device)) }?;
-        Ok(Nvidia {
-            hardware,
-            context: Context(context as usize),
-            library,
-            communicators: Mutex::default(),
-        })
+        Ok(Nvidia { hardware, context: Context(context as usize), communicators: Mutex::default() })
     }
 
-    fn communicator(&self, stream: StreamId) -> Result<Arc<Communicator>> {
+    fn communicator(&self, stream: StreamId) -> Result<Arc<Watched>> {
         let found = lock(&self.communicators).get(&stream.0).cloned();
         found.ok_or_else(|| Error::device("the model has joined no ranks"))
+    }
+
+    /// An average that was given up lets the stream go on, so the end of a wait proves nothing.
+    fn check_averages(&self) -> Result<()> {
+        lock(&self.communicators).values().try_for_each(|communicator| communicator.check())
     }
 }
 
@@ -120,7 +118,7 @@ impl Driver for Nvidia {
         in_context!(self, cuModuleGetFunction(&mut function, module.0 as _, name.as_ptr()))?;
         // Static shared memory counts towards the 48 KB that need no asking, so always ask.
         if shared_bytes > 0 {
-            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            let limit = sys::FUNCTION_MAX_DYNAMIC_SHARED_BYTES;
             in_context!(self, cuFuncSetAttribute(function, limit, shared_bytes as i32)).map_err(
                 |error| error.during(format_args!("{shared_bytes} bytes of shared memory")),
             )?;
@@ -137,18 +135,18 @@ impl Driver for Nvidia {
         }
         // Elements are only copied, so their size is all that matters.
         let element = match tiling.dtype.size() {
-            1 => MapType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
-            2 => MapType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            4 => MapType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
-            _ => MapType::CU_TENSOR_MAP_DATA_TYPE_UINT64,
+            1 => MapElement::U8,
+            2 => MapElement::U16,
+            4 => MapElement::U32,
+            _ => MapElement::U64,
         };
         let swizzle = match tiling.swizzle_bytes {
-            32 => Swizzle::CU_TENSOR_MAP_SWIZZLE_32B,
-            64 => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,
-            128 => Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-            _ => Swizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
+            32 => Swizzle::Bytes32,
+            64 => Swizzle::Bytes64,
+            128 => Swizzle::Bytes128,
+            _ => Swizzle::None,
         };
-        let mut map = sys::CUtensorMap { opaque: [0; 16] };
+        let mut map = sys::TensorMap([0; 128]);
         in_context!(
             self,
             cuTensorMapEncodeTiled(
@@ -160,13 +158,13 @@ impl Driver for Nvidia {
                 tiling.stride_bytes.as_ptr(),
                 tiling.tile.as_ptr(),
                 [1; 5].as_ptr(),
-                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                sys::TENSOR_MAP_INTERLEAVE_NONE,
                 swizzle,
-                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+                sys::TENSOR_MAP_L2_PROMOTION_256B,
+                sys::TENSOR_MAP_FILL_ZEROS,
             )
         )?;
-        Ok(std::array::from_fn(|byte| map.opaque[byte / 8].to_ne_bytes()[byte % 8]))
+        Ok(map.0)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Address> {
@@ -190,8 +188,8 @@ impl Driver for Nvidia {
     }
 
     fn create_stream(&self) -> Result<StreamId> {
-        let (mut stream, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
-        in_context!(self, cuStreamCreate(&mut stream, flags as u32))?;
+        let mut stream = ptr::null_mut();
+        in_context!(self, cuStreamCreate(&mut stream, sys::STREAM_NON_BLOCKING))?;
         Ok(StreamId(stream as usize))
     }
 
@@ -200,7 +198,7 @@ impl Driver for Nvidia {
             return Err(Error::device("ranks on GPUs need Tensorweld's `nccl` feature"));
         }
         self.context.enter()?;
-        let communicator = Arc::new(Communicator::join(ranks)?);
+        let communicator = Arc::new(Watched::join(self.context, ranks)?);
         lock(&self.communicators).insert(stream.0, communicator);
         Ok(())
     }
@@ -211,11 +209,12 @@ impl Driver for Nvidia {
     }
 
     fn synchronize(&self, stream: StreamId) -> Result<()> {
-        in_context!(self, cuStreamSynchronize(stream.0 as _))
+        in_context!(self, cuStreamSynchronize(stream.0 as _))?;
+        self.check_averages()
     }
 
     fn create_event(&self, timed: bool) -> Result<EventId> {
-        let flags = if timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 };
+        let flags = if timed { 0 } else { sys::EVENT_DISABLE_TIMING };
         let mut event = ptr::null_mut();
         in_context!(self, cuEventCreate(&mut event, flags))?;
         Ok(EventId(event as usize))
@@ -234,15 +233,14 @@ impl Driver for Nvidia {
     }
 
     fn wait(&self, event: EventId) -> Result<()> {
-        in_context!(self, cuEventSynchronize(event.0 as _))
+        in_context!(self, cuEventSynchronize(event.0 as _))?;
+        self.check_averages()
     }
 
     fn microseconds_between(&self, start: EventId, end: EventId) -> Result<f64> {
-        self.context.enter()?;
         let mut milliseconds = 0.0;
-        // SAFETY: both events are live.
-        let status = unsafe { (self.library.elapsed)(&mut milliseconds, start.0 as _, end.0 as _) };
-        check(status, "cuEventElapsedTime").map(|()| f64::from(milliseconds) * 1e3)
+        in_context!(self, cuEventElapsedTime(&mut milliseconds, start.0 as _, end.0 as _))?;
+        Ok(f64::from(milliseconds) * 1e3)
     }
 
     unsafe fn upload(&self, stream: StreamId, to: Address, from: &[u8]) -> Result<()> {
@@ -259,28 +257,20 @@ impl Driver for Nvidia {
     unsafe fn launch(&self, stream: StreamId, dispatch: &Dispatch) -> Result<()> {
         if let Some((first, count)) = dispatch.average {
             self.context.enter()?;
+            let communicator = self.communicator(stream)?;
             // SAFETY: the caller vouches for the launch's buffers.
-            return unsafe { self.communicator(stream)?.average(stream, first, count) };
+            return communicator
+                .launch(stream, || unsafe { communicator.average(stream, first, count) });
         }
-        let early = attribute(
-            LaunchAttribute::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            |value| {
-                value.programmaticStreamSerializationAllowed = 1;
-            },
-        );
-        let mut attributes: Vec<_> =
-            cluster(dispatch).into_iter().chain(dispatch.early.then_some(early)).collect();
-        let config = sys::CUlaunchConfig {
-            gridDimX: dispatch.blocks,
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: dispatch.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: dispatch.shared_bytes,
-            hStream: stream.0 as _,
-            attrs: if attributes.is_empty() { ptr::null_mut() } else { attributes.as_mut_ptr() },
-            numAttrs: attributes.len() as u32,
+        let early = dispatch.early.then(LaunchAttribute::early);
+        let attributes: Vec<_> = cluster(dispatch).into_iter().chain(early).collect();
+        let config = sys::LaunchConfig {
+            grid: [dispatch.blocks, 1, 1],
+            block: [dispatch.threads, 1, 1],
+            shared_bytes: dispatch.shared_bytes,
+            stream: stream.0 as _,
+            attributes: if attributes.is_empty() { ptr::null() } else { attributes.as_ptr() },
+            attribute_count: attributes.len() as u32,
         };
         let (function, mut parameter) = (dispatch.function.0 as _, parameter(dispatch));
         in_context!(self, cuLaunchKernelEx(&config, function, &mut parameter, ptr::null_mut()))
@@ -296,19 +286,6 @@ fn parameter(dispatch: &Dispatch) -> *mut c_void {
     dispatch.parameter.as_ptr().cast_mut().cast()
 }
 
-fn cluster(dispatch: &Dispatch) -> Option<sys::CUlaunchAttribute> {
-    let attribute = attribute(LaunchAttribute::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, |value| {
-        (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (dispatch.cluster, 1, 1);
-    });
-    (dispatch.cluster > 1).then_some(attribute)
-}
-
-fn attribute(
-    id: LaunchAttribute,
-    set: impl FnOnce(&mut sys::CUlaunchAttributeValue),
-) -> sys::CUlaunchAttribute {
-    // SAFETY: any bytes are a valid union.
-    let mut value = unsafe { mem::zeroed() };
-    set(&mut value);
-    sys::CUlaunchAttribute { id, pad: [0; 4], value }
+fn cluster(dispatch: &Dispatch) -> Option<LaunchAttribute> {
+    (dispatch.cluster > 1).then(|| LaunchAttribute::cluster(dispatch.cluster))
 }

@@ -27,6 +27,7 @@ struct Api {
     join: unsafe extern "C" fn(*mut Handle, c_int, UniqueId, c_int) -> c_int,
     abort: unsafe extern "C" fn(Handle) -> c_int,
     all_reduce: unsafe extern "C" fn(Address, Address, usize, c_int, c_int, Handle, usize) -> c_int,
+    async_error: unsafe extern "C" fn(Handle, *mut c_int) -> c_int,
     error_text: unsafe extern "C" fn(c_int) -> *const c_char,
     _library: Library,
 }
@@ -61,6 +62,7 @@ impl Api {
                 join: *library.get("ncclCommInitRank").map_err(missing)?,
                 abort: *library.get("ncclCommAbort").map_err(missing)?,
                 all_reduce: *library.get("ncclAllReduce").map_err(missing)?,
+                async_error: *library.get("ncclCommGetAsyncError").map_err(missing)?,
                 error_text: *library.get("ncclGetErrorString").map_err(missing)?,
                 _library: library,
             })
@@ -83,10 +85,8 @@ pub(super) struct Communicator {
     handle: Handle,
 }
 
-// SAFETY: it belongs to one model, which makes one call at a time.
+// SAFETY: NCCL allows calls from any thread, one at a time.
 unsafe impl Send for Communicator {}
-// SAFETY: likewise.
-unsafe impl Sync for Communicator {}
 
 impl Communicator {
     /// Waits for every rank.
@@ -114,11 +114,21 @@ impl Communicator {
         };
         self.api.check(status, "ncclAllReduce")
     }
+
+    /// Fails if a queued average has, as when a connection is lost.
+    pub fn poll(&self) -> Result<()> {
+        let mut queued = 0;
+        // SAFETY: the handle is live, and the pointer is to a local.
+        let status = unsafe { (self.api.async_error)(self.handle, &mut queued) };
+        self.api.check(status, "ncclCommGetAsyncError")?;
+        self.api.check(queued, "an average over the ranks")
+    }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        // SAFETY: the handle is live. Unlike destroying it, this needs no other rank to be.
+        // SAFETY: the handle is live. Unlike destroying it, this needs no other rank to be,
+        // and it ends the kernels that wait for one.
         unsafe { (self.api.abort)(self.handle) };
     }
 }

@@ -1,18 +1,18 @@
 //! Looking at GPUs without starting them.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 
-use cudarc::driver::sys::{CUcomputemode, CUdevice, CUdevice_attribute as Attribute};
 use tensorweld_nvrtc::Nvrtc;
 
 use super::library::{self, call, gpu_is_present};
+use super::sys::{self, DeviceAttribute as Attribute};
 use crate::report::Limits;
 use crate::{DeviceInfo, Error, Inventory, Result};
 
 const OLDEST_CAPABILITY: u32 = 80;
 
 pub(in crate::cuda) struct Hardware {
-    pub device: CUdevice,
+    pub device: c_int,
     pub name: String,
     pub capability: u32,
     memory: usize,
@@ -34,8 +34,8 @@ impl Hardware {
             call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
             call!(cuDeviceTotalMem_v2(&mut memory, device))?;
         }
-        let major = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let major = attribute(device, Attribute::CapabilityMajor)?;
+        let minor = attribute(device, Attribute::CapabilityMinor)?;
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
         Ok(Hardware { device, name, capability: (major * 10 + minor) as u32, memory })
     }
@@ -43,11 +43,9 @@ impl Hardware {
     /// From its peak clocks, which a GPU under load does not hold for long.
     pub fn limits(&self) -> Result<Limits> {
         let value = |which| attribute(self.device, which).map(f64::from);
-        let transfers = 2e3 * value(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
-        let bus_bits = value(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
-        let cycles = 1e3
-            * value(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?
-            * value(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let transfers = 2e3 * value(Attribute::MemoryClockRate)?;
+        let bus_bits = value(Attribute::MemoryBusWidth)?;
+        let cycles = 1e3 * value(Attribute::ClockRate)? * value(Attribute::MultiprocessorCount)?;
         // A multiprocessor's operations in a cycle: plain, and dense on tensor cores in bf16.
         let (plain, tensor) = match self.capability {
             80 => (128.0, 2048.0),
@@ -67,8 +65,8 @@ impl Hardware {
             )));
         }
         // Opening such a GPU would fail with no more than "unknown error".
-        let mode = attribute(self.device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)?;
-        if mode == CUcomputemode::CU_COMPUTEMODE_PROHIBITED as i32 {
+        let mode = attribute(self.device, Attribute::ComputeMode)?;
+        if mode == sys::COMPUTE_MODE_PROHIBITED {
             return Err(Error::device(format!(
                 "{name} is set to run nothing; allow it with `nvidia-smi --compute-mode=DEFAULT`"
             )));
@@ -77,7 +75,7 @@ impl Hardware {
     }
 }
 
-fn attribute(device: CUdevice, which: Attribute) -> Result<i32> {
+fn attribute(device: c_int, which: Attribute) -> Result<i32> {
     let mut value = 0;
     // SAFETY: the pointer is to a local.
     unsafe { call!(cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value)
