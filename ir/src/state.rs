@@ -188,7 +188,7 @@ impl Slot {
                 return Err(mistake(format!("state cannot be converted to {dtype}"))
                     .help("choose a floating type"));
             }
-            if self.edit(|slot| slot.dtype.is_float())? {
+            if self.edit(|slot| slot.dtype.is_float() && !slot.is_optional)? {
                 self.hold(self.get().to_dtype(dtype))?;
                 self.edit(|slot| slot.dtype = dtype)?;
             }
@@ -304,6 +304,7 @@ impl Buffer {
     }
 
     /// Zeros that files of earlier releases lack, and that take no room if no entry point uses them.
+    /// They keep their type when the rest of the state is converted.
     #[doc(hidden)]
     pub fn optional(shape: impl Into<Shape>, dtype: DType) -> Buffer {
         let buffer = Buffer::new(Tensor::zeros(shape).to_dtype(dtype));

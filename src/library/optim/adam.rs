@@ -29,15 +29,16 @@ pub mod adam {
         pub mean: Buffer,
         /// The average of its gradient's square.
         pub square: Buffer,
-        /// How many of the optimizer's steps had no gradient for it, an i64. Counting these, and not
-        /// the steps that it took, leaves nothing to write while all parameters step together.
+        /// How many of the optimizer's steps had no gradient for it. Counting these, and not the
+        /// steps that it took, leaves nothing to write while all parameters step together. It is an
+        /// f32, like the rest of a parameter's state, and so exact up to 2²⁴.
         skipped: Buffer,
     }
 
     fn with_moments(params: impl IntoIterator<Item = Param>) -> Vec<(Param, Moments)> {
         let start = |param| {
             let (mean, square) = (zeros(param), zeros(param));
-            (param, Moments { mean, square, skipped: Buffer::optional((), DType::I64) })
+            (param, Moments { mean, square, skipped: Buffer::optional((), DType::F32) })
         };
         params.into_iter().map(start).collect()
     }
@@ -99,7 +100,8 @@ pub mod adam {
                 lr,
                 decoupled,
                 |gradient, Moments { mean, square, skipped }| {
-                    let steps = (self.steps.get() - skipped.get()).to_dtype(DType::F32);
+                    let steps = self.steps.get() - skipped.get().to_dtype(DType::I64);
+                    let steps = steps.to_dtype(DType::F32);
                     let unbias_mean = bias_correction(beta1, steps).reciprocal();
                     let unbias_root = bias_correction(beta2, steps).rsqrt();
                     mean.set(mean.get() * beta1 + gradient * (1.0 - beta1));

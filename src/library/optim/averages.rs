@@ -14,7 +14,7 @@ pub mod averages {
         pub sums: Vec<(Param, Buffer)>,
         /// How many times gradients have been added, an i64.
         pub count: Buffer,
-        /// How many of those times each parameter had none, an i64.
+        /// How many of those times each parameter had none.
         missed: Vec<(Param, Buffer)>,
     }
 
@@ -22,7 +22,7 @@ pub mod averages {
         /// Empty sums for these parameters.
         pub fn new(params: impl IntoIterator<Item = Param>) -> Self {
             let sums = Vec::from_iter(params.into_iter().map(|param| (param, zeros(param))));
-            let missed = sums.iter().map(|sum| (sum.0, Buffer::optional((), DType::I64))).collect();
+            let missed = sums.iter().map(|sum| (sum.0, Buffer::optional((), DType::F32))).collect();
             Self { sums, count: Buffer::new(Tensor::full((), 0)), missed }
         }
 
@@ -44,7 +44,7 @@ pub mod averages {
             let drained = self.sums.iter().zip(&self.missed).map(|(&(param, sum), (_, missed))| {
                 let (total, is_present) = (sum.get(), missed.get().lt(count));
                 sum.set(total.zeros_like());
-                missed.set(Tensor::full((), 0));
+                missed.set(Tensor::zeros(()));
                 ((param, total / count.clamp_min(1)), is_present)
             });
             Grads::summed(drained)

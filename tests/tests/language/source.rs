@@ -152,7 +152,7 @@ fn the_verdict_is_kept_and_can_be_skipped() {
     for _ in 0..2 {
         assert!(other_number::Model::new(&cpu).is_err());
         let mut model = other_number::Model::builder().check_source(false).build(&cpu).unwrap();
-        assert_eq!(model.sound(&[1.0, 2.0]).unwrap().to_vec().unwrap(), [2.0, 3.0]);
+        assert_eq!(model.sound([1.0, 2.0]).unwrap().to_vec().unwrap(), [2.0, 3.0]);
     }
 }
 
