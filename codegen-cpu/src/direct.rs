@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use tensorweld_ir::kernel::{Access, Kernel, Scalar, Store, ValueId};
+use tensorweld_ir::kernel::{Access, Kernel, Scalar, ValueId, values_named_in};
 use tensorweld_ir::{Atom, Expr, UnaryOp, Var};
 
 /// There is a check for each pair of a store and another address.
@@ -27,7 +27,7 @@ pub fn is_plain(kernel: &Kernel, values: &BTreeSet<ValueId>) -> bool {
 /// Whether the store is unconditional, to adjacent elements, and the only one to its buffer.
 pub fn can_store(kernel: &Kernel, buffer: usize, offset: Expr) -> bool {
     is_adjacent(offset)
-        && kernel.stores.iter().filter(|store| buffer_of(store) == Some(buffer)).count() == 1
+        && kernel.stores.iter().filter(|store| store.buffer() == Some(buffer)).count() == 1
         && (kernel.bindings[buffer].access != Access::WriteState || writes_only_state(kernel))
 }
 
@@ -35,21 +35,12 @@ pub fn can_store(kernel: &Kernel, buffer: usize, offset: Expr) -> bool {
 pub fn writes_only_state(kernel: &Kernel) -> bool {
     let is_state = |buffer: usize| kernel.bindings[buffer].access == Access::WriteState;
     !kernel.stores.is_empty()
-        && kernel.stores.iter().all(|store| buffer_of(store).is_some_and(is_state))
-}
-
-fn buffer_of(store: &Store) -> Option<usize> {
-    match *store {
-        Store::Point { buffer, .. }
-        | Store::Row { buffer, .. }
-        | Store::ColumnSum { buffer, .. } => Some(buffer),
-        Store::Check { .. } => None,
-    }
+        && kernel.stores.iter().all(|store| store.buffer().is_some_and(is_state))
 }
 
 /// Whether the offset goes up by one from lane to lane, and names no value.
 pub fn is_adjacent(offset: Expr) -> bool {
     let distance = offset - offset.with(Var::Lane, Expr::ZERO);
     matches!(distance.as_atom(), Some(Atom::Var(Var::Lane, _)))
-        && Scalar::Index(offset).operands().is_empty()
+        && values_named_in(offset).is_empty()
 }

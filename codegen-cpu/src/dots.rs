@@ -1,164 +1,116 @@
-//! Finds a row kernel's sums that are a matrix's row times a vector that all rows share.
-//!
-//! The runtime has routines for those which keep up with memory, even for quantised weights.
+//! A matvec's products, by the runtime's routines. Those keep up with memory, even for quantised
+//! weights.
 
-use tensorweld_ir::kernel::{Kernel, Scalar, ValueId};
-use tensorweld_ir::{BinaryOp, DType, Expr, INT4_GROUP, Quantization, ReduceOp, Var};
+use tensorweld_ir::kernel::{Kernel, RowStart, Scalar, StoredRows, ValueId};
+use tensorweld_ir::loops::{Block, Loop, Place, Point, Statement, Term, Type};
+use tensorweld_ir::{DType, Quantization};
 
-/// A shorter row is not worth a call.
-const SHORTEST: i64 = 32;
+use crate::names::{Variables, method, over_tile};
+use crate::passes::{Action, Scope, Sink};
+use crate::runs::Runs;
+
+/// How many rows a routine takes.
+const TOGETHER: i64 = 4;
 
 pub struct Dot {
     pub total: ValueId,
-    /// The vector's element.
-    pub factor: ValueId,
-    pub weights: Weights,
+    vector: ValueId,
+    rows: StoredRows,
 }
 
-pub enum Weights {
-    /// f32 or bf16.
-    Plain(RowStart),
-    Int8 {
-        codes: RowStart,
-        scale: ValueId,
-    },
-    Int4 {
-        codes: RowStart,
-        scales: RowStart,
-    },
-}
-
-pub struct RowStart {
-    pub buffer: usize,
-    pub offset: Expr,
-}
-
-struct Matcher<'a> {
-    kernel: &'a Kernel,
-    by_row: Vec<bool>,
-    by_col: Vec<bool>,
-    stages: Vec<usize>,
-}
-
-pub fn find(kernel: &Kernel) -> Vec<Dot> {
-    let matcher = Matcher::new(kernel);
-    let values = (0..kernel.body.len() as ValueId).filter(|_| kernel.cols.typical() >= SHORTEST);
-    values.filter_map(|id| matcher.dot(id)).collect()
-}
-
-/// The kind, codes and scales of an unpacker's rows, if they are plainly quantised.
-pub fn quantised(unpacker: &Kernel) -> Option<(Quantization, [RowStart; 2])> {
-    let matcher = Matcher::new(unpacker);
-    match matcher.weights(unpacker.body.len() as ValueId - 1)? {
-        Weights::Plain(_) => None,
-        Weights::Int8 { codes, scale } => {
-            let scales = matcher.row_start(scale, DType::F32, Expr::ZERO, Expr::ZERO)?;
-            Some((Quantization::Int8, [codes, scales]))
+/// The dots that there is a routine for.
+pub fn with_routines(kernel: &Kernel) -> Vec<Dot> {
+    let dot = |total| match *kernel.op(total) {
+        Scalar::Dot { stored: Some(StoredRows::Dense(rows)), .. }
+            if kernel.bindings[rows.buffer].dtype == DType::F16 =>
+        {
+            None
         }
-        Weights::Int4 { codes, scales } => Some((Quantization::Int4, [codes, scales])),
-    }
+        Scalar::Dot { vector, stored, .. } => Some(Dot { total, vector, rows: stored? }),
+        _ => None,
+    };
+    kernel.ids().filter_map(dot).collect()
 }
 
-impl<'a> Matcher<'a> {
-    fn new(kernel: &'a Kernel) -> Self {
-        let [by_row, by_col] = [Var::Row, Var::Col].map(|var| kernel.varies_with(var));
-        Matcher { kernel, by_row, by_col, stages: kernel.stages() }
-    }
-
-    fn dot(&self, total: ValueId) -> Option<Dot> {
-        let &Scalar::RowReduce(ReduceOp::Sum, term) = self.op(total, DType::F32)? else {
-            return None;
+/// Evaluates each vector once for the tile.
+pub fn share_vectors(runs: &Runs, block: &mut Block, dots: &[Dot], scope: &mut Scope) {
+    let cols = Term::from(runs.kernel.cols);
+    for value in dots.iter().map(|dot| dot.vector).collect::<Scope>() {
+        let new = Term::call(
+            "Factor::new",
+            [Term::given("call", Type::Opaque), cols.clone()],
+            Type::Opaque,
+        );
+        let factor = block.define(format!("factor{value}"), new);
+        runs.pass(block, &[Sink { value, action: Action::Share }], [0.into(), cols.clone()], scope);
+        let is_int4 = |dot: &Dot| {
+            matches!(dot.rows, StoredRows::Quantized { format: Quantization::Int4, .. })
         };
-        self.product(term, |weight, factor| {
-            let is_shared = self.by_row[weight as usize] && !self.by_row[factor as usize];
-            Some(Dot { total, factor, weights: self.weights(weight).filter(|_| is_shared)? })
-        })
-    }
-
-    fn weights(&self, id: ValueId) -> Option<Weights> {
-        let plain = self.adjacent(id, DType::F32);
-        let plain = plain.or_else(|| self.adjacent(self.widened(id)?, DType::BF16));
-        plain.map(Weights::Plain).or_else(|| {
-            self.product(id, |code, scale| {
-                self.int8(code, scale).or_else(|| self.int4(code, scale))
-            })
-        })
-    }
-
-    fn int8(&self, code: ValueId, scale: ValueId) -> Option<Weights> {
-        let codes = self.adjacent(self.widened(code)?, DType::I8)?;
-        (!self.by_col[scale as usize] && self.stages[scale as usize] == 0)
-            .then_some(Weights::Int8 { codes, scale })
-    }
-
-    /// The form that unpacking [`Quantization::Int4`] takes.
-    fn int4(&self, code: ValueId, scale: ValueId) -> Option<Weights> {
-        let nibble = self.widened(self.with_constant(code, BinaryOp::Sub, 8.0, DType::F32)?)?;
-        let &Scalar::Select(is_low, low, high) = self.op(nibble, DType::U8)? else { return None };
-        let byte = self.with_constant(low, BinaryOp::And, 15.0, DType::U8)?;
-        let half = self.with_constant(is_low, BinaryOp::Eq, 0.0, DType::Bool)?;
-        let &Scalar::Index(half) = self.op(half, DType::I64)? else { return None };
-
-        let (size, bytes) = (INT4_GROUP as i64, INT4_GROUP as i64 / 2);
-        let group = Expr::var(Var::Probe(0), self.kernel.cols.exact_div(size)?);
-        let [own_half, place] =
-            [(1, 2), (2, bytes)].map(|(n, end)| Expr::var(Var::Probe(n), end.into()));
-        let col = group * size + own_half * bytes + place;
-        let codes = self.row_start(byte, DType::U8, col, group * bytes + place)?;
-        let scales = self.row_start(self.widened(scale)?, DType::F16, col, group)?;
-        let is_same_byte = self.with_constant(high, BinaryOp::Div, 16.0, DType::U8)? == byte;
-        (is_same_byte && half.with(Var::Col, col) == own_half)
-            .then_some(Weights::Int4 { codes, scales })
-    }
-
-    fn adjacent(&self, id: ValueId, dtype: DType) -> Option<RowStart> {
-        let col = Expr::var(Var::Probe(0), self.kernel.cols);
-        self.row_start(id, dtype, col, col)
-    }
-
-    /// If the value is a load whose column `col` lies `distance` into its row.
-    fn row_start(&self, id: ValueId, dtype: DType, col: Expr, distance: Expr) -> Option<RowStart> {
-        let load @ &Scalar::Load { buffer, offset, ref guard } = self.op(id, dtype)? else {
-            return None;
-        };
-        let start = offset.with(Var::Col, Expr::ZERO);
-        let is_plain = guard.is_empty() && load.operands().is_empty();
-        (is_plain && offset.with(Var::Col, col) == start + distance)
-            .then_some(RowStart { buffer, offset: start })
-    }
-
-    fn widened(&self, id: ValueId) -> Option<ValueId> {
-        if let &Scalar::Cast(narrow) = self.op(id, DType::F32)? { Some(narrow) } else { None }
-    }
-
-    /// The other operand, if the value is `op` of it and this constant.
-    fn with_constant(
-        &self,
-        id: ValueId,
-        op: BinaryOp,
-        constant: f32,
-        dtype: DType,
-    ) -> Option<ValueId> {
-        let is_it = |id: ValueId| matches!(self.kernel.body[id as usize].op, Scalar::Const(own) if own.as_f32() == constant);
-        match *self.op(id, dtype)? {
-            Scalar::Binary(own, a, b) if own == op && is_it(b) => Some(a),
-            Scalar::Binary(own @ (BinaryOp::And | BinaryOp::Eq), a, b) if own == op && is_it(a) => {
-                Some(b)
-            }
-            _ => None,
+        if dots.iter().any(|dot| dot.vector == value && is_int4(dot)) {
+            block.define(format!("arranged{value}"), method(&factor, "for_int4", [], Type::Opaque));
         }
     }
+}
 
-    /// What `find` makes of the factors of an f32 product, in either order.
-    fn product<T>(&self, id: ValueId, find: impl Fn(ValueId, ValueId) -> Option<T>) -> Option<T> {
-        match *self.op(id, DType::F32)? {
-            Scalar::Binary(BinaryOp::Mul, a, b) => find(a, b).or_else(|| find(b, a)),
-            _ => None,
+/// A loop over the tile's rows, with the dots' totals defined. Rows that are read together lie far
+/// apart, since a core reads several streams of memory faster than it does one.
+pub fn each_row(
+    variables: Variables,
+    block: &mut Block,
+    dots: &[Dot],
+    fill: impl FnOnce(&mut Block),
+) {
+    let rows = over_tile("row", "rows");
+    if dots.is_empty() {
+        return block.repeat(rows, |block, _| fill(block));
+    }
+    let gap = block.define("gap", (&rows.end - &rows.start + (TOGETHER - 1)) / TOGETHER);
+    block.repeat(Loop::new("leader", &rows.start, &rows.start + &gap), |block, leader| {
+        // Those beyond the tile repeat its last row.
+        let group = [0, 1, 2, 3].map(|place| {
+            block.define(format!("row{place}"), (&leader + &gap * place).min(&rows.end - 1))
+        });
+        let products = Vec::from_iter(dots.iter().map(|dot| {
+            block.define(format!("products{}", dot.total), multiply(variables, dot, &group))
+        }));
+        block.repeat(Loop::new("place", 0, TOGETHER), |block, place| {
+            let row = block.define("row", &leader + &gap * &place);
+            block.when(row.lt(&rows.end), |block| {
+                for (dot, products) in dots.iter().zip(products) {
+                    let mut total = products.lane(&place);
+                    if let StoredRows::Quantized { format: Quantization::Int8, scales, .. } =
+                        dot.rows
+                    {
+                        total = variables
+                            .binding(scales.buffer)
+                            .offset(variables.index(scales.offset))
+                            .load()
+                            * total;
+                    }
+                    block.push(Statement::Let(variables.place(dot.total), total));
+                }
+                fill(block);
+            });
+        });
+    });
+}
+
+/// The products of a group of rows. Those of i8 codes have yet to be scaled.
+fn multiply(variables: Variables, dot: &Dot, group: &[Term; TOGETHER as usize]) -> Term {
+    let starts = |RowStart { buffer, offset }: RowStart| {
+        let each = group
+            .iter()
+            .map(|row| variables.binding(buffer).offset(Term::index(offset, &|_| row.clone())));
+        Term::call("together", each, Type::Opaque)
+    };
+    let (factor, routine, rows) = match dot.rows {
+        StoredRows::Quantized { format: Quantization::Int4, codes, scales } => {
+            ("arranged", "dot_int4".into(), vec![codes, scales])
         }
-    }
-
-    fn op(&self, id: ValueId, dtype: DType) -> Option<&Scalar> {
-        let value = &self.kernel.body[id as usize];
-        (value.dtype == dtype).then_some(&value.op)
-    }
+        StoredRows::Dense(rows) | StoredRows::Quantized { codes: rows, .. } => {
+            ("factor", format!("dot_{}", variables.0.bindings[rows.buffer].dtype), vec![rows])
+        }
+    };
+    let factor = Place::new(format!("{factor}{}", dot.vector), Type::Opaque).get();
+    method(&factor, &routine, rows.into_iter().map(starts), Type::Vector(DType::F32, TOGETHER))
 }

@@ -3,53 +3,57 @@
 use std::collections::BTreeSet;
 
 use tensorweld_ir::kernel::{
-    Attention, AttentionGradients, Kernel, Matmul, Scalar, Skeleton, Store, Strided,
+    Attention, AttentionGradients, Kernel, Matmul, RowStart, Scalar, Skeleton, Store, StoredRows,
+    Strided,
 };
-use tensorweld_ir::schedule::Target;
-use tensorweld_ir::{DType, Expr, Schema, Var};
+use tensorweld_ir::loops::{Block, Term, Text};
+use tensorweld_ir::verify::verify;
+use tensorweld_ir::{DType, Expr, Var};
 
-use crate::dots::RowStart;
 use crate::packing::Variant;
-use crate::text::{Text, block, emit};
-use crate::{Cpu, body, dots, gather, scalar};
+use crate::print::Printer;
+use crate::{body, gather, passes};
 
 /// How many rows that lie side by side are worth a task.
 const ROWS_ACROSS: i64 = 64;
 
 struct Describer<'a> {
-    schema: &'a Schema,
+    printer: Printer<'a>,
     kernel: &'a Kernel,
     is_packed: bool,
 }
 
-pub fn write(text: &mut Text, schema: &Schema, variant: &Variant, number: usize) {
+pub fn write(text: &mut Text, printer: Printer, variant: &Variant, number: usize) {
     let Variant { ref kernel, is_packed } = *variant;
-    let call = Describer { schema, kernel, is_packed }.call(number);
-    block!(text, "unsafe fn kernel_{number}(call: &Call)" => {
-        read_sizes(text, schema);
-        emit!(text, "unsafe {{ {call} }}");
-    });
-    let mut function = |name: &str, inside: &dyn Fn(&mut Text)| {
-        emit!(text, "\n#[inline(always)]");
-        block!(text, "unsafe fn {name}_{number}<const FMA: bool>(call: &Call, tile: &Tile)" => {
-            read_sizes(text, schema);
-            block!(text, "unsafe" => { inside(text) });
-        });
+    let read_sizes = |text: &mut Text| {
+        (0..printer.0.sizes.len())
+            .for_each(|size| text.line(format_args!("let s{size} = call.sizes[{size}];")));
     };
-    if !matches!(kernel.skeleton, Skeleton::Attention(_) | Skeleton::AttentionBackward(..)) {
-        function("body", &|text| body::write(text, schema, kernel));
+    text.braces(format_args!("unsafe fn kernel_{number}(call: &Call)"), |text| {
+        read_sizes(text);
+        text.line(format_args!(
+            "unsafe {{ {} }}",
+            Describer { printer, kernel, is_packed }.call(number)
+        ));
+    });
+    let mut function = |name: &str, block: Block| {
+        verify(&kernel.name, || block.verify(&[]), kernel);
+        text.line("\n#[inline(always)]");
+        text.braces(
+            format_args!("unsafe fn {name}_{number}<const FMA: bool>(call: &Call, tile: &Tile)"),
+            |text| {
+                read_sizes(text);
+                text.braces("unsafe", |text| printer.block(text, &block));
+            },
+        );
+    };
+    if !kernel.stores.is_empty() {
+        function("body", body::lower(kernel));
     }
     if let Skeleton::Matmul(Matmul { a, gathered: Some(gathered), .. }) = &kernel.skeleton {
-        let dtype = kernel.bindings[a.buffer].dtype;
-        function("fill", &|text| gather::write(text, schema, a.buffer, dtype, gathered));
+        function("fill", gather::lower(kernel, a.buffer, gathered));
     } else if let Some(unpacker) = kernel.unpacker() {
-        function("fill", &|text| body::write_unpacker(text, schema, &unpacker));
-    }
-}
-
-fn read_sizes(text: &mut Text, schema: &Schema) {
-    for number in 0..schema.sizes.len() {
-        emit!(text, "let s{number} = call.sizes[{number}];");
+        function("fill", body::lower_unpacker(&unpacker));
     }
 }
 
@@ -61,16 +65,33 @@ impl Describer<'_> {
     fn call(&self, number: usize) -> String {
         let (kernel, body) = (self.kernel, format!("body!(call, body_{number})"));
         let space = format!("call, {}, {}", self.index(kernel.rows), self.index(kernel.cols));
-        let cost = kernel.body.iter().map(|value| scalar::cost(&value.op)).sum::<i64>() + 1;
-        let sums_columns =
-            kernel.stores.iter().any(|store| matches!(store, Store::ColumnSum { .. }));
+        let cost = kernel.body.iter().map(|value| passes::cost(&value.op)).sum::<i64>() + 1;
+        let by_rows = |across: bool| {
+            format!("rows({space}, {}, {cost}, {body})", if across { ROWS_ACROSS } else { 1 })
+        };
         match &kernel.skeleton {
+            // The executor does the one, and the CPU offers no kernel for the other.
+            Skeleton::AllReduce | Skeleton::Foreign(..) => String::new(),
             Skeleton::Map => format!("map({space}, {cost}, {body})"),
-            Skeleton::Row { .. } if sums_columns => {
-                format!("strips({space}, {}, {cost}, {body})", self.index(kernel.strips))
+            Skeleton::Row { .. } if !kernel.column_sums().is_empty() => {
+                format!("partials({space}, {}, {cost}, {body})", self.index(kernel.partials))
             }
-            Skeleton::Row { across } => {
-                format!("rows({space}, {}, {cost}, {body})", if *across { ROWS_ACROSS } else { 1 })
+            Skeleton::Row { across } => by_rows(*across),
+            Skeleton::Scan(scan) => by_rows(scan.across),
+            Skeleton::Matvec { .. } => by_rows(false),
+            Skeleton::Window(window) => {
+                let tiling = body::tiling(window);
+                let terms = window
+                    .axes
+                    .iter()
+                    .fold(window.batch, |count, axis| count * axis.windows * axis.taps);
+                let cost =
+                    cost * tiling.items() + terms.at_bounds() / tiling.units().at_bounds().max(1);
+                format!(
+                    "rows(call, {}, {}, 1, {cost}, {body})",
+                    self.index(tiling.units()),
+                    self.index(kernel.cols)
+                )
             }
             Skeleton::Matmul(matmul) => {
                 format!("matmul(call, &{}, {body})", self.matmul(matmul, number))
@@ -93,7 +114,7 @@ impl Describer<'_> {
             Skeleton::AttentionBackward(attention, gradients) => {
                 let AttentionGradients { d_out, dq, dk, dv, .. } = &**gradients;
                 let tensors = self.heads(&[("d_out", d_out), ("dq", dq), ("dk", dk), ("dv", dv)]);
-                let is_spread = Cpu.spreads_gradients(&attention.shape);
+                let is_spread = gradients.heads > attention.shape.kv_heads;
                 let attention = self.attention(attention);
                 format!(
                     "attention_backward(call, &{attention}, &AttentionGradients {{\n    is_spread: {is_spread},{tensors}\n}})"
@@ -115,10 +136,9 @@ impl Describer<'_> {
             let fill = format!("body!(call, fill_{number})");
             format!("Gather {{ run: {run}, is_transposed: {is_transposed}, fill: {fill} }}")
         };
-        let (unpacker, is_transposed) = (self.kernel.unpacker(), b.strides[0] == Expr::ONE);
         let gather = gathered.as_ref().map(|own| filled(own.run, a.strides[1] != Expr::ONE));
-        let unpack = unpacker.as_ref().map(|_| filled(1, is_transposed));
-        let quantised = unpacker.filter(|_| is_transposed).and_then(|own| self.quantised(&own));
+        let unpack = matmul.unpacked.as_ref().map(|_| filled(1, b.strides[0] == Expr::ONE));
+        let quantised = self.quantised(matmul);
         let packed = self.is_packed.then(|| self.operand(self.kernel.bindings.len() - 1));
         let fields = [
             ("a", self.matrices(a)),
@@ -133,13 +153,16 @@ impl Describer<'_> {
         format!("Matmul {{{sizes}{fields}\n}}")
     }
 
-    fn quantised(&self, unpacker: &Kernel) -> Option<String> {
-        let (kind, starts) = dots::quantised(unpacker)?;
-        let [codes, scales] = starts.map(|RowStart { buffer, offset }| {
-            let offset = offset.with(Var::Row, Expr::var(Var::Batch, unpacker.rows));
+    fn quantised(&self, matmul: &Matmul) -> Option<String> {
+        let StoredRows::Quantized { format, codes, scales } = matmul.unpacked.as_ref()?.stored?
+        else {
+            return None;
+        };
+        let [codes, scales] = [codes, scales].map(|RowStart { buffer, offset }| {
+            let offset = offset.with(Var::Row, Expr::var(Var::Batch, matmul.product.n));
             self.matrices(&Strided { buffer, offset, strides: Vec::new() })
         });
-        Some(format!("Quantised::{kind:?} {{ codes: {codes}, scales: {scales} }}"))
+        Some(format!("Quantised::{format:?} {{ codes: {codes}, scales: {scales} }}"))
     }
 
     /// The matrices whose rows the body walks along.
@@ -176,7 +199,7 @@ impl Describer<'_> {
             ("keys", s.keys),
             ("width", s.width.into()),
         ]);
-        let (causal, scale) = (s.causal, scalar::literal(s.scale, DType::F32));
+        let (causal, scale) = (s.causal, self.printer.term(&Term::literal(s.scale, DType::F32)));
         let limit =
             limit.as_ref().map(|limit| format!("({})", self.matrices(limit))).unwrap_or_default();
         let tensors = self.heads(&[("q", q), ("k", k), ("v", v), ("out", out)]);
@@ -220,6 +243,6 @@ impl Describer<'_> {
     }
 
     fn index(&self, expr: Expr) -> String {
-        scalar::index(self.schema, expr)
+        self.printer.term(&expr.into()).to_string()
     }
 }

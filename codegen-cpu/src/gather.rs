@@ -3,45 +3,76 @@
 //! An address or a bound is mostly a sum of what the row adds and what the column does. The
 //! columns' parts are tabulated, so that the innermost loop divides nothing.
 
-use tensorweld_ir::kernel::Gathered;
-use tensorweld_ir::{DType, Expr, Schema, Var};
+use tensorweld_ir::kernel::{Gathered, Kernel};
+use tensorweld_ir::loops::{Block, Loop, Place, Point, Statement, Term, Type};
+use tensorweld_ir::{DType, Expr, Var};
 
-use crate::scalar;
-use crate::text::{Text, block, emit};
+use crate::names::{Variables, given, over_tile, run_of};
+use crate::runs::each_lane;
 
-pub fn write(text: &mut Text, schema: &Schema, buffer: usize, dtype: DType, gathered: &Gathered) {
-    let Gathered { run, offset, guard } = gathered;
-    let mut tables = Vec::new();
-    let mut looked_up = |expr: Expr| {
-        let by_col = expr.with(Var::Row, Expr::ZERO);
-        if by_col.divisions() == 0 || !by_col.uses(Var::Col) || (expr - by_col).uses(Var::Col) {
-            return scalar::index(schema, expr);
+pub fn lower(
+    kernel: &Kernel,
+    buffer: usize,
+    &Gathered { run, offset, ref guard }: &Gathered,
+) -> Block {
+    let (variables, mut tables) = (Variables(kernel), Vec::new());
+    let mut looked_up = |e: Expr| {
+        let by_col = e.with(Var::Row, Expr::ZERO);
+        if by_col.divisions() == 0 || !by_col.uses(Var::Col) || (e - by_col).uses(Var::Col) {
+            return variables.index(e);
         }
-        tables.push(scalar::index(schema, by_col));
-        format!("{} + table{}.get(i)", scalar::index(schema, expr - by_col), tables.len() - 1)
+        let table = run_of(format!("table{}", tables.len()), Type::Index);
+        tables.push((table.clone(), variables.index(by_col)));
+        variables.index(e - by_col) + table.at(Term::named("i")).get()
     };
-    let offset = looked_up(*offset);
-    let tests = guard.iter().map(|&bound| format!("({} >= 0)", looked_up(bound)));
-    let holds = tests.reduce(|all, test| format!("{all} & {test}")).unwrap_or("true".to_owned());
-    let (stored, value) = (scalar::memory_type(dtype), scalar::from_memory(dtype, "from[lane]"));
+    let address = variables.binding(buffer).offset(looked_up(offset));
+    let holds = Term::all(guard.iter().map(|&bound| looked_up(bound).is_non_negative()));
+    let from = Place::new("from", Type::Vector(kernel.bindings[buffer].dtype, run));
 
-    emit!(text, "let (source, batch) = (call.buffer::<{stored}>({buffer}), tile.batch);");
-    block!(text, "for at in tile.cols.clone().step_by(RUN)" => {
-        emit!(text, "let n = i64::min(tile.cols.end - at, RUN as i64);");
-        for (number, entry) in tables.iter().enumerate() {
-            emit!(text, "let mut table{number} = Run::empty();");
-            emit!(text, "for col in at..at + n {{ table{number}.set(col - at, {entry}); }}");
+    let mut block = Block::default();
+    variables.define_bindings(&mut block);
+    block.define("batch", given("tile.batch"));
+    let cols = over_tile("at", "cols").step_by(given("RUN as i64"));
+    let count = (&cols.end - &cols.counter).min(&cols.step);
+    block.repeat(cols, |block, at| {
+        block.define("n", count);
+        for (table, entry) in tables {
+            block.declare(&table);
+            each_lane(block, |block, lane| {
+                block.define("col", &at + &lane);
+                block.assign(&table.at(lane), entry);
+            });
         }
-        block!(text, "for row in tile.rows.clone()" => {
-            emit!(text, "let room = tile.room_at::<{run}>(row, at);");
-            block!(text, "for i in 0..n" => {
-                emit!(text, "let (col, to) = (at + i, room.offset(i as isize));");
-                block!(text, "if {holds}" => {
-                    emit!(text, "let from: [{stored}; {run}] = *source.offset(({offset}) as isize).cast();");
-                    emit!(text, "for lane in 0..{run} {{ (*to)[lane] = {value}; }}");
+        block.repeat(over_tile("row", "rows"), |block, row| {
+            let room = block.define(
+                "room",
+                Term::call(
+                    "tile.room_at",
+                    [row, at.clone(), run.into()],
+                    Type::Pointer(DType::F32),
+                ),
+            );
+            each_lane(block, |block, lane| {
+                block.define("col", &at + &lane);
+                let to = block.define("to", room.offset(lane * run));
+                let holds = block.define("holds", holds);
+                let fill = |block: &mut Block, value: &dyn Fn(Term) -> Term| {
+                    block.repeat(Loop::unrolled("lane", run), |block, lane| {
+                        block.store(to.clone().offset(&lane), value(lane))
+                    });
+                };
+                block.when(holds.clone(), |block| {
+                    block.declare(&from);
+                    block.push(Statement::LoadVector {
+                        vector: from.clone(),
+                        address,
+                        lanes: None,
+                    });
+                    fill(block, &|lane| from.get().lane(lane));
                 });
-                emit!(text, "else {{ *to = [0.0; {run}]; }}");
+                block.when(holds.negated(), |block| fill(block, &|_| Term::zero(Type::F32)));
             });
         });
     });
+    block
 }

@@ -1,7 +1,8 @@
 //! The CPU's scheduling rules, and Rust for each kernel description.
 //!
 //! A kernel becomes a function that hands its sizes to a driver in the runtime's `embed::cpu`, and
-//! a body, which the driver calls for each tile. Bodies are loops that the compiler vectorises.
+//! a [`body`], which the driver calls for each tile. Bodies are lowered to the loop form, in loops that
+//! the compiler vectorises, and [printed](print).
 
 mod body;
 mod direct;
@@ -9,18 +10,22 @@ mod dots;
 mod driver;
 mod gather;
 mod lanes;
+mod names;
 mod packing;
-mod scalar;
+mod passes;
+mod print;
+mod runs;
 mod target;
-mod text;
 
 use tensorweld_ir::Module;
+use tensorweld_ir::loops::Text;
 use tensorweld_ir::plan::{Plan, Wave};
+use tensorweld_ir::rewrite::{Rules, choose};
 use tensorweld_ir::schedule::schedule;
 
 use packing::{Variant, pack_constants};
+use print::Printer;
 pub use target::Cpu;
-use text::{Text, block, emit};
 
 /// A module's code for the CPU.
 pub struct Compiled {
@@ -30,23 +35,25 @@ pub struct Compiled {
 }
 
 pub fn compile(module: &Module) -> Compiled {
-    let (variants, plan) = pack_constants(&module.schema, schedule(module, &Cpu));
-    let mut text = Text::default();
-    emit!(text, "pub use self::kernels::KERNELS;");
-    emit!(
-        text,
-        "#[allow(unused, clippy::all, clippy::pedantic, clippy::nursery, clippy::restriction)]"
+    let (variants, plan) =
+        pack_constants(&module.schema, schedule(&choose(module, &Cpu, &Rules::ALL), &Cpu));
+    let mut text = Text::new(4, 0);
+    text.line("pub use self::kernels::KERNELS;");
+    text.line(
+        "#[allow(unused, clippy::all, clippy::pedantic, clippy::nursery, clippy::restriction)]",
     );
-    block!(text, "mod kernels" => {
-        emit!(text, "use super::*;");
-        emit!(text, "pub static KERNELS: &[Kernel] = &[");
+    text.braces("mod kernels", |text| {
+        text.line("use super::*;\npub static KERNELS: &[Kernel] = &[");
         for (number, Variant { kernel, .. }) in variants.iter().enumerate() {
-            emit!(text, "    Kernel {{ name: {:?}, run: kernel_{number} }},", kernel.name);
+            text.line(format_args!(
+                "    Kernel {{ name: {:?}, run: kernel_{number} }},",
+                kernel.name
+            ));
         }
-        emit!(text, "];");
+        text.line("];");
         for (number, variant) in variants.iter().enumerate() {
-            emit!(text, "\n// {}", variant.kernel.name.escape_default());
-            driver::write(&mut text, &module.schema, variant, number);
+            text.line(format_args!("\n// {}", variant.kernel.name.escape_default()));
+            driver::write(text, Printer(&module.schema), variant, number);
         }
     });
     Compiled { plan, source: text.finish() }

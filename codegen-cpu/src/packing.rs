@@ -119,7 +119,8 @@ fn distinct_and_used(variants: &[Variant], plan: Plan<Wave>) -> (Vec<Variant>, P
 fn right_operand(kernel: &Kernel, call: &Call) -> Option<Matrix> {
     let Skeleton::Matmul(matmul) = &kernel.skeleton else { return None };
     let (product, b) = (matmul.product, &matmul.b);
-    let (Location::State(state), false) = (call.buffers[b.buffer], matmul.unpacks()) else {
+    let (Location::State(state), false) = (call.buffers[b.buffer], matmul.unpacked.is_some())
+    else {
         return None;
     };
     let matrix = Matrix {
@@ -129,7 +130,7 @@ fn right_operand(kernel: &Kernel, call: &Call) -> Option<Matrix> {
         offset: b.offset.as_const()?,
         strides: [b.strides[0].as_const()?, b.strides[1].as_const()?],
     };
-    (product.m.typical() > FEW && matrix.shape[1] > FEW).then_some(matrix)
+    (product.m.at_bounds() > FEW && matrix.shape[1] > FEW).then_some(matrix)
 }
 
 impl Matrix {
@@ -143,7 +144,7 @@ impl Matrix {
     }
 
     fn binding(&self, access: Access) -> Binding {
-        Binding { dtype: self.dtype, access, is_steady: access == Access::Read }
+        Binding { dtype: self.dtype, access, is_invariant: access == Access::Read }
     }
 
     /// The map that fills the copy, with zeros beyond the last column.
@@ -160,7 +161,7 @@ impl Matrix {
             skeleton: Skeleton::Map,
             rows,
             cols,
-            strips: Expr::ZERO,
+            partials: Expr::ZERO,
             bindings: vec![self.binding(Access::Read), self.binding(Access::WriteState)],
             body: vec![Value { op: load, dtype: self.dtype }],
             stores: vec![Store::Point { buffer: 1, offset: row * PANEL + col, value: 0 }],

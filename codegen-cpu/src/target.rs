@@ -1,72 +1,89 @@
-//! What the scheduler needs to know about the CPU. No answer depends on the number of threads, so
-//! neither does any result.
+//! The kernels that the CPU offers. Nothing here depends on the number of threads, so neither does
+//! any result.
 
 use tensorweld_ir::Expr;
-use tensorweld_ir::kernel::{AttentionShape, Product, Skeleton};
-use tensorweld_ir::schedule::Target;
+use tensorweld_ir::target::{Candidate, Device, Problem, Rates, Reduction, Target};
 
 /// Work is divided until it could keep this many threads busy.
 const TASKS: i64 = 32;
-
 /// The fewest elements that are worth a task of their own.
 const GRAIN: i64 = 1 << 14;
-
 /// The fewest rows that are worth a partial sum of their own.
-const STRIP: i64 = 32;
+const FEWEST_ROWS: i64 = 32;
+/// With more terms, a sum that is taken in order loses accuracy.
+const LONGEST_SUM: i64 = 1 << 12;
+/// A shorter row is not worth a call to a matvec's routine.
+const SHORTEST_DOT: i64 = 32;
+
+/// One core with AVX2.
+const CORE: Device = Device {
+    processors: TASKS,
+    shared_bytes: 0,
+    bandwidth: 16e3,
+    sector_bytes: 64,
+    rates: Rates { scalar: 32e3, f32: 80e3, tf32: 80e3, half: 80e3 },
+    launch: 0.256,
+    alignment: None,
+    overwrites_operands: false,
+};
 
 pub struct Cpu;
 
 impl Target for Cpu {
-    fn operand_alignment(&self) -> Option<i64> {
-        None
+    fn device(&self) -> &Device {
+        &CORE
     }
 
-    fn fuses_attention(&self, _: &AttentionShape) -> bool {
-        true
+    fn candidates(&self, problem: &Problem) -> Vec<Candidate> {
+        let parts = match *problem {
+            Problem::Matmul(product) => {
+                let outputs = (product.batch * product.m * product.n).at_bounds();
+                (TASKS / (outputs / 1024).max(1)).min(product.k.at_bounds() / 4096)
+            }
+            Problem::Matvec { product, reduces: false, .. } if product.m == Expr::ONE => {
+                let lines = Reduction {
+                    lines: product.n.at_bounds(),
+                    length: product.k.at_bounds(),
+                    across: false,
+                };
+                if lines.length < SHORTEST_DOT || pieces(lines) > 1 {
+                    return Vec::new();
+                }
+                TASKS
+            }
+            Problem::Attention(shape)
+                if shape.is_gradient && shape.batch.at_bounds() * shape.kv_heads < TASKS =>
+            {
+                shape.heads / shape.kv_heads
+            }
+            Problem::Attention(_) | Problem::Scatter { .. } => 1,
+            Problem::Reduce(lines) => pieces(lines),
+            Problem::PrefixScan(lines) => (lines.length + LONGEST_SUM - 1) / LONGEST_SUM,
+            Problem::Window { window, .. } => {
+                let windows = window
+                    .axes
+                    .iter()
+                    .fold(window.batch, |count, axis| count * axis.windows)
+                    .at_bounds();
+                (windows / 256).min(8).max(windows / LONGEST_SUM)
+            }
+            Problem::Rows { rows, reach: 0, .. } => {
+                (rows.at_bounds() / FEWEST_ROWS).min(TASKS).max(rows.at_bounds() / LONGEST_SUM)
+            }
+            Problem::SumOfProducts(_)
+            | Problem::PairOfProducts(_)
+            | Problem::Matvec { .. }
+            | Problem::Rows { .. }
+            | Problem::MatmulWithSums(_)
+            | Problem::Foreign => return Vec::new(),
+        };
+        vec![CORE.candidate(problem, parts.max(1))]
     }
+}
 
-    fn stores_at_positions(&self) -> bool {
-        true
-    }
-
-    fn gathers_operands(&self) -> bool {
-        true
-    }
-
-    fn unpacks_operands(&self) -> bool {
-        true
-    }
-
-    fn spreads_gradients(&self, shape: &AttentionShape) -> bool {
-        shape.heads > shape.kv_heads && shape.batch.typical() * shape.kv_heads < TASKS
-    }
-
-    fn matmul_splits(&self, product: &Product) -> i64 {
-        let outputs = (product.batch * product.m * product.n).typical();
-        (TASKS / (outputs / 1024).max(1)).min(product.k.typical() / 4096).max(1)
-    }
-
-    fn reduction_splits(&self, outputs: i64, length: i64, across: bool) -> i64 {
-        // Rows that lie side by side are summed one column after another, which loses accuracy.
-        let (tasks, longest) = if across { (outputs / 64, 1 << 10) } else { (outputs, 1 << 18) };
-        let for_threads = (TASKS / tasks.max(1)).min(outputs.saturating_mul(length) / GRAIN);
-        for_threads.min(length / STRIP).max(length / longest).max(1)
-    }
-
-    fn scatter_splits(&self, _: i64, _: i64) -> i64 {
-        1
-    }
-
-    fn strips(&self, skeleton: &Skeleton, rows: Expr, _: Expr) -> Option<Expr> {
-        let strips = (rows.typical() / STRIP).clamp(1, TASKS).max(rows.typical() >> 12);
-        matches!(skeleton, Skeleton::Row { across: false }).then_some(strips.into())
-    }
-
-    fn operations_per_byte(&self) -> i64 {
-        2
-    }
-
-    fn launch_bytes(&self) -> i64 {
-        4096
-    }
+fn pieces(Reduction { lines, length, across }: Reduction) -> i64 {
+    // Rows that lie side by side are summed one column after another, which loses accuracy.
+    let (tasks, longest) = if across { (lines / 64, 1 << 10) } else { (lines, 1 << 18) };
+    let for_threads = (TASKS / tasks.max(1)).min(lines.saturating_mul(length) / GRAIN);
+    for_threads.min(length / FEWEST_ROWS).max(length / longest)
 }

@@ -1,250 +1,182 @@
-//! A row kernel that streams a 16-bit matrix past two to eight vectors, on tensor cores.
+//! The matvec skeleton for two to eight 16-bit vectors, on tensor cores.
 //!
-//! The kernel's row `v * n + j` is vector `v` with the matrix's row `j`. Each thread loads runs of
-//! one vector and of one matrix row, which are already what `mma` takes from it: the order of k
-//! does not matter so long as both sides have the same. As in a [matvec](crate::matvec), the
-//! matrix starts loading early and the vectors' norms are worked out on the way.
+//! Each thread loads runs of one vector and of one matrix row, which are already what `mma` takes
+//! from it: the order of k does not matter so long as both sides have the same. As with
+//! [one vector](crate::matvec), the matrix starts loading early and the prologue is computed on the
+//! way.
 
-use tensorweld_ir::kernel::{Kernel, Product, Scalar, Store, ValueId};
-use tensorweld_ir::{BinaryOp, DType, Expr, ReduceOp, Var};
+use tensorweld_ir::kernel::{Kernel, Product, ValueId};
+use tensorweld_ir::loops::{Block, Loop, Place, Term, Type};
+use tensorweld_ir::{Expr, Var};
 
-use crate::body::Body;
-use crate::matvec::{finish, registers, split_reductions};
-use crate::piece::{Geometry, Piece, THREADS};
-use crate::row::{self, Reductions};
-use crate::scalar::stored_type;
-use crate::target::{Gpu, PROCESSORS};
-use crate::tiles::count_of;
+use crate::gpu::Gpu;
+use crate::matvec::{RUN, declare_rows, dots, in_row};
+use crate::names::{block_number, rank, team, thread_number};
+use crate::piece::{Family, Geometry, Members, Piece, THREADS};
+use crate::reduce;
+use crate::thread::Thread;
+use crate::tile::count_of;
+use crate::vectors::Vectors;
 
-pub const MOST_VECTORS: i64 = 8;
+/// As many as one `mma` has on each side.
+const MOST_VECTORS: i64 = 8;
+const MOST_MATRICES: i64 = 4;
 const LANES: i64 = 8;
 /// The threads that share a vector, or a row of the matrix.
 const TEAM: i64 = THREADS / MOST_VECTORS;
 
-/// Whether such a product is better streamed than tiled.
-pub fn takes(product: &Product) -> bool {
+/// About how many blocks compute the prologue, if such a product is better streamed than tiled.
+pub fn repeats(product: &Product, matrices: i64) -> Option<i64> {
     let is_long = |size: Expr| size.as_const().is_some_and(|size| size >= 64);
-    product.dtype.size() == 2
-        && product.m.most() <= MOST_VECTORS
-        && is_long(product.n)
-        && is_long(product.k)
-        && product.k.is_multiple_of(LANES)
+    let fits = product.dtype.size() == 2
+        && product.m.upper_bound() <= MOST_VECTORS
+        && matrices <= MOST_MATRICES;
+    (fits && is_long(product.n) && is_long(product.k) && product.k.is_multiple_of(LANES))
+        .then_some(64)
 }
 
-/// A reduction of the products of two 16-bit values.
-struct Sum {
-    id: ValueId,
-    vector: ValueId,
-    matrix: ValueId,
-}
-
-/// A kernel as vectors and a matrix.
-struct Factored {
-    vectors: Expr,
-    matrix_rows: i64,
-    prologue: Vec<Reductions>,
-    sums: Vec<Sum>,
-}
-
-impl Factored {
-    fn of(kernel: &Kernel, count: i64) -> Option<Factored> {
-        let matrix_rows = Expr::from(kernel.rows.most()).exact_div(count)?.as_const()?;
-        let vectors =
-            kernel.rows.exact_div(matrix_rows.max(1)).filter(|own| own.most() <= MOST_VECTORS)?;
-        let axes = [Var::Probe(0), Var::Probe(1)];
-        let row =
-            Expr::var(axes[0], vectors) * matrix_rows + Expr::var(axes[1], matrix_rows.into());
-        let [by_vector, by_matrix] = axes.map(|axis| {
-            let mut varies: Vec<bool> = Vec::new();
-            for value in &kernel.body {
-                let names = value.op.expressions().iter().any(|e| e.with(Var::Row, row).uses(axis));
-                varies.push(names || value.op.operands().iter().any(|&id| varies[id as usize]));
-            }
-            varies
-        });
-        let (prologue, reductions) = split_reductions(kernel, &|id| !by_matrix[id as usize]);
-        let value = |id: ValueId| &kernel.body[id as usize];
-        let narrow = |id: ValueId| match value(id).op {
-            Scalar::Cast(own) if value(own).dtype.is_float() && value(own).dtype.size() == 2 => {
-                Some(own)
-            }
-            _ => None,
-        };
-        let sum = |(kind, (id, operand))| {
-            let Scalar::Binary(BinaryOp::Mul, a, b) = value(operand).op else { return None };
-            let (matrix, vector) = if by_matrix[a as usize] { (a, b) } else { (b, a) };
-            let (matrix, vector) = (narrow(matrix)?, narrow(vector)?);
-            (kind == (ReduceOp::Sum, DType::F32)
-                && value(matrix).dtype == value(vector).dtype
-                && (by_vector[vector as usize] && !by_matrix[vector as usize])
-                && (kernel.stages()[matrix as usize] == 0 && !by_vector[matrix as usize]))
-                .then_some(Sum { id, vector, matrix })
-        };
-        let sums: Vec<Sum> = reductions.into_iter().map(sum).collect::<Option<_>>()?;
-
-        // What follows the sums is done by other threads than the prologue was.
-        let mut is_sum = vec![false; kernel.body.len()];
-        sums.iter().for_each(|sum| is_sum[sum.id as usize] = true);
-        let after = kernel.needed_for(kernel.stores.iter().flat_map(Store::operands), &is_sum);
-        let is_plain = after.iter().all(|&id| !matches!(value(id).op, Scalar::RowReduce(..)))
-            && kernel.stores.iter().all(|store| matches!(store, Store::Row { .. }));
-        let is_uniform =
-            sums.iter().all(|sum| value(sum.matrix).dtype == value(sums[0].matrix).dtype);
-        (is_plain && is_uniform && (1..=4).contains(&sums.len())).then_some(Factored {
-            vectors,
-            matrix_rows,
-            prologue,
-            sums,
-        })
-    }
-}
-
-/// The piece, if the kernel has this form.
-pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
-    let groups = kernel.cols.exact_div(LANES)?.as_const().filter(|&groups| groups > 0)?;
-    let Factored { vectors, matrix_rows, prologue, sums } =
-        (2..=MOST_VECTORS).find_map(|count| Factored::of(kernel, count))?;
-    let mut body = Body::new(kernel, LANES, Var::Col);
-    let matrices: Vec<ValueId> = sums.iter().map(|sum| sum.matrix).collect();
-    let streams = body.steady_loads(&matrices);
+pub fn piece(kernel: &Kernel, count: Expr, gpu: Gpu) -> Piece {
+    let (vectors, dots) = (Vectors::new(kernel, LANES, Var::Col), dots(kernel));
+    let (matrices, operands): (Vec<ValueId>, Vec<ValueId>) =
+        dots.iter().map(|dot| (dot.matrix, dot.vector)).unzip();
+    let mut streams = vectors.invariant_loads(&matrices);
+    streams.retain(|&id| vectors.varies(id).row);
 
     // One walk saves loading the vectors twice; of several, short ones let two blocks be resident.
+    let groups = kernel.cols.at_bounds() / LANES;
     let most_items = gpu.tuning.constant("batched_items", if groups <= 6 * TEAM { 6 } else { 4 });
     let walks = count_of(groups, TEAM * most_items);
     let items = count_of(groups, TEAM * walks);
-    let registers = streams.iter().map(|&id| registers(&body, id, items)).sum::<i64>().max(1);
-    let enough = matrix_rows / (8 * PROCESSORS * gpu.tuning.constant("batched_blocks", 1));
+    let registers = streams.iter().map(|&id| vectors.registers(id, items)).sum::<i64>().max(1);
+    let enough =
+        kernel.rows.at_bounds() / (8 * gpu.processors() * gpu.tuning.constant("batched_blocks", 1));
     let each = (gpu.tuning.constant("batched_registers", 48) / registers).min(enough).clamp(1, 4);
-    body.out.constants(&[("LANES", LANES), ("ITEMS", items), ("ROWS", each), ("N", matrix_rows)]);
-    body.out.line(format!("using Threads = FragmentTeam<{THREADS}>;"));
-    body.out.open("template <class Begin> TW_INLINE void run(int block, Begin begin) const");
-    body.out.line("const Index first = (Index)block * ROWS * 8, base = 0;");
-    body.item = format!(
-        "const Index group = base + i * {TEAM} + Threads::rank(); const int count = {};",
-        body.count()
-    );
-    let fresh = body.scope.clone();
-    let each_matrix_row = |body: &mut Body| {
-        body.out.open("EACH(r, ROWS)");
-        body.out.line(
-            "const Index row = first + r * 8 + Threads::row(); const bool has_row = row < N;",
-        );
-        streams.iter().for_each(|id| body.out.line(format!("auto& p{id} = matrix{id}[r];")));
-    };
-    let load_matrices = |body: &mut Body| {
-        body.scope = fresh.clone();
-        body.scope.declared.extend(&streams);
-        each_matrix_row(body);
-        body.fetch(&streams, false);
-        body.out.close();
-        std::mem::replace(&mut body.scope, fresh.clone())
-    };
-    for &id in &streams {
-        body.declare_pack_as(&format!("matrix{id}[ROWS]"), id);
-    }
-    let loaded = load_matrices(&mut body);
-    body.out.line("begin();");
 
-    body.read_fault();
-    let vectors = body.out.size(vectors);
-    body.out.line(
-        "const int own_vector = threadIdx.x / (8 * ROWS), own_row = threadIdx.x % (8 * ROWS);",
-    );
-    body.out.line("const Index row = own_vector * N + first + own_row;");
-    body.out.line(format!("const bool has_row = own_vector < {vectors} && first + own_row < N;"));
-    let results: Vec<ValueId> = kernel.stores.iter().flat_map(Store::operands).collect();
-    let mut early = body.needed(&results);
-    early.retain(|&id| matches!(body.op(id), Scalar::Load { .. }) && !body.by_col[id as usize]);
-    body.fetch(&early, false);
-    body.out.line(format!("float sums[{}][ROWS][4] = {{}};", sums.len()));
-    let outside = std::mem::replace(&mut body.scope, fresh.clone());
-
-    body.out.open("");
-    body.out.line(format!(
-        "const Index row = Threads::row() * N; const bool has_row = Threads::row() < {vectors};"
-    ));
-    // A row too long for registers is walked once for each stage.
-    let walk = |body: &mut Body, write: &dyn Fn(&mut Body)| {
-        if walks == 1 {
-            return write(body);
-        }
-        let before = body.scope.clone();
-        body.out.open(format!(
-            "_Pragma(\"unroll 1\") for (Index base = 0; base < {groups}; base += ITEMS * {TEAM})"
-        ));
-        write(body);
-        body.out.close();
-        body.scope = before;
-    };
-    let operands: Vec<ValueId> = sums.iter().map(|sum| sum.vector).collect();
-    if walks == 1 {
-        body.fetch(&operands, true);
-    }
-    for stage in &prologue {
-        row::reduce(&mut body, stage, |body, roots, then| {
-            walk(body, &|body| {
-                body.fetch(roots, false);
-                body.for_items(roots, true, then);
-            })
-        });
-    }
-    walk(&mut body, &|body| {
-        if walks > 1 {
-            let known = body.scope.clone();
-            body.out.open("if (base > 0)");
-            load_matrices(body);
-            body.out.close();
-            body.scope = known;
-        }
-        body.fetch(&operands, true);
-        let element = stored_type(body.dtype(operands[0]));
-        body.out.line(format!("Pack<{element}, LANES> vectors[{}][ITEMS];", sums.len()));
-        body.for_items(&operands, true, |body| {
-            for (number, &id) in operands.iter().enumerate() {
-                fragment(body, &format!("vectors[{number}][i]"), id);
-            }
-        });
-        body.scope = loaded.clone();
-        each_matrix_row(body);
-        body.for_items(&matrices, true, |body| {
-            for (number, &id) in matrices.iter().enumerate() {
-                body.out.line(format!("Pack<{element}, LANES> run{number};"));
-                fragment(body, &format!("run{number}"), id);
-                body.out.line(format!(
-                    "Threads::multiply(sums[{number}][r], vectors[{number}][i], run{number});"
-                ));
-            }
-        });
-        body.out.close();
+    let item = Block::of(|item| {
+        item.define("group", Term::named("base") + Term::named("i") * TEAM + rank());
+        item.define("count", vectors.count());
     });
-    body.out.close();
-
-    body.scope = outside;
-    body.out.line("Threads::share(sums);");
-    for (number, sum) in sums.iter().enumerate() {
-        body.define(sum.id, &format!("Threads::total(sums, {number}, own_vector, own_row)"));
-    }
-    body.compute(&results);
-    body.store_rows("true");
-    body.out.close();
-
-    let widest = prologue.iter().flatten().map(|(_, members)| members.len()).max().unwrap_or(0);
-    let geometry = Geometry {
-        shared_bytes: 8 * THREADS * (each * sums.len() as i64).max(widest as i64),
-        resident: if each * registers + 8 * items > 100 { 1 } else { 2 },
-        ..Geometry::light(count_of(matrix_rows, 8 * each).into())
+    let (fresh, mut run) = (Thread::new(&vectors, items, item), Block::default());
+    let first = run.define("first", block_number() * (8 * each));
+    run.define("base", 0);
+    let each_row = |block: &mut Block, fill: &mut dyn FnMut(&mut Block)| {
+        block.repeat(Loop::unrolled("r", each), |block, r| {
+            let row = block.define("row", &first + r * 8 + team());
+            block.define("has_row", row.lt(kernel.rows));
+            fill(block);
+        });
     };
-    Some(finish(body, geometry))
+    let rooms = declare_rows(&fresh, &mut run, &streams, each);
+    let load_rows = |block: &mut Block| {
+        each_row(block, &mut |block| in_row(&fresh, &rooms, false).fetch(block, &streams, false))
+    };
+    load_rows(&mut run);
+    run.call("begin", []);
+
+    // The epilogue has a thread for each vector and row.
+    let mut last = fresh.clone();
+    last.read_fault(&mut run);
+    let (batch, own_row) = (
+        run.define("batch", thread_number() / (8 * each)),
+        run.define("own_row", thread_number() % (8 * each)),
+    );
+    let row = run.define("row", &first + &own_row);
+    let has_batch = run.define("has_batch", batch.clone().lt(count));
+    run.define("has_row", Term::all([has_batch, row.lt(kernel.rows)]));
+    let mut early = kernel.needed_for(kernel.row_roots(), |id| kernel.op(id).is_reduction());
+    early.retain(|&id| vectors.is_load(id));
+    last.fetch(&mut run, &early, false);
+    let sums = Place::array("sums", Type::F32, [dots.len() as i64, each, 4].map(Term::from));
+    run.declare_zeroed(&sums);
+
+    // A row too long for registers is walked once for each pass.
+    let walk = |thread: &mut Thread, block: &mut Block, fill: &dyn Fn(&mut Thread, &mut Block)| {
+        match walks {
+            1 => fill(thread, block),
+            _ => block.repeat(Loop::new("base", 0, groups).step_by(items * TEAM), |block, _| {
+                fill(&mut thread.clone(), block)
+            }),
+        }
+    };
+    let passes = reduce::passes(kernel);
+    run.scoped(|block| {
+        let mut thread = fresh.clone();
+        let batch = block.define("batch", team());
+        block.define("has_batch", batch.lt(count));
+        if walks == 1 {
+            thread.fetch(block, &operands, true);
+        }
+        for pass in &passes {
+            reduce::reduce(&mut thread, block, pass, |thread, block, roots, then| {
+                walk(thread, block, &|thread, block| {
+                    thread.fetch(block, roots, false);
+                    thread.for_items(block, roots, |thread, block| then(thread, block));
+                });
+            });
+        }
+        walk(&mut thread, block, &|thread, block| {
+            if walks > 1 {
+                block.when(Term::from(0).lt(Term::named("base")), load_rows);
+            }
+            thread.fetch(block, &operands, true);
+            let run_type = Type::Vector(kernel.dtype(operands[0]), LANES);
+            let runs = Place::array("runs", run_type, [dots.len() as i64, items].map(Term::from));
+            let own_run = |number: i64| runs.at(number).at(Term::named("i"));
+            block.declare(&runs);
+            thread.for_items(block, &operands, |thread, block| {
+                (0..)
+                    .zip(&operands)
+                    .for_each(|(number, &id)| fragment(thread, block, &own_run(number), id));
+            });
+            each_row(block, &mut |block| {
+                in_row(&fresh, &rooms, true).for_items(block, &matrices, |inner, block| {
+                    for (number, &id) in (0..).zip(&matrices) {
+                        let weights = Place::new(format!("weights{number}"), run_type);
+                        block.declare(&weights);
+                        fragment(inner, block, &weights, id);
+                        let sum = sums.at(number).at(Term::named("r"));
+                        block.call(
+                            "Threads::multiply",
+                            [sum.get(), own_run(number).get(), weights.get()],
+                        );
+                    }
+                });
+            });
+        });
+    });
+
+    run.call("Threads::share", [sums.get()]);
+    for (number, dot) in (0..).zip(&dots) {
+        let total = Term::call(
+            "Threads::total",
+            [sums.get(), Term::from(number), batch.clone(), own_row.clone()],
+            Type::F32,
+        );
+        last.define(&mut run, dot.id, total);
+    }
+    last.compute(&mut run, &kernel.row_roots());
+    last.store_rows(&mut run, Term::all([]));
+
+    let mut members = Members::new(kernel);
+    members.alias("Threads", format_args!("FragmentTeam<{THREADS}>"));
+    members.template("class Begin").procedure(RUN, &[], &run);
+    let geometry = Geometry {
+        shared_bytes: THREADS * reduce::shared_bytes(&passes).max(8 * each * dots.len() as i64),
+        resident: if each * registers + 8 * items > 100 { 1 } else { 2 },
+        starts_early: true,
+        ..Geometry::light(kernel.rows.div_ceil(8 * each))
+    };
+    members.finish(Family::Light, geometry)
 }
 
-/// Sets the zeroed pack `name` to an item of a 16-bit value, where the item exists.
-fn fragment(body: &mut Body, name: &str, id: ValueId) {
-    let (element, value) = (stored_type(body.dtype(id)), body.name(body.unrounded(id)));
-    body.out.line(match body.stream(id).filter(|_| body.by_lane[id as usize]) {
-        Some(_) => format!("if (count > 0) {name} = {};", body.pack(id)),
-        None => format!(
-            "if (count > 0) {{ float lanes[LANES]; EACH(l, LANES) lanes[l] = {value}; \
-             {name} = packed<{element}>(lanes); }}"
-        ),
+/// Sets `zeroed` to an item of a 16-bit value, where the item exists.
+fn fragment(thread: &Thread, block: &mut Block, zeroed: &Place, id: ValueId) {
+    let vectors = thread.vectors;
+    block.when(Term::from(0).lt(Term::named("count")), |block| {
+        let run = match thread.pack(id).filter(|_| vectors.varies(id).lane) {
+            Some(pack) => pack.get(),
+            None => thread.packed(block, vectors.dtype(id), thread.value(vectors.unrounded(id))),
+        };
+        block.assign(zeroed, run);
     });
 }

@@ -1,11 +1,18 @@
 //! The body of a matmul or scatter, as the functions that `tile.cuh` describes.
 
 use tensorweld_ir::kernel::{Kernel, Scalar, Store, Value, ValueId};
-use tensorweld_ir::{Expr, Var};
+use tensorweld_ir::loops::{Block, Place, Point, Statement, Term, Type};
+use tensorweld_ir::{DType, Expr, Var};
 
-use crate::body::{Body, choose_lanes, conjunction};
-use crate::piece::Writer;
-use crate::scalar::stored_type;
+use crate::names::{binding, given};
+use crate::piece::Members;
+use crate::print::BRACES;
+use crate::thread::Thread;
+use crate::tile::Epilogue;
+use crate::vectors::{Vectors, choose_lanes};
+
+/// Where the items of a function are: the rows `first + i * step` that lie before `end`.
+pub const ITEMS: &str = "Index first, int step, Index end, Index group";
 
 /// A store of a 16-bit matrix that a tensor map can describe.
 pub struct DirectStore {
@@ -47,100 +54,178 @@ pub fn direct_stores(kernel: &Kernel) -> Option<Vec<DirectStore>> {
     kernel.stores.iter().map(store).collect::<Option<_>>().filter(|_| is_light)
 }
 
+/// What the kernel's body asks of each point.
+pub fn weigh(kernel: &Kernel, may_be_direct: bool) -> Epilogue {
+    if !kernel.column_sums().is_empty() {
+        return Epilogue::WITH_SUMS;
+    }
+    let (by_row, by_col) = (kernel.varies_with(Var::Row), kernel.varies_with(Var::Col));
+    let looks_up = kernel.body.iter().any(|value| matches!(value.op, Scalar::Position { .. }));
+    let direct_stores =
+        direct_stores(kernel).filter(|_| may_be_direct).map_or(0, |stores| stores.len() as i64);
+    let mut epilogue = Epilogue { looks_up, direct_stores, ..Epilogue::NONE };
+    for (_, value) in kernel.body.iter().enumerate().filter(|&(id, _)| by_row[id] && by_col[id]) {
+        match value.op {
+            Scalar::Load { .. } => epilogue.bytes += value.dtype.size() as i64,
+            Scalar::Random(..) => epilogue.operations += 24,
+            Scalar::Unary(..) => epilogue.operations += 4,
+            _ => epilogue.operations += 1,
+        }
+    }
+    let stored = kernel.stores.iter().map(|store| kernel.dtype(store.value()).size() as i64);
+    Epilogue { bytes: epilogue.bytes + stored.sum::<i64>(), ..epilogue }
+}
+
 /// A piece with a direct epilogue. Its lanes are the two neighbouring columns that a thread has of
 /// the accumulators, and its `finish` leaves each store's pair of them in `words`.
-pub fn write_direct(kernel: &Kernel, sizes: [Expr; 4], splits: i64) -> Writer<'_> {
-    let (mut body, streams) = begin(kernel, 2, sizes, splits);
-    let stores = direct_stores(kernel).unwrap_or_default();
-    let rest = format!("unsigned (&words)[{}][ITEMS]", stores.len());
-    open_finish(&mut body, &streams, &rest);
-    let roots = body.point_roots();
-    body.fetch(&roots, false);
-    body.for_items(&roots, true, |body| {
-        for (number, store) in stores.iter().enumerate() {
-            let (name, dtype) = (body.name(body.unrounded(store.value)), body.dtype(store.value));
-            body.out.line(format!(
-                "{{ float lanes[2]; EACH(l, 2) lanes[l] = {name}; \
-                 words[{number}][i] = packed<{}>(lanes).words[0]; }}",
-                stored_type(dtype)
-            ));
+pub fn write_direct(kernel: &Kernel, sizes: [Expr; 5]) -> Members<'_> {
+    let (vectors, stores) =
+        (Vectors::new(kernel, 2, Var::Row), direct_stores(kernel).unwrap_or_default());
+    let (mut members, mut thread, mut parameters) = begin(kernel, &vectors, sizes);
+    let words = Place::array("words", Type::Opaque, [(stores.len() as i64).into(), given("ITEMS")]);
+    let mut finish = counted(&vectors);
+    thread.fetch(&mut finish, &kernel.point_roots(), false);
+    thread.for_items(&mut finish, &kernel.point_roots(), |thread, block| {
+        for (number, store) in (0..).zip(&stores) {
+            block.scoped(|block| {
+                let pair = thread.packed(
+                    block,
+                    vectors.dtype(store.value),
+                    thread.value(vectors.unrounded(store.value)),
+                );
+                block.assign(
+                    &words.at(number).at(Term::named("i")),
+                    Term::call("first_word", [pair], Type::Opaque),
+                );
+            });
         }
     });
-    body.out.close();
-    body.out
-}
-
-/// A piece that has the epilogue's members, and `sizes()` for the batch, m, n and k.
-pub fn write(kernel: &Kernel, sizes: [Expr; 4], splits: i64) -> Writer<'_> {
-    let (mut body, streams) = begin(kernel, choose_lanes(kernel, 4), sizes, splits);
-    open_finish(&mut body, &streams, "float (&sums)[SUMS + 1][LANES]");
-    body.read_fault();
-    let roots = body.point_roots();
-    body.fetch(&roots, false);
-    body.for_items(&roots, true, |body| body.store_item(&|number| format!("sums[{number}]")));
-    body.out.close();
-
-    body.out.open(
-        "TW_INLINE void store_sums(Index strip, Index group, float (&sums)[SUMS + 1][LANES]) const",
+    parameters.push(words);
+    write_finish(
+        &mut members,
+        &format!("unsigned (&words)[{}][ITEMS]", stores.len()),
+        &parameters,
+        &finish,
     );
-    for (number, buffer) in body.column_sums().into_iter().enumerate() {
-        let (count, cols) = (body.count(), body.out.size(kernel.cols));
-        let first = format!("b{buffer} + strip * {cols} + group * LANES");
-        body.out.line(if kernel.cols.is_multiple_of(body.lanes) {
-            format!("if ({count}) packed<float>(sums[{number}]).write({first});")
+    members
+}
+
+/// A piece that has the epilogue's members, and `sizes()` for the batch, m, n, k and the splits.
+pub fn write(kernel: &Kernel, sizes: [Expr; 5]) -> Members<'_> {
+    const SUMS: &str = "float (&sums)[SUMS + 1][LANES]";
+    let vectors = Vectors::new(kernel, choose_lanes(kernel, 4), Var::Row);
+    let (mut members, mut thread, mut parameters) = begin(kernel, &vectors, sizes);
+    let sums = Place::array("sums", Type::F32, [given("SUMS + 1"), vectors.lanes.into()]);
+    let mut finish = counted(&vectors);
+    thread.read_fault(&mut finish);
+    thread.store_points(&mut finish, &|number| Some(sums.at(number as i64)));
+    parameters.push(sums.clone());
+    write_finish(&mut members, SUMS, &parameters, &finish);
+
+    let (mut store, count) = (counted(&vectors), Term::named("count"));
+    for (number, buffer) in (0..).zip(kernel.column_sums()) {
+        let first = binding(kernel, buffer)
+            .offset(given("partial") * kernel.cols + Term::named("group") * vectors.lanes);
+        if vectors.is_ragged() {
+            thread.each_lane(&mut store, |block, lane| {
+                block.when(lane.clone().lt(&count), |block| {
+                    block.store(first.offset(&lane), sums.at(number).at(lane).get())
+                });
+            });
         } else {
-            format!("EACH(l, LANES) if (l < {count}) ({first})[l] = sums[{number}][l];")
-        });
-    }
-    body.out.close();
-    body.out
-}
-
-const PLACE: &str = "Loads<ITEMS>& loads, Index first, int step, Index end, Index group";
-
-fn open_finish(body: &mut Body, streams: &[ValueId], results: &str) {
-    body.out.line("template <int ITEMS, class Accumulator>");
-    open(body, streams, &format!("finish({PLACE}, Accumulator accumulator, {results})"));
-}
-
-fn open(body: &mut Body, streams: &[ValueId], signature: &str) {
-    body.out.open(format!("TW_INLINE void {signature} const"));
-    body.out.line(format!("const int count = {};", body.count()));
-    streams.iter().for_each(|id| body.out.line(format!("auto& p{id} = loads.p{id};")));
-}
-
-/// Writes all that comes before `finish`, and gives the loads that `fetch` makes.
-fn begin(kernel: &Kernel, lanes: i64, sizes: [Expr; 4], splits: i64) -> (Body<'_>, Vec<ValueId>) {
-    let mut body = Body::new(kernel, lanes, Var::Row);
-    body.out.constants(&[("LANES", lanes), ("SUMS", body.column_sums().len() as i64)]);
-    let sizes = sizes.map(|size| body.out.size(size)).join(", ");
-    body.out.function("Sizes<Index> sizes()", format!("{{{sizes}, {splits}}}"));
-
-    let mut streams: Vec<ValueId> = (0..kernel.body.len() as ValueId).collect();
-    streams.retain(|&id| body.stream(id).is_some() && body.op(id).operands().is_empty());
-    let by_row: Vec<ValueId> =
-        streams.iter().copied().filter(|&id| body.by_row[id as usize]).collect();
-    body.out.constants(&[(
-        "LOADED_BYTES",
-        by_row.iter().map(|&id| body.dtype(id).size() as i64).sum(),
-    )]);
-    body.out.open("TW_INLINE void prefetch(Index row, Index group) const");
-    for id in by_row {
-        if let (Some((buffer, offset)), Scalar::Load { guard, .. }) = (body.stream(id), body.op(id))
-        {
-            let (wanted, place) = (conjunction(body.holds(guard)), body.index(offset));
-            body.out.line(format!("if ({wanted}) ptx::prefetch_to_l2(b{buffer} + {place});"));
+            let value = Term::pack(&sums.at(number), DType::F32, vectors.lanes);
+            store.when(Term::from(0).lt(&count), |block| {
+                block.push(Statement::Store { address: first, value, lanes: None })
+            });
         }
     }
-    body.out.close();
+    members.procedure(
+        format_args!("store_sums(Index partial, Index group, {SUMS})"),
+        &parameters,
+        &store,
+    );
+    members
+}
 
-    body.out.open("template <int ITEMS> struct Loads");
-    streams.iter().for_each(|&id| body.declare_pack(id));
-    body.out.close_with(";");
-    body.item = "const Index row = first + i * step; const bool has_row = row < end;".into();
-    body.out.line("template <int ITEMS>");
-    open(&mut body, &streams, &format!("fetch({PLACE})"));
-    body.fetch(&streams, false);
-    body.out.close();
-    (body, streams)
+fn write_finish(members: &mut Members, results: &str, parameters: &[Place], body: &Block) {
+    let signature =
+        format!("finish(Loads<ITEMS>& loads, {ITEMS}, Accumulator accumulator, {results})");
+    members.template("int ITEMS, class Accumulator").procedure(signature, parameters, body);
+}
+
+/// The start of a function that is given a `group`.
+pub fn counted(vectors: &Vectors) -> Block {
+    Block::of(|block| _ = block.define("count", vectors.count()))
+}
+
+/// A thread for a function that is given its [`ITEMS`].
+pub fn thread_for(vectors: &Vectors) -> Thread<'_> {
+    let item = Block::of(|item| {
+        let row = item.define("row", given("first") + Term::named("i") * given("step"));
+        item.define("has_row", row.lt(given("end")));
+    });
+    Thread::new(vectors, given("ITEMS"), item)
+}
+
+/// Adds a struct `name` with room for `loads`, and has them go to the one called `variable`. Gives
+/// the variables of a function that is given that and its [`ITEMS`].
+pub fn write_rooms(
+    members: &mut Members,
+    thread: &mut Thread,
+    [name, variable]: [&str; 2],
+    loads: &[ValueId],
+) -> Vec<Place> {
+    let fields = Block::of(|fields| {
+        loads.iter().for_each(|&id| fields.declare(&thread.room_for(id, format!("p{id}"), None)))
+    });
+    members.template("int ITEMS").record(name, &fields);
+    let mut parameters = vec![Place::index("group")];
+    for &id in loads {
+        let room = thread.room_for(id, format!("{variable}.p{id}"), None);
+        thread.keep_in(id, room.clone(), false);
+        parameters.push(room);
+    }
+    parameters
+}
+
+/// Writes all that comes before `finish`. Gives the thread as that finds it, and its variables.
+fn begin<'k, 'v>(
+    kernel: &'k Kernel,
+    vectors: &'v Vectors,
+    sizes: [Expr; 5],
+) -> (Members<'k>, Thread<'v>, Vec<Place>) {
+    let (mut members, mut thread) = (Members::new(kernel), thread_for(vectors));
+    let streams = Vec::from_iter(vectors.plain_streams());
+    let by_row = || streams.iter().copied().filter(|&id| vectors.varies(id).row);
+    let loaded_bytes = by_row().map(|id| vectors.dtype(id).size() as i64).sum();
+    members.constants(&[
+        ("LANES", vectors.lanes),
+        ("SUMS", kernel.column_sums().len() as i64),
+        ("LOADED_BYTES", loaded_bytes),
+    ]);
+    members
+        .function("Sizes<Index> sizes()", Term::call(BRACES, sizes.map(Term::from), Type::Opaque));
+
+    let mut prefetch = Block::default();
+    for id in by_row() {
+        let Scalar::Load { guard, .. } = vectors.op(id) else { continue };
+        let at = thread.at(0);
+        prefetch
+            .when(at.holds(guard), |block| block.call("ptx::prefetch_to_l2", [at.first_of(id).0]));
+    }
+    members.procedure(
+        "prefetch(Index row, Index group)",
+        &["row", "group"].map(Place::index),
+        &prefetch,
+    );
+
+    let parameters = write_rooms(&mut members, &mut thread, ["Loads", "loads"], &streams);
+    let mut fetch = counted(vectors);
+    thread.fetch(&mut fetch, &streams, false);
+    members.template("int ITEMS").procedure(
+        format_args!("fetch(Loads<ITEMS>& loads, {ITEMS})"),
+        &parameters,
+        &fetch,
+    );
+    (members, thread, parameters)
 }

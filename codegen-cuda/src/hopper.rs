@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use tensorweld_ir::DType;
 
-use crate::scalar::stored_type;
+use crate::print::stored_type;
 
 /// The wrappers for these element types and widths; the flag asks for `a` in registers.
 pub fn wrappers(products: impl Iterator<Item = (DType, i64, bool)>) -> String {

@@ -9,9 +9,8 @@ use std::collections::BTreeMap;
 use tensorweld_ir::Expr;
 use tensorweld_ir::plan::{Call, Cost, Launch, Wave};
 
-use crate::Tier;
+use crate::gpu::Gpu;
 use crate::piece::{Family, Piece};
-use crate::target::{Gpu, PROCESSORS};
 use crate::units::{Function, PieceId, Units};
 
 /// Below the limit that drivers since CUDA 12.1 put on a kernel's parameters.
@@ -74,13 +73,13 @@ impl<'a> Linker<'a> {
     fn is_dependent(&self, calls: &[&Call], step: usize) -> bool {
         let piece = self.piece((calls[0].kernel, step));
         let (name, megabytes) = match piece.family {
-            Family::Light if piece.geometry.starts_early => return self.gpu.tier == Tier::Sm90a,
+            Family::Light if piece.geometry.starts_early => return self.gpu.is_hopper(),
+            Family::Foreign => return false,
             Family::HopperMatmul => ("dependent_product_megabytes", 18),
             Family::HopperAttention if !piece.geometry.starts_early => return false,
             _ => ("dependent_megabytes", 24),
         };
-        self.gpu.tier == Tier::Sm90a
-            && bytes(calls) < self.gpu.tuning.constant(name, megabytes) << 20
+        self.gpu.is_hopper() && bytes(calls) < self.gpu.tuning.constant(name, megabytes) << 20
     }
 
     /// The calls that share each launch. Those with few blocks go first, lest they make a tail.
@@ -88,15 +87,16 @@ impl<'a> Linker<'a> {
         let mut calls: Vec<&Call> =
             wave.iter().filter(|call| step < self.pieces[call.kernel].len()).collect();
         calls.sort_by_key(|call| {
-            (self.piece((call.kernel, step)).geometry.blocks.typical(), call.kernel)
+            (self.piece((call.kernel, step)).geometry.blocks.at_bounds(), call.kernel)
         });
         let (mut bundles, mut open) =
             (Vec::<Vec<&Call>>::new(), BTreeMap::<_, (usize, usize)>::new());
         for call in calls {
             let piece = self.piece((call.kernel, step));
-            let is_long = call.cost.bytes.typical()
+            let is_long = call.cost.bytes.at_bounds()
                 >= self.gpu.tuning.constant("grouped_megabytes", 100) << 20;
-            let is_alone = piece.work.is_some() && (is_long || !piece.geometry.is_sociable);
+            let is_alone = piece.family == Family::Foreign
+                || (piece.work.is_some() && (is_long || !piece.geometry.is_sociable));
             let class = (
                 piece.family,
                 piece.geometry.resident,
@@ -162,8 +162,9 @@ impl<'a> Linker<'a> {
         };
         let shares = calls.iter().zip(self.shares(&calls, step));
         let together =
-            shares.map(|(call, blocks)| cycles(call, blocks.typical())).fold(0.0, f64::max);
-        let apart: f64 = calls.iter().map(|call| cycles(call, PROCESSORS) + LAUNCH_CYCLES).sum();
+            shares.map(|(call, blocks)| cycles(call, blocks.at_bounds())).fold(0.0, f64::max);
+        let apart: f64 =
+            calls.iter().map(|call| cycles(call, self.gpu.processors()) + LAUNCH_CYCLES).sum();
         if together + LAUNCH_CYCLES <= apart {
             vec![calls]
         } else {
@@ -179,7 +180,8 @@ impl<'a> Linker<'a> {
         }
         // Calls of one kernel are neighbours, and get the same share.
         let runs: Vec<&[&Call]> = calls.chunk_by(|a, b| a.kernel == b.kernel).collect();
-        let (mut shares, mut left) = (vec![1; runs.len()], PROCESSORS - calls.len() as i64);
+        let (mut shares, mut left) =
+            (vec![1; runs.len()], self.gpu.processors() - calls.len() as i64);
         loop {
             let time = |run: usize| {
                 let (tiles, cycles) = piece(runs[run][0]).work.unwrap_or_default();
@@ -201,5 +203,5 @@ impl<'a> Linker<'a> {
 }
 
 fn bytes(calls: &[&Call]) -> i64 {
-    calls.iter().map(|call| call.cost.bytes.typical()).sum()
+    calls.iter().map(|call| call.cost.bytes.at_bounds()).sum()
 }

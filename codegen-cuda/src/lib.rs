@@ -2,54 +2,56 @@
 //!
 //! The skeletons are the `.cuh` files under `kernels`. Each kernel description becomes a
 //! [piece](piece::Piece): a C++ struct that holds its arguments, its scalar code and the constants
-//! that specialise a skeleton. [`launch`] then joins each wave's pieces into launches.
+//! that specialise a skeleton. The scalar code is lowered to the loop form for a
+//! [thread](thread::Thread), and [printed](print). [`launch`] then joins each wave's pieces into
+//! launches.
 
 mod attention;
 mod batched_matvec;
-mod body;
-mod bytes;
 mod epilogue;
+mod gpu;
 mod hopper;
 mod launch;
 mod map;
 mod matmul;
 mod matvec;
+mod names;
+mod operand;
 mod persistent;
 mod piece;
+mod print;
+mod reduce;
 mod row;
-mod scalar;
+mod scan;
 mod scatter;
+mod sliding;
+mod stores;
 mod table;
 mod target;
-mod tiles;
+mod thread;
+mod tile;
+mod tiling;
+mod timing;
 mod tuning;
 mod units;
 mod unpack;
 mod user;
+mod vectors;
 mod window;
 
 use std::collections::BTreeMap;
 
-use tensorweld_ir::Module;
 use tensorweld_ir::kernel::{Kernel, Skeleton};
 use tensorweld_ir::plan::{Launch, Plan};
+use tensorweld_ir::rewrite::{Rules, choose};
 use tensorweld_ir::schedule::schedule;
+use tensorweld_ir::{Expr, Module};
 
+pub use gpu::{Gpu, Tier};
 use piece::Piece;
 pub use table::{Choice, Key};
-use target::Gpu;
-pub use tiles::HopperTile;
+pub use tile::HopperTile;
 pub use tuning::Tuning;
-
-/// A family of GPUs that run the same source.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Tier {
-    /// `mma.sync` and `cp.async`: sm_80 and later.
-    #[default]
-    Portable,
-    /// `wgmma`, the tensor memory accelerator and dependent launch.
-    Sm90a,
-}
 
 /// A plan and the source of the functions that it launches.
 #[derive(Clone, Debug)]
@@ -69,26 +71,28 @@ pub fn compile(module: &Module, tier: Tier) -> Compiled {
 
 /// [`compile`] with some choices made by the caller, for a sweep that measures them.
 pub fn compile_tuned(module: &Module, tier: Tier, tuning: &Tuning) -> Compiled {
-    let gpu = Gpu { tier, tuning };
-    let schedule = schedule(module, &gpu);
+    let gpu = Gpu::new(tier, tuning);
+    let rules =
+        Vec::from_iter(Rules::ALL.into_iter().filter(|rules| !tuning.without.contains(rules)));
+    let schedule = schedule(&choose(module, &gpu, &rules), &gpu);
     let pieces: Vec<Vec<Piece>> = schedule.kernels.iter().map(|k| pieces(k, gpu)).collect();
     let mut linker = launch::Linker::new(&pieces, gpu);
     let plan = schedule.plan.map_steps(|waves| linker.launches(&waves));
     let choices = linker.units.choices();
     let products = pieces.iter().flatten().filter_map(|piece| piece.choice).collect();
-    user::with_kernels(Compiled { plan, choices, products, units: linker.units.into_sources() })
+    Compiled { plan, choices, products, units: linker.units.into_sources() }
 }
 
 /// The pieces that run, one after another, to do a kernel's work.
 fn pieces(kernel: &Kernel, gpu: Gpu) -> Vec<Piece> {
     match &kernel.skeleton {
         Skeleton::Map => vec![map::piece(kernel)],
-        Skeleton::Row { across: false }
-            if let Some(piece) =
-                batched_matvec::piece(kernel, gpu).or_else(|| matvec::piece(kernel, gpu)) =>
-        {
-            vec![piece]
-        }
+        Skeleton::Matvec { vectors: Expr::ONE } => vec![matvec::piece(kernel, gpu)],
+        Skeleton::Matvec { vectors } => vec![batched_matvec::piece(kernel, *vectors, gpu)],
+        Skeleton::Scan(scan) => vec![scan::piece(kernel, scan)],
+        Skeleton::Window(window) => vec![window::piece(kernel, window)],
+        Skeleton::Foreign(own, arguments) => vec![user::piece(kernel, own, arguments)],
+        Skeleton::AllReduce => vec![map::placeholder(kernel)],
         Skeleton::Row { across } => vec![row::piece(kernel, *across, gpu)],
         Skeleton::Matmul(product) => vec![matmul::piece(kernel, product, gpu)],
         Skeleton::Scatter(scatter) => vec![scatter::piece(kernel, scatter)],

@@ -1,34 +1,45 @@
 //! The map skeleton: each thread does one vector.
 
 use tensorweld_ir::kernel::Kernel;
+use tensorweld_ir::loops::{Block, Term};
 use tensorweld_ir::{Expr, Var};
 
-use crate::body::{Body, choose_lanes};
-use crate::piece::{Family, Geometry, Piece, THREADS};
+use crate::names::{block_number, is_reversed, thread_number};
+use crate::piece::{Family, Geometry, Members, Piece, THREADS};
+use crate::thread::Thread;
+use crate::vectors::{Vectors, choose_lanes};
 
 pub fn piece(kernel: &Kernel) -> Piece {
-    let mut body = Body::new(kernel, choose_lanes(kernel, 1), Var::Col);
-    let groups = kernel.cols.div_ceil(body.lanes);
-    let vectors = kernel.rows * groups;
-    body.out.constants(&[("LANES", body.lanes), ("ITEMS", 1)]);
-    body.out.open("TW_INLINE void run(int block) const");
-    body.out.line("if (is_reversed) block = blocks() - 1 - block;");
-    body.out.line(format!("const Index vector = (Index)block * {THREADS} + threadIdx.x;"));
-    body.out.line(format!("if (vector >= {}) return;", body.out.size(vectors)));
-    let groups = body.out.size(groups);
-    let row = if kernel.rows == Expr::ONE {
-        "0".into()
-    } else {
-        format!("quotient<Index>(vector, {groups})")
-    };
-    body.out.line(format!("const Index row = {row}, group = vector - row * {groups};"));
-    body.out.line("const bool has_row = true;");
-    let count = if kernel.cols.is_multiple_of(body.lanes) { "LANES".into() } else { body.count() };
-    body.item = format!("const int count = {count};");
-    body.read_fault();
-    let roots = body.point_roots();
-    body.fetch(&roots, false);
-    body.for_items(&roots, true, |body| body.store_item(&|_| String::new()));
-    body.out.close();
-    body.out.finish(Family::Light, Geometry::light(vectors.div_ceil(THREADS)))
+    let vectors = Vectors::new(kernel, choose_lanes(kernel, 1), Var::Col);
+    let mut run = Block::default();
+    let (row, blocks) = deal_out(&mut run, &vectors, kernel.rows);
+    run.define("row", row);
+    run.define("has_row", Term::all([]));
+    let mut thread = Thread::new(&vectors, 1, Block::default());
+    thread.read_fault(&mut run);
+    thread.store_points(&mut run, &|_| None);
+    let mut members = Members::new(kernel);
+    members.procedure("run(int block)", &[], &run);
+    members.finish(Family::Light, Geometry::light(blocks))
+}
+
+/// Gives each thread one vector of one of `lines`, and defines its `group` and `count`. Gives that
+/// line, and how many blocks there are.
+pub fn deal_out(run: &mut Block, vectors: &Vectors, lines: Expr) -> (Term, Expr) {
+    let groups = vectors.kernel.cols.div_ceil(vectors.lanes);
+    let blocks = (lines * groups).div_ceil(THREADS);
+    let own = is_reversed().select(Term::from(blocks - 1) - block_number(), block_number());
+    let vector = run.define("vector", own * THREADS + thread_number());
+    run.return_unless(vector.clone().lt(lines * groups));
+    let line = if lines == Expr::ONE { 0.into() } else { run.define("line", &vector / groups) };
+    run.define("group", vector - &line * groups);
+    run.define("count", if vectors.is_ragged() { vectors.count() } else { vectors.lanes.into() });
+    (line, blocks)
+}
+
+/// Stands for an average over ranks, which the runtime makes in its place.
+pub fn placeholder(kernel: &Kernel) -> Piece {
+    let mut members = Members::new(kernel);
+    members.procedure("run(int block)", &[], &Block::default());
+    members.finish(Family::Light, Geometry::light(kernel.cols.least(Expr::ONE)))
 }

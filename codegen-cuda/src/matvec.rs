@@ -1,158 +1,171 @@
-//! A row kernel that streams a matrix past a vector.
+//! The matvec skeleton for one vector.
 //!
 //! A team takes several rows. It starts loading them before the kernel ahead of it has ended,
-//! computes what all rows share (a norm of the vector, say) once, and reduces them together. Then
-//! one thread for each row does what follows.
+//! computes the prologue (a norm of the vector, say) once, and reduces the rows together. Then one
+//! thread for each row does the epilogue.
 
-use tensorweld_ir::kernel::{Kernel, Scalar, Store, ValueId};
-use tensorweld_ir::{DType, Expr, ReduceOp, Var};
+use tensorweld_ir::kernel::{Kernel, Product, Scalar, ValueId};
+use tensorweld_ir::loops::{Block, Loop, Place, Statement, Term, Type};
+use tensorweld_ir::{ReduceOp, Var};
 
-use crate::body::{Body, choose_lanes};
-use crate::piece::{Family, Geometry, Piece, THREADS};
-use crate::row::{Reductions, accumulate, reductions_by_stage};
-use crate::target::{Gpu, PROCESSORS};
+use crate::gpu::Gpu;
+use crate::names::{block_number, rank, team};
+use crate::piece::{Family, Geometry, Members, Piece, THREADS};
+use crate::reduce;
+use crate::thread::Thread;
+use crate::tile::count_of;
+use crate::vectors::{Vectors, choose_lanes};
 
-/// For each value, whether all rows share it.
-fn shared_by_rows(kernel: &Kernel) -> Vec<bool> {
-    let mut shared: Vec<bool> = Vec::new();
-    for value in &kernel.body {
-        let names_row = value.op.expressions().iter().any(|e| e.uses(Var::Row));
-        shared.push(!names_row && value.op.operands().iter().all(|&id| shared[id as usize]));
-    }
-    shared
+pub const RUN: &str = "run(int block, Begin begin)";
+
+/// A product of the kernel's.
+pub struct Dot {
+    pub id: ValueId,
+    pub matrix: ValueId,
+    pub vector: ValueId,
 }
 
-/// A reduction's operation and type, and then its value and its operand.
-pub type Reduction = ((ReduceOp, DType), (ValueId, ValueId));
-
-/// The stages of the reductions that `is_shared`, and all the others.
-pub fn split_reductions(
-    kernel: &Kernel,
-    is_shared: &dyn Fn(ValueId) -> bool,
-) -> (Vec<Reductions>, Vec<Reduction>) {
-    let (mut prologue, mut sums) = (Vec::new(), Vec::new());
-    for mut stage in reductions_by_stage(kernel) {
-        for (&kind, members) in &mut stage {
-            sums.extend(members.extract_if(.., |(id, _)| !is_shared(*id)).map(|sum| (kind, sum)));
+pub fn dots(kernel: &Kernel) -> Vec<Dot> {
+    let dot = |id| {
+        if let &Scalar::Dot { matrix, vector, .. } = kernel.op(id) {
+            Some(Dot { id, matrix, vector })
+        } else {
+            None
         }
-        stage.retain(|_, members| !members.is_empty());
-        prologue.extend((!stage.is_empty()).then_some(stage));
-    }
-    (prologue, sums)
+    };
+    kernel.ids().filter_map(dot).collect()
 }
 
-/// The piece, if the kernel only sums each row once, and its rows are state that holds still.
-pub fn piece(kernel: &Kernel, gpu: Gpu) -> Option<Piece> {
-    let shared = shared_by_rows(kernel);
-    let (prologue, sums) = split_reductions(kernel, &|id| shared[id as usize]);
-    let operands: Vec<ValueId> = sums.iter().map(|&(_, (_, operand))| operand).collect();
-    let terms = kernel.needed_for(operands.iter().copied(), &shared);
-    let is_plain = kernel.stores.iter().all(|store| matches!(store, Store::Row { .. }))
-        && sums.iter().all(|&(kind, _)| kind == (ReduceOp::Sum, DType::F32))
-        && terms.iter().all(|&id| {
-            !matches!(kernel.body[id as usize].op, Scalar::RowReduce(..) | Scalar::Shifted(..))
-        });
+/// About how many teams compute the prologue, if a block can hold the vector and a row of each matrix.
+pub fn repeats(product: &Product, matrices: i64) -> Option<i64> {
+    let length = product.k.upper_bound();
+    (length <= 64 * THREADS && matrices * length * product.dtype.size() as i64 <= 512 * THREADS)
+        .then_some(256)
+}
 
-    let mut body = Body::new(kernel, choose_lanes(kernel, 1), Var::Col);
-    // The matrices, and what else of state their terms load, such as scales.
-    let matrices = body.steady_loads(&terms).into_iter().filter(|&id| !shared[id as usize]);
-    let matrices: Vec<ValueId> = matrices.collect();
-    let (lanes, groups) = (body.lanes, kernel.cols.div_ceil(body.lanes).most().max(1));
+/// Declares room for `rows` rows of each of these loads.
+pub fn declare_rows(
+    thread: &Thread,
+    run: &mut Block,
+    loads: &[ValueId],
+    rows: i64,
+) -> Vec<(ValueId, Place)> {
+    let rooms = Vec::from_iter(
+        loads.iter().map(|&id| (id, thread.room_for(id, format!("matrix{id}"), Some(rows)))),
+    );
+    rooms.iter().for_each(|(_, room)| run.declare(room));
+    rooms
+}
+
+/// A thread for row `r` of those in `rooms`, which has none of another row's values.
+pub fn in_row<'v>(
+    thread: &Thread<'v>,
+    rooms: &[(ValueId, Place)],
+    are_fetched: bool,
+) -> Thread<'v> {
+    let mut inner = thread.forgetting(|id| thread.vectors.varies(id).row);
+    rooms.iter().for_each(|(id, room)| inner.keep_in(*id, room.at(Term::named("r")), are_fetched));
+    inner
+}
+
+pub fn piece(kernel: &Kernel, gpu: Gpu) -> Piece {
+    let (vectors, dots) = (Vectors::new(kernel, choose_lanes(kernel, 1), Var::Col), dots(kernel));
+    let factors = Vec::from_iter(dots.iter().flat_map(|dot| [dot.matrix, dot.vector]));
+    // The matrices, and what else of state their elements come from, such as scales.
+    let mut streams = vectors.invariant_loads(&factors);
+    streams.retain(|&id| vectors.varies(id).row);
+    let groups = kernel.cols.div_ceil(vectors.lanes).upper_bound().max(1);
     let most_items = gpu.tuning.constant("matvec_items", 2);
-    let size = (0..4)
-        .map(|doubling| 32 << doubling)
-        .find(|size| size * most_items >= groups)
-        .unwrap_or(THREADS);
-    let items = (groups + size - 1) / size;
-    let row_registers: i64 = matrices.iter().map(|&id| registers(&body, id, items)).sum();
-    let streams = matrices.iter().any(|&id| body.by_col[id as usize]);
-    if !is_plain || !streams || items * lanes > 64 || row_registers > 128 {
-        return None;
-    }
-    let teams = THREADS / size;
-    let enough =
-        kernel.rows.typical() / (teams * PROCESSORS * gpu.tuning.constant("matvec_blocks", 1));
+    let size =
+        [32, 64, 128].into_iter().find(|size| size * most_items >= groups).unwrap_or(THREADS);
+    let (items, teams) = (count_of(groups, size), THREADS / size);
+    let row_registers = streams.iter().map(|&id| vectors.registers(id, items)).sum::<i64>().max(1);
+    let enough = kernel.rows.at_bounds()
+        / (teams * gpu.processors() * gpu.tuning.constant("matvec_blocks", 1));
     let each = (gpu.tuning.constant("matvec_registers", 64) / row_registers)
         .min(enough)
         .clamp(1, gpu.tuning.constant("matvec_rows", 16));
 
-    let rows = body.out.size(kernel.rows);
-    body.out.constants(&[("LANES", lanes), ("ITEMS", items), ("SIZE", size), ("ROWS", each)]);
-    body.out.line(format!("using Threads = Team<{THREADS}, SIZE, false>;"));
-    body.out.open("template <class Begin> TW_INLINE void run(int block, Begin begin) const");
-    body.out.line("const Index first = ((Index)block * Threads::ROWS + Threads::row()) * ROWS;");
-    body.item = format!(
-        "const Index group = i * SIZE + Threads::rank(); const int count = {};",
-        body.count()
-    );
-    let each_row = |body: &mut Body| {
-        body.out.open("EACH(r, ROWS)");
-        body.out.line(format!("const Index row = first + r; const bool has_row = row < {rows};"));
-        matrices.iter().for_each(|id| body.out.line(format!("auto& p{id} = matrix{id}[r];")));
+    let item = Block::of(|item| {
+        item.define("group", Term::named("i") * size + rank());
+        item.define("count", vectors.count());
+    });
+    let (mut thread, mut run) = (Thread::new(&vectors, items, item), Block::default());
+    let first = run.define("first", (block_number() * teams + team()) * each);
+    let each_row = |block: &mut Block, fill: &mut dyn FnMut(&mut Block)| {
+        block.repeat(Loop::unrolled("r", each), |block, r| {
+            let row = block.define("row", &first + r);
+            block.define("has_row", row.lt(kernel.rows));
+            fill(block);
+        });
     };
-    for &id in &matrices {
-        body.declare_pack_as(&format!("matrix{id}[ROWS]"), id);
-        body.scope.declared.insert(id);
-    }
-    each_row(&mut body);
-    body.fetch(&matrices, false);
-    body.out.close();
-    body.out.line("begin();");
+    let rooms = declare_rows(&thread, &mut run, &streams, each);
+    each_row(&mut run, &mut |block| in_row(&thread, &rooms, false).fetch(block, &streams, false));
+    run.call("begin", []);
 
-    body.read_fault();
-    body.out.line("const Index row = first + Threads::rank();");
-    body.out.line(format!("const bool has_row = Threads::rank() < ROWS && row < {rows};"));
-    let results: Vec<ValueId> = kernel.stores.iter().flat_map(Store::operands).collect();
-    let mut early = body.needed(&results);
+    thread.read_fault(&mut run);
+    let row = run.define("row", &first + rank());
+    run.define("has_row", Term::all([rank().lt(each), row.lt(kernel.rows)]));
+    let mut early = thread.needed(&kernel.row_roots());
     early.retain(|&id| {
-        matches!(body.op(id), Scalar::Load { .. })
-            && (shared[id as usize] || !body.by_col[id as usize])
+        vectors.is_load(id)
+            && !(vectors.varies(id).row && vectors.varies(id).col)
+            && !streams.contains(&id)
     });
-    early.retain(|id| !matrices.contains(id));
-    body.fetch(&early, false);
-    for stage in &prologue {
-        crate::row::reduce(&mut body, stage, |body, roots, then| body.for_items(roots, true, then));
+    thread.fetch(&mut run, &early, false);
+    let passes = reduce::passes(kernel);
+    for pass in &passes {
+        reduce::reduce(&mut thread, &mut run, pass, |thread, block, roots, then| {
+            thread.for_items(block, roots, |thread, block| then(thread, block));
+        });
     }
-    let inputs = terms.iter().flat_map(|&id| body.op(id).operands());
-    body.compute(&inputs.filter(|&id| shared[id as usize]).collect::<Vec<_>>());
+    let mut shared = thread.needed(&factors);
+    shared.retain(|&id| !vectors.varies(id).row);
+    thread.compute(&mut run, &shared);
 
-    body.out.line(format!("float sums[ROWS * {}] = {{}};", sums.len()));
-    let outside = body.scope.clone();
-    terms.iter().filter(|id| !matrices.contains(id)).for_each(|&id| body.scope.forget(id));
-    each_row(&mut body);
-    body.for_items(&operands, true, |body| {
-        for (number, &operand) in operands.iter().enumerate() {
-            accumulate(body, ReduceOp::Sum, &format!("sums[{number} * ROWS + r]"), operand);
-        }
+    let sums = Place::array("sums", Type::F32, [(each * dots.len() as i64).into()]);
+    run.declare_zeroed(&sums);
+    each_row(&mut run, &mut |block| {
+        in_row(&thread, &rooms, true).for_items(block, &factors, |inner, block| {
+            for (number, dot) in (0..).zip(&dots) {
+                let sum = sums.at(Term::named("r") + number * each);
+                reduce::accumulate(
+                    inner,
+                    block,
+                    &sum,
+                    inner.value(dot.matrix).mul_add(inner.value(dot.vector), sum.get()),
+                );
+            }
+        });
     });
-    body.out.close();
-    body.scope = outside;
-    matrices.iter().for_each(|&id| body.scope.forget(id));
-    body.out.line("Threads::reduce<Sum>(sums);");
-    for (number, &(_, (id, _))) in sums.iter().enumerate() {
-        body.define(id, &format!("pick<ROWS>(sums + {number} * ROWS, Threads::rank())"));
+    run.push(Statement::Reduce {
+        op: ReduceOp::Sum,
+        totals: sums.clone(),
+        workers: Term::given("Threads", Type::Opaque),
+    });
+    for (number, dot) in (0..).zip(&dots) {
+        thread.define(
+            &mut run,
+            dot.id,
+            Term::call(
+                format!("pick<{each}>"),
+                [sums.get(), (number * each).into(), rank()],
+                Type::F32,
+            ),
+        );
     }
-    body.compute(&results);
-    body.store_rows("true");
-    body.out.close();
+    thread.compute(&mut run, &kernel.row_roots());
+    thread.store_rows(&mut run, Term::all([]));
 
-    let widest =
-        prologue.iter().flatten().map(|(_, members)| 2 * members.len() as i64).max().unwrap_or(0);
-    let shared_bytes = 4 * THREADS * widest.max(each * sums.len() as i64) * i64::from(size > 32);
-    let resident = if each * row_registers + items * lanes > 100 { 1 } else { 2 };
-    let blocks: Expr = kernel.rows.div_ceil(teams * each);
-    Some(finish(body, Geometry { shared_bytes, resident, ..Geometry::light(blocks) }))
-}
-
-/// How many registers a load takes for one row.
-pub fn registers(body: &Body, id: ValueId, items: i64) -> i64 {
-    let lanes = if body.by_lane[id as usize] { body.lanes } else { 1 };
-    let items = if body.by_item[id as usize] { items } else { 1 };
-    items * ((lanes * body.dtype(id).size() as i64 + 3) / 4)
-}
-
-pub fn finish(body: Body, geometry: Geometry) -> Piece {
-    let mut piece = body.out.finish(Family::Light, Geometry { starts_early: true, ..geometry });
-    piece.name = piece.name.replacen("row", "matvec", 1);
-    piece
+    let mut members = Members::new(kernel);
+    members.alias("Threads", format_args!("Team<{THREADS}, {size}, false>"));
+    members.template("class Begin").procedure(RUN, &[], &run);
+    let shared_bytes = reduce::shared_bytes(&passes).max(4 * each * dots.len() as i64);
+    let geometry = Geometry {
+        shared_bytes: if size > 32 { THREADS * shared_bytes } else { 0 },
+        resident: if each * row_registers + items * vectors.lanes > 100 { 1 } else { 2 },
+        starts_early: true,
+        ..Geometry::light(kernel.rows.div_ceil(teams * each))
+    };
+    members.finish(Family::Light, geometry)
 }

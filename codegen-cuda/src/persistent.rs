@@ -1,14 +1,17 @@
 //! Specialises `matmul_hopper.cuh` and its epilogues.
 
 use tensorweld_ir::kernel::{Access, Kernel, Matmul, Product};
+use tensorweld_ir::loops::{Term, Type};
 use tensorweld_ir::plan::TensorMap;
 use tensorweld_ir::{DType, Expr};
 
 use crate::epilogue::direct_stores;
-use crate::matmul::{Operand, has_busy_producer};
-use crate::piece::{Family, Geometry, Piece, Writer};
-use crate::target::{Gpu, PROCESSORS};
-use crate::tiles::HopperTile;
+use crate::gpu::Gpu;
+use crate::names::{given, is_sound, skeleton};
+use crate::operand::{Operand, has_busy_producer};
+use crate::piece::{Family, Geometry, Members, Piece};
+use crate::print::BRACES;
+use crate::tile::HopperTile;
 
 /// A batch of matrices of 16-bit elements, with the contiguous axis first.
 struct Matrices {
@@ -34,9 +37,9 @@ impl Matrices {
     }
 
     /// Adds the member `name`, which moves them in boxes of `length` by `lines`.
-    fn map(&self, out: &mut Writer, name: String, length: i64, lines: i64) {
+    fn map(&self, members: &mut Members, name: String, length: i64, lines: i64) {
         // A map cannot be empty, though a run-time size can.
-        out.tensor_map(name, self.buffer, |location| TensorMap {
+        members.tensor_map(name, self.buffer, |location| TensorMap {
             location,
             offset_bytes: self.first * 2,
             dtype: self.dtype,
@@ -48,9 +51,9 @@ impl Matrices {
     }
 }
 
-/// Completes `out`, which has the members of a direct epilogue if `is_direct`.
+/// Completes `members`, which has the members of a direct epilogue if `is_direct`.
 pub fn piece(
-    mut out: Writer,
+    mut members: Members,
     kernel: &Kernel,
     matmul: &Matmul,
     tile: HopperTile,
@@ -58,39 +61,37 @@ pub fn piece(
     gpu: Gpu,
 ) -> Piece {
     let product = &matmul.product;
-    let b_rows = describe_terms(&mut out, matmul, tile);
+    let b_rows = describe_terms(&mut members, matmul, tile);
     let staging_bytes = match is_direct {
-        true => direct_epilogue(&mut out, kernel, matmul, tile, gpu),
-        false => row_epilogue(&mut out, matmul, tile, gpu),
+        true => direct_epilogue(&mut members, kernel, matmul, tile, gpu),
+        false => row_epilogue(&mut members, matmul, tile, gpu),
     };
-    let (stages, shared_bytes) = tile.shared_memory(b_rows, staging_bytes);
+    let (stages, shared_bytes) = tile.shared_memory(b_rows, staging_bytes, gpu.device.shared_bytes);
     let columns = tile.n / matmul.accumulators();
     // Where a few rows of tiles fill the GPU, going straight across reads the left operand once.
-    let band = if product.n.div_ceil(columns).typical() <= 32 { 1 } else { 8 / tile.cluster_m };
-    out.constants(&[
+    let band = if product.n.div_ceil(columns).at_bounds() <= 32 { 1 } else { 8 / tile.cluster_m };
+    members.constants(&[
         ("TILE_M", tile.m),
         ("TILE_N", tile.n),
         ("B_ROWS", b_rows),
         ("STAGES", stages),
     ]);
-    out.constants(&[("TEAMS", tile.teams), ("TEAM_GROUPS", tile.team_groups)]);
-    out.constants(&[("CLUSTER_M", tile.cluster_m), ("CLUSTER_N", tile.cluster_n)]);
-    out.constants(&[
+    members.constants(&[("TEAMS", tile.teams), ("TEAM_GROUPS", tile.team_groups)]);
+    members.constants(&[("CLUSTER_M", tile.cluster_m), ("CLUSTER_N", tile.cluster_n)]);
+    members.constants(&[
         ("BAND", gpu.tuning.constant("band", band)),
         ("REGISTERS", tile.registers(has_busy_producer(matmul))),
         ("STEPS_AHEAD", gpu.tuning.constant("steps_ahead", 4)),
     ]);
-    out.line("template <class Begin>");
-    out.function(
-        "void run(int block, Begin begin)",
-        "HopperMatmul<Self>::run(*this, block, begin)",
-    );
+    members
+        .template("class Begin")
+        .function("void run(int block, Begin begin)", skeleton("HopperMatmul<Self>::run", true));
     let cluster = tile.cluster_m * tile.cluster_n;
     let down = product.m.div_ceil(tile.m * tile.cluster_m);
     let clusters =
         product.batch * product.splits * down * product.n.div_ceil(columns * tile.cluster_n);
     let geometry = Geometry {
-        blocks: clusters.least((PROCESSORS / cluster).into()) * cluster,
+        blocks: clusters.least((gpu.processors() / cluster).into()) * cluster,
         threads: 128 * (tile.teams * tile.team_groups + 1),
         shared_bytes,
         cluster,
@@ -98,13 +99,13 @@ pub fn piece(
         is_sociable: tile.is_sociable(),
         starts_early: true,
     };
-    let mut piece = out.finish(Family::HopperMatmul, geometry);
+    let mut piece = members.finish(Family::HopperMatmul, geometry);
     piece.products.push((product.dtype, tile.n, false));
     piece
 }
 
 /// Adds the operands' maps and `term`, and gives the rows that a right operand takes up.
-fn describe_terms(out: &mut Writer, matmul: &Matmul, tile: HopperTile) -> i64 {
+fn describe_terms(members: &mut Members, matmul: &Matmul, tile: HopperTile) -> i64 {
     let (product, pairs) = (&matmul.product, Operand::pairs(matmul));
     let majors = |pair: &[Operand; 2]| (pair[0].is_k_major, pair[1].is_k_major);
     // An operand whose k is not contiguous comes in slabs of 64.
@@ -120,49 +121,50 @@ fn describe_terms(out: &mut Writer, matmul: &Matmul, tile: HopperTile) -> i64 {
             let matrices = Matrices::of(side, product);
             if number == 0 {
                 let flag = format!("{}_BATCHED", name.to_uppercase());
-                out.constants(&[(&flag, (matrices.strides[1] != Expr::ZERO).into())]);
+                members.constants(&[(&flag, (matrices.strides[1] != Expr::ZERO).into())]);
             }
-            if [matmul.gathered.is_some(), matmul.unpacks()][place] {
-                return "nullptr".into();
+            if [matmul.gathered.is_some(), matmul.unpacked.is_some()][place] {
+                return Term::given("nullptr", Type::Opaque);
             }
-            matrices.map(out, format!("{name}_map{number}"), 64, lines(side, rows) / sharers);
-            format!("&{name}_map{number}")
+            matrices.map(members, format!("{name}_map{number}"), 64, lines(side, rows) / sharers);
+            Term::given(format!("&{name}_map{number}"), Type::Opaque)
         });
-        let ((a_major, b_major), steps) = (majors(pair), out.size(pair[0].k.div_ceil(64)));
-        terms.push(format!(
-            "if (number == {number}) return {{{a}, {b}, {a_major}, {b_major}, (int){steps}}};"
+        let [a_major, b_major] =
+            <[bool; 2]>::from(majors(pair)).map(|is_so| Term::given(is_so.to_string(), Type::BOOL));
+        let steps = Term::from(pair[0].k.div_ceil(64)).cast(Type::Value(DType::I32));
+        terms.push(Term::call(
+            "Term",
+            [Term::call(BRACES, [a, b, a_major, b_major, steps], Type::Opaque)],
+            Type::Opaque,
         ));
     }
-    if let Some(twin) = Operand::twin(matmul) {
-        let lines = lines(&twin, part_rows) / tile.cluster_m;
-        Matrices::of(&twin, product).map(out, "twin_map".into(), 64, lines);
+    if let Some(paired) = Operand::paired(matmul) {
+        let lines = lines(&paired, part_rows) / tile.cluster_m;
+        Matrices::of(&paired, product).map(members, "paired_map".into(), 64, lines);
     }
     let are_alike = pairs.iter().all(|pair| majors(pair) == majors(&pairs[0]));
-    out.constants(&[("TERMS", pairs.len() as i64), ("ARE_TERMS_ALIKE", are_alike.into())]);
-    out.open("TW_INLINE Term term(int number) const");
-    terms.into_iter().for_each(|term| out.line(term));
-    out.line("return {};");
-    out.close();
+    members.constants(&[("TERMS", pairs.len() as i64), ("ARE_TERMS_ALIKE", are_alike.into())]);
+    members.function("Term term(int number)", by_number("number", terms));
     b_rows
 }
 
 /// Gives the bytes of shared memory that each warp needs, as [`direct_epilogue`] does.
-fn row_epilogue(out: &mut Writer, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> i64 {
+fn row_epilogue(members: &mut Members, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> i64 {
     let (accumulators, registers) =
         (matmul.accumulators(), tile.registers(has_busy_producer(matmul)));
     let is_narrow = tile.teams * tile.team_groups * accumulators > 2 || tile.n % 64 != 0;
     let chunk = if is_narrow { 32 } else { 64 };
     let spare = (registers - tile.m * tile.n / (128 * tile.team_groups) - 36) / 2;
-    out.constants(&[
+    members.constants(&[
         ("CHUNK", chunk),
         ("SPARE_REGISTERS", gpu.tuning.constant("spare_registers", spare)),
     ]);
-    out.line("using Epilogue = RowEpilogue<Self>;");
+    members.alias("Epilogue", "RowEpilogue<Self>");
     accumulators * 16 * chunk * 4
 }
 
 fn direct_epilogue(
-    out: &mut Writer,
+    members: &mut Members,
     kernel: &Kernel,
     matmul: &Matmul,
     tile: HopperTile,
@@ -173,7 +175,7 @@ fn direct_epilogue(
     let is_narrow = tile.n / matmul.accumulators() % 64 != 0 || consumers * count > 4;
     let chunk = gpu.tuning.constant("store_columns", 64).min(if is_narrow { 32 } else { 64 });
     let slots = gpu.tuning.constant("store_slots", if consumers * count > 2 { 1 } else { 2 });
-    let (mut maps, mut conditions) = (String::new(), String::new());
+    let (mut maps, mut conditions) = (Vec::new(), Vec::new());
     for (number, store) in stores.iter().enumerate() {
         let binding = kernel.bindings[store.buffer];
         let matrices = Matrices {
@@ -183,17 +185,26 @@ fn direct_epilogue(
             sizes: [product.n, product.m, product.batch * product.splits],
             strides: [store.pitch, store.pitch * product.m],
         };
-        matrices.map(out, format!("store_map{number}"), chunk, 16);
-        if number > 0 {
-            maps += &format!("store == {number} ? store_map{number} : ");
-        }
-        if binding.access == Access::WriteState {
-            conditions += &format!("store == {number} ? *fault == 0 : ");
-        }
+        matrices.map(members, format!("store_map{number}"), chunk, 16);
+        maps.push(Term::given(format!("store_map{number}"), Type::Opaque));
+        conditions.push(if binding.access == Access::WriteState {
+            is_sound()
+        } else {
+            Term::all([])
+        });
     }
-    out.function("const ptx::TensorMap& store_map(int store)", maps + "store_map0");
-    out.function("bool may_store(int store)", conditions + "true");
-    out.constants(&[("CHUNK", chunk), ("STORES", count), ("SLOTS", slots)]);
-    out.line("using Epilogue = DirectEpilogue<Self>;");
+    members.function("const ptx::TensorMap& store_map(int store)", by_number("store", maps));
+    members.function("bool may_store(int store)", by_number("store", conditions));
+    members.constants(&[("CHUNK", chunk), ("STORES", count), ("SLOTS", slots)]);
+    members.alias("Epilogue", "DirectEpilogue<Self>");
     slots * count * 16 * chunk * 2
+}
+
+/// The one of `choices` whose number a parameter holds.
+fn by_number(parameter: &str, choices: Vec<Term>) -> Term {
+    let numbered = choices.into_iter().enumerate().rev();
+    let chosen = numbered.reduce(|(_, rest), (number, own)| {
+        (number, given(parameter).equals(number as i64).select(own, rest))
+    });
+    chosen.expect("there is a choice").1
 }

@@ -1,15 +1,16 @@
 //! A piece: one kernel description as a C++ struct with a `run(block)` function.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use tensorweld_ir::kernel::{Access, Kernel, Store};
+use tensorweld_ir::kernel::{Access, Kernel, Scalar};
+use tensorweld_ir::loops::{Block, Place, Term, Text, Type};
 use tensorweld_ir::plan::{Argument, Call, Location, TensorMap};
-use tensorweld_ir::{Atom, DType, Expr, Var};
+use tensorweld_ir::verify::verify;
+use tensorweld_ir::{DType, Expr};
 
-use crate::Choice;
-use crate::scalar::stored_type;
+use crate::print::{Printer, size_field, stored_type};
+use crate::table::Choice;
 
 /// The threads of a block, unless its skeleton needs another number.
 pub const THREADS: i64 = 256;
@@ -22,6 +23,8 @@ pub enum Family {
     HopperMatmul,
     Attention,
     HopperAttention,
+    /// A model's own kernel, which needs none.
+    Foreign,
 }
 
 /// How a piece is launched.
@@ -35,7 +38,7 @@ pub struct Geometry {
     pub resident: i64,
     /// It may share a launch with other pieces.
     pub is_sociable: bool,
-    /// Its `run` takes a function `begin`, and before calling that touches only steady state.
+    /// Its `run` takes a function `begin`, and before calling that touches only invariant state.
     pub starts_early: bool,
 }
 
@@ -53,7 +56,7 @@ impl Geometry {
     }
 }
 
-enum Field {
+pub enum Field {
     /// Of this binding; its location is filled in for each call.
     Map(usize, TensorMap),
     Buffer(usize),
@@ -67,7 +70,7 @@ enum Field {
 pub struct Piece {
     pub name: String,
     pub family: Family,
-    /// The struct's members, without its name and braces.
+    /// The struct's members, without its name and braces; or a foreign kernel's whole unit.
     pub members: String,
     pub geometry: Geometry,
     /// The wgmma shapes that it uses: element type, width, and whether `a` is in registers.
@@ -75,10 +78,29 @@ pub struct Piece {
     pub choice: Option<Choice>,
     /// For a persistent piece, its tiles and the cycles that each takes.
     pub work: Option<(i64, f64)>,
-    fields: Vec<Field>,
+    pub fields: Vec<Field>,
 }
 
 impl Piece {
+    pub fn new(
+        kernel: &Kernel,
+        family: Family,
+        members: String,
+        geometry: Geometry,
+        fields: Vec<Field>,
+    ) -> Piece {
+        Piece {
+            name: kernel.name.clone(),
+            family,
+            members,
+            geometry,
+            products: Vec::new(),
+            choice: None,
+            work: None,
+            fields,
+        }
+    }
+
     /// With `is_reversed`, the piece goes through its rows last to first.
     pub fn arguments(&self, call: &Call, is_reversed: bool, blocks: Expr) -> Vec<Argument> {
         let argument = |field: &Field| match field {
@@ -101,52 +123,59 @@ impl Piece {
 }
 
 /// A piece's source in the making.
-pub struct Writer<'k> {
+pub struct Members<'k> {
     kernel: &'k Kernel,
-    text: String,
-    depth: usize,
+    text: Text,
+    printer: Printer,
     maps: Vec<(String, Field)>,
-    sizes: RefCell<BTreeMap<&'static str, Expr>>,
 }
 
-impl<'k> Writer<'k> {
-    pub fn new(kernel: &'k Kernel) -> Writer<'k> {
-        Writer {
-            kernel,
-            text: String::new(),
-            depth: 1,
-            maps: Vec::new(),
-            sizes: RefCell::default(),
-        }
+impl<'k> Members<'k> {
+    pub fn new(kernel: &'k Kernel) -> Members<'k> {
+        let printer = Printer { sizes: BTreeMap::new(), is_wide: kernel.wide };
+        Members { kernel, text: Text::new(2, 1), printer, maps: Vec::new() }
     }
 
-    pub fn line(&mut self, line: impl Display) {
-        self.text += &format!("{:indent$}{line}\n", "", indent = 2 * self.depth);
-    }
-
-    pub fn open(&mut self, head: impl Display) {
-        self.line(format!("{head} {{").trim_start());
-        self.depth += 1;
-    }
-
-    pub fn close(&mut self) {
-        self.close_with("");
-    }
-
-    pub fn close_with(&mut self, ending: &str) {
-        self.depth -= 1;
-        self.line(format!("}}{ending}"));
+    pub fn alias(&mut self, name: &str, ty: impl Display) {
+        self.text.line(format_args!("using {name} = {ty};"));
     }
 
     /// Members that specialise a skeleton.
     pub fn constants(&mut self, constants: &[(&str, i64)]) {
         let each: Vec<String> = constants.iter().map(|(name, n)| format!("{name} = {n}")).collect();
-        self.line(format!("static constexpr int {};", each.join(", ")));
+        self.text.line(format_args!("static constexpr int {};", each.join(", ")));
+    }
+
+    pub fn float_constant(&mut self, name: &str, value: Term) {
+        self.text
+            .line(format_args!("static constexpr float {name} = {};", self.printer.term(&value)));
+    }
+
+    /// Makes the next member a template.
+    pub fn template(&mut self, parameters: &str) -> &mut Self {
+        self.text.line(format_args!("template <{parameters}>"));
+        self
     }
 
     /// A member function that returns `value`.
-    pub fn function(&mut self, signature: impl Display, value: impl Display) {
-        self.line(format!("TW_INLINE {signature} const {{ return {value}; }}"));
+    pub fn function(&mut self, signature: impl Display, value: impl Into<Term>) {
+        let value = self.printer.term(&value.into());
+        self.text.line(format_args!("TW_INLINE {signature} const {{ return {value}; }}"));
+    }
+
+    /// A member function that returns nothing. `parameters` are the variables that it is given.
+    pub fn procedure(&mut self, signature: impl Display, parameters: &[Place], body: &Block) {
+        verify(&self.kernel.name, || body.verify(parameters), self.kernel);
+        self.text.braces(format_args!("TW_INLINE void {signature} const"), |text| {
+            self.printer.block(text, body)
+        });
+    }
+
+    /// A struct of the variables that `fields` declares.
+    pub fn record(&mut self, name: &str, fields: &Block) {
+        self.text.braces_then(format_args!("struct {name}"), ";", |text| {
+            self.printer.block(text, fields)
+        });
     }
 
     /// A member that describes a binding to the tensor memory accelerator. `map` needs no location.
@@ -159,88 +188,40 @@ impl<'k> Writer<'k> {
         self.maps.push((name.to_string(), Field::Map(buffer, map(Location::Arena(Expr::ZERO)))));
     }
 
-    /// An expression over sizes, and perhaps the variable `batch`.
-    pub fn size(&self, e: Expr) -> String {
-        self.index(e, &|_| "batch".into())
-    }
-
-    /// An expression as a C operand of type `Index`.
-    pub fn index(&self, e: Expr, variable: &dyn Fn(Var) -> String) -> String {
-        let call = |function: &str, a: Expr, b: Expr| {
-            format!("{function}<Index>({}, {})", self.index(a, variable), self.index(b, variable))
-        };
-        let text = e.render(&|atom| match atom {
-            Atom::Size { name, max } => {
-                self.sizes.borrow_mut().insert(name.0, Expr::size(name.0, max));
-                format!("(Index){}", size_field(name.0))
-            }
-            Atom::Var(var, _) => variable(var),
-            Atom::Div(a, b) if a.is_non_negative() => call("quotient", a, b),
-            Atom::Mod(a, b) if a.is_non_negative() => call("remainder_of", a, b),
-            Atom::Div(a, b) => call("floor_quotient", a, b),
-            Atom::Mod(a, b) => call("floor_remainder", a, b),
-            Atom::Min(a, b) => call("least", a, b),
-        });
-        if e.as_atom().is_some() || e.as_const().is_some_and(|n| n >= 0) {
-            text
-        } else {
-            format!("({text})")
-        }
-    }
-
     pub fn finish(mut self, family: Family, geometry: Geometry) -> Piece {
         self.constants(&[("STARTS_EARLY", geometry.starts_early.into())]);
         let is_persistent = family == Family::HopperMatmul;
         self.function(
             "int blocks()",
-            if is_persistent { "share".into() } else { self.size(geometry.blocks) },
+            if is_persistent { Term::given("share", Type::Index) } else { geometry.blocks.into() },
         );
         let kernel = self.kernel;
-        let mut fields = Vec::new();
-        for (name, map) in self.maps {
-            fields.push((format!("ptx::TensorMap {name}"), map));
-        }
+        let mut fields = Vec::from_iter(
+            self.maps.into_iter().map(|(name, map)| (format!("ptx::TensorMap {name}"), map)),
+        );
         for (number, binding) in kernel.bindings.iter().enumerate() {
             let constant = if binding.access == Access::Read { "const " } else { "" };
-            let declaration = format!("{constant}{}* b{number}", stored_type(binding.dtype));
-            fields.push((declaration, Field::Buffer(number)));
+            fields.push((
+                format!("{constant}{}* b{number}", stored_type(binding.dtype)),
+                Field::Buffer(number),
+            ));
         }
-        if writes_state(kernel) || matches!(kernel.stores[..], [Store::Check { .. }]) {
+        if kernel.writes_state() || kernel.is_check() {
             fields.push(("u64* fault".into(), Field::Fault));
         }
         fields.push(("i64 is_reversed".into(), Field::Direction));
         fields.extend(is_persistent.then(|| ("i64 share".into(), Field::Share)));
         for value in &kernel.body {
-            if let tensorweld_ir::kernel::Scalar::Immediate(number) = value.op {
+            if let Scalar::Immediate(number) = value.op {
                 fields.push((format!("i64 immediate{number}"), Field::Immediate(number)));
             }
         }
-        for (name, size) in self.sizes.into_inner() {
-            fields.push((format!("i64 {}", size_field(name)), Field::Size(size)));
+        for (name, max) in self.printer.sizes {
+            fields.push((format!("i64 {}", size_field(name)), Field::Size(Expr::size(name, max))));
         }
         let mut members = format!("  using Index = {};\n", if kernel.wide { "i64" } else { "int" });
         fields.iter().for_each(|(declaration, _)| members += &format!("  {declaration};\n"));
-        Piece {
-            name: kernel.name.clone(),
-            family,
-            members: members + &self.text,
-            geometry,
-            products: Vec::new(),
-            choice: None,
-            work: None,
-            fields: fields.into_iter().map(|(_, field)| field).collect(),
-        }
+        let fields = fields.into_iter().map(|(_, field)| field).collect();
+        Piece::new(kernel, family, members + &self.text.finish(), geometry, fields)
     }
-}
-
-pub fn writes_state(kernel: &Kernel) -> bool {
-    kernel.bindings.iter().any(|binding| binding.access == Access::WriteState)
-}
-
-/// A size's name may hold characters that C's may not.
-fn size_field(name: &str) -> String {
-    let plain = |c: char| {
-        if c.is_ascii_alphanumeric() { c.into() } else { format!("_{:x}_", u32::from(c)) }
-    };
-    format!("size_{}", name.chars().map(plain).collect::<String>())
 }

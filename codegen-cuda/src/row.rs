@@ -6,38 +6,63 @@
 use std::collections::BTreeMap;
 
 use tensorweld_ir::kernel::{Kernel, Scalar, Store, ValueId};
-use tensorweld_ir::{BinaryOp, DType, Expr, ReduceOp, Var};
+use tensorweld_ir::loops::{Block, Loop, Place, Statement, Term, Type, Unroll};
+use tensorweld_ir::target::Reduction;
+use tensorweld_ir::{Expr, Var};
 
-use crate::Tier;
-use crate::body::{Body, choose_lanes};
-use crate::piece::{Family, Geometry, Piece, THREADS};
-use crate::scalar::{held_type, literal, stored_type};
-use crate::target::{Gpu, PROCESSORS};
-use crate::window::{begin_step, end_step};
+use crate::gpu::Gpu;
+use crate::names::{binding, block_number, given, is_reversed, rank, team};
+use crate::piece::{Family, Geometry, Members, Piece, THREADS};
+use crate::print::stored_type;
+use crate::reduce::{self, Pass, Then};
+use crate::sliding::slide;
+use crate::thread::Thread;
+use crate::vectors::{Vectors, choose_lanes};
 
 /// The most elements of a row that one thread holds.
 const MOST_HELD: i64 = 32;
 /// The longest row of which a team can hold several.
-pub const WIDEST_WINDOW: i64 = 4096;
+const WIDEST_WINDOW: i64 = 4096;
 /// Sliding over fewer rows than this, a team would mostly be warming up.
 const SHORTEST_WALK: i64 = 16;
 /// With wider vectors a window does not fit in registers.
 const WINDOW_LANES: i64 = 4;
 
-/// How many strips a row kernel sums its columns in, if a row fits in registers.
-pub fn strips(rows: Expr, cols: Expr, gpu: Gpu) -> Option<Expr> {
-    let (rows, cols) = (rows.typical(), cols.most());
-    let most = PROCESSORS * gpu.tuning.constant("strips", 2);
-    let per_block = (2048 / cols.max(1)).max(1);
-    (cols <= THREADS * MOST_HELD)
-        .then(|| ((rows + per_block - 1) / per_block).clamp(1, most).into())
+/// Into how many pieces to cut each line of a reduction.
+pub fn pieces(Reduction { lines, length, across }: Reduction, gpu: Gpu) -> i64 {
+    // What one block reads in about the time of a launch, and how many blocks there are anyway.
+    let (piece, blocks) = if across { (512, lines / 8) } else { (8192, lines) };
+    if length <= piece || blocks >= gpu.processors() {
+        return 1;
+    }
+    let wanted = if across {
+        (length / 256).min(8 * gpu.processors() / blocks.max(1))
+    } else {
+        (length / 4096).min(16_384)
+    };
+    // Pieces that need no padding keep the reduction fused with its producer.
+    let is_even = |&splits: &i64| length % (splits * if across { 1 } else { 8 }) == 0;
+    (wanted..2 * wanted).chain((wanted / 3 + 2..wanted).rev()).find(is_even).unwrap_or(wanted)
+}
+
+/// How many partial sums a row kernel leaves for each column, if its rows fit in registers.
+pub fn partials(rows: Expr, cols: Expr, reach: i64, gpu: Gpu) -> Option<Expr> {
+    let width = cols.upper_bound();
+    if reach > 0 {
+        let fits = width <= WIDEST_WINDOW && reach <= gpu.tuning.constant("window_rows", 8);
+        return fits.then(|| sliding_blocks(rows, cols, gpu).at_bounds().max(1).into());
+    }
+    let most = gpu.processors() * gpu.tuning.constant("partials", 2);
+    let per_block = (2048 / width.max(1)).max(1);
+    (width <= THREADS * MOST_HELD)
+        .then(|| ((rows.at_bounds() + per_block - 1) / per_block).clamp(1, most).into())
 }
 
 /// Each team pays for warming up, so there are only as many as fit on the GPU at once.
-pub fn sliding_blocks(rows: Expr, cols: Expr) -> Expr {
-    let per_block = (THREADS * WINDOW_LANES / cols.most().max(1)).max(1);
-    let resident = if cols.most() > THREADS * WINDOW_LANES { 1 } else { 2 };
-    rows.div_ceil(SHORTEST_WALK * per_block).least((resident * PROCESSORS).into())
+fn sliding_blocks(rows: Expr, cols: Expr, gpu: Gpu) -> Expr {
+    let per_block = (THREADS * WINDOW_LANES / cols.upper_bound().max(1)).max(1);
+    let resident = if cols.upper_bound() > THREADS * WINDOW_LANES { 1 } else { 2 };
+    rows.div_ceil(SHORTEST_WALK * per_block).least((resident * gpu.processors()).into())
 }
 
 /// How a block's threads are dealt out.
@@ -51,7 +76,8 @@ struct Teams {
 
 impl Teams {
     fn new(kernel: &Kernel, lanes: i64, across: bool, gpu: Gpu) -> Teams {
-        let (rows, groups) = (kernel.rows.typical(), kernel.cols.div_ceil(lanes).most().max(1));
+        let (rows, groups) =
+            (kernel.rows.at_bounds(), kernel.cols.div_ceil(lanes).upper_bound().max(1));
         let items = |size: i64| (groups + size - 1) / size;
         if kernel.slides() {
             let size = ((groups as u64).next_power_of_two() as i64).min(2 * THREADS);
@@ -63,7 +89,7 @@ impl Teams {
         let mut size = 1;
         while size < largest && size < groups {
             let is_scattered = !across && size * lanes < 32;
-            let is_idle = rows * size < PROCESSORS * THREADS && kernel.strips == Expr::ZERO;
+            let is_idle = rows * size < gpu.processors() * THREADS && kernel.partials == Expr::ZERO;
             if items(size) * lanes <= comfortable && !is_scattered && !is_idle {
                 break;
             }
@@ -90,275 +116,214 @@ pub fn piece(kernel: &Kernel, across: bool, gpu: Gpu) -> Piece {
         false => choose_lanes(kernel, 1),
     };
     let teams = Teams::new(kernel, lanes, across, gpu);
-    let mut body = Body::new(kernel, lanes, Var::Col);
-    let (sums, rows) = (body.column_sums(), body.out.size(kernel.rows));
-    let per_block = teams.threads / teams.size;
-    body.out.constants(&[("LANES", lanes), ("ITEMS", teams.items), ("SIZE", teams.size)]);
-    body.out.line(format!("using Threads = Team<{}, SIZE, {across}>;", teams.threads));
-    body.out.open("TW_INLINE void run(int block) const");
-    body.read_fault();
-    let base = if teams.is_held { "" } else { "base + " };
-    body.item = format!(
-        "const Index group = {base}i * SIZE + Threads::rank(); const int count = {};",
-        body.count()
-    );
+    let vectors = Vectors::new(kernel, lanes, Var::Col);
+    let item = Block::of(|item| {
+        let base = if teams.is_held { 0.into() } else { Term::named("base") };
+        item.define("group", base + Term::named("i") * teams.size + rank());
+        item.define("count", vectors.count());
+    });
+    let (mut thread, mut run) = (Thread::new(&vectors, teams.items, item), Block::default());
+    thread.read_fault(&mut run);
+
+    let summed = kernel.column_sums();
+    let lengths = [summed.len() as i64, teams.items, lanes];
+    let sums = Place::array("sums", Type::F32, lengths.map(Term::from));
     // A window leaves no registers for the sums.
-    let sum_bytes = teams.threads * ((sums.len() as i64 * teams.items * lanes + 3) / 4 * 16);
+    let sum_bytes = teams.threads * ((lengths.iter().product::<i64>() + 3) / 4 * 16);
     let sums_are_shared = kernel.slides() && (1..=48 << 10).contains(&sum_bytes);
     if sums_are_shared {
-        body.out.line(format!(
-            "struct __align__(16) Sums {{ float all[{}][ITEMS][LANES]; }};",
-            sums.len()
+        let function = format!("shared_sums<{}, {}, {lanes}>", summed.len(), teams.items);
+        run.push(Statement::Let(
+            sums.clone(),
+            Term::call(function, [given("SUMS_AT")], Type::Opaque),
         ));
-        body.out.line(
-            "auto& sums = (((Sums*)(ptx::dynamic_shared() + SUMS_AT))[threadIdx.x] = {}).all;",
-        );
-    } else if !sums.is_empty() {
-        body.out.line(format!("float sums[{}][ITEMS][LANES] = {{}};", sums.len()));
-    }
-    let blocks = match (sums.is_empty(), kernel.slides()) {
-        (false, _) => kernel.strips,
-        (true, true) => sliding_blocks(kernel.rows, kernel.cols),
-        (true, false) => kernel.rows.div_ceil(per_block),
-    };
-    if kernel.slides() {
-        begin_step(&mut body, blocks * per_block, gpu);
-    } else {
-        if sums.is_empty() {
-            body.out.open("");
-            body.out.line("const Index first = (Index)block * Threads::ROWS;");
-        } else {
-            let step = body.out.size(blocks * per_block);
-            let unroll = if kernel.stores.len() == sums.len() { 4 } else { 1 };
-            body.out.line(format!("_Pragma(\"unroll {unroll}\")"));
-            body.out.open(format!(
-                "for (Index first = block * Threads::ROWS; first < {rows}; first += {step})"
-            ));
-        }
-        body.out.line("const Index turn = first + Threads::row();");
-        body.out.line(format!("const bool has_row = turn < {rows};"));
-        body.out
-            .line(format!("const Index row = is_reversed && has_row ? {rows} - 1 - turn : turn;"));
+    } else if !summed.is_empty() {
+        run.declare_zeroed(&sums);
     }
 
-    let mut row = Row { body, teams: &teams, shared_bytes: 0, to_stash: Vec::new() };
-    row.stages(gpu.tier);
-    let Row { mut body, mut shared_bytes, .. } = row;
-    end_step(&mut body);
-    body.out.close();
-    for (number, buffer) in sums.iter().enumerate() {
-        let cols = body.out.size(kernel.cols);
-        body.out.line(format!(
-            "Threads::store_strip(sums[{number}], b{buffer} + block * {cols}, {cols});"
-        ));
+    let per_block = teams.threads / teams.size;
+    let blocks = match (summed.is_empty(), kernel.slides()) {
+        (false, _) => kernel.partials,
+        (true, true) => sliding_blocks(kernel.rows, kernel.cols, gpu),
+        (true, false) => kernel.rows.div_ceil(per_block),
+    };
+    let mut row =
+        Row { teams: &teams, sums: &sums, gpu, shared_bytes: 0, to_stash: BTreeMap::new() };
+    let mut one_row = |block: &mut Block, first: Term| {
+        let turn = block.define("turn", first + team());
+        let has_row = block.define("has_row", turn.clone().lt(kernel.rows));
+        block.define(
+            "row",
+            Term::all([is_reversed(), has_row]).select(Term::from(kernel.rows - 1) - &turn, turn),
+        );
+        row.passes(&mut thread, block);
+    };
+    if kernel.slides() {
+        slide(&mut thread, &mut run, [blocks, per_block.into()], gpu, |thread, block| {
+            row.passes(thread, block)
+        });
+    } else if summed.is_empty() {
+        one_row(&mut run, block_number() * per_block);
+    } else {
+        let unroll = Unroll::By(if kernel.stores.len() == summed.len() { 4 } else { 1 });
+        let header =
+            Loop::new("first", block_number() * per_block, kernel.rows).step_by(blocks * per_block);
+        run.repeat(Loop { unroll, ..header }, one_row);
+    }
+
+    let (mut members, mut shared_bytes) = (Members::new(kernel), row.shared_bytes);
+    for (number, &buffer) in (0..).zip(&summed) {
+        let partial = binding(kernel, buffer).offset(block_number() * kernel.cols);
+        run.call("Threads::store_partial", [sums.at(number).get(), partial, kernel.cols.into()]);
         shared_bytes = shared_bytes.max(teams.threads * teams.items * lanes * 4);
     }
-    body.out.close();
     if sums_are_shared {
-        body.out.constants(&[("SUMS_AT", shared_bytes)]);
+        members.constants(&[("SUMS_AT", shared_bytes)]);
         shared_bytes += sum_bytes;
     }
-    let is_sociable = teams.threads == THREADS && shared_bytes <= 32 << 10;
-    let streams = (0..kernel.body.len())
-        .filter(|&id| body.by_row[id] && body.stream(id as ValueId).is_some());
-    let held = (streams.count() + sums.len()) as i64 * teams.items * lanes;
-    let stages = kernel.stages();
-    let is_kept = teams.is_held && body.point_roots().iter().any(|&id| stages[id as usize] > 0);
-    let resident =
-        if (is_kept && held > 100) || (kernel.slides() && teams.threads > THREADS) { 1 } else { 2 };
+    members.alias("Threads", format_args!("Team<{}, {}, {across}>", teams.threads, teams.size));
+    members.procedure("run(int block)", &[], &run);
     let geometry = Geometry {
         threads: teams.threads,
         shared_bytes,
-        is_sociable,
-        resident,
+        is_sociable: teams.threads == THREADS && shared_bytes <= 32 << 10,
+        resident: resident_blocks(&vectors, &teams),
         ..Geometry::light(blocks)
     };
-    body.out.finish(Family::Light, geometry)
+    members.finish(Family::Light, geometry)
 }
 
-struct Row<'k> {
-    body: Body<'k>,
-    teams: &'k Teams,
+/// A row that is held from one pass to the next may need all of a multiprocessor's registers.
+fn resident_blocks(vectors: &Vectors, teams: &Teams) -> i64 {
+    let kernel = &vectors.kernel;
+    let streams = kernel.ids().filter(|&id| vectors.varies(id).row && vectors.stream(id).is_some());
+    let held = (streams.count() + kernel.column_sums().len()) as i64 * teams.items * vectors.lanes;
+    let stages = kernel.stages();
+    let is_kept = teams.is_held && kernel.point_roots().iter().any(|&id| stages[id as usize] > 0);
+    if (is_kept && held > 100) || (kernel.slides() && teams.threads > THREADS) { 1 } else { 2 }
+}
+
+/// What a team does with one row.
+struct Row<'a> {
+    teams: &'a Teams,
+    sums: &'a Place,
+    gpu: Gpu<'a>,
     shared_bytes: i64,
-    /// The loads that the next walk leaves in shared memory, each with its place there.
-    to_stash: Vec<(ValueId, String)>,
+    /// The loads that the next walk leaves in shared memory, each with its address there.
+    to_stash: BTreeMap<ValueId, Term>,
 }
-
-/// A stage's reductions, gathered by operation and type, each with its operand.
-pub type Reductions = BTreeMap<(ReduceOp, DType), Vec<(ValueId, ValueId)>>;
 
 impl Row<'_> {
-    fn stages(&mut self, tier: Tier) {
-        let kernel = self.body.kernel.clone();
-        let stages = reductions_by_stage(&kernel);
-        let batches = stages.iter().flatten();
-        let widest = batches.map(|((_, dtype), members)| members.len() * dtype.size()).max();
-        self.shared_bytes = self.teams.threads * widest.unwrap_or(0) as i64;
-
-        let (points, all): (_, Vec<_>) =
-            (self.body.point_roots(), kernel.stores.iter().flat_map(Store::operands).collect());
+    fn passes(&mut self, thread: &mut Thread, block: &mut Block) {
+        let (vectors, kernel) = (thread.vectors, &thread.vectors.kernel);
+        let (passes, stages) = (reduce::passes(kernel), kernel.stages());
+        self.shared_bytes = self.teams.threads * reduce::shared_bytes(&passes);
+        let all = Vec::from_iter(kernel.stores.iter().flat_map(Store::operands));
         if self.teams.is_held {
-            self.body.fetch(&all, kernel.rows != Expr::ONE);
+            thread.fetch(block, &all, kernel.rows != Expr::ONE);
         } else {
-            let mut per_row = self.body.needed(&all);
+            let mut per_row = thread.needed(&all);
             per_row.retain(|&id| {
-                !self.body.by_col[id as usize] && matches!(self.body.op(id), Scalar::Load { .. })
+                vectors.is_load(id) && !vectors.varies(id).col && stages[id as usize] == 0
             });
-            per_row.retain(|&id| kernel.stages()[id as usize] == 0);
-            self.body.compute(&per_row);
-            if stages.len() + usize::from(!points.is_empty()) > 1
+            thread.compute(block, &per_row);
+            if passes.len() + usize::from(!kernel.point_roots().is_empty()) > 1
                 && self.teams.size == self.teams.threads
             {
-                self.plan_stash(stages.first(), tier);
+                self.plan_stash(thread, &passes[0]);
             }
         }
-        let stage_of = kernel.stages();
         // A sliding kernel overwrites no operand, so it stores early and has less to hold.
-        let due = |id: ValueId| if kernel.slides() { stage_of[id as usize] } else { stages.len() };
-        let store = |row: &mut Row, stage: usize| {
-            let is_due = |id: ValueId| due(id) == stage;
-            let stores = kernel
-                .stores
-                .iter()
-                .filter(|store| !matches!(store, Store::Row { .. }) && is_due(store.value()));
-            let roots: Vec<ValueId> = stores.flat_map(Store::operands).collect();
-            let write =
-                |body: &mut Body| body.store_some(&is_due, &|number| format!("sums[{number}][i]"));
-            if !roots.is_empty() {
-                walk(&mut row.body, row.teams, &mut row.to_stash, &roots, &write);
-            }
-        };
-        for (stage, reductions) in stages.iter().enumerate() {
-            store(self, stage);
-            reduce(&mut self.body, reductions, |body, roots, then| {
-                walk(body, self.teams, &mut self.to_stash, roots, then)
+        let due = |id: ValueId| if kernel.slides() { stages[id as usize] } else { passes.len() };
+        for (stage, pass) in passes.iter().enumerate() {
+            self.store(thread, block, &|id| due(id) == stage);
+            reduce::reduce(thread, block, pass, |thread, block, roots, then| {
+                self.walk(thread, block, roots, then)
             });
         }
-        let row_stores = kernel.stores.iter().filter(|store| matches!(store, Store::Row { .. }));
-        self.body.compute(&row_stores.clone().flat_map(Store::operands).collect::<Vec<_>>());
-        store(self, stages.len());
+        thread.compute(block, &kernel.row_roots());
+        self.store(thread, block, &|id| due(id) == passes.len());
         let is_loaded = |own| {
-            kernel.body.iter().any(|v| matches!(v.op, Scalar::Load { buffer, .. } if buffer == own))
+            kernel
+                .body
+                .iter()
+                .any(|value| matches!(value.op, Scalar::Load { buffer, .. } if buffer == own))
         };
-        if row_stores
-            .clone()
+        if kernel
+            .stores
+            .iter()
             .any(|store| matches!(*store, Store::Row { buffer, .. } if is_loaded(buffer)))
         {
-            self.body.out.line("__syncthreads();");
+            block.call("__syncthreads", []);
         }
-        self.body.store_rows("Threads::rank() == 0");
+        thread.store_rows(block, rank().equals(0));
     }
 
-    /// Finds room in shared memory for what the first stage streams.
-    fn plan_stash(&mut self, first: Option<&Reductions>, tier: Tier) {
+    /// Makes the point stores of the values that are due.
+    fn store(&mut self, thread: &mut Thread, block: &mut Block, is_due: &dyn Fn(ValueId) -> bool) {
+        let stores = thread
+            .vectors
+            .kernel
+            .stores
+            .iter()
+            .filter(|store| !store.is_per_row() && is_due(store.value()));
+        let (roots, sums) = (Vec::from_iter(stores.flat_map(Store::operands)), self.sums);
+        let sum = |number: usize| Some(sums.at(number as i64).at(Term::named("i")));
+        if !roots.is_empty() {
+            self.walk(thread, block, &roots, &|thread, block| {
+                thread.store_item(block, is_due, &sum)
+            });
+        }
+    }
+
+    /// Finds room in shared memory for what the first pass streams.
+    fn plan_stash(&mut self, thread: &Thread, first: &Pass) {
         // Two blocks fit on an H100's multiprocessor; one fits on any.
-        let room = if tier == Tier::Sm90a { 112 << 10 } else { 96 << 10 };
-        let operands: Vec<ValueId> =
-            first.into_iter().flatten().flat_map(|(_, all)| all).map(|pair| pair.1).collect();
-        let length = self.body.kernel.cols.div_ceil(16).most() * 16;
-        for id in self.body.needed(&operands) {
-            let dtype = self.body.dtype(id);
+        let (vectors, room) =
+            (thread.vectors, if self.gpu.is_hopper() { 112 << 10 } else { 96 << 10 });
+        let length = vectors.kernel.cols.div_ceil(16).upper_bound() * 16;
+        for id in thread.needed(&reduce::operands(first)) {
+            let dtype = vectors.dtype(id);
             let end = self.shared_bytes + length * dtype.size() as i64;
-            if self.body.stream(id).is_some() && end <= room {
-                let start = format!("(ptx::dynamic_shared() + {})", self.shared_bytes);
-                self.to_stash
-                    .push((id, format!("({}*){start} + group * LANES", stored_type(dtype))));
+            if vectors.stream(id).is_some() && end <= room {
+                let start = Term::call(
+                    format!("shared_at<{}>", stored_type(dtype)),
+                    [self.shared_bytes.into()],
+                    Type::Pointer(dtype),
+                );
+                self.to_stash.insert(id, start.offset(Term::named("group") * vectors.lanes));
                 self.shared_bytes = end;
             }
         }
     }
-}
 
-/// Computes `roots` at each of the thread's points, and has `then` use them.
-fn walk(
-    body: &mut Body,
-    teams: &Teams,
-    to_stash: &mut Vec<(ValueId, String)>,
-    roots: &[ValueId],
-    then: &dyn Fn(&mut Body),
-) {
-    if teams.is_held {
-        return body.for_items(roots, true, then);
+    /// Computes `roots` at each of the thread's points, and has `then` use them.
+    fn walk(&mut self, thread: &mut Thread, block: &mut Block, roots: &[ValueId], then: Then) {
+        if self.teams.is_held {
+            return thread.for_items(block, roots, |thread, block| then(thread, block));
+        }
+        let vectors = thread.vectors;
+        let mut per_row = thread.needed(roots);
+        per_row.retain(|&id| !vectors.varies(id).col);
+        thread.compute(block, &per_row);
+        let header = Loop::new("base", 0, vectors.kernel.cols.div_ceil(vectors.lanes))
+            .step_by(self.teams.items * self.teams.size);
+        block.repeat(header, |block, _| {
+            let mut inner = thread.clone();
+            inner.fetch(block, roots, false);
+            inner.for_items(block, roots, |inner, block| {
+                for (address, pack) in self
+                    .to_stash
+                    .iter()
+                    .filter_map(|(&id, address)| Some((address, inner.pack(id)?)))
+                {
+                    block.when(Term::from(0).lt(Term::named("count")), |block| {
+                        block.store(address.clone(), pack.get())
+                    });
+                }
+                then(inner, block);
+            });
+        });
+        thread.stashed.append(&mut self.to_stash);
     }
-    let mut per_row = body.needed(roots);
-    per_row.retain(|&id| !body.by_col[id as usize]);
-    body.compute(&per_row);
-    let (outside, groups) =
-        (body.scope.clone(), body.out.size(body.kernel.cols.div_ceil(body.lanes)));
-    body.out.line("_Pragma(\"unroll 1\")");
-    body.out.open(format!("for (Index base = 0; base < {groups}; base += ITEMS * SIZE)"));
-    body.fetch(roots, false);
-    body.for_items(roots, true, |body| {
-        for (id, place) in to_stash.iter() {
-            body.out.line(format!("if (count > 0) {}.write({place});", body.pack(*id)));
-        }
-        then(body);
-    });
-    body.out.close();
-    body.stashed.append(to_stash);
-    body.scope = outside;
-}
-
-pub fn reductions_by_stage(kernel: &Kernel) -> Vec<Reductions> {
-    let mut stages: BTreeMap<usize, Reductions> = BTreeMap::new();
-    for ((id, value), stage) in (0..).zip(&kernel.body).zip(kernel.stages()) {
-        if let Scalar::RowReduce(op, operand) = value.op {
-            stages
-                .entry(stage)
-                .or_default()
-                .entry((op, value.dtype))
-                .or_default()
-                .push((id, operand));
-        }
-    }
-    stages.into_values().collect()
-}
-
-/// Defines a stage's reductions. `walk` visits the thread's points, as the function of that name does.
-pub fn reduce(
-    body: &mut Body,
-    reductions: &Reductions,
-    walk: impl FnOnce(&mut Body, &[ValueId], &dyn Fn(&mut Body)),
-) {
-    let name = |members: &[(ValueId, ValueId)]| format!("r{}", members[0].0);
-    for (&(op, dtype), members) in reductions {
-        let identities = vec![literal(op.identity(dtype)); members.len()].join(", ");
-        body.out.line(format!("{} {}[] = {{{identities}}};", held_type(dtype), name(members)));
-    }
-    let operands: Vec<ValueId> =
-        reductions.values().flatten().map(|&(_, operand)| operand).collect();
-    walk(body, &operands, &|body| {
-        for (&(op, _), members) in reductions {
-            for (number, &(id, operand)) in members.iter().enumerate() {
-                body.now = body.window.lag(id);
-                accumulate(body, op, &format!("{}[{number}]", name(members)), operand);
-            }
-        }
-    });
-    for ((op, _), members) in reductions {
-        body.out.line(format!("Threads::reduce<{op:?}>({});", name(members)));
-        for (number, &(id, _)) in members.iter().enumerate() {
-            body.define(id, &format!("{}[{number}]", name(members)));
-        }
-    }
-}
-
-/// Takes an item's lanes of `operand` into `result`. A product with no other use is not rounded.
-pub fn accumulate(body: &mut Body, op: ReduceOp, result: &str, operand: ValueId) {
-    let kernel = &body.kernel;
-    let has_lane = if kernel.cols.is_multiple_of(body.lanes) { "count > 0" } else { "l < count" };
-    let users = kernel
-        .body
-        .iter()
-        .flat_map(|value| value.op.operands())
-        .chain(kernel.stores.iter().map(Store::value));
-    let is_fused = (op, body.dtype(operand)) == (ReduceOp::Sum, DType::F32)
-        && users.filter(|&id| id == operand).count() == 1;
-    let value = match *body.op(operand) {
-        Scalar::Binary(BinaryOp::Mul, a, b) if is_fused => {
-            format!("fmaf({}, {}, {result})", body.name(a), body.name(b))
-        }
-        _ => format!("{op:?}::of({result}, {})", body.name(operand)),
-    };
-    body.out.line(format!("EACH(l, LANES) if ({has_lane}) {result} = {value};"));
 }

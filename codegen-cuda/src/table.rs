@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::LazyLock;
 
-use crate::HopperTile;
+use crate::tile::HopperTile;
 
 /// What a choice depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,13 +61,6 @@ impl fmt::Display for Choice {
             "{sizes:<22} {}{} {epilogue:<5} {:>2} {}",
             axes[0], axes[1], self.splits, self.tile
         )
-    }
-}
-
-impl fmt::Display for HopperTile {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let HopperTile { m, n, teams, team_groups, cluster_m, cluster_n } = self;
-        write!(f, "{m}x{n}x{teams}x{team_groups}x{cluster_m}x{cluster_n}")
     }
 }
 

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Choice, HopperTile};
+use tensorweld_ir::rewrite::Rules;
+
+use crate::table::Choice;
+use crate::tile::HopperTile;
 
 #[derive(Clone, Debug, Default)]
 pub struct Tuning {
@@ -12,6 +15,8 @@ pub struct Tuning {
     pub splits: Option<i64>,
     /// Lines that come before those of the table.
     pub table: Vec<Choice>,
+    /// The groups of rewrite rules to leave out.
+    pub without: Vec<Rules>,
     /// Other constants, by the names under which the generator asks for them.
     pub constants: BTreeMap<String, i64>,
 }

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use crate::gpu::Tier;
+use crate::hopper;
 use crate::piece::{Family, Piece};
-use crate::{Choice, Tier, hopper};
+use crate::table::Choice;
 
 /// Units compile side by side, and each pays for parsing its skeletons.
 const PIECES_PER_UNIT: usize = 6;
@@ -50,6 +52,14 @@ impl<'a> Units<'a> {
             return known.clone();
         }
         let main = self.piece(function.parts[function.parts.len() - 1].0);
+        if main.family == Family::Foreign {
+            let is_it = |(_, unit): &(Family, Unit)| unit.functions == main.members;
+            let number = self.units.iter().position(is_it).unwrap_or(self.units.len());
+            let unit =
+                || (main.family, Unit { functions: main.members.clone(), ..Unit::default() });
+            self.units.extend((number == self.units.len()).then(unit));
+            return (number, main.name.clone());
+        }
         let others = if function.parts.len() > 1 { "_and_more" } else { "" };
         let name = format!("{}{others}_{}", main.name, self.functions.len());
         let has_room = |(family, unit): &(Family, Unit)| {
@@ -146,6 +156,7 @@ fn skeletons(family: Family) -> Vec<&'static str> {
         };
     }
     match family {
+        Family::Foreign => Vec::new(),
         Family::Light => files!("row"),
         Family::Matmul => files!("tile", "matmul", "scatter"),
         Family::HopperMatmul => files!("tile", "hopper", "epilogue_hopper", "matmul_hopper"),

@@ -1,59 +1,59 @@
-//! A product's [unpacked](tensorweld_ir::kernel::Matmul::unpacked) operand, as the functions that
-//! `tile.cuh` describes.
+//! A product's [unpacked](tensorweld_ir::kernel::Unpacked) operand, as the functions that `tile.cuh`
+//! describes.
 
-use tensorweld_ir::Var;
 use tensorweld_ir::kernel::{Kernel, ValueId};
+use tensorweld_ir::loops::{Place, Term, Type};
+use tensorweld_ir::{DType, Var};
 
-use crate::body::Body;
-use crate::piece::Writer;
+use crate::epilogue::{ITEMS, counted, thread_for, write_rooms};
+use crate::piece::Members;
+use crate::vectors::Vectors;
 
 /// `RUN` in `tile.cuh`.
 const RUN: i64 = 16;
 
-const PLACE: &str = "Index first, int step, Index end, Index group";
-
 /// With `is_ragged`, the last step reaches past the end of k, and must find zeros there.
-pub fn write<'k>(out: Writer<'k>, unpacker: &Kernel, is_ragged: bool) -> Writer<'k> {
-    let mut body = Body::continuing(out, unpacker, RUN, Var::Row);
-    let element = unpacker.body.len() as ValueId - 1;
-    let codes = body.steady_loads(&[element]);
-    body.out.open("template <int ITEMS> struct Codes");
-    body.out.line("static constexpr int LANES = RUN;");
-    codes.iter().for_each(|&id| body.declare_pack(id));
-    body.out.close_with(";");
+pub fn write(members: &mut Members, unpacker: &Kernel, dtype: DType, is_ragged: bool) {
+    let (vectors, element) =
+        (Vectors::new(unpacker, RUN, Var::Row), unpacker.body.len() as ValueId - 1);
+    let (mut thread, codes) = (thread_for(&vectors), vectors.invariant_loads(&[element]));
+    let parameters = write_rooms(members, &mut thread, ["Codes", "codes"], &codes);
 
-    body.item = "const Index row = first + i * step; const bool has_row = row < end;".into();
-    let open = |body: &mut Body, signature: &str| {
-        body.out.open(format!("TW_INLINE void {signature} const"));
-        body.out.line(format!("constexpr int LANES = RUN; const int count = {};", body.count()));
-    };
-    let name_codes = |body: &mut Body| {
-        codes.iter().for_each(|id| body.out.line(format!("auto& p{id} = codes.p{id};")));
-    };
-    body.out.line("template <int ITEMS>");
-    open(&mut body, &format!("prefetch_codes({PLACE})"));
-    body.for_items(&[], true, |body| codes.iter().for_each(|&id| body.prefetch(id)));
-    body.out.close();
-
-    body.out.line("template <int ITEMS>");
-    open(&mut body, &format!("fetch_codes(Codes<ITEMS>& codes, {PLACE})"));
-    // Part of a run is read into zeros.
-    if !unpacker.cols.is_multiple_of(RUN) {
-        body.out.line("codes = {};");
-    }
-    name_codes(&mut body);
-    body.fetch(&codes, false);
-    body.out.close();
-
-    body.out.line("template <int ITEMS, class Put>");
-    open(&mut body, &format!("unpack(Codes<ITEMS>& codes, {PLACE}, Put put)"));
-    name_codes(&mut body);
-    let lane = body.name(body.unrounded(element));
-    let lane = if is_ragged { format!("has_row && l < count ? {lane} : 0") } else { lane };
-    body.for_items(&[element], true, |body| {
-        body.out.line(format!("float lanes[LANES]; EACH(l, LANES) lanes[l] = {lane};"));
-        body.out.line("put(i, packed<Element>(lanes));");
+    let mut prefetch = counted(&vectors);
+    thread.each_item(&mut prefetch, |block| {
+        codes.iter().for_each(|&id| thread.at(0).prefetch(block, id))
     });
-    body.out.close();
-    body.out
+    members.template("int ITEMS").procedure(
+        format_args!("prefetch_codes({ITEMS})"),
+        &parameters,
+        &prefetch,
+    );
+
+    let mut fetch = counted(&vectors);
+    // Part of a run is read into zeros.
+    if vectors.is_ragged() {
+        let packs = codes.iter().filter_map(|&id| thread.pack(id));
+        thread.each_item(&mut fetch, |block| {
+            packs.for_each(|pack| block.assign(&pack, Term::zero(pack.ty)))
+        });
+    }
+    thread.fetch(&mut fetch, &codes, false);
+    members.template("int ITEMS").procedure(
+        format_args!("fetch_codes(Codes<ITEMS>& codes, {ITEMS})"),
+        &parameters,
+        &fetch,
+    );
+
+    let mut unpack = counted(&vectors);
+    thread.for_items(&mut unpack, &[element], |thread, block| {
+        let mut lane = thread.value(vectors.unrounded(element));
+        if is_ragged {
+            let exists = [Place::flag("has_row").get(), Term::named("l").lt(Term::named("count"))];
+            lane = Term::all(exists).select(lane, Term::zero(Type::F32));
+        }
+        let run = thread.packed(block, dtype, lane);
+        block.call("put", [Term::named("i"), run]);
+    });
+    let signature = format!("unpack(Codes<ITEMS>& codes, {ITEMS}, Put put)");
+    members.template("int ITEMS, class Put").procedure(signature, &parameters, &unpack);
 }

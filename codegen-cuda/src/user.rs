@@ -1,44 +1,20 @@
 //! The kernels that a model supplies itself, each in a translation unit of its own.
 
+use tensorweld_ir::DType;
 use tensorweld_ir::graph::UserKernel;
-use tensorweld_ir::plan::{Argument, Cost, Exchange, Launch};
-use tensorweld_ir::{DType, Expr};
+use tensorweld_ir::kernel::Kernel;
 
-use crate::Compiled;
+use crate::piece::{Family, Field, Geometry, Piece};
 
-/// Launches each such kernel in place of its fallback.
-pub fn with_kernels(Compiled { plan, mut units, choices, products }: Compiled) -> Compiled {
-    const FUNCTION: &str = "user_kernel";
-    let plan = plan.map_stretches(|launches, repeat| {
-        let Some((kernel, buffers)) = repeat.and_then(|repeat| repeat.replacement.as_ref()) else {
-            return launches;
-        };
-        let source = source(kernel, FUNCTION);
-        let unit = units.iter().position(|known| *known == source).unwrap_or_else(|| {
-            units.push(source);
-            units.len() - 1
-        });
-        let pointers = buffers.iter().copied().map(Argument::Pointer);
-        let mut cost = Cost::NONE;
-        launches.iter().for_each(|launch| cost.join(&launch.cost, 1));
-        cost.sites.truncate(1);
-        cost.written.retain(|region| buffers.contains(&region.location));
-        vec![Launch {
-            unit,
-            function: FUNCTION.into(),
-            blocks: kernel.blocks,
-            threads: kernel.threads,
-            shared_bytes: 0,
-            cluster: 1,
-            exchange: Exchange::None,
-            dependent: false,
-            arguments: pointers
-                .chain(kernel.sizes.iter().copied().map(Argument::Integer))
-                .collect(),
-            cost: Cost { bytes: Expr::ZERO, flops: Expr::ZERO, ..cost },
-        }]
-    });
-    Compiled { plan, units, choices, products }
+pub fn piece(kernel: &Kernel, own: &UserKernel, arguments: &[usize]) -> Piece {
+    let fields = arguments
+        .iter()
+        .copied()
+        .map(Field::Buffer)
+        .chain(own.sizes.iter().copied().map(Field::Size));
+    let geometry =
+        Geometry { threads: own.threads.into(), is_sociable: false, ..Geometry::light(own.blocks) };
+    Piece::new(kernel, Family::Foreign, source(own, &kernel.name), geometry, fields.collect())
 }
 
 fn source(kernel: &UserKernel, function: &str) -> String {

@@ -1,32 +1,54 @@
 //! Tensorweld's intermediate forms and the passes between them.
 //!
 //! [`Tensor`] operations [`record`] a [`Module`] of graphs, with gradients as ordinary nodes. The
-//! passes behind the `compiler` feature simplify it and schedule it, for one target, into
-//! [`kernel`] descriptions and a [`plan`].
+//! stages behind the `compiler` feature each have a folder, and [`schedule`] runs them in order for
+//! one [`target`]. They end in [`kernel`] descriptions and a [`plan`], and a code generator lowers
+//! those to [`loops`].
 
 mod autodiff;
 mod dim;
 mod dtype;
 mod expr;
 pub mod graph;
-#[cfg(feature = "compiler")]
-pub mod interpret;
 mod json;
-pub mod kernel;
 mod mixer;
+mod nested;
 pub mod plan;
 mod quantize;
 mod ranks;
 pub mod record;
-#[cfg(feature = "compiler")]
-pub mod rewrite;
 pub mod scalar;
-mod scan;
-#[cfg(feature = "compiler")]
-pub mod schedule;
 mod schema;
 mod state;
 mod tensor;
+pub mod window;
+
+#[cfg(feature = "compiler")]
+mod analysis;
+#[cfg(feature = "compiler")]
+pub mod bufferize;
+#[cfg(feature = "compiler")]
+pub mod fuse;
+#[cfg(feature = "compiler")]
+pub mod interpret;
+#[cfg(feature = "compiler")]
+pub mod kernel;
+#[cfg(feature = "compiler")]
+pub mod layout;
+#[cfg(feature = "compiler")]
+pub mod legalize;
+#[cfg(feature = "compiler")]
+pub mod loops;
+#[cfg(feature = "compiler")]
+pub mod rewrite;
+#[cfg(feature = "compiler")]
+pub mod schedule;
+#[cfg(feature = "compiler")]
+pub mod select;
+#[cfg(feature = "compiler")]
+pub mod target;
+#[cfg(feature = "compiler")]
+pub mod verify;
 
 pub use autodiff::{Grads, grad};
 pub use dim::{Axes, Dim, Shape};
@@ -34,10 +56,10 @@ pub use dtype::{DType, Precision};
 pub use expr::{Atom, Expr, Name, Term, Var};
 pub use graph::{Module, Site};
 pub use json::Json;
+pub use nested::{checkpoint, cuda_kernel, scan};
 pub use quantize::{INT4_GROUP, Quantization};
 pub use record::{Diagnostic, Recording, is_training};
 pub use scalar::{BinaryOp, Literal, ReduceOp, UnaryOp};
-pub use scan::{checkpoint, cuda_kernel, scan};
 pub use schema::*;
 pub use state::{Buffer, Param, Slot};
 pub use tensor::{Operand, Tensor, Tensors};

@@ -1,10 +1,11 @@
 //! What the runtime executes: data, made once per target.
 
+use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::graph::UserKernel;
 use crate::{DType, Expr, Precision, TensorSpec};
 
 /// Every buffer, and every offset into the arena, is aligned to this many bytes.
@@ -15,6 +16,8 @@ pub const ALIGNMENT: i64 = 256;
 pub struct Plan<S> {
     /// State that is a function of other state, numbered after the schema's. It is never saved.
     pub derived: Vec<TensorSpec>,
+    /// Constant data, as little-endian words.
+    pub tables: Vec<Vec<u64>>,
     /// For each state group, the routine that fills it. It reads the seed alone.
     pub inits: Vec<Routine<S>>,
     /// Recomputes the derived state. It must run after anything but an entry point has written a
@@ -30,59 +33,80 @@ pub struct Plan<S> {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Routine<S> {
     pub steps: Vec<S>,
-    /// In order, and not overlapping.
+    /// In order of their first steps. They nest, and one comes before those inside it.
     pub repeats: Vec<Repeat>,
     pub arena_bytes: Expr,
     /// The states it reads and those it writes, derived ones included.
     pub reads: Vec<usize>,
     pub writes: Vec<usize>,
+    pub cliffs: Vec<Cliff>,
 }
 
-/// Steps that run `count` times in a row. Their offsets into the arena may use
-/// [`Var::Turn`](crate::Var::Turn).
+/// A place where the compiler fell back on something much slower.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Cliff {
+    pub site: u32,
+    /// What happened, and what to change.
+    pub message: String,
+}
+
+/// Steps, at least one, that run `count` times in a row. Their offsets into the arena may use
+/// [`Var::Turn`](crate::Var::Turn), which counts how often the step has run in this call.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Repeat {
     pub steps: Range<usize>,
     pub count: Expr,
-    /// A kernel that a GPU runs in place of the steps, and its inputs and results.
-    pub replacement: Option<(UserKernel, Vec<Location>)>,
 }
 
 impl<S> Routine<S> {
-    /// The steps in stretches, each with its [`Repeat`] if it has one.
-    fn stretches(&self) -> impl Iterator<Item = (Range<usize>, Option<&Repeat>)> {
-        let ends = [0].into_iter().chain(self.repeats.iter().map(|repeat| repeat.steps.end));
-        let repeats = self.repeats.iter().map(Some).chain([None]);
-        ends.zip(repeats).flat_map(|(start, repeat)| {
-            let end = repeat.map_or(self.steps.len(), |repeat| repeat.steps.start);
-            let repeated = repeat.map(|repeat| (repeat.steps.clone(), Some(repeat)));
-            [(start..end, None)].into_iter().chain(repeated)
-        })
+    /// How often the step at this place runs.
+    pub fn turns(&self, place: usize) -> Expr {
+        let around = self.repeats.iter().filter(|repeat| repeat.steps.contains(&place));
+        around.fold(Expr::ONE, |turns, repeat| turns * repeat.count)
     }
 
     /// The place and the turn of each step that runs, in order.
     pub fn unrolled(&self, eval: impl Fn(Expr) -> i64) -> impl Iterator<Item = (usize, i64)> {
-        self.stretches().flat_map(move |(places, repeat)| {
-            let turns = 0..repeat.map_or(1, |repeat| eval(repeat.count));
-            turns.flat_map(move |turn| places.clone().map(move |place| (place, turn)))
-        })
+        let looped = self.repeats.iter().map(|repeat| repeat.steps.end).max().unwrap_or(0);
+        let mut order = Vec::new();
+        unroll(0..looped, &self.repeats, 0, &eval, &mut order);
+        order.into_iter().chain((looped..self.steps.len()).map(|place| (place, 0)))
     }
 
-    fn map_steps<T>(
-        self,
-        translate: &mut impl FnMut(Vec<S>, Option<&Repeat>) -> Vec<T>,
-    ) -> Routine<T> {
-        let stretches: Vec<_> =
-            self.stretches().map(|(places, own)| (places, own.cloned())).collect();
-        let (mut old, mut steps, mut repeats) = (self.steps.into_iter(), Vec::new(), Vec::new());
-        for (places, repeat) in stretches {
-            let start = steps.len();
-            steps.extend(translate(old.by_ref().take(places.len()).collect(), repeat.as_ref()));
-            repeats.extend(repeat.map(|repeat| Repeat { steps: start..steps.len(), ..repeat }));
+    fn map_steps<T>(self, translate: &mut impl FnMut(Vec<S>) -> Vec<T>) -> Routine<T> {
+        let bounds = self.repeats.iter().flat_map(|repeat| [repeat.steps.start, repeat.steps.end]);
+        let mut moved =
+            BTreeMap::from_iter(bounds.chain([self.steps.len()]).map(|place| (place, 0)));
+        let (mut old, mut steps, mut start) = (self.steps.into_iter(), Vec::new(), 0);
+        for (&end, moved) in &mut moved {
+            steps.extend(translate(old.by_ref().take(end - start).collect()));
+            (*moved, start) = (steps.len(), end);
         }
-        let Routine { arena_bytes, reads, writes, .. } = self;
-        Routine { steps, repeats, arena_bytes, reads, writes }
+        let Routine { mut repeats, arena_bytes, reads, writes, cliffs, .. } = self;
+        for Repeat { steps, .. } in &mut repeats {
+            *steps = moved[&steps.start]..moved[&steps.end];
+        }
+        Routine { steps, repeats, arena_bytes, reads, writes, cliffs }
     }
+}
+
+/// Adds one turn of `places`, within which all of `repeats` lie.
+fn unroll(
+    mut places: Range<usize>,
+    mut repeats: &[Repeat],
+    turn: i64,
+    eval: &dyn Fn(Expr) -> i64,
+    order: &mut Vec<(usize, i64)>,
+) {
+    while let [Repeat { steps, count }, rest @ ..] = repeats {
+        order.extend((places.start..steps.start).map(|place| (place, turn)));
+        let (inside, later) =
+            rest.split_at(rest.partition_point(|own| own.steps.start < steps.end));
+        let count = eval(*count);
+        (0..count).for_each(|own| unroll(steps.clone(), inside, turn * count + own, eval, order));
+        (places.start, repeats) = (steps.end, later);
+    }
+    order.extend(places.map(|place| (place, turn)));
 }
 
 /// Where a buffer starts.
@@ -91,8 +115,21 @@ pub enum Location {
     Input(usize),
     Output(usize),
     State(usize),
+    Table(usize),
     /// This many bytes into the arena.
     Arena(Expr),
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Location::Input(number) => write!(f, "input{number}"),
+            Location::Output(number) => write!(f, "output{number}"),
+            Location::State(number) => write!(f, "state{number}"),
+            Location::Table(number) => write!(f, "table{number}"),
+            Location::Arena(offset) => write!(f, "arena + {offset}"),
+        }
+    }
 }
 
 /// One use of a kernel.
@@ -104,6 +141,15 @@ pub struct Call {
     pub immediates: Vec<i64>,
     pub exchange: Exchange,
     pub cost: Cost,
+}
+
+impl Call {
+    /// Every place that it names.
+    pub fn locations_mut(&mut self) -> impl Iterator<Item = &mut Location> {
+        let written = self.cost.written.iter_mut().map(|region| &mut region.location);
+        let starts = self.cost.caches.iter_mut().map(|cache| &mut cache.start);
+        self.buffers.iter_mut().chain(written).chain(starts)
+    }
 }
 
 /// What a step has to do with other ranks.
@@ -133,6 +179,20 @@ pub struct Cost {
     pub live_bytes: Expr,
     /// The floating-point buffers of which it stores some or all.
     pub written: Vec<Region>,
+    /// `bytes` and `flops` count these as full.
+    pub caches: Vec<Cache>,
+}
+
+/// Keys and values of which attention reads only the filled part.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cache {
+    /// The first query's position is the i64 at `offset` of this buffer.
+    pub start: Location,
+    pub offset: Expr,
+    pub queries: Expr,
+    pub slots: Expr,
+    pub bytes_per_slot: Expr,
+    pub flops_per_slot: Expr,
 }
 
 /// A whole buffer, padding included.
@@ -151,6 +211,7 @@ impl Cost {
         precision: Precision::F32,
         live_bytes: Expr::ZERO,
         written: Vec::new(),
+        caches: Vec::new(),
     };
 
     /// Adds work of the same wave, which is one of `parts` launches that together cost `whole`.
@@ -160,6 +221,7 @@ impl Cost {
         self.sites.extend(&whole.sites);
         (self.precision, self.live_bytes) = (whole.precision, whole.live_bytes);
         self.written.extend(&whole.written);
+        self.caches.extend(&whole.caches);
     }
 }
 
@@ -223,17 +285,10 @@ impl<S> Plan<S> {
 
     /// The same plan with its steps translated, one straight stretch at a time.
     pub fn map_steps<T>(self, mut translate: impl FnMut(Vec<S>) -> Vec<T>) -> Plan<T> {
-        self.map_stretches(|steps, _| translate(steps))
-    }
-
-    /// [`map_steps`](Self::map_steps) for a translation that needs to know how a stretch repeats.
-    pub fn map_stretches<T>(
-        self,
-        mut translate: impl FnMut(Vec<S>, Option<&Repeat>) -> Vec<T>,
-    ) -> Plan<T> {
         let mut routine = |routine: Routine<S>| routine.map_steps(&mut translate);
         Plan {
             derived: self.derived,
+            tables: self.tables,
             inits: self.inits.into_iter().map(&mut routine).collect(),
             refresh: routine(self.refresh),
             entries: self.entries.into_iter().map(&mut routine).collect(),

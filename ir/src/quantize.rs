@@ -2,11 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::record::{Outcome, mistake};
+use crate::graph::Op;
+use crate::record::{Outcome, emit, mistake};
 use crate::{DType, Expr, Tensor};
 
 /// How the rows of a quantised matrix are stored. See [`Param::quantize`](crate::Param::quantize).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Quantization {
     /// An i8 for each element, and an f32 scale for each row.
@@ -46,17 +47,8 @@ impl Quantization {
         })
     }
 
-    /// The f32 matrix that the codes and the scales stand for.
-    pub(crate) fn unpack(self, codes: Tensor, scales: Tensor) -> Tensor {
-        match self {
-            Quantization::Int8 => codes * scales,
-            Quantization::Int4 => {
-                let rows = codes.size(0);
-                let bytes = codes.unflatten(1, (-1, 1, INT4_GROUP / 2)).expand((-1, -1, 2, -1));
-                let is_low = Tensor::arange(2).unsqueeze(1).eq(0);
-                let nibbles = is_low.where_cond(bytes & 15, bytes.trunc_divide(16));
-                ((nibbles - 8.0) * scales.reshape((rows, scales.size(1), 1, 1))).flatten(1, 3)
-            }
-        }
+    /// The f32 matrix of this shape that the codes and the scales stand for.
+    pub(crate) fn unpack(self, codes: Tensor, scales: Tensor, shape: &[Expr]) -> Tensor {
+        emit(Op::Decode(self), &[codes, scales], DType::F32, shape)
     }
 }

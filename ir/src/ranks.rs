@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use crate::autodiff::Presence;
-use crate::graph::{Graph, Module, Op, Scan};
+use crate::graph::{Graph, Module, Op};
 use crate::record::{attempt, emit, mistake};
 use crate::{DType, Grads, Param, Tensor};
 
@@ -63,10 +63,10 @@ fn average(x: Tensor) -> crate::record::Outcome {
 impl Graph {
     /// Whether it has an [`Op::AllReduce`].
     pub fn spans_ranks(&self) -> bool {
-        self.nodes.iter().any(|node| match &node.op {
-            Op::Scan(scan) => scan.body.spans_ranks(),
-            op => *op == Op::AllReduce,
-        })
+        self.with_bodies()
+            .iter()
+            .flat_map(|graph| &graph.nodes)
+            .any(|node| node.op == Op::AllReduce)
     }
 
     /// What it computes on a rank that has no others.
@@ -76,14 +76,10 @@ impl Graph {
         }
         let mut graph = self.clone();
         for node in &mut graph.nodes {
-            match &node.op {
-                Op::AllReduce => node.op = Op::Detach,
-                Op::Scan(scan) => {
-                    let body = scan.body.alone().into_owned();
-                    node.op = Op::Scan(Scan { body, ..Scan::clone(scan) }.into())
-                }
-                _ => {}
-            }
+            node.op = match &node.op {
+                Op::AllReduce => Op::Detach,
+                op => op.map_body(|body| body.alone().into_owned()),
+            };
         }
         Cow::Owned(graph.pruned())
     }

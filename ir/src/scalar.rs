@@ -67,6 +67,7 @@ pub enum ReduceOp {
     Sum,
     Max,
     Min,
+    Product,
 }
 
 impl Literal {
@@ -203,6 +204,7 @@ impl ReduceOp {
             ReduceOp::Sum => BinaryOp::Add,
             ReduceOp::Max => BinaryOp::Max,
             ReduceOp::Min => BinaryOp::Min,
+            ReduceOp::Product => BinaryOp::Mul,
         }
     }
 
@@ -211,6 +213,7 @@ impl ReduceOp {
             ReduceOp::Sum => Literal::of(0.0, dtype),
             ReduceOp::Max => Literal::of(f64::NEG_INFINITY, dtype),
             ReduceOp::Min => Literal::of(f64::INFINITY, dtype),
+            ReduceOp::Product => Literal::of(1.0, dtype),
         }
     }
 }
@@ -260,7 +263,20 @@ impl Hash for Literal {
     }
 }
 
+/// As its bits, since JSON has no infinities.
+impl serde::Serialize for Literal {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.bits().serialize(serializer)
+    }
+}
+
 impl fmt::Debug for Literal {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl fmt::Display for Literal {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Literal::Float(x) => write!(f, "{x:?}"),

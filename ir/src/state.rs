@@ -139,7 +139,7 @@ impl Slot {
             (Some(value), ..) => Ok(value),
             (None, dtype, shape) => self.hold(match self.edit(|slot| slot.packed)? {
                 Some((how, [codes, scales])) => {
-                    how.unpack(codes.get(), scales.get()).to_dtype(dtype)
+                    how.unpack(codes.get(), scales.get(), &shape).to_dtype(dtype)
                 }
                 None => emit(Op::Read(self.0), &[], dtype, &shape),
             }),

@@ -7,7 +7,7 @@ use tensorweld_ir::plan::{Location, Plan, Routine};
 use tensorweld_ir::{Atom, Expr, Schema};
 
 use crate::embed::Program;
-use crate::memory::Memory;
+use crate::memory::{Buffer, Memory};
 use crate::report::{LaunchProfile, Limits, Summary};
 use crate::{Ranks, Result};
 
@@ -158,6 +158,7 @@ pub(crate) struct Frame<'a> {
     pub inputs: &'a [Address],
     pub outputs: &'a [Address],
     pub states: &'a [Address],
+    pub tables: &'a [Buffer],
     pub arena: Address,
     pub fault: Address,
     /// Which turn of a loop is running.
@@ -170,6 +171,7 @@ impl Frame<'_> {
             Location::Input(index) => self.inputs[index],
             Location::Output(index) => self.outputs[index],
             Location::State(index) => self.states[index],
+            Location::Table(index) => self.tables[index].address(),
             Location::Arena(offset) => {
                 let leaf = |atom| match atom {
                     Atom::Size { name, .. } => self.sizes.of(name.0),

@@ -37,6 +37,7 @@ pub(crate) struct Machine {
     first_seed: u64,
     executor: Box<dyn Executor>,
     states: States,
+    tables: Vec<Buffer>,
     arena: Option<Buffer>,
     faults: Arc<Faults>,
     /// For each entry point, the shapes of its last call.
@@ -58,6 +59,12 @@ impl Machine {
                  step its optimizer with `loss.backward().all_reduce()`",
             ));
         }
+        let upload = |words: &Vec<u64>| {
+            let buffer = memory.allocate(size_of_val(&words[..]))?;
+            buffer
+                .write(&Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes())))
+                .map(|()| buffer)
+        };
         Ok(Machine {
             device: device.clone(),
             profile: None,
@@ -68,6 +75,7 @@ impl Machine {
             first_seed: seed,
             executor,
             states: States::new(&schema, &outline, memory.clone()),
+            tables: outline.tables.iter().map(upload).collect::<Result<_>>()?,
             arena: None,
             faults: Faults::new(&memory, schema.clone())?,
             shapes: vec![None; schema.entries.len()],
@@ -163,8 +171,8 @@ impl Machine {
         if self.options.ranks.is_some() && self.arena.is_none() {
             let Plan { inits, refresh, entries, .. } = &*self.outline;
             let routines = inits.iter().chain([refresh]).chain(entries);
-            bytes =
-                routines.fold(bytes, |most, own| most.max(own.arena_bytes.most().max(0) as usize));
+            bytes = routines
+                .fold(bytes, |most, own| most.max(own.arena_bytes.upper_bound().max(0) as usize));
         }
         let held = self.arena.as_ref().map_or(0, Buffer::length);
         if bytes > held {
@@ -191,6 +199,7 @@ impl Machine {
             inputs,
             outputs,
             states: self.states.addresses(),
+            tables: &self.tables,
             arena: self.arena.as_ref().map_or(0, Buffer::address),
             fault: self.faults.address(),
         };

@@ -88,7 +88,7 @@ impl States {
 
 /// The shape of a state, which is constant.
 pub(crate) fn shape_of(spec: &TensorSpec) -> Vec<usize> {
-    spec.shape.iter().map(|size| size.typical() as usize).collect()
+    spec.shape.iter().map(|size| size.at_bounds() as usize).collect()
 }
 
 pub(crate) fn with_role(schema: &Schema, role: Role) -> Vec<usize> {

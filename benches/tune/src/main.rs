@@ -53,11 +53,11 @@ fn list(built: &Built, folder: &Path) -> Result<()> {
         "{}: {} launches, arena {} MiB",
         job.line,
         step.steps.len(),
-        step.arena_bytes.typical() >> 20
+        step.arena_bytes.at_bounds() >> 20
     );
     for launch in &step.steps {
         let (blocks, megabytes) =
-            (launch.blocks.typical(), launch.cost.bytes.typical() as f64 / 1e6);
+            (launch.blocks.at_bounds(), launch.cost.bytes.at_bounds() as f64 / 1e6);
         println!(
             "  {:<44} unit {:<2} {blocks:>6} x {:<4} {megabytes:>8.2} MB",
             launch.function, launch.unit, launch.threads

@@ -43,7 +43,9 @@ TW_INLINE float erf_absolute(float x) {
 }
 
 TW_INLINE i64 to_integer(float x) { return x == x ? __float2ll_rz(x) : 0; }
-TW_INLINE i64 divided(i64 a, i64 b) { return b == 0 ? 0 : b == -1 ? (i64)(0 - (u64)a) : a / b; }
+TW_INLINE i64 negated(i64 x) { return 0 - (u64)x; }
+TW_INLINE i64 magnitude(i64 x) { return x < 0 ? negated(x) : x; }
+TW_INLINE i64 divided(i64 a, i64 b) { return b == 0 ? 0 : b == -1 ? negated(a) : a / b; }
 TW_INLINE i64 left_over(i64 a, i64 b) { return b == 0 || b == -1 ? 0 : a % b; }
 
 TW_INLINE u64 mix(u64 z) {
@@ -60,6 +62,10 @@ TW_INLINE float uniform(i64 key, i64 stream, i64 counter) {
 struct Sum {
   template <class T> static TW_INLINE T of(T a, T b) { return a + b; }
   static TW_INLINE i64 of(i64 a, i64 b) { return (u64)a + (u64)b; }
+};
+struct Product {
+  template <class T> static TW_INLINE T of(T a, T b) { return a * b; }
+  static TW_INLINE i64 of(i64 a, i64 b) { return (u64)a * (u64)b; }
 };
 struct Max {
   template <class T> static TW_INLINE T of(T a, T b) { return greatest(a, b); }
@@ -139,12 +145,14 @@ struct Pack {
   }
 };
 
-// One of a word's bytes as a float, less a small number, by way of the mantissa of 2^23.
-template <class T>
-TW_INLINE float widened(unsigned word, int byte, int less) {
+// Some bits of a byte as a float, less a small number. They are masked four bytes at a time and set
+// into the mantissa of 2^23, since the conversion instruction would be slower than memory.
+template <class T, int N>
+TW_INLINE float widened(const Pack<T, N>& bytes, int lane, int shift, int bits, int less) {
   constexpr bool IS_SIGNED = is_same<T, i8>;
-  const unsigned bits = __byte_perm(word ^ (IS_SIGNED ? 0x80808080 : 0), 0x4B000000, 0x7650 + byte);
-  return __uint_as_float(bits) - (0x1p23f + (IS_SIGNED ? 128 : 0) + less);
+  const unsigned word = bytes.words[lane / 4] >> shift & ((1u << bits) - 1) * 0x01010101;
+  const unsigned sum = __byte_perm(word ^ (IS_SIGNED ? 0x80808080 : 0), 0x4B000000, 0x7650 + lane % 4);
+  return __uint_as_float(sum) - (0x1p23f + (IS_SIGNED ? 128 : 0) + less);
 }
 
 template <class T, class Value, int N>
@@ -163,6 +171,8 @@ TW_INLINE Pack<T, N> packed(const Value (&values)[N]) {
   }
   return pack;
 }
+
+template <class T, int N> TW_INLINE unsigned first_word(const Pack<T, N>& pack) { return pack.words[0]; }
 
 template <class T>
 TW_INLINE auto load(const T* from, bool wanted) {

@@ -5,7 +5,7 @@
 template <class Index>
 struct Patch {
   Index matrix, top, left;
-  int strip;
+  int partial;
 };
 
 // Turns the accumulators into rows, CHUNK columns at a time, for loads and stores of whole vectors.
@@ -82,7 +82,7 @@ struct RowEpilogue {
         _Pragma("unroll") for (int step = WIDTH; step < 32; step *= 2) {
           EACH(s, Kernel::SUMS) EACH(l, LANES) columns[s][l] += __shfl_xor_sync(~0u, columns[s][l], step);
         }
-        if (row == 0) kernel.store_sums(patch.strip, group, columns);
+        if (row == 0) kernel.store_sums(patch.partial, group, columns);
       }
     }
   }

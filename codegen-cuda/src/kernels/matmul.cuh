@@ -106,7 +106,7 @@ TW_INLINE void multiply_step(float (&sums)[DOWN][ACROSS][4], const A& a, const B
   }
 }
 
-// One tile of the product. The warps divide its rows, its columns and its depth. A twin takes the
+// One tile of the product. The warps divide its rows, its columns and its depth. The second of a pair takes the
 // second half of the columns.
 template <class Kernel>
 TW_INLINE void matmul(const Kernel& kernel, int block) {
@@ -139,7 +139,7 @@ TW_INLINE void matmul(const Kernel& kernel, int block) {
       else stage.a.template fill<THREADS, 1, Index>(0, a, kernel.a_pitch(), top, k, size.m, size.k);
       if constexpr (Kernel::UNPACKS) unpacker.fill(kernel, stage.b, left, k);
       else stage.b.template fill<THREADS, ACCUMULATORS, Index>(0, b, kernel.b_pitch(), left, k, size.n, size.k);
-      if constexpr (ACCUMULATORS > 1) stage.b.template fill<THREADS, 2, Index>(1, kernel.twin(), kernel.b_pitch(), left, k, size.n, size.k);
+      if constexpr (ACCUMULATORS > 1) stage.b.template fill<THREADS, 2, Index>(1, kernel.paired(), kernel.b_pitch(), left, k, size.n, size.k);
     }
     ptx::commit_copies();
   };

@@ -8,7 +8,7 @@ struct Term {
 // The sm_90a matrix product. Blocks are persistent. One thread feeds a ring of tiles through the
 // tensor memory accelerator, and teams of warpgroups multiply them. Two teams take turns, so that
 // one's epilogue hides behind the other's products. A cluster's blocks share one operand's loads.
-// A twin takes the second half of a tile's N columns.
+// The second of a pair takes the second half of a tile's N columns.
 template <class Kernel>
 struct HopperMatmul {
   using T = typename Kernel::Element;
@@ -61,7 +61,7 @@ struct HopperMatmul {
         if constexpr (!Kernel::GATHERS) ptx::prefetch_map(*kernel.term(t).a);
         if constexpr (!Kernel::UNPACKS) ptx::prefetch_map(*kernel.term(t).b);
       }
-      if constexpr (Kernel::ACCUMULATORS > 1) ptx::prefetch_map(kernel.twin_map);
+      if constexpr (Kernel::ACCUMULATORS > 1) ptx::prefetch_map(kernel.paired_map);
       EACH(s, STAGES) shared().full[s].expect(ALL_PRODUCE ? 129 : 1), shared().empty[s].expect(4 * GROUPS * CLUSTER);
       EACH(t, TEAMS) shared().turn[t].expect(4 * GROUPS);
       ptx::publish_barriers();
@@ -109,7 +109,7 @@ struct HopperMatmul {
           full.arrive_expecting(sizeof(Stage));
           fill<M, CLUSTER_N>(own.stages[at.stage].a, *term.a, term.a_k_major, tile.m * M, step * K, tile.batch * Kernel::A_BATCHED, full);
           fill<B_ROWS, CLUSTER_M>(own.stages[at.stage].b, *term.b, term.b_k_major, tile.n * COLS, step * K, tile.batch * Kernel::B_BATCHED, full);
-          if constexpr (Kernel::ACCUMULATORS > 1) fill<B_ROWS, CLUSTER_M>(own.stages[at.stage].b + B_ROWS * K, kernel.twin_map, term.b_k_major, tile.n * COLS, step * K, 0, full);
+          if constexpr (Kernel::ACCUMULATORS > 1) fill<B_ROWS, CLUSTER_M>(own.stages[at.stage].b + B_ROWS * K, kernel.paired_map, term.b_k_major, tile.n * COLS, step * K, 0, full);
         }
       }
     });
@@ -227,8 +227,8 @@ struct HopperMatmul {
     for_each_tile(kernel, block, [&](Work tile) {
       const int round = visited / TEAMS;
       if (visited++ % TEAMS != team) return at.skip(tile.steps);
-      const int strip = (tile.m * GROUPS + member) * 4 + warp;
-      const Patch<Index> patch = {tile.split * size.batch + tile.batch, (Index)tile.m * M + member * SLABS * 64 + warp * 16, (Index)tile.n * COLS, strip};
+      const int partial = (tile.m * GROUPS + member) * 4 + warp;
+      const Patch<Index> patch = {tile.split * size.batch + tile.batch, (Index)tile.m * M + member * SLABS * 64 + warp * 16, (Index)tile.n * COLS, partial};
       epilogue.prepare(kernel, patch);
       float sums[SLABS][N / 8][4] = {};
       if constexpr (TEAMS > 1) own.turn[team].wait((round & 1) ^ (team == 0));

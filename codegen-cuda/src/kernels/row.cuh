@@ -34,9 +34,9 @@ struct Team {
     }
   }
 
-  // Adds up the teams' column sums into `strip`.
+  // Adds up the teams' column sums into one row of partial sums.
   template <int ITEMS, int LANES>
-  static TW_INLINE void store_strip(const float (&sums)[ITEMS][LANES], float* strip, int cols) {
+  static TW_INLINE void store_partial(const float (&sums)[ITEMS][LANES], float* partial, int cols) {
     constexpr int PITCH = ITEMS * SIZE * LANES;
     float* shared = (float*)ptx::dynamic_shared();
     __syncthreads();
@@ -45,10 +45,19 @@ struct Team {
     for (int col = threadIdx.x; col < cols; col += THREADS) {
       float sum = 0;
       for (int r = 0; r < ROWS; r++) sum += shared[r * PITCH + col];
-      strip[col] = sum;
+      partial[col] = sum;
     }
   }
 };
+
+template <class T> TW_INLINE T* shared_at(int bytes) { return (T*)(ptx::dynamic_shared() + bytes); }
+
+// This thread's column sums, in shared memory from `at` on, and zeroed.
+template <int SUMS, int ITEMS, int LANES>
+TW_INLINE auto& shared_sums(int at) {
+  struct __align__(16) Sums { float all[SUMS][ITEMS][LANES]; };
+  return (shared_at<Sums>(at)[threadIdx.x] = {}).all;
+}
 
 template <class T> TW_INLINE void assign(T& to, const T& from) { to = from; }
 template <class T, int N> TW_INLINE void assign(T (&to)[N], const T (&from)[N]) { EACH(i, N) assign(to[i], from[i]); }
@@ -60,11 +69,11 @@ TW_INLINE void remember(T (&earlier)[DEPTH], const T& value) {
   assign(earlier[0], value);
 }
 
-// values[at], without indexing registers.
+// values[first + at], for `at` below N, without indexing registers.
 template <int N>
-TW_INLINE float pick(const float* values, int at) {
-  float chosen = values[0];
-  EACH(i, N) if (at == i) chosen = values[i];
+TW_INLINE float pick(const float* values, int first, int at) {
+  float chosen = values[first];
+  EACH(i, N) if (at == i) chosen = values[first + i];
   return chosen;
 }
 

@@ -5,7 +5,7 @@
 //     each element, for the rows first + i * step that lie before `end`;
 //   finish(loads, first, step, end, group, accumulator, sums) does those rows, asking
 //     accumulator(number, i, values) for each;
-//   store_sums(strip, group, sums) writes the column sums;
+//   store_sums(partial, group, sums) writes the column sums;
 //   prefetch(row, group) brings what `fetch` will load into L2.
 //
 // A product that UNPACKS its right operand has these, where `group` counts runs along its lines:
@@ -41,7 +41,7 @@ TW_INLINE int first_step(int steps, int split, int splits) { return quotient<i64
 // Runs the epilogue over an f32 tile [PARTS][ROWS][PITCH] in shared memory, whose parts add up.
 // A second accumulator lies COLS further on.
 template <int THREADS, int ROWS, int COLS, int PITCH, int PARTS, class Epilogue, class Index>
-TW_INLINE void finish_tile(const Epilogue& epilogue, float* tile, Index first_row, Index end_row, Index first_col, int strip) {
+TW_INLINE void finish_tile(const Epilogue& epilogue, float* tile, Index first_row, Index end_row, Index first_col, int partial) {
   constexpr int LANES = Epilogue::LANES, WIDTH = COLS / LANES, STEP = THREADS / WIDTH;
   constexpr int PASSES = (ROWS + STEP - 1) / STEP, ITEMS = PASSES < 4 ? PASSES : 4;
   const int row = threadIdx.x / WIDTH, group = threadIdx.x % WIDTH;
@@ -68,7 +68,7 @@ TW_INLINE void finish_tile(const Epilogue& epilogue, float* tile, Index first_ro
         EACH(l, LANES) sums[s][l] += tile[other * PITCH + group * LANES + l];
       }
     }
-    if (row == 0) epilogue.store_sums(strip, first_col / LANES + group, sums);
+    if (row == 0) epilogue.store_sums(partial, first_col / LANES + group, sums);
   }
 }
 

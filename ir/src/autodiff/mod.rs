@@ -40,11 +40,13 @@ struct Inflow {
     whole: Vec<Tensor>,
     /// The axis, start and gradient of each slice that was taken of the node.
     slices: Vec<(usize, Expr, Tensor)>,
+    /// For an operation with results, the gradient of its first. No other has one.
+    first_result: Option<Tensor>,
 }
 
 impl Inflow {
     fn total(mut self, node: &Node) -> Option<Tensor> {
-        self.slices.sort_by_key(|&(axis, start, _)| (axis, start.typical()));
+        self.slices.sort_by_key(|&(axis, start, _)| (axis, start.at_bounds()));
         for slices in self.slices.chunk_by(|a, b| a.0 == b.0) {
             let (axis, size) = (slices[0].0 as i64, node.shape[slices[0].0]);
             let end = |&(_, start, part): &(usize, Expr, Tensor)| start + part.size(axis).expr();
@@ -55,6 +57,7 @@ impl Inflow {
             }
         }
         match self.whole[..] {
+            [] => self.first_result,
             [only] => Some(only),
             _ => self
                 .whole
@@ -102,6 +105,10 @@ pub(crate) fn pull(seeds: &[(Tensor, Tensor)], wrt: &[Tensor]) -> Outcome<Vec<Op
             inflows[node.inputs[0]].slices.push((axis, start, gradient));
             continue;
         }
+        if node.op == Op::Result(0) {
+            inflows[node.inputs[0]].first_result = Some(gradient);
+            continue;
+        }
         let flows = rules::pull_back(&node, result, gradient).inspect_err(|_| set_site(caller))?;
         for (&input, flow) in sources(&node).iter().zip(flows).filter(|&(&input, _)| active[input])
         {
@@ -110,6 +117,24 @@ pub(crate) fn pull(seeds: &[(Tensor, Tensor)], wrt: &[Tensor]) -> Outcome<Vec<Op
     }
     set_site(caller);
     Ok(targets.into_iter().map(|target| gradients[target]).collect())
+}
+
+#[cfg(feature = "compiler")]
+impl crate::graph::Region {
+    /// The derivative of its one result with respect to each of its `count` arguments.
+    pub fn slopes(&self, count: usize) -> Self {
+        let dtype = |number| {
+            self.0
+                .nodes
+                .iter()
+                .find(|node| node.op == Op::Input(number))
+                .map_or(DType::F32, |node| node.dtype)
+        };
+        let slopes = Self::record(&Vec::from_iter((0..count).map(dtype)), |arguments| {
+            Ok(or_zeros(differentiate(self.apply(arguments)?[0], arguments)?, arguments))
+        });
+        slopes.unwrap_or_else(|_| unreachable!("every elementwise operation has a gradient"))
+    }
 }
 
 /// The inputs that a node's gradient flows to.
@@ -126,7 +151,8 @@ fn dependents(nodes: &[Node], targets: &[NodeId]) -> Vec<bool> {
     let mut active = vec![false; nodes.len()];
     targets.iter().for_each(|&target| active[target] = true);
     for (id, node) in nodes.iter().enumerate() {
-        active[id] |= node.dtype.is_float() && sources(node).iter().any(|&input| active[input]);
+        let is_smooth = node.dtype.is_float() || node.op.results().is_some();
+        active[id] |= is_smooth && sources(node).iter().any(|&input| active[input]);
     }
     active
 }
@@ -142,7 +168,7 @@ mod tests {
         let mut recording = Recording::begin(Precision::F32);
         recording.begin_entry("run", true);
         let x = recording.input("x", DType::F32, ());
-        recording.end_entry(&[grad(emit(Op::Extra(0), &[x], DType::F32, &[]), x)]);
+        recording.end_entry(&[grad(emit(Op::PartialSums, &[x], DType::F32, &[]), x)]);
         let mistakes = recording.finish(Vec::new()).unwrap_err();
         assert_eq!(mistakes[0].message, "grad: this fused operation has no gradient");
     }

@@ -2,16 +2,21 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use crate::graph::{Node, Op};
+use crate::graph::{Node, NodeId, Op};
 use crate::record::{Outcome, mistake, with};
-use crate::tensor::attention::Attention;
+use crate::tensor::attention::Attending;
 use crate::{BinaryOp, Expr, ReduceOp, Tensor, UnaryOp};
 
-/// The gradient for each input of `node`, from the gradient `g` of its result `y`. Those that
-/// nothing needs are dropped later, as dead code.
+/// The gradient for each input of `node`, from the gradient `g` of its value `y` or of its first
+/// result. Those that nothing needs are dropped later, as dead code.
 pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option<Tensor>>> {
     let inputs: Vec<Tensor> =
         with(|recorder| node.inputs.iter().map(|&input| recorder.tensor(input)).collect());
+    let results = || {
+        with(|recorder| {
+            Vec::from_iter(recorder.graph.results(y.node as NodeId).map(|id| recorder.tensor(id)))
+        })
+    };
     let x = inputs[0];
     let (dtype, shape) = x.layout()?;
     let gradients = match node.op {
@@ -37,7 +42,7 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
                 (0..shape.len()).filter(|&axis| shape[axis] != node.shape[axis]).collect();
             vec![g.summed(&stretched)?]
         }
-        Op::Windows { axis, stride, dilation } => {
+        Op::Unfold { axis, stride, dilation } => {
             let fresh = [x.alias()];
             let windows = fresh[0].windows_by_copies(axis, &node.shape, stride, dilation)?;
             return super::pull(&[(windows, g)], &fresh);
@@ -48,9 +53,9 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
             axis as i64,
         ),
         Op::Reduce { op: ReduceOp::Sum, .. } => vec![g.broadcast(&shape)],
-        Op::Reduce { first, end, .. } => {
+        Op::Reduce { op: ReduceOp::Max | ReduceOp::Min, ref axes } => {
             let chosen = x.eq(y).to_dtype(dtype);
-            vec![g / chosen.summed(&Vec::from_iter(first..end))? * chosen]
+            vec![g / chosen.summed(axes)? * chosen]
         }
         Op::Gather => vec![g.scattered(inputs[1], shape[1])?.to_dtype(dtype)],
         Op::ScatterAdd => vec![g.gathered(inputs[1])?.to_dtype(dtype)],
@@ -58,17 +63,24 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
             let (g, b) = (g.to_dtype(dtype), inputs[1]);
             vec![product_like(x, g, b.t(), tf32)?, product_like(b, x.t(), g, tf32)?]
         }
-        Op::Attention { causal, scale } => {
-            let limit = inputs.get(3).copied();
-            Attention { q: x, k: inputs[1], v: inputs[2], causal, scale, limit }.gradients(y, g)?
-        }
+        Op::Attention(ref own) => return Attending::of(own, &inputs).gradients(&results(), g),
+        Op::Window(ref own) => return own.gradients(&inputs, &results(), g),
         Op::Update { axis } => {
             let positions = Tensor::arange(inputs[1].size(axis as i64)) + inputs[2];
             vec![g.updated(axis, inputs[2], inputs[1].zeros_like())?, g.taken(axis, positions)?]
         }
         Op::Rule(rule) => with(|recorder| recorder.rules[rule].clone())(g),
         // Whoever records one gives it a rule. Without that, all before it would stop learning.
-        Op::AttentionGrad { .. } | Op::Extra(_) | Op::Scan(_) | Op::StripSums => {
+        Op::AttentionGrad(_)
+        | Op::Reduce { op: ReduceOp::Product, .. }
+        | Op::PrefixScan(_)
+        | Op::Loop(_)
+        | Op::Call(_)
+        | Op::Result(_)
+        | Op::Decode(_)
+        | Op::Matvec
+        | Op::Foreign(_)
+        | Op::PartialSums => {
             return Err(mistake("this fused operation has no gradient")
                 .help("give it one with `with_gradient`, or `detach` it"));
         }
@@ -76,6 +88,8 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
         Op::Slice { .. }
         | Op::Input(_)
         | Op::Read(_)
+        | Op::Table(_)
+        | Op::Sort { .. }
         | Op::Const(_)
         | Op::Size(_)
         | Op::Iota

@@ -35,8 +35,8 @@ impl Expr {
         }
     }
 
-    /// What the value never exceeds. [`typical`](Self::typical) may be less, as for `T - P`.
-    pub fn most(self) -> i64 {
+    /// What the value never exceeds. [`at_bounds`](Self::at_bounds) may be less, as for `T - P`.
+    pub fn upper_bound(self) -> i64 {
         self.range().1
     }
 

@@ -91,7 +91,7 @@ impl Expr {
             factors.push(gcd(content(coefficient), content(divisor)).into());
         }
         factors.retain(|&factor| factor != Expr::ONE && factor != divisor && factor != Expr::ZERO);
-        factors.sort_by_key(|factor| (-factor.typical(), *factor));
+        factors.sort_by_key(|factor| (-factor.at_bounds(), *factor));
         factors.dedup();
         factors.into_iter().find_map(|factor| {
             let (high, low) = self.split(factor);

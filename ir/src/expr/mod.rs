@@ -257,6 +257,20 @@ impl Expr {
         found
     }
 
+    /// What it divides `var` by, once for each division or remainder.
+    pub fn divisors_of(self, var: Var) -> Vec<Expr> {
+        let Repr::Poly(poly) = self.0 else { return Vec::new() };
+        let atoms = poly.terms.iter().flat_map(|term| &term.atoms);
+        let divisors = atoms.flat_map(|&atom| match atom {
+            Atom::Div(a, b) | Atom::Mod(a, b) if a.uses(var) => {
+                [vec![b], a.divisors_of(var)].concat()
+            }
+            Atom::Min(a, b) => [a.divisors_of(var), b.divisors_of(var)].concat(),
+            _ => Vec::new(),
+        });
+        divisors.collect()
+    }
+
     /// Replaces the variables for which `replace` has an answer, and simplifies.
     pub fn substitute(self, replace: &dyn Fn(Var) -> Option<Expr>) -> Expr {
         let (Repr::Poly(poly), true) = (self.0, self.has_vars()) else { return self };
@@ -303,7 +317,7 @@ impl Expr {
     }
 
     /// The value with every size at its bound: what costs are reckoned with.
-    pub fn typical(self) -> i64 {
+    pub fn at_bounds(self) -> i64 {
         self.eval(&|atom| if let Atom::Size { max, .. } = atom { max } else { 0 })
     }
 

@@ -1,19 +1,23 @@
-//! Expressions as text, for people and for code generators.
+//! Expressions as text.
 
 use std::fmt;
 
-use super::{Atom, Expr};
+use super::{Atom, Expr, Term};
 
 impl Expr {
-    /// A sum of products in the syntax that C and Rust share. `atom` must give text that binds
-    /// at least as tightly as a product.
-    pub fn render(self, atom: &dyn Fn(Atom) -> String) -> String {
+    /// The summands as one would write them: large strides first, and what is subtracted last.
+    pub fn terms_in_reading_order(self) -> Vec<Term> {
         let mut terms = self.terms();
         terms.sort_by_key(|term| {
             (term.coefficient < 0, term.atoms.is_empty(), -term.coefficient.abs())
         });
+        terms
+    }
+
+    /// A sum of products. `atom` must give text that binds at least as tightly as a product.
+    fn render(self, atom: &dyn Fn(Atom) -> String) -> String {
         let mut text = String::new();
-        for term in terms {
+        for term in self.terms_in_reading_order() {
             text += match (text.is_empty(), term.coefficient < 0) {
                 (true, false) => "",
                 (true, true) => "-",

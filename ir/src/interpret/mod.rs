@@ -1,13 +1,15 @@
 //! The reference interpreter: the meaning of a graph, written to be plainly right and not fast.
 
 mod attention;
+mod heavy;
+mod value;
 
-use crate::graph::{Graph, Module, Node, Op, Scan};
+pub use value::{Elements, apply};
+use value::{Value, coordinates};
+
+use crate::graph::{Graph, Loop, Module, Node, Op};
 use crate::scalar::uniform;
-use crate::{DType, Expr, Literal, ReduceOp, Role, encode_fault};
-
-/// A tensor's elements in row-major order.
-pub type Elements = Vec<Literal>;
+use crate::{DType, Expr, INT4_GROUP, Literal, Quantization, Role, encode_fault};
 
 /// A model whose entry points are interpreted.
 pub struct Interpreter<'m> {
@@ -48,22 +50,36 @@ pub fn evaluate(
 ) -> Result<Vec<Elements>, u64> {
     let size = |e: Expr| e.eval_sizes(sizes);
     let mut values: Vec<Value> = Vec::with_capacity(graph.nodes.len());
-    for node in &graph.nodes {
-        let shape: Vec<usize> = node.shape.iter().map(|&e| size(e).max(0) as usize).collect();
+    for (id, node) in graph.nodes.iter().enumerate() {
+        let sizes_of =
+            |node: &Node| Vec::from_iter(node.shape.iter().map(|&e| size(e).max(0) as usize));
         let operands: Vec<&Value> = node.inputs.iter().map(|&input| &values[input]).collect();
-        let mut extras = Vec::new();
+        let results = match &node.op {
+            Op::Attention(own) | Op::AttentionGrad(own) => {
+                attention::evaluate(own, &operands, graph.nodes[id + 1].dtype)
+            }
+            Op::Window(own) => {
+                heavy::window(own, &operands, &sizes_of(&graph.nodes[id + 1]), &size)
+            }
+            Op::PrefixScan(own) => heavy::prefix_scan(own, &operands),
+            Op::Loop(own) => run_loop(own, &operands, sizes)?,
+            Op::Call(own) => evaluate(
+                &own.body,
+                sizes,
+                &Vec::from_iter(operands.iter().map(|x| x.elements.clone())),
+                &mut [],
+            )?,
+            _ => Vec::new(),
+        };
+        let shape = sizes_of(node);
         let elements = match node.op {
+            ref op if op.results().is_some() => Vec::new(),
             Op::Input(number) => inputs[number].clone(),
             Op::Read(state) => states[state].clone(),
-            Op::Attention { causal, scale } | Op::AttentionGrad { causal, scale } => {
-                extras = attention::evaluate(&operands, causal, scale, node.dtype);
-                extras.remove(0)
-            }
-            Op::Scan(ref scan) => {
-                extras = run_loop(scan, &operands, sizes)?;
-                Vec::new()
-            }
-            Op::Extra(number) => operands[0].extras[number].clone(),
+            Op::Table(ref values) => values.to_vec(),
+            Op::Result(number) => operands[0].results[number].clone(),
+            Op::Reduce { op, .. } => heavy::reduce(op, operands[0], &shape, node.dtype),
+            Op::Sort { descending } => heavy::sort(operands[0], descending, shape[1]),
             Op::Check { check, bound } => {
                 let mut indices = operands[0].elements.iter().map(|index| index.as_i64());
                 match indices.find(|index| !(0..size(bound)).contains(index)) {
@@ -71,12 +87,12 @@ pub fn evaluate(
                     None => Vec::new(),
                 }
             }
-            Op::ScatterAdd => scatter(operands[0], operands[1], &shape),
+            Op::ScatterAdd => heavy::scatter(operands[0], operands[1], &shape),
             _ => (0..shape.iter().product())
                 .map(|flat| element(node, &shape, flat, &operands, &size))
                 .collect(),
         };
-        values.push(Value { shape, elements, extras });
+        values.push(Value { shape, elements, results });
     }
     for &(state, node) in &graph.writes {
         states[state].clone_from(&values[node].elements);
@@ -85,7 +101,7 @@ pub fn evaluate(
 }
 
 fn run_loop(
-    scan: &Scan,
+    scan: &Loop,
     operands: &[&Value],
     sizes: &dyn Fn(&str) -> i64,
 ) -> Result<Vec<Elements>, u64> {
@@ -103,19 +119,6 @@ fn run_loop(
     }
     inputs.truncate(scan.carries);
     Ok([inputs, stacked].concat())
-}
-
-struct Value {
-    shape: Vec<usize>,
-    elements: Elements,
-    extras: Vec<Elements>,
-}
-
-impl Value {
-    fn at(&self, coordinates: &[usize]) -> Literal {
-        let pairs = coordinates.iter().zip(&self.shape);
-        self.elements[pairs.fold(0, |flat, (at, size)| flat * size + at)]
-    }
 }
 
 fn element(
@@ -138,15 +141,8 @@ fn element(
         Op::Cast => operand(0).cast(node.dtype),
         Op::Select => operand(if operand(0).as_i64() != 0 { 1 } else { 2 }),
         Op::Reshape | Op::Copy | Op::AllReduce | Op::Detach | Op::Rule(_) => operand(0),
-        Op::Reduce { op, first, end } => reduce(op, operands[0], first..end, flat, node.dtype),
-        _ => {
-            let mut at = vec![0; shape.len()];
-            (0..shape.len()).rev().fold(flat, |rest, axis| {
-                at[axis] = rest % shape[axis];
-                rest / shape[axis]
-            });
-            element_at(&node.op, shape, at, operands, size)
-        }
+        Op::Decode(format) => decoded(format, operands[0], operands[1], flat),
+        _ => element_at(&node.op, shape, coordinates(flat, shape), operands, size),
     }
 }
 
@@ -162,7 +158,7 @@ fn element_at(
         Op::Permute(ref order) => order.iter().zip(at.clone()).for_each(|(&axis, i)| at[axis] = i),
         Op::Broadcast => at.iter_mut().zip(&source.shape).for_each(|(i, &size)| *i %= size),
         Op::Slice { axis, start } => at[axis] += size(start) as usize,
-        Op::Windows { axis, stride, dilation } => {
+        Op::Unfold { axis, stride, dilation } => {
             let tap = at.remove(axis + 1);
             at[axis] = at[axis] * stride as usize + tap * dilation as usize;
         }
@@ -199,33 +195,14 @@ fn element_at(
     source.at(&at)
 }
 
-fn reduce(
-    op: ReduceOp,
-    source: &Value,
-    axes: std::ops::Range<usize>,
-    flat: usize,
-    dtype: DType,
-) -> Literal {
-    let inner: usize = source.shape[axes.end..].iter().product();
-    let length: usize = source.shape[axes].iter().product();
-    let line =
-        (0..length).map(|i| source.elements[(flat / inner * length + i) * inner + flat % inner]);
-    if op == ReduceOp::Sum && dtype.is_float() {
-        return Literal::of(line.fold(0.0, |sum, x| sum + f64::from(x.as_f32())), dtype);
-    }
-    line.fold(op.identity(dtype), |a, b| op.combiner().apply(a, b, dtype))
-}
-
-fn scatter(source: &Value, index: &Value, shape: &[usize]) -> Elements {
-    let (slots, cols) = (shape[1], shape[2]);
-    let mut sums = vec![0.0; shape.iter().product()];
-    for (row, slot) in index.elements.iter().map(|slot| slot.as_i64()).enumerate() {
-        if (0..slots as i64).contains(&slot) {
-            let target = row / index.shape[1] * slots + slot as usize;
-            for col in 0..cols {
-                sums[target * cols + col] += f64::from(source.elements[row * cols + col].as_f32());
-            }
+fn decoded(format: Quantization, codes: &Value, scales: &Value, flat: usize) -> Literal {
+    let (code, scale) = match format {
+        Quantization::Int8 => (codes.elements[flat].as_i64(), flat / codes.shape[1]),
+        Quantization::Int4 => {
+            let (group, place, half) = (flat / INT4_GROUP, flat % INT4_GROUP, INT4_GROUP / 2);
+            let byte = codes.elements[group * half + place % half].as_i64();
+            (if place < half { byte & 15 } else { byte >> 4 } - 8, group)
         }
-    }
-    sums.into_iter().map(|sum| Literal::of(sum, DType::F32)).collect()
+    };
+    Literal::Float(code as f32 * scales.elements[scale].as_f32())
 }

@@ -4,11 +4,13 @@
 //! machines. So nothing here depends on the width of a pointer, on `std`'s hashes, or on the order
 //! of independent operations, and numbers may differ as two maths libraries do.
 
+use std::slice;
+
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::Recorder;
-use crate::graph::{Graph, Node, NodeId, Op, Scan};
+use crate::graph::{Graph, Node, NodeId, Op};
 use crate::mixer::Mixer;
 use crate::{Literal, Site};
 
@@ -88,7 +90,7 @@ impl Section {
         roots.sort_by_cached_key(|root| hash(root, &hashed.forms));
         let form = roots.iter().fold(Mixer(0), |all, root| all.word(hash(root, &hashed.forms))).0;
         let mut floats = Vec::new();
-        hashed.walk(roots.iter().filter_map(|root| root.node), &mut floats);
+        hashed.walk(roots.iter().filter_map(|root| root.node).collect(), &mut floats);
 
         let step = |root| Step(hash(root, &hashed.values) as u32, root.site.0, true);
         let mut roots: Vec<Step> = roots.iter().map(step).collect();
@@ -141,26 +143,26 @@ struct Hashed<'a> {
     /// With the floats.
     values: Vec<u64>,
     live: Vec<bool>,
-    bodies: FxHashMap<NodeId, Hashed<'a>>,
+    subgraphs: FxHashMap<NodeId, Vec<Hashed<'a>>>,
 }
 
 impl<'a> Hashed<'a> {
     fn new(graph: &'a Graph, recorder: &Recorder) -> Hashed<'a> {
         let count = graph.nodes.len();
         let (mut forms, mut values) = (Vec::with_capacity(count), Vec::with_capacity(count));
-        let mut bodies = FxHashMap::default();
+        let mut subgraphs: FxHashMap<NodeId, Vec<Hashed>> = FxHashMap::default();
         for (id, node) in graph.nodes.iter().enumerate() {
             let own = operation(&node.op, recorder).tensor(node.dtype, &node.shape);
-            let (mut form, mut value) = (own, own.word(float(node).map_or(0, u64::from)));
+            let (mut form, mut value) = (own, floats(node).fold(own, |all, x| all.word(x.into())));
             for &input in operands(node) {
                 (form, value) = (form.word(forms[input]), value.word(values[input]));
             }
-            if let Op::Scan(scan) = &node.op {
-                let body = Hashed::new(&scan.body, recorder);
-                for root in scan.body.roots() {
-                    (form, value) = (form.word(body.forms[root]), value.word(body.values[root]));
-                }
-                bodies.insert(id, body);
+            for (name, inner) in node.op.subgraphs() {
+                let hashed = Hashed::new(inner, recorder);
+                form =
+                    inner.roots().fold(form.text(name), |all, root| all.word(hashed.forms[root]));
+                value = inner.roots().fold(value, |all, root| all.word(hashed.values[root]));
+                subgraphs.entry(id).or_default().push(hashed);
             }
             if matches!(node.op, Op::Detach | Op::Rule(_)) {
                 (form.0, value.0) = (forms[node.inputs[0]], values[node.inputs[0]]);
@@ -168,23 +170,20 @@ impl<'a> Hashed<'a> {
             forms.push(form.0);
             values.push(value.0);
         }
-        Hashed { graph, forms, values, live: vec![false; count], bodies }
+        Hashed { graph, forms, values, live: vec![false; count], subgraphs }
     }
 
     /// Marks what `roots` depend on, depth first, and collects its floats.
-    fn walk(&mut self, roots: impl Iterator<Item = NodeId>, floats: &mut Vec<u32>) {
-        let mut pending: Vec<NodeId> = roots.collect();
+    fn walk(&mut self, mut pending: Vec<NodeId>, found: &mut Vec<u32>) {
         while let Some(id) = pending.pop() {
             if std::mem::replace(&mut self.live[id], true) {
                 continue;
             }
             let node = &self.graph.nodes[id];
-            floats.extend(float(node));
+            found.extend(floats(node));
             pending.extend_from_slice(operands(node));
-            if let Op::Scan(scan) = &node.op
-                && let Some(body) = self.bodies.get_mut(&id)
-            {
-                body.walk(scan.body.roots(), floats);
+            for inner in self.subgraphs.get_mut(&id).into_iter().flatten() {
+                inner.walk(inner.graph.roots().collect(), found);
             }
         }
     }
@@ -204,8 +203,8 @@ impl<'a> Hashed<'a> {
         }
         let mut steps = Vec::with_capacity(nodes.len());
         for (id, node) in nodes.iter().enumerate() {
-            if let Op::Scan(_) = node.op {
-                steps.extend(self.bodies[&id].steps());
+            if node.op.body().is_some() {
+                steps.extend(self.subgraphs[&id][0].steps());
             }
             let site =
                 if is_inner[id] || matches!(node.op, Op::Input(_)) { INNER } else { node.site.0 };
@@ -220,19 +219,21 @@ fn operands(node: &Node) -> &[NodeId] {
     if matches!(node.op, Op::Rule(_)) { &node.inputs[..1] } else { &node.inputs }
 }
 
-/// The bits of the float in an operation. Machines differ in the NaNs that they make.
-fn float(node: &Node) -> Option<u32> {
-    match node.op {
-        Op::Const(Literal::Float(x))
-        | Op::Attention { scale: Literal::Float(x), .. }
-        | Op::AttentionGrad { scale: Literal::Float(x), .. } => {
-            Some(if x.is_nan() { f32::NAN } else { x }.to_bits())
-        }
-        _ => None,
-    }
+/// The bits of the floats in an operation. Machines differ in the NaNs that they make.
+fn floats(node: &Node) -> impl Iterator<Item = u32> {
+    let literals: &[Literal] = match &node.op {
+        Op::Const(literal) => slice::from_ref(literal),
+        Op::Table(values) => values,
+        Op::Attention(own) | Op::AttentionGrad(own) => slice::from_ref(&own.scale),
+        _ => &[],
+    };
+    literals.iter().filter_map(|literal| match *literal {
+        Literal::Float(x) => Some(if x.is_nan() { f32::NAN } else { x }.to_bits()),
+        Literal::Int(_) => None,
+    })
 }
 
-/// A hash of an operation without its float. State and checks go by what they are, since their
+/// A hash of an operation without its floats. State and checks go by what they are, since their
 /// numbers follow the order in which they were made.
 fn operation(op: &Op, recorder: &Recorder) -> Mixer {
     let kind = |number| Mixer(0).word(number);
@@ -253,32 +254,43 @@ fn operation(op: &Op, recorder: &Recorder) -> Mixer {
         Op::Broadcast => kind(13),
         Op::Slice { axis, start } => kind(14).count(axis).size(start),
         Op::Flip { axis } => kind(15).count(axis),
-        Op::Windows { axis, stride, dilation } => {
+        Op::Unfold { axis, stride, dilation } => {
             kind(16).count(axis).word(stride as u64).word(dilation as u64)
         }
         Op::Concat { axis } => kind(17).count(axis),
-        Op::Reduce { op, first, end } => kind(18).word(op as u64).count(first).count(end),
+        Op::Reduce { op, ref axes } => {
+            axes.iter().fold(kind(18).word(op as u64), |all, &axis| all.count(axis))
+        }
         Op::Gather => kind(19),
         Op::ScatterAdd => kind(20),
         Op::Update { axis } => kind(21).count(axis),
         Op::Matmul { tf32, splits } => kind(22).word(tf32.into()).word(splits as u64),
-        Op::Attention { causal, .. } => kind(23).word(causal.into()),
-        Op::AttentionGrad { causal, .. } => kind(24).word(causal.into()),
-        Op::Scan(ref scan) => {
-            let Scan { length, carries, sequences, kernel, .. } = &**scan;
-            let own = kind(25).size(*length).count(*carries).count(*sequences);
-            kernel.iter().fold(own, |own, kernel| {
-                let launch = own.text(&kernel.source).size(kernel.blocks);
-                launch.word(kernel.threads.into()).sizes(&kernel.sizes)
-            })
-        }
-        Op::Extra(number) => kind(26).count(number),
+        Op::Attention(ref own) => kind(23).word(own.causal.into()).word(own.limit as u64),
+        Op::AttentionGrad(ref own) => kind(24).word(own.causal.into()).word(own.limit as u64),
+        Op::Loop(ref own) => kind(25).size(own.length).count(own.carries).count(own.sequences),
+        Op::Result(number) => kind(26).count(number),
         Op::Check { check, bound } => {
             kind(27).text(&recorder.checks[check as usize].subject).size(bound)
         }
         Op::AllReduce => kind(28),
         Op::Copy => kind(29),
-        Op::StripSums => kind(30),
-        Op::Detach | Op::Rule(_) => kind(31),
+        Op::Call(ref own) => own.kernel.iter().fold(kind(30), |all, kernel| {
+            let launch = all.text(&kernel.source).size(kernel.blocks);
+            launch.word(kernel.threads.into()).sizes(&kernel.sizes)
+        }),
+        Op::Table(ref values) => values.iter().fold(kind(31), |all, value| match *value {
+            Literal::Int(value) => all.word(value as u64),
+            Literal::Float(_) => all,
+        }),
+        Op::Decode(format) => kind(32).word(format as u64),
+        Op::Sort { descending } => kind(33).word(descending.into()),
+        Op::Window(ref own) => {
+            own.axes.iter().fold(kind(34).word(own.reduction as u64), |all, axis| {
+                all.sizes(&[axis.taps, axis.stride, axis.dilation, axis.padding].map(Into::into))
+            })
+        }
+        Op::PrefixScan(ref own) => kind(35).count(own.axis).word(own.reverse.into()),
+        // Marks are seen through, and only later stages make the others.
+        Op::Detach | Op::Rule(_) | Op::Matvec | Op::Foreign(_) | Op::PartialSums => kind(36),
     }
 }

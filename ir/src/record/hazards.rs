@@ -7,12 +7,8 @@ use crate::{BinaryOp, UnaryOp};
 
 /// Each site that has such an operation, with the operation's name.
 pub(super) fn hazards(entries: &[Graph]) -> Vec<(u32, String)> {
-    let bodies = entries.iter().flat_map(|graph| &graph.nodes).filter_map(|node| match &node.op {
-        Op::Scan(scan) => Some(&scan.body),
-        _ => None,
-    });
     let mut found = BTreeSet::new();
-    for graph in entries.iter().chain(bodies) {
+    for graph in entries.iter().flat_map(Graph::with_bodies) {
         let named = |node: &Node| Some((node.site.0, hazard(graph, node)?));
         found.extend(graph.nodes.iter().filter_map(named));
     }

@@ -8,6 +8,9 @@ mod digest;
 mod hazards;
 mod keys;
 mod module;
+#[cfg(feature = "compiler")]
+mod rebuild;
+mod region;
 mod tap;
 mod template;
 
@@ -16,6 +19,8 @@ use std::rc::Rc;
 
 pub use digest::{Difference, Digest};
 pub use module::{Recording, state_name};
+#[cfg(feature = "compiler")]
+pub(crate) use rebuild::{copied, expanding, rebuild, replacing};
 pub(crate) use template::{Substitution, placeholder};
 
 use crate::graph::{Graph, Node, NodeId, Op};
@@ -69,8 +74,10 @@ pub(crate) struct Recorder {
     pub streams: i64,
     /// How many nodes differentiation has looked at.
     pub visits: usize,
-    /// While the body of a loop is being recorded, the number of its turn.
+    /// While the body of a loop or a call is being recorded, a number for each time that it runs.
     pub turn: Option<Tensor>,
+    /// Those of the bodies that are being recorded.
+    pub placeholders: Vec<Tensor>,
     /// While this is set, a change of state takes effect only in the calls where it is true.
     pub guard: Option<Tensor>,
 }
@@ -194,6 +201,21 @@ pub(crate) fn emit(op: Op, inputs: &[Tensor], dtype: DType, shape: &[Expr]) -> T
     })
 }
 
+/// Appends an operation with results of these types and shapes. Gives its node, and theirs.
+pub(crate) fn emit_results(
+    op: Op,
+    inputs: &[Tensor],
+    layouts: &[(DType, Vec<Expr>)],
+) -> Outcome<(Tensor, Vec<Tensor>)> {
+    let node = emit(op, inputs, DType::Bool, &[]);
+    let result = |(number, (dtype, shape)): (usize, &(DType, Vec<Expr>))| {
+        let result = emit(Op::Result(number), &[node], *dtype, shape);
+        result.id().map(|_| result)
+    };
+    node.id()?;
+    Ok((node, layouts.iter().enumerate().map(result).collect::<Outcome<_>>()?))
+}
+
 /// Demands that `value` is not negative: now if that can be decided, otherwise on each call.
 pub(crate) fn require(value: Expr, message: impl FnOnce() -> String) -> Outcome<()> {
     if value.is_non_negative() {
@@ -233,31 +255,4 @@ impl Recorder {
     pub fn tensor(&self, node: NodeId) -> Tensor {
         Tensor { epoch: self.epoch, node: node as u32 }
     }
-}
-
-/// Copies `graph` through the tensor API. Where `replace` has an answer for a node and its new
-/// inputs, that stands for the node; `finish` may then add state writes, given what each node
-/// has become.
-#[cfg(feature = "compiler")]
-pub(crate) fn rebuild(
-    graph: &Graph,
-    mut replace: impl FnMut(NodeId, &[Tensor]) -> Option<Tensor>,
-    finish: impl FnOnce(&[Tensor]) -> Vec<(usize, Tensor)>,
-) -> Graph {
-    let outer = with(std::mem::take);
-    let mut moved: Vec<Tensor> = Vec::with_capacity(graph.nodes.len());
-    for (id, node) in graph.nodes.iter().enumerate() {
-        set_site(node.site);
-        let inputs: Vec<Tensor> = node.inputs.iter().map(|&input| moved[input]).collect();
-        moved.push(
-            replace(id, &inputs)
-                .unwrap_or_else(|| emit(node.op.clone(), &inputs, node.dtype, &node.shape)),
-        );
-    }
-    let writes = finish(&moved);
-    let inner = with(|recorder| std::mem::replace(recorder, outer));
-    assert!(inner.diagnostics.is_empty(), "a pass built a bad graph: {:?}", inner.diagnostics);
-    let mut rebuilt = graph.with_nodes(inner.graph.nodes, |id| moved[id].node as NodeId);
-    rebuilt.writes.extend(writes.into_iter().map(|(state, value)| (state, value.node as NodeId)));
-    rebuilt.pruned()
 }

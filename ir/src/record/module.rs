@@ -193,14 +193,10 @@ impl Recording {
                 });
             }
         }
-        let bodies = graph.nodes.iter().flat_map(|node| match &node.op {
-            Op::Scan(scan) => &scan.body.nodes[..],
-            _ => &[],
-        });
-        for node in graph.nodes.iter().chain(bodies) {
+        for node in graph.with_bodies().into_iter().flat_map(|graph| &graph.nodes) {
             let own = match node.op {
                 Op::Size(e) | Op::Slice { start: e, .. } => vec![e],
-                Op::Scan(ref scan) => scan
+                Op::Call(ref call) => call
                     .kernel
                     .iter()
                     .flat_map(|k| k.sizes.iter().chain([&k.blocks]))

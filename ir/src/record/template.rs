@@ -71,7 +71,10 @@ impl Substitution {
         let (moved, mut found) = (self.moved.borrow(), FxHashSet::default());
         while let Some(id) = pending.pop() {
             if id >= self.template.start && !moved.contains_key(&id) && found.insert(id) {
-                with(|recorder| pending.extend(&recorder.graph.nodes[id].inputs));
+                with(|recorder| {
+                    pending.extend(&recorder.graph.nodes[id].inputs);
+                    pending.extend(recorder.graph.results(id));
+                });
             }
         }
         let mut found = Vec::from_iter(found);

@@ -2,7 +2,7 @@
 
 use egg::Id;
 
-use super::{Form, Rewriter, Rule};
+use super::egraph::{Form, Rewriter, Rule};
 use crate::DType;
 use crate::graph::Op;
 

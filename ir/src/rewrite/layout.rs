@@ -2,7 +2,7 @@
 
 use egg::Id;
 
-use super::{Form, Rewriter, Rule};
+use super::egraph::{Form, Rewriter, Rule};
 use crate::graph::Op;
 
 pub(super) const RULES: &[Rule] = &[keep_channels_last];

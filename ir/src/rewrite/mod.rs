@@ -1,169 +1,122 @@
-//! Simplifies graphs without changing a bit of what they compute.
+//! Rewrites graphs, in an e-graph.
 //!
-//! Nodes enter an e-graph in order. Each new one meets the [rules](RULES) at once, while its
-//! operands are already in their simplest forms, and joins the class of whatever it simplifies to.
-//! So the e-graph stays acyclic, one pass saturates it, and the node that founded a class is its
-//! cheapest. Extraction keeps those, which shares every common subexpression.
+//! [`rewrite`] simplifies, without changing a bit of what a graph computes. Its rules always pay, so
+//! one pass saturates them, and shares every common subexpression on the way.
+//!
+//! [`choose`] is for what only costs can decide. Its rules add equal forms of products until nothing
+//! is new or a count is reached, and extraction then picks those that the target is fastest at.
 
 mod casts;
+mod chains;
+mod egraph;
+mod extract;
 mod layout;
 mod scalars;
+mod slices;
 mod views;
 
-use std::rc::Rc;
+use egraph::Rewriter;
+use extract::Choices;
 
-use egg::{EGraph, Id, Language};
-use rustc_hash::FxHashMap;
+use crate::analysis::is_streamed;
+use crate::graph::{Graph, Module, Op};
+use crate::target::Target;
+use crate::verify::verified;
 
-use crate::graph::{Graph, Module, Node, Op, Scan};
-use crate::{DType, Expr, Literal, Site};
+/// The groups of rules. A measurement may leave some out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rules {
+    Scalars,
+    Views,
+    Casts,
+    Layout,
+    Slices,
+    Chains,
+}
 
-/// A rule gives a simpler equal of a node, if it knows one.
-type Rule = fn(&mut Rewriter, &Form) -> Option<Id>;
+impl Rules {
+    pub const ALL: [Rules; 6] =
+        [Rules::Scalars, Rules::Views, Rules::Casts, Rules::Layout, Rules::Slices, Rules::Chains];
+}
 
-const RULES: [&[Rule]; 4] = [scalars::RULES, views::RULES, casts::RULES, layout::RULES];
-
-/// How many rules may be in progress at once. Only a long chain of views comes near it.
-const MOST_NESTED: usize = 32;
+/// Each round of [`chains`] reaches one factor further.
+const MOST_ROUNDS: usize = 8;
+/// How many nodes saturation may add, beyond as many as the graph has.
+const MOST_NEW_NODES: usize = 2000;
 
 /// The module with each of its graphs simplified.
 pub fn rewrite(module: &Module) -> Module {
+    rewrite_with(module, &Rules::ALL)
+}
+
+pub fn rewrite_with(module: &Module, rules: &[Rules]) -> Module {
+    let each = |graphs: &[Graph]| graphs.iter().map(|graph| simplified(graph, rules)).collect();
     Module {
         schema: module.schema.clone(),
-        inits: module.inits.iter().map(simplified).collect(),
-        entries: module.entries.iter().map(simplified).collect(),
+        inits: each(&module.inits),
+        entries: each(&module.entries),
     }
 }
 
-fn simplified(graph: &Graph) -> Graph {
-    let mut rewriter = Rewriter::default();
-    let mut classes: Vec<Id> = Vec::with_capacity(graph.nodes.len());
-    for node in &graph.nodes {
-        rewriter.site = node.site;
-        let inputs: Vec<Id> = node.inputs.iter().map(|&input| classes[input]).collect();
-        let op = match &node.op {
-            Op::Scan(scan) => {
-                Op::Scan(Scan { body: simplified(&scan.body), ..Scan::clone(scan) }.into())
-            }
-            op => op.clone(),
-        };
-        classes.push(rewriter.add(op, &inputs, node.dtype, &node.shape));
+/// The module with its entry points' products in their cheapest forms.
+pub fn choose(module: &Module, target: &dyn Target, rules: &[Rules]) -> Module {
+    let entries = module.entries.iter().map(|graph| chosen(graph, target, rules)).collect();
+    Module { schema: module.schema.clone(), inits: module.inits.clone(), entries }
+}
+
+fn rewriter(rules: &[Rules]) -> Rewriter {
+    let simplifying = rules.iter().flat_map(|group| match group {
+        Rules::Scalars => scalars::RULES,
+        Rules::Views => views::RULES,
+        Rules::Casts => casts::RULES,
+        Rules::Layout => layout::RULES,
+        Rules::Slices | Rules::Chains => &[],
+    });
+    Rewriter::new(simplifying.copied().collect())
+}
+
+fn with_bodies(graph: &Graph, change: impl Fn(&Graph) -> Graph) -> Graph {
+    let mut graph = graph.clone();
+    for node in graph.nodes.iter_mut().filter(|node| node.op.body().is_some()) {
+        node.op = node.op.map_body(&change);
     }
-    let node = |(form, site): (Form, Site)| Node {
-        op: form.op.clone(),
-        inputs: form.inputs.iter().map(|&input| input.into()).collect(),
-        dtype: form.dtype,
-        shape: form.shape.clone(),
-        site,
-    };
-    let nodes = rewriter.founders.into_iter().map(node).collect();
-    let mut extracted = graph.with_nodes(nodes, |id| classes[id].into());
+    graph
+}
+
+fn simplified(graph: &Graph, rules: &[Rules]) -> Graph {
+    let mut rewriter = rewriter(rules);
+    let classes = rewriter.add_graph(&with_bodies(graph, |body| simplified(body, rules)), true);
+    let mut extracted = graph.with_nodes(rewriter.graph.nodes, |id| classes[id].into());
     extracted.checks.sort_unstable();
     extracted.checks.dedup();
-    extracted.pruned()
+    verified("rewrite", extracted.pruned(), Graph::verify)
 }
 
-/// A node without its operands.
-#[derive(PartialEq, Eq, Hash)]
-struct Head {
-    op: Op,
-    dtype: DType,
-    shape: Vec<Expr>,
-}
-
-/// A node as the rules see it.
-#[derive(Clone)]
-struct Form {
-    head: Rc<Head>,
-    inputs: Rc<[Id]>,
-}
-
-impl std::ops::Deref for Form {
-    type Target = Head;
-
-    fn deref(&self) -> &Head {
-        &self.head
+fn chosen(graph: &Graph, target: &dyn Target, rules: &[Rules]) -> Graph {
+    let graph = with_bodies(graph, |body| chosen(body, target, rules));
+    let has_choice = |id| slices::chain(&graph, id).is_some() || chains::is_nested(&graph, id);
+    if !graph.ids().any(has_choice) {
+        return graph;
     }
-}
-
-/// A node as the e-graph sees it: its head is a number.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct Term {
-    head: usize,
-    inputs: Vec<Id>,
-}
-
-impl Language for Term {
-    type Discriminant = usize;
-
-    fn discriminant(&self) -> usize {
-        self.head
+    let mut rewriter = rewriter(rules);
+    let classes = rewriter.add_graph(&graph, false);
+    let mut choices = Choices::new(rewriter.graph.nodes.len());
+    for id in rewriter.graph.ids().filter(|_| rules.contains(&Rules::Slices)) {
+        let Some(chain) = slices::chain(&rewriter.graph, id) else { continue };
+        let Some(narrower) = slices::through_product(&mut rewriter, &chain) else { continue };
+        rewriter.equate(id.into(), narrower);
+        choices.add_slice(chain[0], id, is_streamed(&rewriter.graph, chain[0], target));
     }
-
-    fn matches(&self, other: &Term) -> bool {
-        self.head == other.head && self.inputs.len() == other.inputs.len()
-    }
-
-    fn children(&self) -> &[Id] {
-        &self.inputs
-    }
-
-    fn children_mut(&mut self) -> &mut [Id] {
-        &mut self.inputs
-    }
-}
-
-#[derive(Default)]
-struct Rewriter {
-    egraph: EGraph<Term, ()>,
-    heads: FxHashMap<Rc<Head>, usize>,
-    /// For each id, the node that it was made for.
-    founders: Vec<(Form, Site)>,
-    site: Site,
-    nesting: usize,
-}
-
-impl Rewriter {
-    /// The class of this node, simplified.
-    fn add(&mut self, op: Op, inputs: &[Id], dtype: DType, shape: &[Expr]) -> Id {
-        let head = Rc::new(Head { op, dtype, shape: shape.to_vec() });
-        let count = self.heads.len();
-        let number = *self.heads.entry(head.clone()).or_insert(count);
-        let id = self.egraph.add(Term { head: number, inputs: inputs.to_vec() });
-        if usize::from(id) < self.founders.len() {
-            return id;
+    let limit = rewriter.graph.nodes.len() + graph.nodes.len() + MOST_NEW_NODES;
+    for _ in (0..MOST_ROUNDS).filter(|_| rules.contains(&Rules::Chains)) {
+        rewriter.restore_congruence();
+        let is_product = |&id: &usize| matches!(rewriter.graph.nodes[id].op, Op::Matmul { .. });
+        let products = Vec::from_iter(rewriter.graph.ids().filter(is_product));
+        if !chains::reassociate(&mut rewriter, &products, limit) {
+            break;
         }
-        let form = Form { head, inputs: inputs.into() };
-        self.founders.push((form.clone(), self.site));
-        if inputs.is_empty() || self.nesting == MOST_NESTED {
-            return id;
-        }
-        self.nesting += 1;
-        let simpler = RULES.into_iter().flatten().find_map(|rule| rule(self, &form));
-        self.nesting -= 1;
-        let Some(simpler) = simpler else { return id };
-        // The new node has no users yet, so the simpler class keeps its id and nothing needs repair.
-        self.egraph.union(simpler, id);
-        simpler
     }
-
-    /// The simplest node of a class.
-    fn form(&self, id: Id) -> Form {
-        self.founders[usize::from(id)].0.clone()
-    }
-
-    /// A node with the type and shape of `like`.
-    fn like(&mut self, like: &Form, op: Op, inputs: &[Id]) -> Id {
-        self.add(op, inputs, like.dtype, &like.shape)
-    }
-
-    fn constant(&self, id: Id) -> Option<Literal> {
-        if let Op::Const(value) = self.founders[usize::from(id)].0.op { Some(value) } else { None }
-    }
-
-    /// The operand of a class whose node is `op`.
-    fn operand_of(&self, id: Id, op: &Op) -> Option<Id> {
-        let form = &self.founders[usize::from(id)].0;
-        (form.op == *op).then(|| form.inputs[0])
-    }
+    rewriter.restore_congruence();
+    let roots = graph.with_nodes(Vec::new(), |id| classes[id].into());
+    choices.extract(&rewriter, &roots, target).map_or(graph, |better| simplified(&better, rules))
 }

@@ -3,7 +3,7 @@
 
 use egg::Id;
 
-use super::{Form, Rewriter, Rule};
+use super::egraph::{Form, Rewriter, Rule};
 use crate::BinaryOp::{Add, And, Div, Mul, Or, Pow, Sub};
 use crate::graph::Op;
 use crate::{DType, Literal, UnaryOp};

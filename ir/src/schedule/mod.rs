@@ -1,45 +1,27 @@
-//! From graphs to kernels and a plan, once per target.
+//! Takes a module through the stages, for one target.
 //!
-//! Each graph is [lowered](lower) to what the target has kernels for. [`layout`] places the values
-//! that must be in memory, [`group`] gives every value a home kernel, and [`cut`] decides which
-//! others are stored rather than recomputed. [`task`] describes the kernels, [`order`] sorts them
-//! into waves and [`arena`] packs their temporaries, of which [`remake`] and [`overwrite`] save some.
+//! ```text
+//! Graph ─legalize→ Legal ─lay out→ LaidOut ─fuse→ Fused ─bufferize→ Tasks ─select→ Selected
+//! ```
 
-mod arena;
-mod body;
-mod buckets;
-mod cut;
-mod derived;
-mod footprint;
-mod group;
-mod index;
-mod layout;
-mod loops;
-mod lower;
-mod order;
-mod overwrite;
-mod prologue;
-mod remake;
-mod siblings;
-mod sums;
-mod target;
-mod task;
-mod twins;
-mod unpacking;
-mod vector;
+mod nested;
 
 use std::borrow::Cow;
-use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-pub use target::Target;
 
+use crate::Literal;
+use crate::bufferize::bufferize;
+use crate::fuse::fuse;
 use crate::graph::{Graph, Module};
-use crate::kernel::{Access, Kernel};
-use crate::plan::{Call, Cost, Exchange, Location, Plan, Routine, Wave};
-use group::Groups;
-use layout::{Layout, Storage};
-use task::Task;
+use crate::kernel::Kernel;
+use crate::layout::lay_out;
+use crate::legalize::{derive, legalize, resolve_calls};
+use crate::plan::{Location, Plan, Routine, Wave};
+use crate::select::{Selected, select};
+use crate::target::Target;
 
 /// A module's distinct kernels and the plan that calls them.
 #[derive(Clone, Debug)]
@@ -48,109 +30,95 @@ pub struct Schedule {
     pub plan: Plan<Wave>,
 }
 
-/// Fuses and orders everything that `module` computes.
 pub fn schedule(module: &Module, target: &dyn Target) -> Schedule {
-    let derived = derived::derive(module, target);
-    let mut scheduler = Scheduler { target, kernels: Vec::new(), numbers: FxHashMap::default() };
-    let joint: Vec<usize> =
-        (0..derived.entries.len()).filter(|&entry| derived.entries[entry].spans_ranks()).collect();
+    let derived = derive(module, target);
+    let mut catalog =
+        Catalog { target, kernels: FxHashMap::default(), tables: FxHashMap::default() };
+    let joint = Vec::from_iter(
+        (0..derived.entries.len()).filter(|&entry| derived.entries[entry].spans_ranks()),
+    );
     let alone = derived.entries.iter().map(Graph::alone);
     let graphs = alone.chain(joint.iter().map(|&entry| Cow::Borrowed(&derived.entries[entry])));
-    let plan = Plan {
-        entries: graphs.map(|graph| scheduler.routine(&graph)).collect(),
-        joint,
-        inits: module.inits.iter().map(|graph| scheduler.routine(graph)).collect(),
-        refresh: scheduler.routine(&derived.refresh),
-        derived: derived.states,
-    };
-    Schedule { kernels: scheduler.kernels, plan }
+    let entries = graphs.map(|graph| catalog.routine(&graph)).collect();
+    let inits = module.inits.iter().map(|graph| catalog.routine(graph)).collect();
+    let refresh = catalog.routine(&derived.refresh);
+    let tables = in_order(catalog.tables).iter().map(|values| words(values)).collect();
+    let plan = Plan { derived: derived.states, tables, inits, refresh, entries, joint };
+    Schedule { kernels: in_order(catalog.kernels), plan }
 }
 
-struct Scheduler<'t> {
+/// Takes a graph without loops or calls through the stages, and has `show` look at each form.
+pub fn straight(
+    graph: &Graph,
+    target: &dyn Target,
+    show: &mut dyn FnMut(&str, &dyn Display),
+) -> Selected {
+    let legal = legalize(graph, target);
+    show("legal", &legal);
+    let laid = lay_out(&legal, target.device());
+    show("laid out", &laid);
+    let fused = fuse(&laid, target);
+    show("fused", &fused);
+    let tasks = bufferize(&fused);
+    show("tasks", &tasks);
+    let mut selected = select(tasks, target.device());
+    selected.routine.cliffs = legal.cliffs;
+    show("selected", &selected);
+    selected
+}
+
+/// The kernels and tables that a module's routines share, each with its number.
+struct Catalog<'t> {
     target: &'t dyn Target,
-    kernels: Vec<Kernel>,
-    numbers: FxHashMap<Kernel, usize>,
+    kernels: FxHashMap<Kernel, usize>,
+    tables: FxHashMap<Arc<[Literal]>, usize>,
 }
 
-impl Scheduler<'_> {
+impl Catalog<'_> {
     fn routine(&mut self, graph: &Graph) -> Routine<Wave> {
-        if loops::has_loops(graph) {
-            return loops::routine(graph, &mut |straight| self.routine(straight));
+        let has_bodies = |graph: &Graph| graph.nodes.iter().any(|node| node.op.body().is_some());
+        let graph = if has_bodies(graph) { &resolve_calls(graph, self.target) } else { graph };
+        if has_bodies(graph) {
+            return nested::routine(graph, &mut |piece| self.routine(piece));
         }
-
-        // State is updated in place, except where that turns out to overwrite what is still needed.
-        let mut staged = BTreeSet::new();
-        loop {
-            let mut layout =
-                Layout::new(lower::lower(graph, &staged, self.target), &staged, self.target);
-            let mut groups = Groups::new(&mut layout, self.target);
-            cut::choose_stores(&mut layout, &groups, self.target);
-            remake::remake_operands(&mut layout, &mut groups, self.target);
-            let mut tasks = task::describe(&mut layout, &groups);
-            match order::waves(&tasks, &layout.storage) {
-                Ok(waves) => {
-                    if self.target.overwrites_operands() {
-                        overwrite::share_buffers(&layout.storage, &mut tasks, &waves);
-                    }
-                    return self.assemble(graph, &layout.storage, &tasks, &waves);
-                }
-                Err(states) => {
-                    assert!(!states.is_subset(&staged), "the kernels depend on each other");
-                    staged.extend(states);
+        let Selected { kernels, tables, mut routine } =
+            straight(graph, self.target, &mut |_, _| {});
+        let (kernels, tables) =
+            (numbered(&mut self.kernels, kernels), numbered(&mut self.tables, tables));
+        for call in routine.steps.iter_mut().flatten() {
+            call.kernel = kernels[call.kernel];
+            for location in call.locations_mut() {
+                if let Location::Table(table) = location {
+                    *table = tables[*table];
                 }
             }
         }
+        routine
     }
+}
 
-    fn assemble(
-        &mut self,
-        graph: &Graph,
-        storage: &[Storage],
-        tasks: &[Task],
-        waves: &[Vec<usize>],
-    ) -> Routine<Wave> {
-        let (offsets, arena_bytes) = arena::pack(storage, tasks, waves);
-        let (mut reads, mut writes) = (BTreeSet::new(), BTreeSet::new());
-        let mut call = |task: &Task, live_bytes| {
-            let mut buffers = Vec::new();
-            for (&(buffer, shift), binding) in task.buffers.iter().zip(&task.kernel.bindings) {
-                buffers.push(match storage[buffer] {
-                    Storage::Fixed(location) => location,
-                    Storage::Temporary(_) => Location::Arena(offsets[buffer] + shift),
-                });
-                if let (Some(state), Access::WriteState) = (storage[buffer].state(), binding.access)
-                {
-                    writes.insert(state);
-                }
-            }
-            reads.extend(&task.states_read);
-            let kernel = self.numbers.get(&task.kernel).copied().unwrap_or_else(|| {
-                self.numbers.insert(task.kernel.clone(), self.kernels.len());
-                self.kernels.push(task.kernel.clone());
-                self.kernels.len() - 1
-            });
-            let cost = Cost {
-                precision: footprint::precision(&task.kernel),
-                live_bytes,
-                written: footprint::written(task, graph, storage, &offsets),
-                ..task.cost.clone()
-            };
-            let exchange = match task.is_average {
-                true => Exchange::Average(task.kernel.cols),
-                false if order::awaits_average(task, tasks) => Exchange::Awaits,
-                false => Exchange::None,
-            };
-            Call { kernel, buffers, immediates: task.immediates.clone(), exchange, cost }
-        };
-        let steps = (waves.iter().zip(footprint::live_bytes(storage, tasks, waves)))
-            .map(|(wave, live)| wave.iter().map(|&task| call(&tasks[task], live)).collect())
-            .collect();
-        Routine {
-            steps,
-            repeats: Vec::new(),
-            arena_bytes,
-            reads: reads.into_iter().collect(),
-            writes: writes.into_iter().collect(),
-        }
+fn numbered<T: std::hash::Hash + Eq>(known: &mut FxHashMap<T, usize>, items: Vec<T>) -> Vec<usize> {
+    let number = |item| {
+        let next = known.len();
+        *known.entry(item).or_insert(next)
+    };
+    items.into_iter().map(number).collect()
+}
+
+fn in_order<T>(numbered: FxHashMap<T, usize>) -> Vec<T> {
+    let mut items = Vec::from_iter(numbered);
+    items.sort_by_key(|&(_, number)| number);
+    items.into_iter().map(|(item, _)| item).collect()
+}
+
+/// A table of f32 or i64 as it lies in memory.
+fn words(values: &[Literal]) -> Vec<u64> {
+    let bits = |value: &Literal| u64::from(value.as_f32().to_bits());
+    match values.first() {
+        Some(Literal::Float(_)) => values
+            .chunks(2)
+            .map(|pair| bits(&pair[0]) | pair.get(1).map_or(0, bits) << 32)
+            .collect(),
+        _ => values.iter().map(|value| value.as_i64() as u64).collect(),
     }
 }

@@ -1,10 +1,12 @@
-//! Convolutions: matrix products over sliding windows, or sums of shifted slices where each
-//! channel has its own filter.
+//! Convolutions: matrix products over sliding windows, or stencils where each channel has its
+//! own filter.
 
 use super::matmul::product_dtype;
 use super::patches::Convolution;
+use super::stencil::Stencil;
 use super::window::{Window, per_axis};
 use crate::record::{Outcome, attempt, mistake, require};
+use crate::window::Domain;
 use crate::{DType, Dim, Expr, Shape, Tensor};
 
 /// The most taps that are written out one by one.
@@ -108,28 +110,25 @@ impl Tensor {
         let dtype = product_dtype(&[self, weight])?;
         let (x, weight) = (self.to_dtype(dtype), weight.to_dtype(dtype));
         let is_depthwise = filter[1] == Expr::ONE && outputs == Expr::ONE;
-        let result = if is_depthwise && Expr::product(&filter[2..]).typical() <= MOST_SHIFTS {
-            x.padded_for(&windows).to_dtype(DType::F32).shifted_sum(weight, &windows)?
+        let result = if is_depthwise {
+            x.depthwise(weight, &windows)?
         } else {
             Convolution { windows, groups }.apply(x, weight)?
         };
         Ok(result.channel_affine(None, bias)?.to_dtype(dtype))
     }
 
-    /// The depthwise convolution over the last axes, one for each of `windows`.
-    fn shifted_sum(self, weight: Tensor, windows: &[Window]) -> Outcome {
+    /// The f32 convolution of each channel with its own filter.
+    fn depthwise(self, weight: Tensor, windows: &[Window]) -> Outcome {
         let shape = self.sizes()?;
-        let [window, rest @ ..] = windows else {
-            return Ok(self * weight.squeeze(1).along(1, shape.len())?);
-        };
-        let axis = shape.len() - windows.len();
-        let count = window.count(shape[axis])?;
-        let term = |tap: i64| {
-            let shifted =
-                self.strided(axis, (tap * window.dilation).into(), count, window.stride)?;
-            shifted.shifted_sum(weight.select(2, tap), rest)
-        };
-        (1..window.size).try_fold(term(0)?, |sum, tap| Ok(sum + term(tap)?))
+        let axes = windows.iter().zip(&shape[2..]).map(|(window, &size)| window.over(size, false));
+        let stencil =
+            Stencil { batch: shape[0], axes: axes.collect::<Outcome<_>>()?, channels: shape[1] };
+        let operands =
+            [(Domain::Inputs, self.movedim(1, -1)), (Domain::Taps, weight.movedim(0, -1))];
+        let term =
+            |own: &[Tensor], _| Ok(own[0].to_dtype(DType::F32) * own[1].to_dtype(DType::F32));
+        Ok(stencil.sum(&operands, Domain::Windows, term)?.movedim(-1, 1))
     }
 
     /// A transposed convolution: the gradient of an ordinary one's input.

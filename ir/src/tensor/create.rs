@@ -29,10 +29,22 @@ impl Tensor {
         })
     }
 
-    /// A short list of numbers as one axis. Pass large constants as inputs, or load them as state.
+    /// A list of numbers as one axis. Constants become data in the binary.
     pub fn from_values(values: impl IntoIterator<Item = impl Into<Operand>>) -> Tensor {
-        let values: Vec<Tensor> = values.into_iter().map(|value| Tensor::full(1, value)).collect();
-        attempt("from_values", || Ok(Tensor::cat(values, 0)))
+        Tensor::listing(values.into_iter().map(Into::into).collect())
+    }
+
+    fn listing(values: Vec<Operand>) -> Tensor {
+        let constants: Option<Vec<Literal>> = values.iter().map(|value| value.constant()).collect();
+        attempt("from_values", || {
+            let Some(constants) = constants.filter(|constants| constants.len() > 1) else {
+                return Ok(Tensor::cat(values.into_iter().map(|value| Tensor::full(1, value)), 0));
+            };
+            let has_floats = constants.iter().any(|value| matches!(value, Literal::Float(_)));
+            let dtype = if has_floats { DType::F32 } else { DType::I64 };
+            let table = constants.iter().map(|value| value.cast(dtype)).collect();
+            Ok(emit(Op::Table(table), &[], dtype, &[Dim::from(constants.len()).expr()]))
+        })
     }
 
     /// Zeros of this tensor's shape and type.

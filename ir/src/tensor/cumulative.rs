@@ -1,59 +1,150 @@
-//! Running totals, in a number of passes that grows with the logarithm of the length.
+//! Running totals and products.
 
 use crate::autodiff::{or_zeros, pull};
-use crate::record::{Outcome, attempt, try_attempt};
-use crate::{DType, Expr, ReduceOp, Tensor};
+use crate::graph::{Op, PrefixScan, Region};
+use crate::record::{Outcome, attempt, emit_results, try_attempt};
+use crate::{DType, Expr, Literal, ReduceOp, Tensor};
+
+/// An axis, and whether it is walked from its last position to its first.
+#[derive(Clone, Copy)]
+struct Direction {
+    axis: usize,
+    reverse: bool,
+}
 
 impl Tensor {
     /// The running sum along `axis`. Integers and bools give i64.
     pub fn cumsum(self, axis: i64) -> Tensor {
-        attempt("cumsum", || {
-            let sums = self.running(axis, 0, |a, b| a + b)?;
-            sums.with_rule(&[self], move |gradient| {
-                vec![gradient.flip(axis).cumsum(axis).flip(axis)]
-            })
-        })
+        attempt("cumsum", || self.widely(|x| Direction::along(x, axis)?.sums(x)))
     }
 
     /// The running product along `axis`. Integers and bools give i64.
     pub fn cumprod(self, axis: i64) -> Tensor {
         attempt("cumprod", || {
-            let products = self.running(axis, 1, |a, b| a * b)?;
-            if !self.dtype().is_float() {
-                return Ok(products);
-            }
-            // Factors are multiplied out of order, so those after a zero may overflow among
-            // themselves. Only a factor that is itself infinite or NaN outweighs a zero.
-            let places = Tensor::arange(self.size(axis)).along(self.axis(axis)?, self.rank())?;
-            let first = |is: Tensor| {
-                is.where_cond(places, i64::MAX).reduced(ReduceOp::Min, &[self.axis(axis)?])
-            };
-            let is_zero = places.ge(first(self.eq(0))?) & places.lt(first(!self.isfinite())?);
-            products.masked_fill(is_zero & products.isnan(), 0.0).with_rule(&[self], move |g| {
-                let factors = [self.alias()];
-                let pulled = try_attempt("backward", || {
-                    pull(&[(factors[0].running(axis, 1, absorbing_product)?, g)], &factors)
-                });
-                pulled.map_or(vec![Tensor::POISON], |pulled| or_zeros(pulled, &factors))
+            self.widely(|x| {
+                let direction = Direction::along(x, axis)?;
+                let products = direction.scan(&[x], &[1.0], |a, b| vec![a[0] * b[0]])?[0];
+                let places = Tensor::arange(x.size(axis)).along(direction.axis, x.rank())?;
+                x.as_product(products, places, direction.axis, move |x| direction.products(x))
             })
         })
     }
 
     /// The product along `axis`.
     pub fn prod(self, axis: i64) -> Tensor {
-        attempt("prod", || Ok(self.pad(axis, 1, 0, 1).cumprod(axis).select(axis, -1)))
+        attempt("prod", || {
+            let product = self.widely(|x| {
+                let direction = Direction::along(x, axis)?;
+                let product = x.reduced(ReduceOp::Product, &[direction.axis])?;
+                x.as_product(product, Tensor::full((), x.size(axis)), direction.axis, move |x| {
+                    Ok(direction.products(x.pad(axis, 1, 0, 1))?.narrow(axis, x.size(axis), 1))
+                })
+            });
+            Ok(product?.squeeze(axis))
+        })
     }
 
-    fn running(self, axis: i64, identity: i64, combine: fn(Tensor, Tensor) -> Tensor) -> Outcome {
-        let ((dtype, shape), at) = (self.layout()?, self.axis(axis)?);
-        let mut totals = self.to_dtype(if dtype.is_float() { DType::F32 } else { DType::I64 });
-        let mut covered = 1;
-        while covered < shape[at].range().1 {
-            let earlier = totals.pad(axis, covered, 0, identity).sliced(at, Expr::ZERO, shape[at]);
-            totals = combine(earlier, totals);
-            covered *= 2;
+    /// Computes `function` in f32 or i64. Only a float goes back to its own type.
+    fn widely(self, function: impl FnOnce(Tensor) -> Outcome) -> Outcome {
+        match self.layout()?.0 {
+            dtype if dtype.is_float() => Ok(function(self.to_dtype(DType::F32))?.to_dtype(dtype)),
+            _ => function(self.to_dtype(DType::I64)),
         }
-        Ok(if dtype.is_float() { totals.to_dtype(dtype) } else { totals })
+    }
+
+    /// `products` of these factors up to `places`, with the gradient of `differentiable`.
+    fn as_product(
+        self,
+        products: Tensor,
+        places: Tensor,
+        axis: usize,
+        differentiable: impl Fn(Tensor) -> Outcome + 'static,
+    ) -> Outcome {
+        if !self.dtype().is_float() {
+            return Ok(products);
+        }
+        // Factors are multiplied out of order, so those after a zero may overflow among themselves.
+        // Only a factor that is itself infinite or NaN outweighs a zero.
+        let positions = Tensor::arange(self.size(axis as i64)).along(axis, self.rank())?;
+        let first = |is: Tensor| is.where_cond(positions, i64::MAX).reduced(ReduceOp::Min, &[axis]);
+        let is_zero = places.ge(first(self.eq(0))?) & places.lt(first(!self.isfinite())?);
+        products.masked_fill(is_zero & products.isnan(), 0.0).with_rule(&[self], move |g| {
+            let factors = [self.alias()];
+            let pulled =
+                try_attempt("backward", || pull(&[(differentiable(factors[0])?, g)], &factors));
+            pulled.map_or(vec![Tensor::POISON], |pulled| or_zeros(pulled, &factors))
+        })
+    }
+}
+
+impl Direction {
+    fn along(x: Tensor, axis: i64) -> Outcome<Direction> {
+        Ok(Direction { axis: x.axis(axis)?, reverse: false })
+    }
+
+    fn opposite(self) -> Direction {
+        Direction { reverse: !self.reverse, ..self }
+    }
+
+    /// `combine` is given an earlier total of each operand, and a later one of each.
+    fn scan(
+        self,
+        operands: &[Tensor],
+        identity: &[f64],
+        combine: fn(&[Tensor], &[Tensor]) -> Vec<Tensor>,
+    ) -> Outcome<Vec<Tensor>> {
+        let (layout, count) = (operands[0].layout()?, operands.len());
+        let scan = PrefixScan {
+            axis: self.axis,
+            reverse: self.reverse,
+            identity: identity.iter().map(|&value| Literal::of(value, layout.0)).collect(),
+            combine: Region::record(&vec![layout.0; 2 * count], |totals| {
+                Ok(combine(&totals[..count], &totals[count..]))
+            })?,
+        };
+        Ok(emit_results(Op::PrefixScan(scan.into()), operands, &vec![layout; count])?.1)
+    }
+
+    /// At each position, the element at the one before it, or `fill`.
+    fn previous(self, x: Tensor, fill: f64) -> Tensor {
+        let (axis, after) = (self.axis as i64, i64::from(self.reverse));
+        x.pad(axis, 1 - after, after, fill).sliced(
+            self.axis,
+            Expr::from(after),
+            x.size(axis).expr(),
+        )
+    }
+
+    fn sums(self, x: Tensor) -> Outcome {
+        let sums = self.scan(&[x], &[0.0], |a, b| vec![a[0] + b[0]])?[0];
+        sums.with_rule(&[x], move |g| vec![attempt("backward", || self.opposite().sums(g))])
+    }
+
+    /// The running [`absorbing_product`].
+    fn products(self, x: Tensor) -> Outcome {
+        let products = self.scan(&[x], &[1.0], |a, b| vec![absorbing_product(a[0], b[0])])?[0];
+        products.with_rule(&[x], move |g| {
+            vec![attempt("backward", || {
+                Ok(absorbing_product(self.adjoint(x, g)?, self.previous(self.products(x)?, 1.0)))
+            })]
+        })
+    }
+
+    /// `h[i] = gains[i] * h[i - 1] + terms[i]`, with [`absorbing_product`].
+    fn recurrence(self, gains: Tensor, terms: Tensor) -> Outcome {
+        let totals = self.scan(&[gains, terms], &[1.0, 0.0], |a, b| {
+            vec![absorbing_product(a[0], b[0]), absorbing_product(a[1], b[0]) + b[1]]
+        })?;
+        totals[1].with_rule(&[gains, terms], move |g| {
+            let adjoint = attempt("backward", || self.adjoint(gains, g));
+            let totals = attempt("backward", || self.recurrence(gains, terms));
+            vec![absorbing_product(adjoint, self.previous(totals, 0.0)), adjoint]
+        })
+    }
+
+    /// The whole gradient of each total of a recurrence, which flows back through the later ones.
+    fn adjoint(self, gains: Tensor, gradient: Tensor) -> Outcome {
+        self.opposite().recurrence(self.opposite().previous(gains, 0.0), gradient)
     }
 }
 

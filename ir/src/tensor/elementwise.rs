@@ -51,6 +51,14 @@ impl Operand {
         }
     }
 
+    pub(super) fn constant(self) -> Option<Literal> {
+        match self.0 {
+            Kind::Tensor(_) => None,
+            Kind::Float(value) => Some(Literal::Float(value as f32)),
+            Kind::Int(value) => value.as_const().map(Literal::Int),
+        }
+    }
+
     fn sizes(self) -> Outcome<Vec<Expr>> {
         if let Kind::Tensor(tensor) = self.0 { tensor.sizes() } else { Ok(Vec::new()) }
     }

@@ -38,6 +38,11 @@ impl Tensor {
 
     /// The f32 product of operands of one type.
     pub(crate) fn product_with(self, other: Tensor) -> Outcome {
+        self.product_in(other, allows_tf32(self.dtype()))
+    }
+
+    /// The same, whatever the model's precision.
+    pub(crate) fn product_in(self, other: Tensor, tf32: bool) -> Outcome {
         let (left, right) = (self.sizes()?, other.sizes()?);
         let mismatch =
             || mistake(format!("the shapes {left:?} and {right:?} cannot be multiplied"));
@@ -52,10 +57,10 @@ impl Tensor {
             return Err(mismatch().help(help));
         }
         if right.len() == 1 {
-            return Ok(self.product_with(other.unsqueeze(1))?.squeeze(-1));
+            return Ok(self.product_in(other.unsqueeze(1), tf32)?.squeeze(-1));
         }
         if left.len() == 1 {
-            return Ok(self.unsqueeze(0).product_with(other)?.squeeze(-2));
+            return Ok(self.unsqueeze(0).product_in(other, tf32)?.squeeze(-2));
         }
         let (m, n) = (left[left.len() - 2], right[right.len() - 1]);
         let batch = broadcast_shapes(&left[..left.len() - 2], &right[..right.len() - 2])
@@ -69,8 +74,6 @@ impl Tensor {
             };
             (batched(self, m, k), batched(other, k, n))
         };
-        let tf32 =
-            with(|recorder| recorder.precision == Precision::Tf32) && self.dtype() == DType::F32;
         Ok(a.batched_product(b, tf32)?.reshaped(&[&batch[..], &[m, n]].concat()))
     }
 
@@ -100,4 +103,8 @@ pub(super) fn product_dtype(operands: &[Tensor]) -> Outcome<DType> {
     }
     let mixed = with(|recorder| recorder.precision == Precision::Bf16 && !recorder.initialising);
     Ok(if mixed && common == DType::F32 { DType::BF16 } else { common })
+}
+
+pub(super) fn allows_tf32(dtype: DType) -> bool {
+    dtype == DType::F32 && with(|recorder| recorder.precision == Precision::Tf32)
 }

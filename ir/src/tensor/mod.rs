@@ -19,6 +19,7 @@ mod resize;
 mod sample;
 mod sort;
 mod special;
+mod stencil;
 mod view;
 mod window;
 

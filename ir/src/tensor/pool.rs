@@ -1,8 +1,10 @@
 //! Pooling over the last one or two axes.
 
+use super::stencil::Stencil;
 use super::window::Window;
 use crate::record::{Outcome, attempt, mistake};
-use crate::{DType, Expr, Shape, Tensor};
+use crate::window::{Domain, WindowAxis};
+use crate::{DType, Dim, Expr, Shape, Tensor};
 
 impl Tensor {
     /// The largest element of each window of the last axis.
@@ -43,15 +45,7 @@ impl Tensor {
         attempt("max_pool2d_with", || {
             let windows =
                 Window::each(size.into(), stride.into(), padding.into(), dilation.into())?;
-            let lowest = f64::NEG_INFINITY;
-            let x = if self.dtype().is_float() { self } else { self.to_dtype(DType::I64) };
-            let patches = x.patches(windows, ceil_mode, [lowest; 2])?;
-            // A batch of images usually comes from a convolution, with its channels last.
-            let largest = match patches.sizes()?.len() {
-                5 => patches.movedim(1, -1).max(3).0.movedim(-1, 1),
-                _ => patches.max(-1).0,
-            };
-            Ok(largest.to_dtype(self.dtype()))
+            Ok(self.pooled(windows, ceil_mode, Stencil::largest)?.to_dtype(self.dtype()))
         })
     }
 
@@ -74,40 +68,51 @@ impl Tensor {
         ceil_mode: bool,
         count_include_pad: bool,
     ) -> Tensor {
-        self.in_f32("avg_pool2d_with", |x| {
+        attempt("avg_pool2d_with", || {
             let windows = Window::each(size.into(), stride.into(), padding.into(), 1.into())?;
-            let patches = x.patches(windows, ceil_mode, [0.0; 2])?;
-            if count_include_pad && !ceil_mode {
-                return Ok(patches.mean(-1));
-            }
-            let fills = [f64::from(u8::from(count_include_pad)), 0.0];
-            let counted =
-                Tensor::ones((x.size(-2), x.size(-1))).patches(windows, ceil_mode, fills)?;
-            Ok(patches.sum(-1) / counted.sum(-1))
+            let dtype = if self.dtype().is_float() { self.dtype() } else { DType::F32 };
+            let means = self.pooled(windows, ceil_mode, |stencil, x| {
+                let is_even =
+                    |axis: &WindowAxis| !ceil_mode && (count_include_pad || axis.padding == 0);
+                let (even, uneven): (Vec<_>, Vec<_>) =
+                    (1..).zip(&stencil.axes).partition(|(_, axis)| is_even(axis));
+                let share = even.iter().map(|(_, axis)| axis.taps as f64).product::<f64>().recip();
+                let term = |elements: &[Tensor], _| Ok(elements[0].to_dtype(DType::F32) * share);
+                let sums = stencil.sum(&[(Domain::Inputs, x)], Domain::Windows, term)?;
+                uneven.into_iter().try_fold(sums, |sums, (number, axis)| {
+                    Ok(sums / counted_taps(axis, count_include_pad).along(number, 4)?)
+                })
+            });
+            Ok(means?.to_dtype(dtype))
         })
     }
 
-    /// The windows of the last two axes, each along a new last axis. The padding, and what
-    /// overhangs it, are filled with the two values given.
-    fn patches(self, windows: [Window; 2], ceil_mode: bool, fills: [f64; 2]) -> Outcome {
-        let (shape, mut x) = (self.sizes()?, self);
-        for (axis, window) in (self.axis(-2)?..).zip(windows) {
-            let padding = window.padding;
-            if 2 * padding > window.span() {
-                return Err(mistake("the padding may be at most half of the window"));
-            }
-            x = x.pad(axis as i64, padding, padding, fills[0]);
+    /// `pool` of the last two axes, which it is given as `[batch, height, width, channels]`.
+    fn pooled(
+        self,
+        windows: [Window; 2],
+        ceil_mode: bool,
+        pool: impl FnOnce(&Stencil, Tensor) -> Outcome,
+    ) -> Outcome {
+        let (shape, first) = (self.sizes()?, self.axis(-2)?);
+        if windows.iter().any(|window| 2 * window.padding > window.span()) {
+            return Err(mistake("the padding may be at most half of the window"));
         }
-        for (axis, window) in (self.axis(-2)?..).zip(windows) {
-            let Window { padding, stride, .. } = window;
-            if ceil_mode {
-                // The last window must begin before the padding after the input does.
-                let beyond = shape[axis] + 2 * padding - window.span();
-                let last = beyond.div_ceil(stride).least((shape[axis] + padding - 1) / stride);
-                x = x.pad(axis as i64, 0, (last * stride - beyond).greatest(Expr::ZERO), fills[1]);
-            }
-            x = x.windows(axis, window)?;
-        }
-        Ok(x.flatten(-2, -1))
+        let (batch, channels) = shape[..first].split_at(first.saturating_sub(1));
+        let [batch, channels] = [batch, channels].map(Expr::product);
+        let axes =
+            windows.iter().zip(&shape[first..]).map(|(own, &size)| own.over(size, ceil_mode));
+        let stencil = Stencil { batch, axes: axes.collect::<Outcome<_>>()?, channels };
+        let x = self.reshaped(&[batch, channels, shape[first], shape[first + 1]]);
+        let result =
+            [&shape[..first], &[stencil.axes[0].windows, stencil.axes[1].windows]].concat();
+        Ok(pool(&stencil, x.movedim(1, -1))?.movedim(-1, 1).reshaped(&result))
     }
+}
+
+/// How many of each window's taps lie on the input, or on it and its padding.
+fn counted_taps(axis: &WindowAxis, with_padding: bool) -> Tensor {
+    let margin = if with_padding { axis.padding } else { 0 };
+    let starts = Tensor::arange(axis.windows) * axis.stride - axis.padding;
+    (starts + axis.taps).minimum(Dim::from(axis.inputs + margin)) - starts.maximum(-margin)
 }

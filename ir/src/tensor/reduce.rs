@@ -188,23 +188,14 @@ impl Tensor {
         let (dtype, shape) = self.layout()?;
         let dtype = if dtype.is_float() { DType::F32 } else { DType::I64 };
         let wide = self.to_dtype(dtype);
-        let (reduced, kept): (Vec<usize>, Vec<usize>) = (0..shape.len())
-            .filter(|&axis| shape[axis] != Expr::ONE)
-            .partition(|axis| axes.contains(axis));
-        let (Some(&first), Some(&last)) = (reduced.first(), reduced.last()) else {
-            return Ok(wide);
-        };
-        let mut result = shape.clone();
-        reduced.iter().for_each(|&axis| result[axis] = Expr::ONE);
-        if !kept.iter().any(|axis| (first..last).contains(axis)) {
-            return Ok(emit(Op::Reduce { op, first, end: last + 1 }, &[wide], dtype, &result));
-        }
-        // Bring the reduced axes together, leaving the innermost axis innermost.
-        let mut order: Vec<usize> = (0..shape.len()).collect();
-        let reduces_innermost = kept.iter().all(|&axis| axis < last);
-        order.sort_by_key(|axis| reduced.contains(axis) == reduces_innermost);
-        let moved: Vec<usize> =
-            (0..order.len()).filter(|&axis| reduced.contains(&order[axis])).collect();
-        Ok(wide.permuted(&order).reduced(op, &moved)?.reshaped(&result))
+        let is_reduced = |axis: &usize| axes.contains(axis) && shape[*axis] != Expr::ONE;
+        let axes: Vec<usize> = (0..shape.len()).filter(is_reduced).collect();
+        let mut result = shape;
+        axes.iter().for_each(|&axis| result[axis] = Expr::ONE);
+        Ok(if axes.is_empty() {
+            wide
+        } else {
+            emit(Op::Reduce { op, axes }, &[wide], dtype, &result)
+        })
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::graph::Op;
 use crate::record::{Outcome, attempt, emit, mistake, require};
+use crate::window::WindowAxis;
 use crate::{Dim, Expr, Shape, Tensor};
 
 /// How a window moves along one axis.
@@ -31,6 +32,24 @@ impl Window {
             padding: padding[at],
             dilation: dilation[at],
         }))
+    }
+
+    /// Its geometry over an axis of `inputs`. With `ceil_mode` a last window may overhang the edge.
+    pub fn over(self, inputs: Expr, ceil_mode: bool) -> Outcome<WindowAxis> {
+        let Window { size, stride, padding, dilation } = self;
+        let mut padded = inputs + 2 * padding;
+        if ceil_mode {
+            // The last window must begin before the padding after the input does.
+            padded = padded + (stride - 1).min(self.span() - padding - 1).max(0);
+        }
+        Ok(WindowAxis {
+            inputs,
+            windows: self.count(padded)?,
+            taps: size,
+            stride,
+            dilation,
+            padding,
+        })
     }
 
     /// From its first element to its last.
@@ -125,10 +144,10 @@ impl Tensor {
         }
         let dtype = self.dtype();
         shape.splice(axis..=axis, [count, size.into()]);
-        Ok(emit(Op::Windows { axis, stride, dilation }, &[self], dtype, &shape).movedim(at + 1, -1))
+        Ok(emit(Op::Unfold { axis, stride, dilation }, &[self], dtype, &shape).movedim(at + 1, -1))
     }
 
-    /// [`Op::Windows`] of `sizes` from views whose gradients are known.
+    /// [`Op::Unfold`] of `sizes` from views whose gradients are known.
     pub(crate) fn windows_by_copies(
         self,
         axis: usize,

@@ -70,7 +70,7 @@ impl Target for ToyTarget {
     }
 
     fn matmul_splits(&self, product: &Product) -> i64 {
-        self.pieces(product.k.typical())
+        self.pieces(product.k.at_bounds())
     }
 
     fn reduction_splits(&self, _: i64, length: i64, _: bool) -> i64 {
@@ -98,7 +98,7 @@ impl Target for ToyTarget {
     }
 
     fn streams_matrix(&self, product: &Product) -> bool {
-        self.splits == 2 && product.m.typical() <= 4
+        self.splits == 2 && product.m.at_bounds() <= 4
     }
 
     fn operations_per_byte(&self) -> i64 {

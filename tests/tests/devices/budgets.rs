@@ -113,8 +113,8 @@ fn resnet() -> Module {
 /// Launches, KiB moved and KiB of arena.
 fn figures<'a, S>(routine: &Routine<S>, costs: impl Iterator<Item = &'a Cost>) -> [i64; 3] {
     let (launches, bytes) =
-        costs.fold((0, 0), |(n, bytes), cost| (n + 1, bytes + cost.bytes.typical()));
-    [launches, bytes >> 10, routine.arena_bytes.typical() >> 10]
+        costs.fold((0, 0), |(n, bytes), cost| (n + 1, bytes + cost.bytes.at_bounds()));
+    [launches, bytes >> 10, routine.arena_bytes.at_bounds() >> 10]
 }
 
 fn measure(module: &Module, tier: Option<Tier>) -> [i64; 3] {

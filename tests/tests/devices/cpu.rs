@@ -86,7 +86,7 @@ fn convolutions_store_no_patches() {
         cases
     });
     // Only the last one's inner axis is split, which leaves a few partial results.
-    let arenas: Vec<_> = compiled.plan.entries.iter().map(|e| e.arena_bytes.typical()).collect();
+    let arenas: Vec<_> = compiled.plan.entries.iter().map(|e| e.arena_bytes.at_bounds()).collect();
     assert!(arenas.iter().all(|&bytes| bytes <= 1024), "{arenas:?}");
 }
 
@@ -130,7 +130,7 @@ fn grouped_convolutions_and_gradients_store_no_patches() {
     for (entry, (filter, is_last)) in compiled.plan.entries.iter().zip(layouts()) {
         let (from, _, _, [rows, cols], stride, _) = filter;
         let patches = 2 * SIDES[0] * SIDES[1] / stride.pow(2) as i64 * rows * cols * from;
-        let floats = entry.arena_bytes.most() / 4;
+        let floats = entry.arena_bytes.upper_bound() / 4;
         assert!(floats < patches, "{filter:?}, {is_last}: {floats} floats hold {patches} patches");
     }
 }

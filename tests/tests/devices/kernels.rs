@@ -274,7 +274,7 @@ fn a_gate_and_its_partner_are_one_launch() {
     let module = tensorweld_ir::rewrite::rewrite(&cases.module());
     for tier in [Tier::Portable, Tier::Sm90a] {
         let entry = &tensorweld_codegen_cuda::compile(&module, tier).plan.entries[0];
-        assert_eq!((entry.steps.len(), entry.arena_bytes.most()), (1, 0), "{tier:?}");
+        assert_eq!((entry.steps.len(), entry.arena_bytes.upper_bound()), (1, 0), "{tier:?}");
     }
 }
 

@@ -74,12 +74,12 @@ fn the_wide_form_is_never_stored() {
         let plan = tensorweld_codegen_cpu::compile(&module).plan;
         assert!(plan.derived.is_empty(), "{dtype} weights are copied on the CPU");
         for entry in plan.entries {
-            let bytes = entry.arena_bytes.most() as usize;
+            let bytes = entry.arena_bytes.upper_bound() as usize;
             assert!(bytes < SIDE * SIDE, "{bytes} bytes for {dtype} on the CPU");
         }
         for tier in [Tier::Portable, Tier::Sm90a] {
             for entry in compile(&module, tier).plan.entries {
-                let bytes = entry.arena_bytes.most() as usize;
+                let bytes = entry.arena_bytes.upper_bound() as usize;
                 assert!(bytes < SIDE * SIDE, "{bytes} bytes for {dtype} on {tier:?}");
             }
         }

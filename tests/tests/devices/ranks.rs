@@ -95,7 +95,7 @@ pub fn network(width: usize, layers: usize, averages: bool) -> Module {
 
 /// The mean loss, the norm of the mean gradient and that of the rank's own, for each of three steps.
 pub fn learn(model: &mut Recorded, module: &Module, rows: std::ops::Range<usize>) -> Vec<[f32; 3]> {
-    let width = module.schema.entries[LEARN].inputs[0].shape[1].typical() as usize;
+    let width = module.schema.entries[LEARN].inputs[0].shape[1].at_bounds() as usize;
     let elements = (rows.start * width..rows.end * width).map(|i| Literal::Float((i as f32).sin()));
     let x =
         Value { dtype: DType::F32, shape: vec![rows.len(), width], elements: elements.collect() };
@@ -179,7 +179,7 @@ fn buckets_leave_during_the_backward_pass_and_cost_one_rank_nothing() {
     let work = |averages| {
         let steps = plan(averages).settled(false).entries.swap_remove(LEARN).steps;
         assert!(steps.iter().all(|step| step.exchange == Exchange::None));
-        (steps.len(), steps.iter().map(|step| step.cost.flops.typical()).sum::<i64>())
+        (steps.len(), steps.iter().map(|step| step.cost.flops.at_bounds()).sum::<i64>())
     };
     assert_eq!(work(true), work(false));
 

@@ -19,12 +19,18 @@ pub(super) const AHEAD: usize = 1024;
 /// The rows in groups, each with how many of it are real: the rest repeat the last row. Those of a
 /// group lie far apart, since a core reads several streams of memory faster than it does one.
 #[inline(always)]
-pub fn spread(rows: &Range<i64>) -> impl Iterator<Item = ([i64; TOGETHER], usize)> {
+pub(super) fn spread(rows: &Range<i64>) -> impl Iterator<Item = ([i64; TOGETHER], usize)> {
     let (end, gap) = (rows.end, ceil_div(rows.end - rows.start, TOGETHER as i64));
     (rows.start..rows.start + gap).map(move |first| {
         let group = array::from_fn(|place| first + place as i64 * gap);
         (group.map(|row| row.min(end - 1)), group.iter().filter(|&&row| row < end).count())
     })
+}
+
+/// The starts of a group of rows, as the products take them.
+#[inline(always)]
+pub fn together<T>(a: *mut T, b: *mut T, c: *mut T, d: *mut T) -> [*const T; TOGETHER] {
+    [a, b, c, d]
 }
 
 /// Rows of f32 or bf16 whose elements are adjacent.

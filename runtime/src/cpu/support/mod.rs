@@ -36,14 +36,15 @@ pub use dot::Factor;
 pub use math::*;
 pub use matmul::{Gather, Matmul, matmul};
 pub use matrix::{Matrices, Operand};
-pub use matvec::spread;
+use matvec::spread;
+pub use matvec::together;
 pub use precise::{cos, pow, sin};
 pub use quantised::Quantised;
 pub use reduce::{RowScratch, Run, fold, or_zeros};
 pub use scatter::{Scatter, scatter};
 pub use tensorweld_ir::DType;
 pub use tensorweld_ir::scalar::uniform;
-pub use tiles::{map, rows, strips};
+pub use tiles::{map, partials, rows};
 pub use vector::BASELINE_FMA;
 
 use super::Isa;
@@ -77,7 +78,7 @@ pub struct Tile {
     pub rows: Range<i64>,
     pub cols: Range<i64>,
     /// Which partial column sums these rows go to.
-    pub strip: i64,
+    pub partial: i64,
     /// Which of a batch of products is being gathered for.
     pub batch: i64,
     /// A matmul's or scatter's results for the tile, or room for what is gathered: dense and
@@ -86,8 +87,8 @@ pub struct Tile {
 }
 
 impl Tile {
-    fn new(rows: Range<i64>, cols: Range<i64>, strip: i64) -> Tile {
-        Tile { rows, cols, strip, batch: 0, accumulator: ptr::null() }
+    fn new(rows: Range<i64>, cols: Range<i64>, partial: i64) -> Tile {
+        Tile { rows, cols, partial, batch: 0, accumulator: ptr::null() }
     }
 
     fn with_results(rows: Range<i64>, cols: Range<i64>, results: &[f32]) -> Tile {
@@ -98,10 +99,10 @@ impl Tile {
         Tile { batch, accumulator: room.as_mut_ptr(), ..Tile::new(rows, cols, 0) }
     }
 
-    /// Where a run of `N` gathered elements goes.
+    /// Where a run of `length` gathered elements goes.
     #[inline(always)]
-    pub fn room_at<const N: usize>(&self, row: i64, col: i64) -> *mut [f32; N] {
-        self.accumulator.cast_mut().cast::<[f32; N]>().wrapping_add(self.place_of(row, col))
+    pub fn room_at(&self, row: i64, col: i64, length: usize) -> *mut f32 {
+        self.accumulator.cast_mut().wrapping_add(self.place_of(row, col) * length)
     }
 
     #[inline(always)]

@@ -22,13 +22,6 @@ impl<T: Copy> Run<T> {
         Run([MaybeUninit::uninit(); RUN])
     }
 
-    #[inline(always)]
-    pub fn filled(value: T, count: i64) -> Self {
-        let mut run = Run::empty();
-        run.0[..count as usize].fill(MaybeUninit::new(value));
-        run
-    }
-
     /// # Safety
     /// `index` must be below [`RUN`].
     #[inline(always)]
@@ -54,11 +47,11 @@ impl<T: Copy> Run<T> {
     }
 }
 
-/// The run if it `exists`, and otherwise a run of zeros.
+/// The run from `offset` on if it `exists`, and otherwise a run of zeros.
 #[inline(always)]
-pub fn or_zeros<T>(exists: bool, run: *mut T) -> *const T {
+pub fn or_zeros<T>(exists: bool, buffer: *mut T, offset: i64) -> *const T {
     static ZEROS: [u64; RUN] = [0; RUN];
-    if exists { run } else { ZEROS.as_ptr().cast() }
+    if exists { buffer.wrapping_offset(offset as isize) } else { ZEROS.as_ptr().cast() }
 }
 
 /// Stale values that start a cache line, in memory that this thread keeps for its next task.

@@ -1,0 +1,51 @@
+//! A product's operands, as its tiles see them.
+
+use tensorweld_ir::kernel::{Matmul, Product, Strided};
+use tensorweld_ir::{Expr, Var};
+
+/// One side of a product, as `rows` by `k`.
+pub struct Operand<'k> {
+    pub strided: &'k Strided,
+    pub rows: Expr,
+    pub k: Expr,
+    pub is_k_major: bool,
+    pub pitch: Expr,
+}
+
+impl Operand<'_> {
+    pub fn pair(matmul: &Matmul) -> [Operand<'_>; 2] {
+        Operand::pairs(matmul).swap_remove(0)
+    }
+
+    pub fn paired(matmul: &Matmul) -> Option<Operand<'_>> {
+        let [_, b] = Operand::pair(matmul);
+        matmul.paired.as_ref().map(|strided| Operand { strided, ..b })
+    }
+
+    /// The product's two, and then each addend's.
+    pub fn pairs(matmul: &Matmul) -> Vec<[Operand<'_>; 2]> {
+        let Product { m, n, k, .. } = matmul.product;
+        let addends = matmul.addends.iter().map(|addend| (&addend.a, &addend.b, addend.k));
+        let pairs = [(&matmul.a, &matmul.b, k)].into_iter().chain(addends).map(|(a, b, k)| {
+            [(a, m, 1), (b, n, 0)].map(|(strided, rows, k_axis)| {
+                let is_k_major = strided.strides[k_axis] == Expr::ONE;
+                let pitch = strided.strides[if is_k_major { 1 - k_axis } else { k_axis }];
+                Operand { strided, rows, k, is_k_major, pitch }
+            })
+        });
+        pairs.collect()
+    }
+
+    /// The first matrix's offset and the distance to the next, if that is always the same.
+    pub fn batch_stride(&self, batch: Expr) -> Option<(Expr, Expr)> {
+        let [first, second] = [0, 1].map(|b| self.strided.offset.with(Var::Batch, b.into()));
+        let stride = second - first;
+        let is_even = first + stride * Expr::var(Var::Batch, batch) == self.strided.offset;
+        (is_even && stride.is_non_negative()).then_some((first, stride))
+    }
+}
+
+/// Whether filling the tiles takes a whole warpgroup and its registers.
+pub fn has_busy_producer(matmul: &Matmul) -> bool {
+    matmul.gathered.is_some() || matmul.unpacked.is_some()
+}

@@ -1,0 +1,11 @@
+//! Questions about a graph that several stages ask.
+
+mod positions;
+mod sizes;
+mod strides;
+mod weights;
+
+pub(crate) use positions::*;
+pub(crate) use sizes::*;
+pub(crate) use strides::*;
+pub(crate) use weights::*;

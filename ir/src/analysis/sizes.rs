@@ -1,0 +1,48 @@
+//! The sizes of heavy operations, as targets and kernels take them.
+
+use super::positions::Lines;
+use crate::Expr;
+use crate::graph::{Graph, NodeId, Op};
+use crate::kernel::{AttentionShape, Product};
+
+/// Of a matmul's first term, or of a matvec.
+pub(crate) fn product(graph: &Graph, id: NodeId) -> Product {
+    let node = &graph.nodes[id];
+    let a = &graph.nodes[node.inputs[0]];
+    let (batch, m, n, k, tf32, splits) = match node.op {
+        Op::Matmul { tf32, splits } => {
+            (a.shape[0], a.shape[1], node.shape[2], a.shape[2], tf32, splits)
+        }
+        _ => (Expr::ONE, a.shape[0], node.shape[1], a.shape[1], false, 1),
+    };
+    Product { batch, m, n, k, dtype: a.dtype, tf32, splits }
+}
+
+/// The lines that a legal reduction or prefix scan runs along.
+pub(crate) fn lines_of(graph: &Graph, id: NodeId) -> Lines {
+    Lines::of(&graph.nodes[graph.nodes[id].inputs[0]].shape, 1, 2)
+}
+
+/// Of attention or its gradient, if a kernel can be described for it.
+pub(crate) fn attention_shape(graph: &Graph, id: NodeId) -> Option<AttentionShape> {
+    let node = &graph.nodes[id];
+    let (Op::Attention(own) | Op::AttentionGrad(own)) = &node.op else { return None };
+    let operands = own.operands(&node.inputs);
+    let [q, k, v] = [operands.q, operands.k, operands.v].map(|id| &graph.nodes[id]);
+    if own.score.is_some() || own.mask.is_some() || v.shape[3] != q.shape[3] {
+        return None;
+    }
+    Some(AttentionShape {
+        batch: q.shape[0],
+        heads: q.shape[1].as_const()?,
+        kv_heads: k.shape[1].as_const()?,
+        queries: q.shape[2],
+        keys: k.shape[2],
+        width: q.shape[3].as_const()?,
+        dtype: q.dtype,
+        causal: own.causal,
+        scale: own.scale,
+        limit: own.limit,
+        is_gradient: operands.forward.is_some(),
+    })
+}

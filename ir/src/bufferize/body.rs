@@ -1,0 +1,467 @@
+//! Builds a kernel's scalar body, on demand, from the values that it stores.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rustc_hash::FxHashMap;
+
+use crate::analysis::{follow, lines_of, parts, through_padding};
+use crate::fuse::{Fused, GroupId, Kind, Space, matvec_operands};
+use crate::graph::{Graph, Node, NodeId, Op, Region};
+use crate::kernel::{Access, Binding, Carry, Guard, RowStart, Scalar, StoredRows, Value, ValueId};
+use crate::layout::{Buffer, Placement, Start, Storage};
+use crate::{BinaryOp, DType, Expr, INT4_GROUP, Literal, Quantization, UnaryOp, Var};
+
+/// A node's element at a row-major position, which is in range wherever the guard holds.
+type Element = (NodeId, Expr, Guard);
+
+/// A value, or the element that must be built before it can be.
+type Attempt = Result<ValueId, Element>;
+
+/// What all the kernels of a graph share.
+pub(super) struct Context {
+    /// For each buffer of the layout, the one that is bound in its place.
+    pub actual: Vec<usize>,
+    /// How many uses each node has.
+    pub uses: Vec<usize>,
+    pub written: BTreeSet<usize>,
+}
+
+pub(super) struct Builder<'a> {
+    pub fused: &'a Fused,
+    context: &'a Context,
+    pub group: GroupId,
+    /// The position of the kernel's point.
+    pub point: Expr,
+    pub body: Vec<Value>,
+    pub bindings: Vec<Binding>,
+    /// For each binding, its buffer and how many bytes into it the binding starts.
+    pub buffers: Vec<(usize, Expr)>,
+    pub immediates: Vec<i64>,
+    /// The nodes read from memory, each with the offsets at which it is loaded.
+    pub loads: BTreeMap<NodeId, Vec<Expr>>,
+    pub sites: BTreeSet<u32>,
+    /// A buffer that no node has, and the number that it will get.
+    pub scratch: Option<Buffer>,
+    next_buffer: usize,
+    /// A prefix scan's results at the point.
+    totals: Vec<ValueId>,
+    built: FxHashMap<Element, ValueId>,
+    numbers: FxHashMap<Value, ValueId>,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(
+        fused: &'a Fused,
+        context: &'a Context,
+        group: GroupId,
+        point: Expr,
+        next_buffer: usize,
+    ) -> Builder<'a> {
+        let (body, bindings, buffers, immediates, loads, sites, scratch, totals, built, numbers) =
+            Default::default();
+        Builder {
+            fused,
+            context,
+            group,
+            point,
+            body,
+            bindings,
+            buffers,
+            immediates,
+            loads,
+            sites,
+            scratch,
+            next_buffer,
+            totals,
+            built,
+            numbers,
+        }
+    }
+
+    pub fn space(&self) -> Space {
+        self.fused.groups[self.group].space
+    }
+
+    /// The node's element at `flat`.
+    pub fn value(&mut self, id: NodeId, flat: Expr) -> ValueId {
+        let mut pending = Vec::new();
+        loop {
+            let Some(element) = pending.last().cloned() else {
+                match self.operand(id, flat, &Vec::new()) {
+                    Ok(value) => return value,
+                    Err(element) => pending.push(element),
+                }
+                continue;
+            };
+            match self.build(&element) {
+                Ok(value) => {
+                    self.built.insert(element, value);
+                    pending.pop();
+                }
+                Err(needed) => pending.push(needed),
+            }
+        }
+    }
+
+    /// What `build` makes, as a body of its own.
+    pub fn apart(&mut self, build: impl FnOnce(&mut Self)) -> Vec<Value> {
+        build(self);
+        self.built.clear();
+        self.numbers.clear();
+        std::mem::take(&mut self.body)
+    }
+
+    /// Builds a region whose arguments the skeleton supplies. Its result is the last value.
+    pub fn with_arguments(&mut self, region: &Region) {
+        let result = self.inline(region, &mut |builder, number, dtype| {
+            builder.push(Scalar::Argument(number), dtype)
+        })[0];
+        debug_assert_eq!(result as usize + 1, self.body.len());
+    }
+
+    /// Builds a prefix scan's step, whose totals are then its results.
+    pub fn carries(&mut self, id: NodeId) -> Vec<Carry> {
+        let node = self.node(id);
+        let Op::PrefixScan(scan) = &node.op else { unreachable!("%{id} anchors a scan") };
+        let totals = self.inline(&scan.combine, &mut |builder, number, dtype| match number
+            .checked_sub(node.inputs.len())
+        {
+            None => builder.push(Scalar::Carry(number), dtype),
+            Some(operand) => builder.value(node.inputs[operand], builder.point),
+        });
+        self.sites.insert(node.site.0);
+        self.totals = totals;
+        scan.identity
+            .iter()
+            .zip(&self.totals)
+            .map(|(&initial, &next)| Carry { initial, next })
+            .collect()
+    }
+
+    fn inline(
+        &mut self,
+        region: &Region,
+        argument: &mut dyn FnMut(&mut Self, usize, DType) -> ValueId,
+    ) -> Vec<ValueId> {
+        let mut made: Vec<ValueId> = Vec::new();
+        for node in &region.0.nodes {
+            let input = |number: usize| made[node.inputs[number]];
+            let op = match node.op {
+                Op::Input(number) => {
+                    made.push(argument(self, number, node.dtype));
+                    continue;
+                }
+                Op::Const(literal) => Scalar::Const(literal),
+                Op::Unary(op) => Scalar::Unary(op, input(0)),
+                Op::Binary(op) => Scalar::Binary(op, input(0), input(1)),
+                Op::Select => Scalar::Select(input(0), input(1), input(2)),
+                _ => Scalar::Cast(input(0)),
+            };
+            made.push(self.push(op, node.dtype));
+        }
+        region.0.outputs.iter().map(|&output| made[output]).collect()
+    }
+
+    fn bind(&mut self, buffer: usize, shift: Expr, dtype: DType, writes: bool) -> usize {
+        let state = self.fused.laid.buffers.get(buffer).and_then(Buffer::state);
+        let number =
+            self.buffers.iter().position(|&own| own == (buffer, shift)).unwrap_or_else(|| {
+                self.buffers.push((buffer, shift));
+                let is_invariant =
+                    state.is_some_and(|state| !self.context.written.contains(&state));
+                self.bindings.push(Binding { dtype, access: Access::Read, is_invariant });
+                self.buffers.len() - 1
+            });
+        if writes {
+            self.bindings[number].access =
+                if state.is_some() { Access::WriteState } else { Access::Write };
+        }
+        number
+    }
+
+    /// The binding of the whole buffer that a node is in, for a skeleton.
+    pub fn bind_node(&mut self, id: NodeId, writes: bool) -> usize {
+        if !writes {
+            self.loads.entry(id).or_default();
+        }
+        self.bind(self.buffer_of(id), Expr::ZERO, self.node(id).dtype, writes)
+    }
+
+    /// The binding of new room for as much as `like`.
+    pub fn scratch(&mut self, like: &Node) -> usize {
+        self.scratch =
+            Some(Buffer { storage: Storage::Temporary, dtype: like.dtype, bytes: like.bytes() });
+        self.bind(self.next_buffer, Expr::ZERO, like.dtype, true)
+    }
+
+    fn placement(&self, id: NodeId) -> &'a Placement {
+        self.fused.laid.placements[id].as_ref().expect("the node is in memory")
+    }
+
+    pub fn buffer_of(&self, id: NodeId) -> usize {
+        self.context.actual[self.placement(id).buffer]
+    }
+
+    /// The binding and offset of an element of a node in memory.
+    pub fn address(&mut self, id: NodeId, flat: Expr, writes: bool) -> (usize, Expr) {
+        let (node, placement, buffer) = (self.node(id), self.placement(id), self.buffer_of(id));
+        // Kernels that fill one slot each of a shared buffer then differ in their calls alone.
+        if self.fused.laid.buffers[buffer].storage == Storage::Temporary
+            && writes
+            && node.count() == Expr::ONE
+        {
+            let shift = placement.offset * node.dtype.size() as i64;
+            return (self.bind(buffer, shift, node.dtype, true), Expr::ZERO);
+        }
+        let shift = placement.start.map_or(Expr::ZERO, |Start { node, extent, stride }| {
+            let index = self.value(node, Expr::ZERO);
+            Expr::var(Var::Value(self.push(Scalar::Position { index, extent }, DType::I64)), extent)
+                * stride
+        });
+        (self.bind(buffer, Expr::ZERO, node.dtype, writes), placement.offset_of(flat) + shift)
+    }
+
+    /// Where the rows of a matrix lie, if its element `flat` is in a row of `length` that is all in
+    /// one stretch of memory, and is read as it is there.
+    pub fn stored_rows(&mut self, id: NodeId, flat: Expr, length: Expr) -> Option<StoredRows> {
+        let (base, flat) = follow(self.graph(), id, flat);
+        let (node, col) = (self.node(base), Expr::var(Var::Col, length));
+        match node.op {
+            _ if self.fused.is_stored(base) => {
+                self.row_start(base, flat, length).map(StoredRows::Dense)
+            }
+            Op::Cast if node.dtype == DType::F32 && self.node(node.inputs[0]).dtype.is_float() => {
+                self.stored_rows(node.inputs[0], flat, length)
+            }
+            Op::Decode(format) if node.shape[1] == length => {
+                let row = (flat - col).exact_div(length).filter(|row| !row.uses(Var::Col))?;
+                let [codes, scales] = [0, 1].map(|part| {
+                    let length = self.node(node.inputs[part]).shape[1];
+                    let (base, flat) = follow(
+                        self.graph(),
+                        node.inputs[part],
+                        row * length + Expr::var(Var::Col, length),
+                    );
+                    self.fused.is_stored(base).then(|| self.row_start(base, flat, length))?
+                });
+                Some(StoredRows::Quantized { format, codes: codes?, scales: scales? })
+            }
+            _ => None,
+        }
+    }
+
+    fn row_start(&mut self, id: NodeId, flat: Expr, length: Expr) -> Option<RowStart> {
+        let (buffer, address) = self.address(id, flat, false);
+        let offset = address - Expr::var(Var::Col, length);
+        (!offset.uses(Var::Col)).then_some(RowStart { buffer, offset })
+    }
+
+    fn graph(&self) -> &'a Graph {
+        &self.fused.laid.graph
+    }
+
+    fn node(&self, id: NodeId) -> &'a Node {
+        self.fused.node(id)
+    }
+
+    fn push(&mut self, op: Scalar, dtype: DType) -> ValueId {
+        *self.numbers.entry(Value { op, dtype }).or_insert_with_key(|value| {
+            self.body.push(value.clone());
+            self.body.len() as ValueId - 1
+        })
+    }
+
+    fn operand(&self, id: NodeId, flat: Expr, guard: &Guard) -> Attempt {
+        let (id, flat) = follow(self.graph(), id, flat);
+        let count = self.node(id).count();
+        // An input may be a loop's slot, whose gaps hold nothing.
+        let has_gaps = matches!(self.node(id).op, Op::Input(_));
+        let guard = if guard.is_empty() || has_gaps || !flat.is_within(count) {
+            guard.clone()
+        } else {
+            // Ranges are reckoned as if no size were zero.
+            Vec::from_iter(Some(count - 1).filter(|last| !last.is_non_negative()))
+        };
+        let element = (id, flat, guard);
+        self.built.get(&element).copied().ok_or(element)
+    }
+
+    fn build(&mut self, &(id, flat, ref guard): &Element) -> Attempt {
+        let node = self.node(id);
+        if self.fused.is_stored(id) && self.fused.homes[id] != Some(self.group) {
+            let (buffer, offset) = self.address(id, flat, false);
+            self.loads.entry(id).or_default().push(offset);
+            return Ok(self.push(Scalar::Load { buffer, offset, guard: guard.clone() }, node.dtype));
+        }
+        let space = self.space();
+        if let (Kind::Row(_), true) = (space.kind, self.fused.homes[id] == Some(self.group))
+            && let (Some(own), Some(rows)) =
+                (space.position(node.count()), space.rows_away(node, flat))
+            && (rows != 0 || !guard.is_empty())
+        {
+            let value = self.operand(id, own, &Vec::new())?;
+            return Ok(if rows == 0 {
+                value
+            } else {
+                self.push(Scalar::Shifted(value, rows), node.dtype)
+            });
+        }
+        if self.fused.homes[id].is_some() {
+            self.sites.insert(node.site.0);
+        }
+        let input = |number: usize| self.operand(node.inputs[number], flat, guard);
+        let op = match node.op {
+            Op::Const(literal) => Scalar::Const(literal),
+            Op::Size(size) => Scalar::Index(size),
+            Op::Iota => Scalar::Index(flat),
+            Op::Unary(op) => Scalar::Unary(op, input(0)?),
+            Op::Binary(op) => match self.contracted(node, op, flat, guard)? {
+                Some(fused) => fused,
+                None => {
+                    let input = |number: usize| self.operand(node.inputs[number], flat, guard);
+                    Scalar::Binary(op, input(0)?, input(1)?)
+                }
+            },
+            Op::Cast => Scalar::Cast(input(0)?),
+            Op::Select => Scalar::Select(input(0)?, input(1)?, input(2)?),
+            Op::Copy => return input(0),
+            Op::Concat { .. } => return self.selected(id, flat, guard),
+            Op::Matmul { .. } | Op::ScatterAdd => {
+                Scalar::Accumulator(usize::from(space.kind != Kind::Epilogue(id)))
+            }
+            Op::Result(number) if let Some(&total) = self.totals.get(number) => return Ok(total),
+            Op::Result(number) => Scalar::Accumulator(number),
+            Op::Matvec if let Kind::Matvec(product) = space.kind => {
+                let [at_vector, at_matrix] = matvec_operands(product);
+                let matrix = self.operand(node.inputs[1], at_matrix, &Vec::new())?;
+                let vector = self.operand(node.inputs[0], at_vector, &Vec::new())?;
+                Scalar::Dot {
+                    matrix,
+                    vector,
+                    stored: self.stored_rows(node.inputs[1], at_matrix, product.k),
+                }
+            }
+            Op::Decode(format) => self.decoded(node, format, flat, guard)?,
+            Op::Reduce { op, .. } => {
+                // One from another group is in a matvec's prologue.
+                let length = lines_of(self.graph(), id).length;
+                let line = if node.count() == Expr::ONE { Expr::ZERO } else { flat };
+                let shared = line * length + Expr::var(Var::Col, length);
+                let point =
+                    if self.fused.homes[id] == Some(self.group) { self.point } else { shared };
+                Scalar::RowReduce(op, self.operand(node.inputs[0], point, &Vec::new())?)
+            }
+            Op::Random { stream } => {
+                let key = self.operand(node.inputs[0], Expr::ZERO, guard)?;
+                let known = self.immediates.iter().position(|&own| own == stream);
+                let number = known.unwrap_or(self.immediates.len());
+                self.immediates.extend(known.is_none().then_some(stream));
+                let stream = self.push(Scalar::Immediate(number), DType::I64);
+                Scalar::Random(key, stream, self.push(Scalar::Index(flat), DType::I64))
+            }
+            Op::Gather => {
+                let (table, mut at) =
+                    (&self.node(node.inputs[0]).shape, flat.unflatten(&node.shape));
+                let index = self.operand(node.inputs[1], flat / node.shape[2], guard)?;
+                let position = self.push(Scalar::Position { index, extent: table[1] }, DType::I64);
+                at[1] = Expr::var(Var::Value(position), table[1]);
+                // Clamping finds no row in an empty table.
+                let last = Some(table[1] - 1).filter(|last| !last.is_non_negative());
+                let guard = guard.iter().copied().chain(last).collect();
+                return self.operand(node.inputs[0], Expr::flatten(&at, table), &guard);
+            }
+            _ => unreachable!("{:?} is always in memory", node.op),
+        };
+        Ok(self.push(op, node.dtype))
+    }
+
+    /// An element of a quantised matrix.
+    fn decoded(
+        &mut self,
+        node: &Node,
+        format: Quantization,
+        flat: Expr,
+        guard: &Guard,
+    ) -> Result<Scalar, Element> {
+        let (codes, scales) = (node.inputs[0], node.inputs[1]);
+        let (code, scale) = match format {
+            Quantization::Int8 => {
+                let scale = self.operand(scales, flat / node.shape[1], guard)?;
+                (Scalar::Cast(self.operand(codes, flat, guard)?), scale)
+            }
+            Quantization::Int4 => {
+                let (group, bytes) = (flat / INT4_GROUP as i64, INT4_GROUP as i64 / 2);
+                let byte = self.operand(codes, group * bytes + flat % bytes, guard)?;
+                let scale = self.operand(scales, group, guard)?;
+                let code = Scalar::Field { byte, shift: flat / bytes % 2 * 4, bits: 4, bias: 8 };
+                (code, self.push(Scalar::Cast(scale), DType::F32))
+            }
+        };
+        Ok(Scalar::Binary(BinaryOp::Mul, self.push(code, DType::F32), scale))
+    }
+
+    /// A sum or difference as one fused multiply-add, if it is the only use of a product.
+    fn contracted(
+        &mut self,
+        node: &Node,
+        op: BinaryOp,
+        flat: Expr,
+        guard: &Guard,
+    ) -> Result<Option<Scalar>, Element> {
+        let is_product = |&side: &usize| {
+            let id = node.inputs[side];
+            self.node(id).op == Op::Binary(BinaryOp::Mul)
+                && self.context.uses[id] == 1
+                && !self.fused.is_stored(id)
+        };
+        let side = [0, 1].into_iter().find(is_product);
+        let (Some(side), BinaryOp::Add | BinaryOp::Sub, DType::F32) = (side, op, node.dtype) else {
+            return Ok(None);
+        };
+        let factors = &self.node(node.inputs[side]).inputs;
+        let [a, b, c] = [factors[0], factors[1], node.inputs[1 - side]];
+        let [a, b, c] = [a, b, c].map(|id| self.operand(id, flat, guard));
+        let mut values = [a?, b?, c?];
+        if op == BinaryOp::Sub {
+            let negated = &mut values[if side == 0 { 2 } else { 0 }];
+            *negated = self.push(Scalar::Unary(UnaryOp::Neg, *negated), DType::F32);
+        }
+        Ok(Some(Scalar::MulAdd(values[0], values[1], values[2])))
+    }
+
+    /// An element of a concatenation, chosen among its parts.
+    fn selected(&mut self, id: NodeId, flat: Expr, outer: &Guard) -> Attempt {
+        let dtype = self.node(id).dtype;
+        let is_view = |id: NodeId| !self.fused.is_stored(id);
+        let padded = through_padding(self.graph(), id, flat, &is_view);
+        if let (Some(fill), true) = (padded.fill, self.fused.homes[padded.base] != Some(self.group))
+        {
+            let value = self.operand(
+                padded.base,
+                padded.flat,
+                &[outer.clone(), padded.guard.clone()].concat(),
+            )?;
+            if padded.guard.is_empty() {
+                return Ok(value);
+            }
+            let holds = self.push(Scalar::Holds(padded.guard), DType::Bool);
+            let fill = self.push(Scalar::Const(fill), dtype);
+            return Ok(self.push(Scalar::Select(holds, value, fill), dtype));
+        }
+        let mut chosen = None;
+        for (part, flat, own) in parts(self.graph(), id, flat).into_iter().rev() {
+            let mut guard = [outer.clone(), own.clone()].concat();
+            guard.sort();
+            guard.dedup();
+            let value = self.operand(part, flat, &guard)?;
+            chosen = Some(match chosen {
+                Some(otherwise) if !own.is_empty() => {
+                    let holds = self.push(Scalar::Holds(own), DType::Bool);
+                    self.push(Scalar::Select(holds, value, otherwise), dtype)
+                }
+                _ => value,
+            });
+        }
+        Ok(chosen.unwrap_or_else(|| self.push(Scalar::Const(Literal::of(0.0, dtype)), dtype)))
+    }
+}

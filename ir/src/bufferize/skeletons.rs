@@ -1,0 +1,118 @@
+//! The skeleton of a group's kernel, with its operands bound.
+
+use super::body::Builder;
+use crate::Expr;
+use crate::analysis::attention_shape;
+use crate::fuse::Kind;
+use crate::graph::{NodeId, Op};
+use crate::kernel::{
+    Attention, AttentionGradients, AttentionShape, Scan, Scatter, Skeleton, Strided, Unpacked,
+    Window,
+};
+
+impl Builder<'_> {
+    /// It must be the first thing that is built.
+    pub(super) fn skeleton(&mut self) -> Skeleton {
+        let anchor = match self.space().kind {
+            Kind::Map => return Skeleton::Map,
+            Kind::Row(lines) => return Skeleton::Row { across: lines.is_across() },
+            Kind::Matvec(product) => return Skeleton::Matvec { vectors: product.m },
+            Kind::Scan(anchor, lines) => {
+                return Skeleton::Scan(Scan {
+                    across: lines.is_across(),
+                    carries: self.carries(anchor),
+                });
+            }
+            Kind::Epilogue(anchor) | Kind::Alone(anchor) => anchor,
+        };
+        let (laid, node) = (&self.fused.laid, self.fused.node(anchor));
+        if let Some(shape) = attention_shape(&laid.graph, anchor) {
+            return self.attention(anchor, shape);
+        }
+        match &node.op {
+            Op::Matmul { .. } => {
+                let mut matmul = laid.matmul(anchor, self.fused.paired(self.group), &mut |id| {
+                    self.bind_node(id, false)
+                });
+                if laid.unpacks(anchor) {
+                    let [k, n] = matmul.unpacked_at();
+                    let flat = k * matmul.product.n + n;
+                    let values = self.apart(|builder| _ = builder.value(node.inputs[1], flat));
+                    let is_by_rows = matmul.b.strides[0] == Expr::ONE;
+                    let stored = is_by_rows
+                        .then(|| self.stored_rows(node.inputs[1], flat, matmul.product.k))
+                        .flatten();
+                    matmul.unpacked = Some(Unpacked { values, stored });
+                }
+                Skeleton::Matmul(matmul)
+            }
+            Op::ScatterAdd => {
+                let [source, index] = [0, 1].map(|number| self.operand_of(anchor, number));
+                let count = self.fused.node(node.inputs[1]).shape[1];
+                Skeleton::Scatter(Scatter {
+                    batch: node.shape[0],
+                    slots: node.shape[1],
+                    count,
+                    index,
+                    source,
+                })
+            }
+            Op::Window(window) => Skeleton::Window(Window {
+                batch: window.batch,
+                axes: window.axes.clone(),
+                operands: (window.operands.iter().enumerate())
+                    .map(|(number, &domain)| (domain, self.operand_of(anchor, number)))
+                    .collect(),
+                result: window.result,
+                term: self.apart(|builder| builder.with_arguments(&window.term)),
+                reduction: window.reduction,
+                splits: window.splits,
+            }),
+            Op::Foreign(kernel) => {
+                let count = kernel.inputs.len() + kernel.results.len();
+                Skeleton::Foreign(
+                    kernel.clone(),
+                    (0..count).map(|number| self.operand_of(anchor, number).buffer).collect(),
+                )
+            }
+            Op::AllReduce => {
+                self.loads.entry(node.inputs[0]).or_default();
+                self.bind_node(anchor, true);
+                Skeleton::AllReduce
+            }
+            _ => Skeleton::Map,
+        }
+    }
+
+    /// An input of the operation, or after those a result.
+    fn operand_of(&mut self, anchor: NodeId, number: usize) -> Strided {
+        let is_result = number >= self.fused.node(anchor).inputs.len();
+        self.fused.laid.strided(anchor, number, &mut |id| self.bind_node(id, is_result))
+    }
+
+    fn attention(&mut self, anchor: NodeId, shape: AttentionShape) -> Skeleton {
+        let node = self.fused.node(anchor);
+        let (Op::Attention(op) | Op::AttentionGrad(op)) = &node.op else {
+            unreachable!("it has a shape")
+        };
+        let numbers = op.operands(&Vec::from_iter(0..node.inputs.len()));
+        let first_result = node.inputs.len();
+        let [q, k, v] =
+            [numbers.q, numbers.k, numbers.v].map(|number| self.operand_of(anchor, number));
+        let limit = numbers.limit.map(|number| self.operand_of(anchor, number));
+        let forward =
+            numbers.forward.map_or([first_result, first_result + 1], |own| [own.out, own.lse]);
+        let [out, lse] = forward.map(|number| self.operand_of(anchor, number));
+        let attention = Attention { shape, q, k, v, out, lse: lse.buffer, limit };
+        let Some(forward) = numbers.forward else { return Skeleton::Attention(attention) };
+
+        let numbers = [forward.d_out, first_result, first_result + 1, first_result + 2];
+        let [d_out, dq, dk, dv] = numbers.map(|number| self.operand_of(anchor, number));
+        let heads = self.fused.node(anchor + 2).shape[1].at_bounds();
+        let scratch = self.scratch(self.fused.node(node.inputs[forward.lse]));
+        Skeleton::AttentionBackward(
+            attention,
+            Box::new(AttentionGradients { d_out, dq, dk, dv, heads, scratch }),
+        )
+    }
+}

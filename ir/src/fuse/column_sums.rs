@@ -1,0 +1,80 @@
+//! The sums of a matrix's columns, such as a bias's gradient, ride on a kernel that walks the matrix
+//! anyway. That leaves partial sums, which a small reduction then adds up.
+
+use super::form::{Fused, GroupId, Kind, Space};
+use crate::Expr;
+use crate::analysis::{Lines, lines_of};
+use crate::graph::{Graph, Node, NodeId, Op};
+use crate::target::{Problem, Target};
+
+pub(super) fn column_sum(graph: &Graph, id: NodeId) -> Option<Lines> {
+    let node = &graph.nodes[id];
+    let Op::Reduce { op, .. } = node.op else { return None };
+    Some(lines_of(graph, id)).filter(|lines| lines.is_column_sum(op, node.dtype))
+}
+
+/// Adds a node for the partial sums of `sum`, if that pays, and gives the node that finishes it.
+pub(super) fn sum_by_parts(
+    fused: &mut Fused,
+    sum: Node,
+    lines: Lines,
+    target: &dyn Target,
+) -> Option<Node> {
+    let (rows, cols) = (lines.length, lines.inner);
+    let by_rows = Space::of_lines(Lines::rows(rows, cols));
+    let id = fused.laid.push(Node { op: Op::PartialSums, ..sum.clone() }, None);
+    fused.make_room();
+
+    let mut hosts = Vec::new();
+    if let Some(&deepest) = fused.producers(id).first() {
+        let near = [deepest].into_iter().chain(fused.groups[deepest].users.iter().copied());
+        hosts.extend(near.filter(|&group| fused.groups[group].space == by_rows));
+        hosts.push(deepest);
+    }
+    let hosted = hosts.into_iter().find_map(|group| {
+        let (space, partials) = offer(fused, group, rows, cols, target)?;
+        fused.host(id, group, space, target).then_some(partials)
+    });
+    let partials = hosted.or_else(|| {
+        let is_long = target.parts(&Problem::Reduce(lines.at_bounds())) > 1;
+        let own = target.best(&Problem::Rows { rows, cols, reach: 0 }).filter(|_| is_long)?;
+        fused.found(id, by_rows);
+        Some(own.parts)
+    });
+    let Some(partials) = partials else {
+        fused.laid.graph.nodes.pop();
+        fused.laid.placements.pop();
+        return None;
+    };
+    fused.laid.graph.nodes[id].shape[1] = partials;
+    fused.laid.store(id, None);
+    Some(Node {
+        op: if partials == Expr::ONE { Op::Copy } else { sum.op },
+        inputs: vec![id],
+        ..sum
+    })
+}
+
+/// The space in which the group could sum the columns, and how many partial sums it would leave.
+fn offer(
+    fused: &Fused,
+    group: GroupId,
+    rows: Expr,
+    cols: Expr,
+    target: &dyn Target,
+) -> Option<(Space, Expr)> {
+    let own = &fused.groups[group];
+    if let Kind::Epilogue(anchor) = own.space.kind {
+        let node = fused.node(anchor);
+        let is_plain = matches!(node.op, Op::Matmul { .. }) && !fused.laid.unpacks(anchor);
+        if !is_plain || node.shape != [Expr::ONE, rows, cols] {
+            return None;
+        }
+        let matmul = fused.laid.matmul(anchor, fused.paired(group), &mut |_| 0);
+        return Some((own.space, target.best(&Problem::MatmulWithSums(&matmul))?.parts));
+    }
+    let by_rows = Space::of_lines(Lines::rows(rows, cols));
+    let space = own.space.joined(by_rows).filter(|_| own.space.points == by_rows.points)?;
+    let reach = own.members.iter().map(|&id| fused.reach[id]).max().unwrap_or(0);
+    Some((space, target.best(&Problem::Rows { rows, cols, reach })?.parts))
+}

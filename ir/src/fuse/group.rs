@@ -1,0 +1,136 @@
+//! Gives each computed value a home: the earliest kernel that has its operands at hand.
+
+use super::column_sums::{column_sum, sum_by_parts};
+use super::form::{Fused, GroupId, Kind, Space};
+use super::pairs::can_pair;
+use crate::Expr;
+use crate::analysis::{lines_of, product};
+use crate::graph::{Graph, NodeId, Op};
+use crate::layout::LaidOut;
+use crate::target::{Problem, Target};
+
+pub fn group(laid: &LaidOut, target: &dyn Target) -> Fused {
+    let mut fused =
+        Fused { laid: laid.emptied(), groups: Vec::new(), homes: Vec::new(), reach: Vec::new() };
+    let mut moved = vec![0; laid.graph.nodes.len()];
+    for old in visiting_order(&laid.graph) {
+        let partials = column_sum(&laid.graph, old).and_then(|lines| {
+            sum_by_parts(
+                &mut fused,
+                laid.graph.nodes[old].renumbered(|id| moved[id]),
+                lines,
+                target,
+            )
+        });
+        moved[old] = match partials {
+            Some(rest) => fused.laid.push(rest, laid.placements[old].clone()),
+            None => fused.laid.copy_node(laid, old, &moved),
+        };
+        fused.make_room();
+        give_home(
+            &mut fused,
+            moved[old],
+            laid.graph.nodes.get(old + 1).map(|next| next.count()),
+            target,
+        );
+    }
+    fused.laid.finish_copy(laid, &moved);
+    fused
+}
+
+/// A topological order in which column sums come as late as they can, so that the kernels which
+/// could make them exist by then.
+fn visiting_order(graph: &Graph) -> Vec<NodeId> {
+    let mut phases = Vec::with_capacity(graph.nodes.len());
+    for (id, node) in graph.nodes.iter().enumerate() {
+        let latest = node.inputs.iter().map(|&input| phases[input]).max().unwrap_or(0);
+        phases.push(latest + usize::from(column_sum(graph, id).is_some()));
+    }
+    let mut order = Vec::from_iter(graph.ids());
+    order.sort_by_key(|&id| phases[id]);
+    order
+}
+
+/// `first_result` is that node's count, for an operation that has results.
+fn give_home(fused: &mut Fused, id: NodeId, first_result: Option<Expr>, target: &dyn Target) {
+    let (graph, node) = (&fused.laid.graph, fused.node(id));
+    let points = node.op.results().and(first_result).unwrap_or_else(|| node.count());
+    let kind = match node.op {
+        Op::Input(_) | Op::Read(_) | Op::Update { .. } => return,
+        ref op if op.costs_nothing() => return,
+        Op::Result(_) => return fused.admit(id, fused.producers(id)[0], 0),
+        Op::Matmul { .. } | Op::ScatterAdd | Op::Window(_) => Kind::Epilogue(id),
+        Op::Matvec => Kind::Matvec(product(graph, id)),
+        Op::PrefixScan(_) => Kind::Scan(id, lines_of(graph, id)),
+        Op::Attention(_)
+        | Op::AttentionGrad(_)
+        | Op::Foreign(_)
+        | Op::Check { .. }
+        | Op::AllReduce => Kind::Alone(id),
+        Op::Reduce { .. } => return join(fused, id, Space::of_lines(lines_of(graph, id)), target),
+        _ => return join(fused, id, Space { kind: Kind::Map, points }, target),
+    };
+    fused.found(id, Space { kind, points });
+}
+
+/// Puts the node with its deepest producer that can take it, and brings the others along.
+fn join(fused: &mut Fused, id: NodeId, own: Space, target: &dyn Target) {
+    let producers = fused.producers(id);
+    let host = producers.iter().copied().find(|&group| {
+        fused.groups[group]
+            .space
+            .joined(own)
+            .is_some_and(|space| fused.host(id, group, space, target))
+    });
+    let Some(host) = host else { return fused.found(id, own) };
+    for other in producers.into_iter().filter(|&other| other != host) {
+        if let Some(space) = merged_space(fused, other, host, target) {
+            merge(fused, other, host, space);
+        }
+    }
+}
+
+/// If one kernel can do both `host` and `other`, which that reads: its space.
+fn merged_space(
+    fused: &Fused,
+    other: GroupId,
+    host: GroupId,
+    target: &dyn Target,
+) -> Option<Space> {
+    let [ours, theirs] = [host, other].map(|group| &fused.groups[group]);
+    let paired = || can_pair(fused, [host, other], target).then_some(ours.space);
+    let space = ours.space.joined(theirs.space).or_else(paired)?;
+    if let Kind::Matvec(product) = space.kind {
+        let matvecs = ours
+            .members
+            .iter()
+            .chain(&theirs.members)
+            .filter(|&&id| fused.node(id).op == Op::Matvec);
+        target.best(&Problem::Matvec {
+            product,
+            matrices: matvecs.count() as i64,
+            reduces: false,
+        })?;
+    }
+    // A reduction cannot be recomputed, so its other users must not be made to wait.
+    let is_later = |&group: &GroupId| group != other && fused.groups[group].level >= theirs.level;
+    let delays = theirs.space.kind != Kind::Map && ours.producers.iter().any(is_later);
+    let is_at_hand = |&id: &NodeId| fused.reach_in(id, other, space, target) == Some(0);
+    (!delays && ours.members.iter().all(is_at_hand) && !fused.feeds(other, host, true))
+        .then_some(space)
+}
+
+fn merge(fused: &mut Fused, other: GroupId, host: GroupId, space: Space) {
+    let mut members = std::mem::take(&mut fused.groups[other].members);
+    members.iter().for_each(|&id| fused.homes[id] = Some(host));
+    members.append(&mut fused.groups[host].members);
+    (fused.groups[host].members, fused.groups[host].space) = (members, space);
+    for producer in std::mem::take(&mut fused.groups[other].producers) {
+        fused.groups[producer].users.remove(&other);
+        fused.connect(producer, host);
+    }
+    for user in std::mem::take(&mut fused.groups[other].users) {
+        fused.groups[user].producers.remove(&other);
+        fused.connect(host, user);
+    }
+}

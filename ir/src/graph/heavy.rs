@@ -1,0 +1,153 @@
+//! What the heavy operations hold. They stay whole until a kernel is chosen for them.
+
+use serde::Serialize;
+
+use super::Graph;
+use crate::window::{Domain, WindowAxis, WindowReduction};
+use crate::{DType, Expr, Literal};
+
+/// A function of scalars that a heavy operation applies to its operands' elements. Its nodes are
+/// inputs, constants and elementwise operations, and have no axes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub struct Region(pub Graph);
+
+/// `softmax(scale * q × kᵀ) × v`, with the scores changed and hidden as these say.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub struct Attention {
+    pub scale: Literal,
+    /// f32 operands may be rounded to tf32.
+    pub tf32: bool,
+    /// Query `i` sees the keys `0..=i`.
+    pub causal: bool,
+    pub limit: Limit,
+    /// How many tensors the regions read.
+    pub captured: usize,
+    /// The score, from the scaled product and the captured elements.
+    pub score: Option<Region>,
+    /// Whether the query sees the key, from the captured elements.
+    pub mask: Option<Region>,
+}
+
+/// An operand that decides which keys a query sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub enum Limit {
+    None,
+    /// A bool `[batch, keys]`: whether to keep each.
+    Mask,
+    /// An i64 `[1, 1]` that is added to each causal query's position.
+    Start,
+}
+
+/// The operands of attention or of its gradient, in their order.
+#[derive(Clone)]
+pub struct AttentionOperands<T> {
+    /// Each of the three is `[batch, head, position, width]`.
+    pub q: T,
+    pub k: T,
+    pub v: T,
+    pub limit: Option<T>,
+    /// Each is `[batch, head, query, key]`, and is usually a broadcast.
+    pub captured: Vec<T>,
+    /// For the gradient.
+    pub forward: Option<Forward<T>>,
+}
+
+/// Attention's results, and the first one's gradient.
+#[derive(Clone, Copy)]
+pub struct Forward<T> {
+    pub out: T,
+    pub lse: T,
+    pub d_out: T,
+}
+
+impl Attention {
+    pub fn operands<T: Copy>(&self, inputs: &[T]) -> AttentionOperands<T> {
+        let (limit, rest) = inputs[3..].split_at(usize::from(self.limit != Limit::None));
+        let (captured, rest) = rest.split_at(self.captured);
+        let forward = rest.first_chunk().map(|&[out, lse, d_out]| Forward { out, lse, d_out });
+        let (limit, captured) = (limit.first().copied(), captured.to_vec());
+        AttentionOperands { q: inputs[0], k: inputs[1], v: inputs[2], limit, captured, forward }
+    }
+}
+
+impl<T: Copy> AttentionOperands<T> {
+    pub fn to_vec(&self) -> Vec<T> {
+        let forward = self.forward.iter().flat_map(|own| [own.out, own.lse, own.d_out]);
+        let optional = self.limit.iter().chain(&self.captured).copied().chain(forward);
+        [self.q, self.k, self.v].into_iter().chain(optional).collect()
+    }
+}
+
+/// A stencil that treats each channel apart: a depthwise convolution, a pool, or a gradient of one.
+///
+/// There is a term for each window and tap, which is computed from the operands' elements at that
+/// window, that tap or the input that it covers. Each element of the result combines the terms that
+/// fall on it. So a convolution sums `x * filter` into windows, and its two gradients sum
+/// `g * filter` into inputs and `g * x` into taps.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub struct Window {
+    pub batch: Expr,
+    pub axes: Vec<WindowAxis>,
+    pub operands: Vec<Domain>,
+    pub result: Domain,
+    /// From the operands' elements and then the tap's number, an i32.
+    pub term: Region,
+    pub reduction: WindowReduction,
+    /// For a result in the taps' domain, how many partial sums lie along its first axis.
+    pub splits: i64,
+}
+
+impl Window {
+    /// How many terms each channel has.
+    pub fn terms(&self) -> Expr {
+        self.axes.iter().fold(self.batch, |count, axis| count * axis.windows * axis.taps)
+    }
+}
+
+/// The running totals of some tensors of one shape, each of which includes its own position.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub struct PrefixScan {
+    pub axis: usize,
+    /// From the last position to the first.
+    pub reverse: bool,
+    /// One for each operand.
+    pub identity: Vec<Literal>,
+    /// Joins an earlier total of each operand with a later one of each. It is associative.
+    pub combine: Region,
+}
+
+/// Runs `body` once for each of the first axis's `length` slices.
+///
+/// The operands, which are also the body's inputs, are the first carries, the sequences, and then
+/// what every turn sees whole. The body's outputs are the next carries and then the turn's other
+/// results. The loop's are the last carries and then those results, a row for each turn.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub struct Loop {
+    /// It has no state.
+    pub body: Graph,
+    pub length: Expr,
+    pub carries: usize,
+    pub sequences: usize,
+}
+
+/// Runs `body` on its operands. Nothing inside it is shared with what is outside, which is what
+/// makes a checkpoint's gradient compute the block again.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub struct Call {
+    /// It has no state.
+    pub body: Graph,
+    /// What a GPU runs in place of the body.
+    pub kernel: Option<UserKernel>,
+}
+
+/// CUDA C that a model supplies. Its function `run` takes a pointer for each input, one for each
+/// result, and the sizes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub struct UserKernel {
+    pub source: String,
+    pub blocks: Expr,
+    pub threads: u32,
+    pub inputs: Vec<DType>,
+    pub results: Vec<DType>,
+    pub sizes: Vec<Expr>,
+}

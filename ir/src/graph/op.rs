@@ -1,0 +1,194 @@
+//! The graph's operations.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::Graph;
+use super::heavy::{Attention, Call, Loop, PrefixScan, UserKernel, Window};
+use crate::window::WindowReduction;
+use crate::{BinaryOp, Expr, Literal, Quantization, ReduceOp, UnaryOp};
+
+/// Elementwise operands have the result's shape: broadcasting is explicit.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub enum Op {
+    Input(usize),
+    /// A state's value when the call begins.
+    Read(usize),
+    /// Constant data, in row-major order.
+    Table(Arc<[Literal]>),
+    Const(Literal),
+    /// An i64 that the host knows.
+    Size(Expr),
+    /// Each element's row-major position, as an i64.
+    Iota,
+    /// Uniform f32 in `[0, 1)` from a scalar key.
+    Random {
+        stream: i64,
+    },
+    Unary(UnaryOp),
+    Binary(BinaryOp),
+    Cast,
+    /// Condition, value if true, value if false.
+    Select,
+    /// The f32 matrix that codes and scales stand for.
+    Decode(Quantization),
+
+    Reshape,
+    /// The input axis that each result axis is.
+    Permute(Vec<usize>),
+    /// Stretches axes of size one.
+    Broadcast,
+    Slice {
+        axis: usize,
+        start: Expr,
+    },
+    Flip {
+        axis: usize,
+    },
+    /// Makes `axis` two: element `(i, tap)` is the input's `i * stride + tap * dilation`.
+    Unfold {
+        axis: usize,
+        stride: i64,
+        dilation: i64,
+    },
+    Concat {
+        axis: usize,
+    },
+
+    /// Reduces `axes`, which ascend, to size one.
+    Reduce {
+        op: ReduceOp,
+        axes: Vec<usize>,
+    },
+    /// `table [g, v, c]` and `index [g, n]` give `[g, n, c]`. Indices are clamped.
+    Gather,
+    /// `source [g, n, c]` and `index [g, n]` give f32 `[g, v, c]`: the transpose of `Gather`.
+    ScatterAdd,
+    /// The first input with the second in place of its slices along `axis`, from the third, an
+    /// i64 scalar, on. That is clamped so that they fit.
+    Update {
+        axis: usize,
+    },
+    /// The i64 positions of the first elements of each row of `[rows, length]` in a stable sort.
+    /// NaN counts as largest.
+    Sort {
+        descending: bool,
+    },
+    /// The sum of one or more terms, each the product of two inputs `[b, m, k]` and `[b, k, n]`.
+    /// It is f32 `[splits * b, m, n]`: split-K partial sums, which add up to the whole.
+    Matmul {
+        tf32: bool,
+        splits: i64,
+    },
+    /// Gives the result and the scores' log-sum-exp.
+    Attention(Arc<Attention>),
+    /// Gives the gradients of the queries, keys and values, and then an f32 one for each captured
+    /// tensor.
+    AttentionGrad(Arc<Attention>),
+    Window(Arc<Window>),
+    PrefixScan(Arc<PrefixScan>),
+    Loop(Arc<Loop>),
+    Call(Arc<Call>),
+    /// The mean of an f32 over the ranks of a job.
+    AllReduce,
+    /// One of its input's results.
+    Result(usize),
+    /// Raises this check's fault if an index is outside `0..bound`. Has no value.
+    Check {
+        check: u32,
+        bound: Expr,
+    },
+    /// Its input as a value and not a view, so that it can have a buffer of its own.
+    Copy,
+
+    /// `vectors [v, k]` and `matrix [n, k]` give f32 `[v, n]`. Legalizing makes these, of products
+    /// whose time goes in reading the matrix.
+    Matvec,
+    /// A [`Call`]'s kernel. Legalizing makes these, for a target that runs them.
+    Foreign(Arc<UserKernel>),
+    /// `[partials, cols]`, whose rows add up to the sum of its input's rows. Fusion makes these.
+    PartialSums,
+
+    /// Its input, with no gradient. Gone once recording ends, like `Rule`.
+    Detach,
+    /// Its first input, whose gradient goes to the other inputs by this rule of the recorder's.
+    Rule(usize),
+}
+
+impl Op {
+    /// Is a view or a pattern, which a reader has for free.
+    pub fn costs_nothing(&self) -> bool {
+        self.is_view() || matches!(self, Op::Const(_) | Op::Size(_) | Op::Iota | Op::Table(_))
+    }
+
+    /// Only rearranges its inputs' elements.
+    pub fn is_view(&self) -> bool {
+        self.is_simple_view() || matches!(self, Op::Concat { .. })
+    }
+
+    /// Only rearranges the elements of one input.
+    pub fn is_simple_view(&self) -> bool {
+        matches!(
+            self,
+            Op::Reshape
+                | Op::Permute(_)
+                | Op::Broadcast
+                | Op::Slice { .. }
+                | Op::Flip { .. }
+                | Op::Unfold { .. }
+        )
+    }
+
+    /// Computes each element from its inputs' at the same position.
+    pub fn is_elementwise(&self) -> bool {
+        matches!(self, Op::Unary(_) | Op::Binary(_) | Op::Cast | Op::Select)
+    }
+
+    /// How many results it has, if it has those in place of a value.
+    pub fn results(&self) -> Option<usize> {
+        Some(match self {
+            Op::Attention(_) => 2,
+            Op::AttentionGrad(attention) => 3 + attention.captured,
+            Op::Window(window) => 1 + usize::from(window.reduction == WindowReduction::ArgMax),
+            Op::PrefixScan(scan) => scan.identity.len(),
+            Op::Foreign(kernel) => kernel.results.len(),
+            _ => self.body()?.outputs.len(),
+        })
+    }
+
+    /// The graph that a loop or a call runs.
+    pub fn body(&self) -> Option<&Graph> {
+        match self {
+            Op::Loop(own) => Some(&own.body),
+            Op::Call(own) => Some(&own.body),
+            _ => None,
+        }
+    }
+
+    /// The same operation, with `change` applied to its body if it has one.
+    pub fn map_body(&self, change: impl FnOnce(&Graph) -> Graph) -> Op {
+        match self {
+            Op::Loop(own) => Op::Loop(Loop { body: change(&own.body), ..**own }.into()),
+            Op::Call(own) => {
+                Op::Call(Call { body: change(&own.body), kernel: own.kernel.clone() }.into())
+            }
+            _ => self.clone(),
+        }
+    }
+
+    /// Its body or its regions, each with its name.
+    pub fn subgraphs(&self) -> Vec<(&'static str, &Graph)> {
+        match self {
+            Op::Attention(own) | Op::AttentionGrad(own) => {
+                [("score", &own.score), ("mask", &own.mask)]
+                    .into_iter()
+                    .filter_map(|(name, region)| Some((name, &region.as_ref()?.0)))
+                    .collect()
+            }
+            Op::Window(window) => vec![("term", &window.term.0)],
+            Op::PrefixScan(scan) => vec![("combine", &scan.combine.0)],
+            _ => Vec::from_iter(self.body().map(|body| ("body", body))),
+        }
+    }
+}

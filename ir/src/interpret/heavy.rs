@@ -1,0 +1,144 @@
+//! Operations that combine many elements into each of their own. Sums are taken in f64.
+
+use super::value::{Elements, Value, apply, coordinates, position};
+use crate::graph::{Op, PrefixScan, Window};
+use crate::window::{Domain, WindowReduction};
+use crate::{DType, Expr, Literal, ReduceOp};
+
+pub(super) fn reduce(op: ReduceOp, source: &Value, shape: &[usize], dtype: DType) -> Elements {
+    let mut lines = vec![Vec::new(); shape.iter().product()];
+    for (flat, &element) in source.elements.iter().enumerate() {
+        let mut at = coordinates(flat, &source.shape);
+        at.iter_mut().zip(shape).for_each(|(at, size)| *at %= size);
+        lines[position(&at, shape)].push(element);
+    }
+    let total = |line: Elements| match op {
+        ReduceOp::Sum if dtype.is_float() => {
+            Literal::of(line.iter().fold(0.0, |sum, x| sum + f64::from(x.as_f32())), dtype)
+        }
+        _ => line.into_iter().fold(op.identity(dtype), |a, b| op.combiner().apply(a, b, dtype)),
+    };
+    lines.into_iter().map(total).collect()
+}
+
+pub(super) fn scatter(source: &Value, index: &Value, shape: &[usize]) -> Elements {
+    let (slots, cols) = (shape[1], shape[2]);
+    let mut sums = vec![0.0; shape.iter().product()];
+    for (row, slot) in index.elements.iter().map(|slot| slot.as_i64()).enumerate() {
+        if (0..slots as i64).contains(&slot) {
+            let target = row / index.shape[1] * slots + slot as usize;
+            for col in 0..cols {
+                sums[target * cols + col] += f64::from(source.elements[row * cols + col].as_f32());
+            }
+        }
+    }
+    sums.into_iter().map(|sum| Literal::of(sum, DType::F32)).collect()
+}
+
+pub(super) fn sort(keys: &Value, descending: bool, count: usize) -> Elements {
+    let compare = |a: Literal, b: Literal| match (a, b) {
+        (Literal::Float(a), Literal::Float(b)) => {
+            a.partial_cmp(&b).unwrap_or(a.is_nan().cmp(&b.is_nan()))
+        }
+        _ => a.as_i64().cmp(&b.as_i64()),
+    };
+    let first_of = |row: &[Literal]| {
+        let mut order = Vec::from_iter(0..row.len());
+        order.sort_by(
+            |&a, &b| if descending { compare(row[b], row[a]) } else { compare(row[a], row[b]) },
+        );
+        order.into_iter().take(count).map(|at| Literal::Int(at as i64))
+    };
+    keys.elements.chunks(keys.shape[1].max(1)).flat_map(first_of).collect()
+}
+
+pub(super) fn prefix_scan(scan: &PrefixScan, operands: &[&Value]) -> Vec<Elements> {
+    let shape = &operands[0].shape;
+    let (length, inner) = (shape[scan.axis], shape[scan.axis + 1..].iter().product::<usize>());
+    let mut results = Vec::from_iter(operands.iter().map(|operand| operand.elements.clone()));
+    for line in 0..shape[..scan.axis].iter().product::<usize>() * inner {
+        let mut totals = scan.identity.clone();
+        for step in 0..length {
+            let at = (line / inner * length + if scan.reverse { length - 1 - step } else { step })
+                * inner
+                + line % inner;
+            totals.extend(operands.iter().map(|operand| operand.elements[at]));
+            totals = apply(&scan.combine, &totals);
+            results.iter_mut().zip(&totals).for_each(|(result, &total)| result[at] = total);
+        }
+    }
+    results
+}
+
+/// `shape` is the result's. All of a sum goes to the first split.
+pub(super) fn window(
+    window: &Window,
+    operands: &[&Value],
+    shape: &[usize],
+    size: &dyn Fn(Expr) -> i64,
+) -> Vec<Elements> {
+    let (axes, channels) = (&window.axes, shape[shape.len() - 1]);
+    let windows = axes.iter().map(|axis| size(axis.windows).max(0) as usize);
+    let windows =
+        Vec::from_iter([size(window.batch) as usize].into_iter().chain(windows).chain([channels]));
+    let taps = Vec::from_iter(axes.iter().map(|axis| axis.taps as usize));
+    let (term, count) = (&window.term.0, shape.iter().product());
+    let dtype = term.nodes[term.outputs[0]].dtype;
+    let (mut sums, mut largest) =
+        (vec![0.0; count], vec![(ReduceOp::Max.identity(dtype), -1); count]);
+    for (flat, number) in (0..windows.iter().product())
+        .flat_map(|flat| (0..taps.iter().product()).map(move |tap| (flat, tap)))
+    {
+        let (own, tap) = (coordinates(flat, &windows), coordinates(number, &taps));
+        let place = |domain: Domain| {
+            let mut at = own.clone();
+            for (number, axis) in axes.iter().enumerate() {
+                let input = own[number + 1] as i64 * axis.stride
+                    + tap[number] as i64 * axis.dilation
+                    - axis.padding;
+                match domain {
+                    Domain::Windows => {}
+                    Domain::Taps => (at[0], at[number + 1]) = (0, tap[number]),
+                    Domain::Inputs => {
+                        at[number + 1] =
+                            (0..size(axis.inputs)).contains(&input).then_some(input)? as usize
+                    }
+                }
+            }
+            Some(at)
+        };
+        let Some(at) = place(window.result).map(|at| position(&at, shape)) else { continue };
+        let element = |(number, (operand, &domain)): (usize, (&&Value, &Domain))| {
+            let dtype = term
+                .nodes
+                .iter()
+                .find(|node| node.op == Op::Input(number))
+                .map_or(dtype, |node| node.dtype);
+            place(domain).map_or(Literal::of(0.0, dtype), |at| operand.at(&at))
+        };
+        let elements = operands.iter().zip(&window.operands).enumerate().map(element);
+        let value =
+            apply(&window.term, &Vec::from_iter(elements.chain([Literal::Int(number as i64)])))[0];
+        sums[at] += f64::from(value.as_f32());
+        let (best, chosen) = largest[at];
+        let is_larger = match (value, best) {
+            (Literal::Float(value), Literal::Float(best)) => {
+                value > best || (value.is_nan() && !best.is_nan())
+            }
+            _ => value.as_i64() > best.as_i64(),
+        };
+        if place(Domain::Inputs).is_some() && (chosen < 0 || is_larger) {
+            largest[at] = (value, number as i64);
+        }
+    }
+    match window.reduction {
+        WindowReduction::Sum => vec![sums.into_iter().map(|sum| Literal::of(sum, dtype)).collect()],
+        WindowReduction::ArgMax => <[Elements; 2]>::from(
+            largest
+                .into_iter()
+                .map(|(value, tap)| (value, Literal::Int(tap)))
+                .unzip::<_, _, Elements, Elements>(),
+        )
+        .into(),
+    }
+}

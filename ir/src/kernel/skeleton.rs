@@ -1,0 +1,239 @@
+//! The heavy part of a kernel, for which each target has code of its own.
+
+use std::sync::Arc;
+
+use super::body::{Guard, StoredRows, Value, ValueId};
+use crate::graph::{Limit, UserKernel};
+use crate::window::{Domain, WindowAxis, WindowReduction};
+use crate::{DType, Expr, Literal, Var};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Skeleton {
+    /// Every point is independent.
+    Map,
+    /// The body may hold `RowReduce`. With `across`, neighbouring rows, rather than neighbouring
+    /// columns, are adjacent in memory.
+    Row {
+        across: bool,
+    },
+    /// The rows and columns are those of one or more matrices, and [`Var::Batch`] counts the
+    /// vectors. The body holds a `Dot` for each matrix. What comes before a dot's vector is the
+    /// prologue, which may hold `RowReduce`; what comes after the dots is stored once for each row
+    /// and vector.
+    Matvec {
+        vectors: Expr,
+    },
+    Matmul(Matmul),
+    Scatter(Scatter),
+    Scan(Scan),
+    Window(Window),
+    /// Has no body.
+    Attention(Attention),
+    /// Has no body.
+    AttentionBackward(Attention, Box<AttentionGradients>),
+    /// A model's own kernel, with the bindings that are its arguments. Has no body.
+    Foreign(Arc<UserKernel>, Vec<usize>),
+    /// The runtime averages the one binding's `cols` floats over the ranks. Has no body.
+    AllReduce,
+}
+
+/// Element `(i, j, ..)` is at `offset + i * strides[0] + j * strides[1] + ..`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Strided {
+    pub buffer: usize,
+    /// In a matmul or a scatter this may use [`Var::Batch`].
+    pub offset: Expr,
+    pub strides: Vec<Expr>,
+}
+
+/// The sizes and types of a batch of products `[m, k] × [k, n]`, accumulated in f32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Product {
+    pub batch: Expr,
+    pub m: Expr,
+    pub n: Expr,
+    pub k: Expr,
+    /// Of both operands.
+    pub dtype: DType,
+    /// f32 operands may be rounded to tf32.
+    pub tf32: bool,
+    /// The split-K factor: how many partial products there are. The generator divides `k` among
+    /// them as it likes.
+    pub splits: i64,
+}
+
+/// Accumulator 0 at row `(split * batch + b) * m + i`, column `j`, is element `(i, j)` of that
+/// part of product `b`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Matmul {
+    pub product: Product,
+    /// `[m, k]`.
+    pub a: Strided,
+    /// `[k, n]`.
+    pub b: Strided,
+    /// A second right operand, with `b`'s strides, whose product with `a` is accumulator 1. Then
+    /// there is one batch and one split, and nothing is gathered or added.
+    pub paired: Option<Strided>,
+    /// Where `a` is, if no strides describe it.
+    pub gathered: Option<Gathered>,
+    /// How `b` is computed, if it is not in memory. Only its strides then mean anything, and there
+    /// is one batch and nothing gathered or added.
+    pub unpacked: Option<Unpacked>,
+    /// Further products that go into the same accumulators. Then there is one batch and one split.
+    pub addends: Vec<Addend>,
+}
+
+/// A product with a [`Matmul`]'s `m`, `n` and types.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Addend {
+    pub k: Expr,
+    pub a: Strided,
+    pub b: Strided,
+}
+
+/// A left operand that is read in aligned runs along the axis whose stride is given as one: an
+/// implicit convolution. [`Var::Col`] counts runs, and [`Var::Row`] is the other axis. Only for a
+/// target that takes any strides may there be a [`Var::Batch`].
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Gathered {
+    /// How many elements a run has.
+    pub run: i64,
+    pub offset: Expr,
+    /// Where it fails the run is zeros.
+    pub guard: Guard,
+}
+
+/// A right operand that is widened from narrower state on its way into a tile.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Unpacked {
+    /// The last is the operand's element at [`Matmul::unpacked_at`].
+    pub values: Vec<Value>,
+    pub stored: Option<StoredRows>,
+}
+
+impl Matmul {
+    /// How many accumulators each point has.
+    pub fn accumulators(&self) -> i64 {
+        1 + i64::from(self.paired.is_some())
+    }
+
+    /// The rows and columns of `b` as its strides lay it out.
+    pub fn b_lines(&self) -> [Expr; 2] {
+        let Product { n, k, .. } = self.product;
+        if self.b.strides[0] == Expr::ONE { [n, k] } else { [k, n] }
+    }
+
+    /// The element of `b` that a point of the unpacker is.
+    pub fn unpacked_at(&self) -> [Expr; 2] {
+        let [rows, cols] = self.b_lines();
+        let [row, col] = [Expr::var(Var::Row, rows), Expr::var(Var::Col, cols)];
+        if self.b.strides[0] == Expr::ONE { [col, row] } else { [row, col] }
+    }
+
+    /// The one product that is as much work as this with its pair and its addends.
+    pub fn whole(&self) -> Product {
+        let k = self.addends.iter().fold(self.product.k, |k, addend| k + addend.k);
+        Product { n: self.product.n * self.accumulators(), k, ..self.product }
+    }
+}
+
+/// Accumulator 0 at row `b * slots + s`, column `j`, is the f32 sum, in order, of `source[i, j]`
+/// over those `i` of problem `b` for which `index[i] == s`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Scatter {
+    pub batch: Expr,
+    pub slots: Expr,
+    pub count: Expr,
+    /// `[count]`, i64. An index outside `0..slots` matches nothing.
+    pub index: Strided,
+    /// `[count, cols]`, of any floating type.
+    pub source: Strided,
+}
+
+/// Each row's points are evaluated one after another, and hand values on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Scan {
+    /// As in [`Skeleton::Row`].
+    pub across: bool,
+    pub carries: Vec<Carry>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Carry {
+    /// What the first point is given.
+    pub initial: Literal,
+    /// The value that the next point is given.
+    pub next: ValueId,
+}
+
+/// A [window operation](crate::graph::Window). The columns are the channels. The rows are the
+/// batch and the result's positions, or the splits and the taps.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Window {
+    pub batch: Expr,
+    pub axes: Vec<WindowAxis>,
+    /// Each has strides for the batch, the axes and the channels, and the last is one.
+    pub operands: Vec<(Domain, Strided)>,
+    pub result: Domain,
+    /// The last value is the term. The arguments are the operands and then the tap's number.
+    pub term: Vec<Value>,
+    pub reduction: WindowReduction,
+    /// How many partial sums each tap has. The generator divides the windows as it likes.
+    pub splits: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AttentionShape {
+    pub batch: Expr,
+    pub heads: i64,
+    /// Query head `h` uses key and value head `h / (heads / kv_heads)`.
+    pub kv_heads: i64,
+    pub queries: Expr,
+    pub keys: Expr,
+    /// Of queries, keys and values alike.
+    pub width: i64,
+    pub dtype: DType,
+    /// Query `i` sees the keys `0..=i`.
+    pub causal: bool,
+    /// Multiplies the scores.
+    pub scale: Literal,
+    pub limit: Limit,
+    pub is_gradient: bool,
+}
+
+impl AttentionShape {
+    /// With a cache, those for a full one.
+    pub fn flops(&self) -> Expr {
+        let products = if self.is_gradient { 5 } else { 2 };
+        let is_triangle = self.causal && self.limit == Limit::None;
+        let per_score = products * self.width * if is_triangle { 1 } else { 2 };
+        self.batch * self.heads * self.queries * self.keys * per_score
+    }
+}
+
+/// Tensors are `[batch, head, position, width]`, and their last stride is 1.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Attention {
+    pub shape: AttentionShape,
+    pub q: Strided,
+    pub k: Strided,
+    pub v: Strided,
+    /// Written by the forward kernel and read by the backward one, like `lse`.
+    pub out: Strided,
+    /// The binding of the scores' log-sum-exp: dense f32 `[batch, heads, queries]`.
+    pub lse: usize,
+    /// `[keys]`, with an offset that may use [`Var::Batch`], or the one start.
+    pub limit: Option<Strided>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct AttentionGradients {
+    pub d_out: Strided,
+    pub dq: Strided,
+    pub dk: Strided,
+    pub dv: Strided,
+    /// The heads of `dk` and `dv`: the keys' own, or the queries', which leaves partial sums.
+    pub heads: i64,
+    /// The binding of scratch space as large as `lse`.
+    pub scratch: usize,
+}

@@ -1,0 +1,44 @@
+//! A call with a model's own kernel becomes that kernel, or else its fallback.
+
+use crate::graph::{Graph, Node, NodeId, Op};
+use crate::target::{Problem, Target};
+
+/// Calls inside loops and checkpoints are left for when those bodies are scheduled.
+pub fn resolve_calls(graph: &Graph, target: &dyn Target) -> Graph {
+    let mut resolved = Graph::default();
+    let moved = splice(&mut resolved, graph, None, target.best(&Problem::Foreign).is_some());
+    let roots = Graph { checks: Vec::new(), ..graph.with_nodes(resolved.nodes, |id| moved[id]) };
+    Graph { checks: resolved.checks, ..roots }.pruned()
+}
+
+/// Appends `graph` to `into`, with `arguments` for its inputs, and gives where each node went.
+fn splice(
+    into: &mut Graph,
+    graph: &Graph,
+    arguments: Option<&[NodeId]>,
+    runs_kernels: bool,
+) -> Vec<NodeId> {
+    let mut moved: Vec<NodeId> = Vec::with_capacity(graph.nodes.len());
+    let has_kernel = |node: &Node| matches!(&node.op, Op::Call(call) if call.kernel.is_some());
+    while let Some(node) = graph.nodes.get(moved.len()) {
+        let mut node = node.renumbered(|input| moved[input]);
+        match (&node.op, arguments) {
+            (&Op::Input(number), Some(arguments)) => moved.push(arguments[number]),
+            (Op::Call(call), _) if let Some(kernel) = &call.kernel => {
+                if runs_kernels {
+                    node.inputs.truncate(kernel.inputs.len());
+                    moved.push(into.push(Node { op: Op::Foreign(kernel.clone().into()), ..node }));
+                } else {
+                    let inner = splice(into, &call.body, Some(&node.inputs), runs_kernels);
+                    // Nothing but its results reads the call itself.
+                    moved.push(NodeId::MAX);
+                    moved.extend(call.body.outputs.iter().map(|&output| inner[output]));
+                }
+            }
+            _ => moved.push(into.push(node)),
+        }
+    }
+    let checks = graph.checks.iter().filter(|&&check| !has_kernel(&graph.nodes[check]));
+    into.checks.extend(checks.map(|&check| moved[check]));
+    moved
+}

@@ -1,0 +1,121 @@
+//! Rewrites a graph into the operations, and the sizes of operation, that a target has kernels for.
+//!
+//! A legal graph has no loop, call or sort. Its reductions and prefix scans run along the middle of
+//! three axes. A problem with too little parallelism is split into parts that a second kernel joins,
+//! so nothing needs atomics.
+
+mod attention;
+mod buckets;
+mod calls;
+mod concatenations;
+mod derived;
+mod products;
+mod reductions;
+mod siblings;
+mod sort;
+mod sums;
+mod updates;
+
+use std::fmt;
+
+pub use calls::resolve_calls;
+pub use derived::{Derived, derive};
+
+use crate::analysis::attention_shape;
+use crate::graph::{Graph, Node, NodeId, Op};
+use crate::plan::Cliff;
+use crate::record::{Outcome, expanding};
+use crate::target::Target;
+use crate::verify::{Verdict, ensure, verified};
+use crate::{Expr, Tensor};
+
+#[derive(Clone, Debug)]
+pub struct Legal {
+    pub graph: Graph,
+    pub cliffs: Vec<Cliff>,
+}
+
+/// `graph` has no loops or calls.
+pub fn legalize(graph: &Graph, target: &dyn Target) -> Legal {
+    let graph = sums::sum_products(&buckets::fill_buckets(graph), target);
+    let graph = concatenations::slice_paddings(&concatenations::narrow_parts(&graph));
+    let (mut cliffs, uses) = (Vec::new(), graph.uses());
+    let graph = expanding(&graph, |id, inputs| {
+        let node = &graph.nodes[id];
+        match node.op {
+            Op::Attention(_) | Op::AttentionGrad(_) => {
+                attention::legalize(&graph, id, inputs, target, &mut cliffs)
+            }
+            Op::Update { .. } => {
+                Ok(Some(vec![updates::legalize(&graph, id, inputs, &uses, &mut cliffs)?]))
+            }
+            Op::Sort { descending } if node.count() != Expr::ZERO => {
+                Ok(Some(vec![sort::decomposed(inputs[0], descending, node.shape[1])?]))
+            }
+            _ => Ok(None),
+        }
+    });
+    let graph = expanding(&graph, |id, inputs| split(&graph, id, inputs, target));
+    verified("legalize", Legal { graph, cliffs }, Legal::verify)
+}
+
+/// The node in the parts that the target is fastest at.
+fn split(
+    graph: &Graph,
+    id: NodeId,
+    inputs: &[Tensor],
+    target: &dyn Target,
+) -> Outcome<Option<Vec<Tensor>>> {
+    let node = &graph.nodes[id];
+    let values = if node.op.results().is_some() {
+        &graph.nodes[graph.results(id)]
+    } else {
+        &graph.nodes[id..=id]
+    };
+    let parts = match &node.op {
+        Op::Check { .. } | Op::Foreign(_) => return Ok(None),
+        _ if values.iter().all(|value| value.count() == Expr::ZERO) => {
+            values.iter().map(|value| Tensor::splat(0.0, value.dtype, &value.shape)).collect()
+        }
+        Op::Matmul { .. } if inputs.len() == 2 => {
+            vec![products::legalize(graph, id, inputs, target)?]
+        }
+        Op::ScatterAdd => vec![reductions::scatter(inputs[0], inputs[1], node.shape[1], target)?],
+        Op::Reduce { op, axes } => vec![reductions::over_axes(*op, inputs[0], axes, target)?],
+        Op::PrefixScan(scan) => reductions::prefix_scan(scan, inputs, target)?,
+        Op::Window(window) => match reductions::window(window, inputs, &values[0].shape, target)? {
+            Some(sum) => vec![sum],
+            None => return Ok(None),
+        },
+        _ => return Ok(None),
+    };
+    Ok(Some(parts.iter().zip(values).map(|(part, value)| part.reshaped(&value.shape)).collect()))
+}
+
+impl Legal {
+    pub fn verify(&self) -> Verdict {
+        self.graph.verify()?;
+        for (id, Node { op, inputs, .. }) in self.graph.nodes.iter().enumerate() {
+            let has_three_axes = || self.graph.nodes[inputs[0]].shape.len() == 3;
+            let is_legal = match op {
+                Op::Loop(_) | Op::Call(_) | Op::Sort { .. } | Op::PartialSums => false,
+                Op::Reduce { axes, .. } => axes == &[1] && has_three_axes(),
+                Op::PrefixScan(scan) => scan.axis == 1 && has_three_axes(),
+                Op::Attention(_) | Op::AttentionGrad(_) => {
+                    attention_shape(&self.graph, id).is_some()
+                }
+                Op::Update { .. } => self.graph.writes.iter().any(|&(_, value)| value == id),
+                _ => true,
+            };
+            ensure!(is_legal, "no kernel does %{id}");
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Legal {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}", self.graph)?;
+        self.cliffs.iter().try_for_each(|cliff| writeln!(f, "cliff: {}", cliff.message))
+    }
+}

@@ -1,0 +1,49 @@
+//! Writes to part of a tensor. One that changes a cache is made where the cache lies.
+
+use rustc_hash::FxHashMap;
+
+use crate::Tensor;
+use crate::graph::{Graph, NodeId, Op};
+use crate::plan::Cliff;
+use crate::record::{Outcome, copied, emit};
+
+pub(super) fn legalize(
+    graph: &Graph,
+    id: NodeId,
+    inputs: &[Tensor],
+    uses: &[usize],
+    cliffs: &mut Vec<Cliff>,
+) -> Outcome {
+    let node = &graph.nodes[id];
+    let (&Op::Update { axis }, &[whole, _, start]) = (&node.op, &node.inputs[..]) else {
+        unreachable!("%{id} is an update")
+    };
+    let Op::Read(state) = graph.nodes[whole].op else {
+        return inputs[0].updated(axis, inputs[2], inputs[1]);
+    };
+    let is_only = |&(own, value): &(usize, NodeId)| (own == state) == (value == id);
+    let is_replaced = graph.writes.contains(&(state, id)) && graph.writes.iter().all(is_only);
+    if is_replaced && uses[whole] == 1 && is_simple(graph, start) {
+        // With a start of its own, the kernel that stores the slices waits for no other.
+        let start = copied(graph, start, &mut FxHashMap::default());
+        return Ok(emit(node.op.clone(), &[inputs[0], inputs[1], start], node.dtype, &node.shape));
+    }
+    let message = "`write_at` copies the whole state. It writes in place if nothing else reads the \
+        old value, and the start is arithmetic on inputs and state";
+    cliffs.extend(is_replaced.then(|| Cliff { site: node.site.0, message: message.into() }));
+    inputs[0].updated(axis, inputs[2], inputs[1])
+}
+
+/// Whether any kernel can work the value out for itself.
+fn is_simple(graph: &Graph, id: NodeId) -> bool {
+    const MOST_STEPS: usize = 16;
+    let mut steps = vec![id];
+    for next in 0..MOST_STEPS {
+        let Some(node) = steps.get(next).map(|&step| &graph.nodes[step]) else { return true };
+        if !(node.inputs.is_empty() || node.op.is_view() || node.op.is_elementwise()) {
+            break;
+        }
+        steps.extend(&node.inputs);
+    }
+    false
+}

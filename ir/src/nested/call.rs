@@ -1,0 +1,80 @@
+//! Blocks that stay apart from the code around them. The gradient is a second call, which runs the
+//! block again.
+
+use super::body::{Body, keep_for_checks};
+use crate::autodiff::with_joint_rule;
+use crate::graph::{Call, Op, UserKernel};
+use crate::record::{Outcome, emit_results, mistake, try_attempt};
+use crate::tensor::{flattened, refilled};
+use crate::{Dim, Shape, Tensor, Tensors};
+
+/// `block(inputs)`, without keeping what lies between: the backward pass computes that again,
+/// which trades time for memory. The block is held to the rules of a [`scan`](crate::scan)'s body.
+pub fn checkpoint<X: Tensors, Y: Tensors>(inputs: X, block: impl FnOnce(X) -> Y) -> Y {
+    call("checkpoint", None, inputs, block)
+}
+
+/// A CUDA kernel of your own. Where there is no GPU, and for gradients, `fallback` stands for it;
+/// [`Tensor::with_gradient`] can give it a gradient of its own.
+///
+/// `source` includes nothing, and defines `__device__ void run(..)`. That takes a pointer for each
+/// of `inputs`, one for each result of `fallback`, and a `long long` for each of `sizes`. Tensors
+/// are dense and row-major, a half-precision element is an `unsigned short` and a bool an
+/// `unsigned char`. `grid` is the number of blocks and the constant number of threads in each. The
+/// kernel must write all of its results and nothing else; nothing checks that it does.
+pub fn cuda_kernel<X: Tensors, Y: Tensors>(
+    source: &str,
+    grid: (impl Into<Dim>, usize),
+    sizes: impl Into<Shape>,
+    inputs: X,
+    fallback: impl FnOnce(X) -> Y,
+) -> Y {
+    let threads = try_attempt("cuda_kernel", || match grid.1 {
+        threads @ 1..=1024 => Ok(threads as u32),
+        other => Err(mistake(format!("a block has 1 to 1024 threads, not {other}"))),
+    });
+    let kernel = threads.map(|threads| UserKernel {
+        source: source.to_owned(),
+        blocks: grid.0.into().expr(),
+        threads,
+        inputs: flattened(&inputs).into_iter().map(Tensor::dtype).collect(),
+        results: Vec::new(),
+        sizes: sizes.into().0,
+    });
+    call("cuda_kernel", kernel, inputs, fallback)
+}
+
+fn call<X: Tensors, Y: Tensors>(
+    name: &'static str,
+    kernel: Option<UserKernel>,
+    inputs: X,
+    block: impl FnOnce(X) -> Y,
+) -> Y {
+    let body = try_attempt(name, || Body::open(flattened(&inputs), usize::MAX));
+    let stand_ins = body.as_ref().map(|body| body.placeholders.clone()).unwrap_or_default();
+    let outputs = Body::record(body.as_ref(), None, || block(refilled(inputs, stand_ins)));
+    let results =
+        body.and_then(|body| try_attempt(name, || close(body, flattened(&outputs), kernel)));
+    refilled(outputs, results.unwrap_or_default())
+}
+
+fn close(mut body: Body, outputs: Vec<Tensor>, kernel: Option<UserKernel>) -> Outcome<Vec<Tensor>> {
+    let layouts = outputs.iter().map(|y| y.layout()).collect::<Outcome<Vec<_>>>()?;
+    let results = layouts.iter().map(|(dtype, _)| *dtype).collect();
+    let kernel = kernel.map(|kernel| UserKernel { results, ..kernel });
+    let own = Call { body: body.close(outputs)?, kernel };
+    if own.kernel.is_some() && body.captures_a_variable() {
+        return Err(mistake("the fallback uses a tensor that the kernel is not given")
+            .help("add it to the inputs"));
+    }
+    let operands = body.operands.clone();
+    let (node, results) = emit_results(Op::Call(own.into()), &operands, &layouts)?;
+    keep_for_checks(node);
+    with_joint_rule(&results, &operands, move |gradients| {
+        let inputs = body.operands[..body.placeholders.len()].to_vec();
+        Ok(call("backward", None, (inputs, gradients), |(inputs, gradients)| {
+            let flows = try_attempt("backward", || body.pull_back(inputs, gradients));
+            flows.unwrap_or_else(|| vec![Tensor::POISON; body.operands.len()])
+        }))
+    })
+}
