@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs PyTorch from the weights and inputs that `gate --export FOLDER` wrote, and compares results.
 
-Training workloads are compared by their first 20 losses, the others by samples of each result.
+Training workloads are compared by their first losses, the others by samples of each result.
 """
 
 import argparse
@@ -12,6 +12,7 @@ from pathlib import Path
 import serving_workloads
 import torch
 import torch_workloads
+import zoo_workloads
 from safetensors.torch import load_file
 
 Series = dict[str, list[float]]
@@ -19,6 +20,11 @@ Series = dict[str, list[float]]
 
 def tolerance(name: str, kind: str) -> float:
     """As a fraction of the largest number in a series: rounding in f32, tf32 or bf16."""
+    if name in zoo_workloads.ZOO:
+        precision = zoo_workloads.ZOO[name][1]
+        if kind == "cpu" or precision == "f32" or name == "nucleus":
+            return 1e-3  # Adam's first steps have the size of the rate, however small the gradient.
+        return 1e-2 if precision else 5e-2
     if kind == "cpu":
         return 1e-4
     if name in serving_workloads.INFERENCE:
@@ -26,7 +32,17 @@ def tolerance(name: str, kind: str) -> float:
     return {"head": 2e-3, "mixer": 2e-2}.get(name, 3e-3)
 
 
+def sample(tensor: torch.Tensor, count: int) -> list[float]:
+    places = [i * (tensor.numel() - 1) // max(count - 1, 1) for i in range(count)]
+    return tensor.flatten()[places].tolist()
+
+
 def observe(folder: Path, kind: str, ours: Series) -> Series:
+    if folder.name in zoo_workloads.ZOO:
+        step = zoo_workloads.stepper(folder, kind, lambda function: function)
+        [(label, values)] = ours.items()
+        return {label: [step()[0].item() for _ in values] if label == "loss" else sample(step()[0], len(values))}
+
     torch.backends.cuda.matmul.allow_tf32 = True
     with torch.device(kind):
         net, inputs = torch_workloads.network(folder.name, kind == "cuda")
@@ -41,10 +57,6 @@ def observe(folder: Path, kind: str, ours: Series) -> Series:
     step = torch_workloads.stepper(net, inputs, net)
     if "loss" in ours:
         return {"loss": [step()[0].item() for _ in ours["loss"]]}
-
-    def sample(tensor: torch.Tensor, count: int) -> list[float]:
-        places = [i * (tensor.numel() - 1) // max(count - 1, 1) for i in range(count)]
-        return tensor.flatten()[places].tolist()
 
     results = step()
     if isinstance(net, serving_workloads.Decoder):

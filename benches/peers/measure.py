@@ -3,7 +3,8 @@
 
 A job is WORKLOAD:PEER. The peers are `eager` (PyTorch), `graph` (the same, replayed as one CUDA
 graph), `compile` (torch.compile, as a graph on a GPU), `autotune` (the same with max-autotune) and
-`jax`. `us` is the median over seven batches of the wall time of a step.
+`jax`. `us` is the median over seven batches of the wall time of a step. The zoo's workloads start
+from what `gate --export FOLDER` wrote, and have no `jax`.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 PEERS = ["eager", "graph", "compile", "autotune", "jax"]
@@ -33,20 +35,27 @@ def microseconds(step: Callable[[], T], wait: Callable[[T], object]) -> float:
     return round(statistics.median(per_step(steps) for _ in range(7)), 1)
 
 
-def time_torch(name: str, peer: str) -> dict[str, float]:
+def time_torch(name: str, peer: str, exported: Path) -> dict[str, float]:
     import torch
     import torch_workloads
+    import zoo_workloads
 
     gpu = torch.cuda.is_available()
     if gpu:
         torch.backends.cudnn.benchmark = True
         torch.set_float32_matmul_precision("high")
         torch.cuda.set_stream(torch.cuda.Stream())
-    with torch.device("cuda" if gpu else "cpu"):
-        net, inputs = torch_workloads.network(name, gpu)
-    modes = {"compile": "default", "autotune": "max-autotune-no-cudagraphs"}
-    forward = torch.compile(net, mode=modes[peer]) if peer in modes else net
-    step = torch_workloads.stepper(net, inputs, forward)
+    device, modes = "cuda" if gpu else "cpu", {"compile": "default", "autotune": "max-autotune-no-cudagraphs"}
+
+    def prepare(function: zoo_workloads.Function) -> zoo_workloads.Function:
+        return torch.compile(function, mode=modes[peer]) if peer in modes else function
+
+    if name in zoo_workloads.ZOO:
+        step = zoo_workloads.stepper(exported / name, device, prepare)
+    else:
+        with torch.device(device):
+            net, inputs = torch_workloads.network(name, gpu)
+        step = torch_workloads.stepper(net, inputs, prepare(net))
     if not gpu:
         return {"us": microseconds(step, lambda _: None)}
 
@@ -75,13 +84,15 @@ def time_jax(name: str) -> dict[str, float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="+", metavar="WORKLOAD:PEER")
-    jobs = parser.parse_args().jobs
+    parser.add_argument("--exported", type=Path, default=Path(), metavar="FOLDER", help="where the zoo was exported")
+    options = parser.parse_args()
+    jobs, command = options.jobs, [sys.executable, __file__, "--exported", options.exported]
     if len(jobs) > 1:
-        return max(abs(subprocess.call([sys.executable, __file__, job])) for job in jobs)
+        return max(abs(subprocess.call([*command, job])) for job in jobs)
     name, _, peer = jobs[0].partition(":")
     if peer not in PEERS:
         parser.error(f"{jobs[0]} does not end in one of {', '.join(PEERS)}")
-    figures = time_jax(name) if peer == "jax" else time_torch(name, peer)
+    figures = time_jax(name) if peer == "jax" else time_torch(name, peer, options.exported)
     print(json.dumps({"workload": name, "peer": peer, **figures}))
     return 0
 

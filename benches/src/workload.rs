@@ -52,6 +52,11 @@ impl<M, R> Running<M, R> {
     ) -> Self {
         Running { model, step: Box::new(step), describe, checked_steps: 1 }
     }
+
+    /// The same, checked by this many steps.
+    pub fn checked_by(self, checked_steps: usize) -> Self {
+        Running { checked_steps, ..self }
+    }
 }
 
 impl<M> Running<M, Array<f32>> {

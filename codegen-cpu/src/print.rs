@@ -56,14 +56,17 @@ impl Printer<'_> {
             // Unlike `for`, `while` calls nothing in an unoptimised build.
             Statement::For(Loop { counter, start, end, step, .. }, body) => {
                 let name = &counter.name;
-                text.line(format_args!("let mut {name}: i64 = {};", self.term(start)));
-                return text.braces(
-                    format_args!("while {}", self.term(&counter.get().lt(end))),
-                    |text| {
-                        self.block(text, body);
-                        text.line(format_args!("{name} += {};", self.term(step)));
-                    },
-                );
+                // The counter is local to the loop.
+                return text.braces("", |text| {
+                    text.line(format_args!("let mut {name}: i64 = {};", self.term(start)));
+                    text.braces(
+                        format_args!("while {}", self.term(&counter.get().lt(end))),
+                        |text| {
+                            self.block(text, body);
+                            text.line(format_args!("{name} += {};", self.term(step)));
+                        },
+                    );
+                });
             }
             Statement::While(condition, body) => {
                 return text.braces(format_args!("while {}", self.term(condition)), |text| {

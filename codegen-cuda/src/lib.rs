@@ -43,7 +43,7 @@ use std::collections::BTreeMap;
 
 use tensorweld_ir::kernel::{Kernel, Skeleton};
 use tensorweld_ir::plan::{Launch, Plan};
-use tensorweld_ir::rewrite::{Rules, choose};
+use tensorweld_ir::rewrite::choose;
 use tensorweld_ir::schedule::schedule;
 use tensorweld_ir::{Expr, Module};
 
@@ -72,9 +72,7 @@ pub fn compile(module: &Module, tier: Tier) -> Compiled {
 /// [`compile`] with some choices made by the caller, for a sweep that measures them.
 pub fn compile_tuned(module: &Module, tier: Tier, tuning: &Tuning) -> Compiled {
     let gpu = Gpu::new(tier, tuning);
-    let rules =
-        Vec::from_iter(Rules::ALL.into_iter().filter(|rules| !tuning.without.contains(rules)));
-    let schedule = schedule(&choose(module, &gpu, &rules), &gpu);
+    let schedule = schedule(&choose(module, &gpu, &tuning.rules()), &gpu);
     let pieces: Vec<Vec<Piece>> = schedule.kernels.iter().map(|k| pieces(k, gpu)).collect();
     let mut linker = launch::Linker::new(&pieces, gpu);
     let plan = schedule.plan.map_steps(|waves| linker.launches(&waves));

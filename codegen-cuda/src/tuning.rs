@@ -22,6 +22,11 @@ pub struct Tuning {
 }
 
 impl Tuning {
+    /// The groups of rewrite rules to use.
+    pub fn rules(&self) -> Vec<Rules> {
+        Rules::ALL.into_iter().filter(|rules| !self.without.contains(rules)).collect()
+    }
+
     pub(crate) fn constant(&self, name: &str, default: i64) -> i64 {
         self.constants.get(name).copied().unwrap_or(default)
     }

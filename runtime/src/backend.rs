@@ -8,7 +8,7 @@ use tensorweld_ir::{Atom, Expr, Schema};
 
 use crate::embed::Program;
 use crate::memory::{Buffer, Memory};
-use crate::report::{LaunchProfile, Limits, Summary};
+use crate::report::{Limits, Summary};
 use crate::{Ranks, Result};
 
 /// A place in a device's memory.
@@ -91,11 +91,11 @@ pub(crate) trait Executor: Send {
     /// As for `run`, and the steps before it must have been queued.
     unsafe fn run_step(&mut self, routine: RoutineId, place: usize, frame: &Frame) -> Result<()>;
 
-    /// Like `run`, but waits, and times each launch.
+    /// Like `run`, but waits, and gives each launch with its microseconds.
     ///
     /// # Safety
     /// As for `run`.
-    unsafe fn profile(&mut self, routine: RoutineId, frame: &Frame) -> Result<Vec<LaunchProfile>>;
+    unsafe fn profile(&mut self, routine: RoutineId, frame: &Frame) -> Result<Vec<(Summary, f64)>>;
 }
 
 #[derive(Clone, Debug, Default)]

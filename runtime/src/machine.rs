@@ -15,7 +15,7 @@ use crate::fault::{Faults, Verdict};
 use crate::finite::Search;
 use crate::input::{Argument, Data, byte_count};
 use crate::memory::{Buffer, Memory, PIECE, host_bytes, host_vec};
-use crate::report::{LaunchProfile, Summary, resident_bytes};
+use crate::report::{LaunchProfile, Summary, launches};
 use crate::shapes::Shapes;
 use crate::state::{States, WEIGHTS, with_role};
 use crate::{Device, Error, ErrorKind, Result};
@@ -212,10 +212,8 @@ impl Machine {
                     Search { executor, queue, plan: &self.outline, entry, frame: &frame }.run()
                 }
                 (Some(profile), RoutineId::Entry(entry)) => {
-                    let resident_bytes =
-                        resident_bytes(&self.outline, entry, frame.sizes).iter().sum();
-                    let launches = self.executor.profile(routine, &frame)?.into_iter();
-                    profile.extend(launches.map(|own| LaunchProfile { resident_bytes, ..own }));
+                    let timed = self.executor.profile(routine, &frame)?;
+                    profile.extend(launches(timed, &self.outline, entry, frame.sizes));
                     Ok(())
                 }
                 _ => self.executor.run(routine, &frame),

@@ -26,15 +26,31 @@ pub fn available(device: &Device) -> Vec<(&'static str, Start)> {
         "gpu-serving": "lora" => serving::lora, "decode-135m" => serving::decode_135m,
             "decode-1b" => serving::decode_1b, "encoder" => serving::encoder,
             "resnet18" => serving::resnet;
+        "cpu-zoo": "serve" => zoo::serve_cpu, "nucleus" => zoo::nucleus;
+        "gpu-zoo": "serve" => zoo::serve, "nucleus" => zoo::nucleus, "fixed_1" => zoo::fixed_1,
+            "fixed_100" => zoo::fixed_100, "bounded_1" => zoo::bounded_1, "bounded_100" => zoo::bounded_100;
         "untuned": "gpt-deep" => training::gpt_deep, "gpt-odd" => training::gpt_odd,
             "gpt-gated" => training::gpt_gated;
         "extras": "prefill" => serving::prefill, "decode-batch" => serving::decode_batch,
             "decode-far" => serving::decode_far, "decode-int8" => serving::decode_int8,
             "decode-int4" => serving::decode_int4;
     };
-    let suitable =
-        all.iter().filter(|(set, ..)| set.starts_with("cpu") == (*device == Device::cpu()));
-    suitable.map(|&(_, name, start)| (name, start)).collect()
+    let trained: &[(&str, &[(&str, Start)])] = &[
+        #[cfg(feature = "cpu-zoo")]
+        ("cpu", zoo::cpu::TRAINED),
+        #[cfg(feature = "gpu-zoo")]
+        ("gpu", zoo::gpu::TRAINED),
+    ];
+    let trained = trained
+        .iter()
+        .flat_map(|&(set, all)| all.iter().map(move |&(name, start)| (set, name, start)));
+    let suits = |set: &str| set.starts_with("cpu") == (*device == Device::cpu());
+    all.iter()
+        .copied()
+        .chain(trained)
+        .filter(|(set, ..)| suits(set))
+        .map(|(_, name, start)| (name, start))
+        .collect()
 }
 
 /// A module with a model and its [`Start`], whose body makes a `Running` of `$model`.
@@ -60,3 +76,4 @@ macro_rules! workload {
 
 pub mod serving;
 mod training;
+mod zoo;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tensorweld::{Device, Instance};
 use tensorweld_codegen_cuda::{Compiled, Tier, compile_tuned};
-use tensorweld_ir::rewrite::rewrite;
+use tensorweld_ir::rewrite::rewrite_with;
 use tensorweld_nvrtc::{Architecture, Cache, Nvrtc, on_all_cores};
 use tensorweld_runtime::embed::{self, CudaCode, Image, Program};
 
@@ -23,7 +23,7 @@ pub struct Built<'a> {
 /// Compiles all the jobs and then visits each with its number. One that fails is only reported.
 pub fn each(jobs: &[Job], visit: &mut dyn FnMut(usize, &Built) -> Result<()>) -> Result<()> {
     let generated = on_all_cores(jobs, |job| {
-        let module = rewrite(&subjects::record(job)?);
+        let module = rewrite_with(&subjects::record(job)?, &job.tuning.rules());
         Ok((
             serde_json::to_string(&module.schema)?,
             compile_tuned(&module, job.tier(), &job.tuning),

@@ -1,9 +1,10 @@
 //! A line of the sweep: a subject, then `name=value` settings. `use` gives a line of the table,
-//! with commas for its spaces.
+//! with commas for its spaces, and `without` a group of rewrite rules to leave out.
 
 use std::collections::BTreeMap;
 
 use tensorweld_codegen_cuda::{Choice, HopperTile, Tier, Tuning};
+use tensorweld_ir::rewrite::Rules;
 
 use crate::Result;
 
@@ -20,6 +21,7 @@ impl Job {
         let mut words = line.split_whitespace();
         let subject = words.next().unwrap_or_default().to_owned();
         let (mut tile, mut table, mut constants) = (None, Vec::new(), BTreeMap::new());
+        let mut without = Vec::new();
         for word in words {
             let misfit = || format!("`{word}` in `{line}` is not a setting");
             let (name, value) = word.split_once('=').ok_or_else(misfit)?;
@@ -32,6 +34,9 @@ impl Job {
                 );
             } else if name == "use" {
                 table.push(Choice::parse(value.replace(',', " ").leak()).ok_or_else(misfit)?);
+            } else if name == "without" {
+                let is_named = |rules: &Rules| format!("{rules:?}").eq_ignore_ascii_case(value);
+                without.push(Rules::ALL.into_iter().find(is_named).ok_or_else(misfit)?);
             } else {
                 constants.insert(name.to_owned(), value.parse().map_err(|_| misfit())?);
             }
@@ -40,7 +45,7 @@ impl Job {
         Ok(Job {
             line: line.to_owned(),
             subject,
-            tuning: Tuning { tile, splits, table, constants },
+            tuning: Tuning { tile, splits, table, without, constants },
         })
     }
 

@@ -8,6 +8,7 @@ use tensorweld::nn::Linear;
 use tensorweld::optim::AdamW;
 use tensorweld::prelude::*;
 use tensorweld_benches::model::{self, descend};
+use tensorweld_ir::rewrite::Rules;
 use tensorweld_ir::{Module, Precision, Recording};
 
 use crate::Result;
@@ -16,10 +17,35 @@ use crate::job::Job;
 /// A subject's step, and the tensors that it changes.
 type Step = (Box<dyn Fn()>, Vec<Buffer>);
 
+type Subject = fn(&mut Setup) -> Step;
+
+macro_rules! zoo_subjects {
+    ($($name:ident: $precision:ident, $library:ident::$net:ident $arguments:tt, $x:tt, $y:tt, $below:tt;)*) => {
+        /// Each one's name and precision.
+        const ZOO: &[(&str, &str, Subject)] = &[$((stringify!($name), stringify!($precision), |state| {
+            let net = state.keep(tensorweld_benches::zoo::$library::$net::new $arguments);
+            let optimizer = state.keep(AdamW::new(net.params()));
+            let [x, y] = [zoo_subjects!(@ state, $x, $below), zoo_subjects!(@ state, $y, $below)];
+            let result = state.normal(DType::F32, ());
+            let step = move || {
+                let loss = net.loss(x.get(), y.get()).to_dtype(DType::F32);
+                optimizer.step(loss.backward(), 3e-4);
+                result.set(loss);
+            };
+            (Box::new(step), vec![result])
+        })),*];
+    };
+    (@ $state:ident, [f32; $($size:tt),*], $below:tt) => { $state.normal(DType::F32, [$($size),*]) };
+    (@ $state:ident, [i64; $($size:tt),*], $below:tt) => { $state.tokens($below, [$($size),*]) };
+}
+
+tensorweld_benches::with_zoo!(gpu, zoo_subjects);
+
 pub fn record(job: &Job) -> Result<Module> {
-    let precision = match &*job.subject {
-        "gpt" | "lora" => Precision::Bf16,
-        "mlp" => Precision::Tf32,
+    let of_zoo = ZOO.iter().find(|(name, ..)| *name == job.subject);
+    let precision = match of_zoo.map_or(&*job.subject, |(_, precision, _)| precision) {
+        "bf16" | "gpt" | "lora" | "rules" => Precision::Bf16,
+        "tf32" | "mlp" => Precision::Tf32,
         _ => Precision::F32,
     };
     let mut state = Setup { recording: Recording::begin(precision), slots: Vec::new() };
@@ -33,7 +59,8 @@ pub fn record(job: &Job) -> Result<Module> {
         "resnet" => resnet(job, &mut state),
         "encoder" => encoder(job, &mut state),
         "mixer" => mixer(job, &mut state),
-        other => return Err(format!("`{other}` is not a subject").into()),
+        "rules" => rules(job, &mut state)?,
+        other => of_zoo.ok_or(format!("`{other}` is not a subject"))?.2(&mut state),
     };
     let Setup { mut recording, slots } = state;
     recording.name_state(vec![slots]);
@@ -140,6 +167,21 @@ fn mlp(job: &Job, state: &mut Setup) -> Step {
         result.set(loss);
     };
     (Box::new(step), vec![result])
+}
+
+/// The program for one group of rewrite rules, by its number.
+fn rules(job: &Job, state: &mut Setup) -> Result<Step> {
+    let group = Rules::ALL.get(job.get("group", 0) as usize).ok_or("there is no such group")?;
+    let (shapes, program) = tensorweld_benches::program_for(*group);
+    let inputs =
+        Vec::from_iter(shapes.iter().map(|shape| state.normal(DType::F32, shape.to_vec())));
+    let results = move || program(&Vec::from_iter(inputs.iter().map(|input| input.get())));
+    let kept = Vec::from_iter(results().iter().map(|own| state.normal(own.dtype(), own.shape())));
+    let buffers = kept.clone();
+    Ok((
+        Box::new(move || buffers.iter().zip(results()).for_each(|(buffer, own)| buffer.set(own))),
+        kept,
+    ))
 }
 
 fn mixer(job: &Job, state: &mut Setup) -> Step {

@@ -138,7 +138,7 @@ impl crate::graph::Region {
 }
 
 /// The inputs that a node's gradient flows to.
-fn sources(node: &Node) -> &[NodeId] {
+pub(crate) fn sources(node: &Node) -> &[NodeId] {
     match node.op {
         Op::Detach => &[],
         Op::Rule(_) => &node.inputs[1..],

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashSet;
 
-use crate::autodiff::{or_zeros, pull};
+use crate::autodiff::{or_zeros, pull, sources};
 use crate::graph::{Graph, NodeId, Op};
 use crate::record::{Outcome, Substitution, placeholder, with};
 use crate::{Expr, Tensor};
@@ -93,6 +93,23 @@ impl Body {
             };
             recorder.graph.part(&wanted, is_given, number).pruned()
         }))
+    }
+
+    /// The operands as gradients reach them. One that only gives a rule its value is detached, since
+    /// that rule's gradient goes around it.
+    pub fn smooth_operands(&self) -> Vec<Tensor> {
+        let mut pending = Vec::from_iter(self.outputs.iter().map(|x| x.node as NodeId));
+        let captured = FxHashSet::from_iter(self.captured().iter().map(|x| x.node as NodeId));
+        let mut reached = FxHashSet::default();
+        while let Some(id) = pending.pop() {
+            if reached.insert(id) && !captured.contains(&id) {
+                with(|recorder| pending.extend(sources(&recorder.graph.nodes[id])));
+            }
+        }
+        let smooth =
+            |x: &Tensor| if reached.contains(&(x.node as NodeId)) { *x } else { x.detach() };
+        let given = self.operands[..self.placeholders.len()].iter().copied();
+        given.chain(self.captured().iter().map(smooth)).collect()
     }
 
     /// Whether something that it captures can differ from one run of it to the next.

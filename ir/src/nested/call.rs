@@ -67,10 +67,9 @@ fn close(mut body: Body, outputs: Vec<Tensor>, kernel: Option<UserKernel>) -> Ou
         return Err(mistake("the fallback uses a tensor that the kernel is not given")
             .help("add it to the inputs"));
     }
-    let operands = body.operands.clone();
-    let (node, results) = emit_results(Op::Call(own.into()), &operands, &layouts)?;
+    let (node, results) = emit_results(Op::Call(own.into()), &body.operands, &layouts)?;
     keep_for_checks(node);
-    with_joint_rule(&results, &operands, move |gradients| {
+    with_joint_rule(&results, &body.smooth_operands(), move |gradients| {
         let inputs = body.operands[..body.placeholders.len()].to_vec();
         Ok(call("backward", None, (inputs, gradients), |(inputs, gradients)| {
             let flows = try_attempt("backward", || body.pull_back(inputs, gradients));

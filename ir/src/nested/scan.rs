@@ -95,16 +95,16 @@ impl Recurrence {
         let body = self.body.close(outputs)?;
         let own =
             Loop { body, length: self.length, carries: self.carries, sequences: slices.len() };
-        let operands = self.body.operands.clone();
-        let (node, results) = own.emit(&operands, |count, _| count)?;
+        let (node, results) = own.emit(&self.body.operands, |count, _| count)?;
         keep_for_checks(node);
         let kept = results.len() - self.carries;
         // The history has a gradient too, in a second derivative, so the rule needs its final form.
         let history = Rc::new(OnceCell::<Vec<Tensor>>::new());
         let shared = history.clone();
-        let mut results = with_joint_rule(&results, &operands, move |gradients| {
-            Ok(self.backward(shared.get().map_or(&[], Vec::as_slice), gradients))
-        })?;
+        let mut results =
+            with_joint_rule(&results, &self.body.smooth_operands(), move |gradients| {
+                Ok(self.backward(shared.get().map_or(&[], Vec::as_slice), gradients))
+            })?;
         history.get_or_init(|| results.split_off(kept));
         results.truncate(kept);
         Ok(results)

@@ -39,6 +39,9 @@ impl Substitution {
     pub fn apply(&self, results: &[Tensor]) -> Outcome<Vec<Tensor>> {
         let roots = results.iter().map(|result| result.id()).collect::<Outcome<Vec<_>>>()?;
         for id in self.unvisited(roots.clone()) {
+            if self.moved.borrow().contains_key(&id) {
+                continue;
+            }
             let node = with(|recorder| recorder.graph.nodes[id].clone());
             let inputs: Vec<Tensor> = node.inputs.iter().map(|&input| self.get(input)).collect();
             let changed =
@@ -52,6 +55,16 @@ impl Substitution {
                 op if changed => emit(op, &inputs, node.dtype, &node.shape),
                 _ => self.get(id),
             };
+            // Every result follows its operation, even one that has been replaced.
+            for result in with(|recorder| recorder.graph.results(id)) {
+                let own = with(|recorder| recorder.graph.nodes[result].clone());
+                let made = if changed {
+                    emit(own.op, &[copy], own.dtype, &own.shape)
+                } else {
+                    self.get(result)
+                };
+                self.moved.borrow_mut().entry(result).or_insert(made);
+            }
             super::set_site(caller);
             self.moved.borrow_mut().insert(id, copy);
         }
@@ -71,10 +84,7 @@ impl Substitution {
         let (moved, mut found) = (self.moved.borrow(), FxHashSet::default());
         while let Some(id) = pending.pop() {
             if id >= self.template.start && !moved.contains_key(&id) && found.insert(id) {
-                with(|recorder| {
-                    pending.extend(&recorder.graph.nodes[id].inputs);
-                    pending.extend(recorder.graph.results(id));
-                });
+                with(|recorder| pending.extend(&recorder.graph.nodes[id].inputs));
             }
         }
         let mut found = Vec::from_iter(found);

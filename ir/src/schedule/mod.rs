@@ -31,28 +31,46 @@ pub struct Schedule {
 }
 
 pub fn schedule(module: &Module, target: &dyn Target) -> Schedule {
+    schedule_showing(module, target, &mut |_, _| {})
+}
+
+/// Every form of every routine, as text.
+pub fn stages(module: &Module, target: &dyn Target) -> String {
+    let mut text = String::new();
+    schedule_showing(module, target, &mut |name, form| text += &format!("== {name}\n{form}\n"));
+    text
+}
+
+/// Is given the name and the text of each form.
+pub type Show<'a> = &'a mut dyn FnMut(&str, &dyn Display);
+
+fn schedule_showing(module: &Module, target: &dyn Target, show: Show) -> Schedule {
     let derived = derive(module, target);
     let mut catalog =
-        Catalog { target, kernels: FxHashMap::default(), tables: FxHashMap::default() };
+        Catalog { target, show, kernels: FxHashMap::default(), tables: FxHashMap::default() };
     let joint = Vec::from_iter(
         (0..derived.entries.len()).filter(|&entry| derived.entries[entry].spans_ranks()),
     );
     let alone = derived.entries.iter().map(Graph::alone);
     let graphs = alone.chain(joint.iter().map(|&entry| Cow::Borrowed(&derived.entries[entry])));
-    let entries = graphs.map(|graph| catalog.routine(&graph)).collect();
-    let inits = module.inits.iter().map(|graph| catalog.routine(graph)).collect();
-    let refresh = catalog.routine(&derived.refresh);
+    let mut routine = |name: &str, graph: &Graph| {
+        (catalog.show)(name, graph);
+        catalog.routine(graph)
+    };
+    let numbers = (0..derived.entries.len()).chain(joint.iter().copied());
+    let entries = numbers
+        .zip(graphs)
+        .map(|(entry, graph)| routine(&module.schema.entries[entry].name, &graph))
+        .collect();
+    let inits = module.inits.iter().map(|graph| routine("init", graph)).collect();
+    let refresh = routine("derived state", &derived.refresh);
     let tables = in_order(catalog.tables).iter().map(|values| words(values)).collect();
     let plan = Plan { derived: derived.states, tables, inits, refresh, entries, joint };
     Schedule { kernels: in_order(catalog.kernels), plan }
 }
 
 /// Takes a graph without loops or calls through the stages, and has `show` look at each form.
-pub fn straight(
-    graph: &Graph,
-    target: &dyn Target,
-    show: &mut dyn FnMut(&str, &dyn Display),
-) -> Selected {
+pub fn straight(graph: &Graph, target: &dyn Target, show: Show) -> Selected {
     let legal = legalize(graph, target);
     show("legal", &legal);
     let laid = lay_out(&legal, target.device());
@@ -70,6 +88,7 @@ pub fn straight(
 /// The kernels and tables that a module's routines share, each with its number.
 struct Catalog<'t> {
     target: &'t dyn Target,
+    show: Show<'t>,
     kernels: FxHashMap<Kernel, usize>,
     tables: FxHashMap<Arc<[Literal]>, usize>,
 }
@@ -81,8 +100,7 @@ impl Catalog<'_> {
         if has_bodies(graph) {
             return nested::routine(graph, &mut |piece| self.routine(piece));
         }
-        let Selected { kernels, tables, mut routine } =
-            straight(graph, self.target, &mut |_, _| {});
+        let Selected { kernels, tables, mut routine } = straight(graph, self.target, self.show);
         let (kernels, tables) =
             (numbered(&mut self.kernels, kernels), numbered(&mut self.tables, tables));
         for call in routine.steps.iter_mut().flatten() {

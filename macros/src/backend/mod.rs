@@ -9,6 +9,9 @@ use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use serde::{Deserialize, Serialize};
+use tensorweld_ir::rewrite::{Rules, choose, rewrite};
+use tensorweld_ir::schedule::stages;
+use tensorweld_ir::target::Target;
 use tensorweld_ir::{Module, Schema};
 use tensorweld_nvrtc::Cache;
 
@@ -60,7 +63,7 @@ pub fn generate(module: &Module) -> Code {
     let fingerprint =
         if cfg!(feature = "fingerprint") { fingerprint(module) } else { String::new() };
     let alone = (!cfg!(feature = "ranks")).then(|| module.alone()).flatten();
-    let module = &tensorweld_ir::rewrite::rewrite(alone.as_ref().unwrap_or(module));
+    let module = &rewrite(alone.as_ref().unwrap_or(module));
     let cpu = || {
         let compiled = tensorweld_codegen_cpu::compile(module);
         let (schema, cpu_plan) = (json(&module.schema), json(&compiled.plan));
@@ -83,7 +86,21 @@ fn dump(folder: &Path, module: &Module, code: &Code) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     let write = |name: &str, text: &str| fs::write(folder.join(name), text);
     write("graph.txt", &module.to_string())?;
-    write("rewritten.txt", &tensorweld_ir::rewrite::rewrite(module).to_string())?;
+    let rewritten = rewrite(module);
+    write("rewritten.txt", &rewritten.to_string())?;
+    let write_stages = |name: &str, target: &dyn Target| {
+        write(
+            &format!("{name}.stages.txt"),
+            &stages(&choose(&rewritten, target, &Rules::ALL), target),
+        )
+    };
+    write_stages("cpu", &tensorweld_codegen_cpu::Cpu)?;
+    #[cfg(feature = "cuda")]
+    {
+        use tensorweld_codegen_cuda::{Gpu, Tier, Tuning};
+        write_stages("portable", &Gpu::new(Tier::Portable, &Tuning::default()))?;
+        write_stages("sm90a", &Gpu::new(Tier::Sm90a, &Tuning::default()))?;
+    }
     write("cpu.plan.json", &code.cpu_plan)?;
     write("cpu.rs", &code.cpu_source)?;
     for (tier, cuda) in [("portable", &code.portable), ("sm90a", &code.sm90a)] {

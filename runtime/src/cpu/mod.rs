@@ -7,8 +7,8 @@ mod pool;
 pub mod support;
 
 use std::num::NonZero;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 use std::{env, ptr, slice, thread};
 
@@ -21,7 +21,7 @@ use self::support::{Call, Kernel};
 use crate::backend::{Address, Backend, Executor, Frame, Loaded, Options, RoutineId};
 use crate::embed::{Program, parse};
 use crate::memory::Memory;
-use crate::report::{LaunchProfile, Limits, Summary};
+use crate::report::{Limits, Summary};
 use crate::{DeviceInfo, Error, Inventory, Ranks, Result};
 
 const THREADS_SETTING: &str = "TENSORWELD_THREADS";
@@ -35,6 +35,7 @@ pub(crate) struct Cpu {
     pool: Result<Arc<Pool>>,
     isa: Result<Isa>,
     memory: Arc<Memory>,
+    limits: OnceLock<Limits>,
 }
 
 struct CpuExecutor {
@@ -54,7 +55,13 @@ impl Cpu {
             Ok(threads) => format!("CPU ({threads} threads)"),
             Err(_) => "CPU".to_owned(),
         };
-        Cpu { name, pool, isa: Isa::best(isa_cap), memory: Memory::new(Arc::new(Host)) }
+        Cpu {
+            name,
+            pool,
+            isa: Isa::best(isa_cap),
+            memory: Memory::new(Arc::new(Host)),
+            limits: OnceLock::new(),
+        }
     }
 
     pub fn from_environment() -> Cpu {
@@ -101,7 +108,7 @@ impl Backend for Cpu {
 
     fn limits(&self) -> Option<Limits> {
         let (pool, isa) = (self.pool.as_ref().ok()?, *self.isa.as_ref().ok()?);
-        HAS_CLOCK.then(|| limits::measure(pool, isa))
+        HAS_CLOCK.then(|| *self.limits.get_or_init(|| limits::measure(pool, isa)))
     }
 
     fn load(&self, program: &'static Program, options: &Options) -> Result<Loaded> {
@@ -118,10 +125,7 @@ impl Backend for Cpu {
         let plan = parse::<Plan<Wave>>(program.cpu.plan)?
             .settled(options.ranks.is_some())
             .map_steps(|waves| waves.into_iter().flatten().collect());
-        let summary = |call: plan::Call| Summary {
-            kernel: program.cpu.kernels[call.kernel].name.to_owned(),
-            cost: call.cost,
-        };
+        let summary = |call: plan::Call| summary(&program.cpu.kernels[call.kernel], &call);
         let outline =
             Arc::new(plan.clone().map_steps(|calls| calls.into_iter().map(summary).collect()));
         let (kernels, pool, isa) = (program.cpu.kernels, self.pool.clone()?, self.isa.clone()?);
@@ -147,7 +151,7 @@ impl CpuExecutor {
         routine: RoutineId,
         only: Option<usize>,
         frame: &Frame,
-        mut finished: impl FnMut(&Kernel, &plan::Call),
+        mut finished: impl FnMut(&Kernel, &plan::Call, &Frame),
     ) -> Result<()> {
         // SAFETY: the fault word is an aligned u64 that outlives the run, and the host reads it
         // only between runs.
@@ -163,7 +167,7 @@ impl CpuExecutor {
                 ranks.average(unsafe {
                     slice::from_raw_parts_mut(first, frame.sizes.count(count))
                 })?;
-                finished(kernel, step);
+                finished(kernel, step, &frame);
                 continue;
             }
             self.buffers.clear();
@@ -178,10 +182,14 @@ impl CpuExecutor {
             );
             // SAFETY: the buffers are those that the plan gives this kernel, at these sizes.
             unsafe { (kernel.run)(&call) };
-            finished(kernel, step);
+            finished(kernel, step, &frame);
         }
         Ok(())
     }
+}
+
+fn summary(kernel: &Kernel, call: &plan::Call) -> Summary {
+    Summary::new(kernel.name, &call.cost, call.buffers.iter().copied())
 }
 
 impl Executor for CpuExecutor {
@@ -200,26 +208,29 @@ impl Executor for CpuExecutor {
 
     unsafe fn run(&mut self, routine: RoutineId, frame: &Frame) -> Result<()> {
         // SAFETY: the contract is the same.
-        unsafe { self.execute(routine, None, frame, |_, _| {}) }
+        unsafe { self.execute(routine, None, frame, |_, _, _| {}) }
     }
 
     unsafe fn run_step(&mut self, routine: RoutineId, place: usize, frame: &Frame) -> Result<()> {
         // SAFETY: the contract is the same.
-        unsafe { self.execute(routine, Some(place), frame, |_, _| {}) }
+        unsafe { self.execute(routine, Some(place), frame, |_, _, _| {}) }
     }
 
-    unsafe fn profile(&mut self, routine: RoutineId, frame: &Frame) -> Result<Vec<LaunchProfile>> {
+    unsafe fn profile(&mut self, routine: RoutineId, frame: &Frame) -> Result<Vec<(Summary, f64)>> {
         if !HAS_CLOCK {
             return Err(Error::device("profiling needs a clock, and this target has none"));
         }
         let (mut launches, mut start) = (Vec::new(), Instant::now());
-        let record = |kernel: &Kernel, step: &plan::Call| {
+        let record = |kernel: &Kernel, step: &plan::Call, frame: &Frame| {
             let microseconds = start.elapsed().as_secs_f64() * 1e6;
-            launches.push(LaunchProfile::new(kernel.name, microseconds, &step.cost, frame.sizes));
+            // SAFETY: the kernel has just read this i64.
+            let read = |address| Ok(unsafe { ptr::with_exposed_provenance::<i64>(address).read() });
+            launches
+                .push(summary(kernel, step).as_run(frame, read).map(|step| (step, microseconds)));
             start = Instant::now();
         };
         // SAFETY: the contract is the same.
         unsafe { self.execute(routine, None, frame, record) }?;
-        Ok(launches)
+        launches.into_iter().collect()
     }
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tensorweld_ir::plan::{Launch, Plan};
+use tensorweld_ir::plan::{Argument, Launch, Plan};
 use tensorweld_nvrtc::Architecture;
 
 use super::driver::{Driver, FunctionId, ModuleId, Unit};
@@ -102,9 +102,7 @@ impl Code {
             launch.dependent &= waits;
             Step { function: functions[&(launch.unit, launch.function.clone())], launch }
         };
-        let summary = |launch: Launch| Summary { kernel: launch.function, cost: launch.cost };
-        let outline =
-            plan.clone().map_steps(|launches| launches.into_iter().map(summary).collect());
+        let outline = plan.clone().map_steps(|launches| launches.iter().map(summary).collect());
         let plan = plan.map_steps(|launches| launches.into_iter().map(step).collect());
         Ok(Code { plan, outline: Arc::new(outline), _modules: modules })
     }
@@ -148,4 +146,13 @@ fn units<'a>(tier: &CudaCode, plan: &'a Plan<Launch>) -> Vec<Unit<'a>> {
         functions: kernels.keys().filter(|key| key.0 == index).map(|key| key.1).collect(),
     };
     tier.units.iter().enumerate().map(unit).collect()
+}
+
+pub(super) fn summary(launch: &Launch) -> Summary {
+    let buffers = launch.arguments.iter().filter_map(|argument| match argument {
+        Argument::Pointer(location) => Some(*location),
+        Argument::TensorMap(map) => Some(map.location),
+        Argument::Fault | Argument::Integer(_) => None,
+    });
+    Summary::new(&launch.function, &launch.cost, buffers)
 }

@@ -1,17 +1,18 @@
 //! Running one model's routines on its stream.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
-use super::code::Code;
+use super::code::{Code, summary};
 use super::dispatch::dispatches;
 use super::driver::Dispatch;
 use super::replay::Replays;
 use super::staging::Staging;
 use super::stream::{Event, Stream};
 use crate::Result;
-use crate::backend::{Address, Executor, Frame, RoutineId};
+use crate::backend::{Address, Executor, Frame, Queue, RoutineId};
 use crate::memory::Memory;
-use crate::report::LaunchProfile;
+use crate::report::Summary;
 
 pub(super) struct CudaExecutor {
     /// Of the rank's own routines and of those that average; none if kernels are launched one by one.
@@ -71,25 +72,37 @@ impl Executor for CudaExecutor {
             .map_err(|error| step.blame(error))
     }
 
-    unsafe fn profile(&mut self, routine: RoutineId, frame: &Frame) -> Result<Vec<LaunchProfile>> {
+    unsafe fn profile(&mut self, routine: RoutineId, frame: &Frame) -> Result<Vec<(Summary, f64)>> {
         let (own, driver) = (routine.of(&self.code.plan), &self.stream.driver);
         let (mut dispatches, places) = dispatches(&**driver, own, frame)?;
-        let marks: Vec<Event> =
-            (0..=places.len()).map(|_| Event::new(driver, true)).collect::<Result<_>>()?;
-        driver.record(marks[0].id, self.stream.id)?;
-        for ((dispatch, &(place, _)), end) in dispatches.iter_mut().zip(&places).zip(&marks[1..]) {
+        let mark = || -> Result<Rc<Event>> {
+            let event = Event::new(driver, true)?;
+            driver.record(event.id, self.stream.id).map(|()| event.into())
+        };
+        let read = |address| {
+            let mut bytes = [0; size_of::<i64>()];
+            // SAFETY: the launch before this has read the same i64.
+            unsafe { self.stream.read(address, &mut bytes) }.map(|()| i64::from_le_bytes(bytes))
+        };
+        let (mut start, mut launched) = (mark()?, Vec::new());
+        for (dispatch, &(place, turn)) in dispatches.iter_mut().zip(&places) {
+            let step = &own.steps[place];
             dispatch.early = false;
             // SAFETY: the parameter was made from the frame, which the caller vouches for.
-            unsafe { driver.launch(self.stream.id, dispatch) }
-                .and_then(|()| driver.record(end.id, self.stream.id))
-                .map_err(|error| own.steps[place].blame(error))?;
+            let end = unsafe { driver.launch(self.stream.id, dispatch) }.and_then(|()| mark());
+            let end = end.map_err(|error| step.blame(error))?;
+            let (waits, frame) = (!step.launch.cost.caches.is_empty(), Frame { turn, ..*frame });
+            let as_run = waits.then(|| summary(&step.launch).as_run(&frame, read)).transpose()?;
+            let next = if waits { mark()? } else { end.clone() };
+            launched.push((step, as_run, std::mem::replace(&mut start, next), end));
         }
-        let timed = |(&(place, _), pair): (&(usize, i64), &[Event])| {
-            let (step, launch) = (&own.steps[place], &own.steps[place].launch);
-            driver.wait(pair[1].id).map_err(|error| step.blame(error))?;
-            let microseconds = driver.microseconds_between(pair[0].id, pair[1].id)?;
-            Ok(LaunchProfile::new(&launch.function, microseconds, &launch.cost, frame.sizes))
-        };
-        places.iter().zip(marks.windows(2)).map(timed).collect()
+        let timed = launched.into_iter().map(|(step, as_run, start, end)| {
+            driver.wait(end.id).map_err(|error| step.blame(error))?;
+            Ok((
+                as_run.unwrap_or_else(|| summary(&step.launch)),
+                driver.microseconds_between(start.id, end.id)?,
+            ))
+        });
+        timed.collect()
     }
 }

@@ -112,6 +112,12 @@ struct LaunchFields {
     temporary_bytes: i64,
     resident_bytes: i64,
     precision: Precision,
+    #[serde(default)]
+    entry: String,
+    #[serde(default)]
+    layers: Vec<String>,
+    #[serde(default)]
+    cliffs: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use tensorweld_ir::TensorSpec;
-use tensorweld_ir::plan::Plan;
+use tensorweld_ir::plan::{Plan, Routine};
 
-use super::{Summary, metric, source_lines};
+use super::origin::{self, Origin};
+use super::{Summary, metric};
 use crate::backend::Sizes;
 use crate::machine::Machine;
 
@@ -31,18 +32,55 @@ pub(crate) fn explain(machine: &Machine) -> String {
             text,
             "\n\n{name}: {count} kernels, {peak} at its peak ({state} of state, {arena} of temporaries)"
         );
-        let width = routine.steps.iter().map(|step| step.kernel.len()).max().unwrap_or(0);
-        for (place, Summary { kernel, cost }) in routine.steps.iter().enumerate() {
-            let moved = metric(sizes.eval(cost.bytes) as f64, "B");
-            let flops = metric(sizes.eval(cost.flops) as f64, "FLOP");
-            let _ = write!(text, "\n  {kernel:width$} {moved:>8} {flops:>11}  ");
-            if let Some(repeat) = routine.repeats.iter().find(|r| r.steps.contains(&place)) {
-                let _ = write!(text, "{} times  ", sizes.eval(repeat.count));
-            }
-            text += &source_lines(cost, sizes).join(", ");
-        }
+        text += &kernels(routine, plan, sizes);
+        origin::cliffs(routine, schema).iter().for_each(|cliff| _ = write!(text, "\n  {cliff}"));
     }
     text
+}
+
+/// A line for each kernel. Kernels that come again and again in the same order, as a stack of
+/// layers' do, are listed once.
+fn kernels(routine: &Routine<Summary>, plan: &Plan<Summary>, sizes: Sizes) -> String {
+    let width = routine.steps.iter().map(|step| step.kernel.len()).max().unwrap_or(0);
+    let work = |(place, Summary { kernel, cost, .. }): (usize, &Summary)| {
+        let moved = metric(sizes.eval(cost.bytes) as f64, "B");
+        let flops = metric(sizes.eval(cost.flops) as f64, "FLOP");
+        let turns = match sizes.eval(routine.turns(place)) {
+            1 => String::new(),
+            turns => format!("{turns} turns  "),
+        };
+        format!("{kernel:width$} {moved:>8} {flops:>11}  {turns}")
+    };
+    let lines = Vec::from_iter(routine.steps.iter().enumerate().map(work));
+    let (mut text, mut start) = (String::new(), 0);
+    while start < lines.len() {
+        let (period, times) = longest_repetition(&lines[start..]);
+        if times > 1 {
+            let _ = write!(text, "\n  {times} times:");
+        }
+        for place in start..start + period {
+            let mut origin = Origin::default();
+            for step in routine.steps[place..].iter().step_by(period).take(times) {
+                origin.layers.extend(origin::layers(step, sizes.schema, plan));
+                origin.sites.extend(origin::sites(step, sizes.schema));
+            }
+            let _ =
+                write!(text, "\n  {} {}{origin}", if times > 1 { '|' } else { ' ' }, lines[place]);
+        }
+        start += period * times;
+    }
+    text
+}
+
+/// The length and the count of the repeated stretch that covers most of the start of `items`.
+fn longest_repetition(items: &[String]) -> (usize, usize) {
+    let times =
+        |period: usize| items.chunks(period).take_while(|&next| next == &items[..period]).count();
+    let repeated = (1..=items.len() / 2).rev().map(|period| (period, times(period)));
+    repeated
+        .filter(|&(_, times)| times > 1)
+        .max_by_key(|(period, times)| period * times)
+        .unwrap_or((1, 1))
 }
 
 /// The bytes of the state that an entry point uses, and those of its arguments and results.

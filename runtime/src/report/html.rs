@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::fs;
 
+use super::origin::{file_name, places};
 use super::profile::{Profile, Total};
 use super::{LaunchProfile, Limits, metric};
 
@@ -80,12 +81,16 @@ fn kernels(totals: &[Total], limits: Option<Limits>) -> String {
         html += &rate(bytes, "B/s", limits.map(|limits| limits.bytes));
         html += &rate(flops, "FLOP/s", limits.map(|limits| limits.flops(first.precision)));
         html += "<td>";
-        for (file, line) in BTreeSet::from_iter(total.sites.iter().flat_map(|site| places(site))) {
+        let at_depth = |depth| {
+            BTreeSet::from_iter(
+                total.origin.sites.iter().filter_map(|site| places(site).nth(depth)),
+            )
+        };
+        for (file, line) in at_depth(0).into_iter().chain(at_depth(1)) {
             let source: &String =
                 files.entry(file).or_insert_with(|| fs::read_to_string(file).unwrap_or_default());
             let quoted = escape(source.lines().nth(line.wrapping_sub(1)).unwrap_or("").trim());
-            let (path, name) =
-                (escape(file), escape(file.rsplit(['/', '\\']).next().unwrap_or(file)));
+            let (path, name) = (escape(file), escape(file_name(file)));
             let _ = write!(
                 html,
                 "<div><small title='{path}'>{name}:{line}</small> <code>{quoted}</code></div>"
@@ -105,14 +110,6 @@ fn describe(limits: Option<Limits>) -> String {
         "against the device's limits: {} of memory, which data in a cache can pass, and {products}",
         metric(limits.bytes, "B/s")
     )
-}
-
-/// The files and lines of a site such as `main.rs:9 (in linear.rs:63)`: the user's, then a library's.
-pub(super) fn places(site: &str) -> impl Iterator<Item = (&str, usize)> {
-    site.split(" (in ").filter_map(|place| {
-        let (file, line) = place.trim_end_matches(')').rsplit_once(':')?;
-        Some((file, line.parse().ok()?))
-    })
 }
 
 fn rate(value: f64, unit: &str, limit: Option<f64>) -> String {
@@ -158,6 +155,9 @@ mod tests {
             temporary_bytes: 300,
             resident_bytes: 100,
             precision: Precision::Bf16,
+            entry: "run".into(),
+            layers: Vec::new(),
+            cliffs: Vec::new(),
         }
     }
 

@@ -3,25 +3,52 @@
 mod explain;
 mod html;
 mod limits;
+mod origin;
 mod profile;
 
-use tensorweld_ir::plan::Cost;
+use tensorweld_ir::plan::{Cost, Location};
 
 pub(crate) use explain::{explain, resident_bytes};
 pub(crate) use limits::Limits;
+pub(crate) use profile::launches;
 pub use profile::{LaunchProfile, Profile};
 
-use crate::backend::Sizes;
+use crate::Result;
+use crate::backend::{Address, Frame};
 
 /// What any backend can say of one step of a routine.
 #[derive(Clone)]
 pub(crate) struct Summary {
     pub kernel: String,
     pub cost: Cost,
+    /// The states that it is given.
+    pub states: Vec<usize>,
 }
 
-fn source_lines(cost: &Cost, sizes: Sizes) -> Vec<String> {
-    cost.sites.iter().filter_map(|&site| sizes.schema.sites.get(site as usize).cloned()).collect()
+impl Summary {
+    pub fn new(kernel: &str, cost: &Cost, buffers: impl Iterator<Item = Location>) -> Summary {
+        let states = buffers
+            .filter_map(|at| if let Location::State(state) = at { Some(state) } else { None });
+        Summary { kernel: kernel.to_owned(), cost: cost.clone(), states: states.collect() }
+    }
+
+    /// The step as it has just run: without the work for the empty part of a cache.
+    pub fn as_run(
+        mut self,
+        frame: &Frame,
+        read: impl Fn(Address) -> Result<i64>,
+    ) -> Result<Summary> {
+        for cache in std::mem::take(&mut self.cost.caches) {
+            let start = read(
+                frame.address(cache.start) + frame.sizes.count(cache.offset) * size_of::<i64>(),
+            )?;
+            let [queries, slots] = [cache.queries, cache.slots].map(|size| frame.sizes.eval(size));
+            let empty = slots - start.saturating_add(queries).clamp(0, slots);
+            self.cost.bytes = self.cost.bytes - cache.bytes_per_slot * empty;
+            self.cost.flops = self.cost.flops - cache.flops_per_slot * empty;
+        }
+        Ok(self)
+    }
 }
 
 /// Three significant figures and a metric prefix, as in `1.25 GB`.

@@ -5,13 +5,15 @@ use std::fmt;
 
 use serde_json::json;
 use tensorweld_ir::Precision;
-use tensorweld_ir::plan::Cost;
+use tensorweld_ir::plan::Plan;
 
-use super::{html, metric, source_lines};
+use super::origin::{self, Origin};
+use super::{Limits, Summary, html, metric, resident_bytes};
 use crate::Device;
 use crate::backend::Sizes;
 
-/// The launches of some calls, each timed by itself. It displays as a table, slowest first.
+/// The launches of some calls, each timed by itself. It displays as a table for each entry point,
+/// slowest first, with the share of the device's roofline that each kernel reaches.
 ///
 /// On a GPU they add up to more than the calls take as graphs, in which launches overlap.
 #[derive(Clone, Debug, Default)]
@@ -39,6 +41,10 @@ pub struct LaunchProfile {
     /// The bytes of the state, arguments and results of its call.
     pub resident_bytes: i64,
     pub(crate) precision: Precision,
+    pub(crate) entry: String,
+    pub(crate) layers: Vec<String>,
+    /// The first launch of a call has those of its entry point.
+    pub(crate) cliffs: Vec<String>,
 }
 
 /// The launches of one kernel with the same amount of work.
@@ -46,26 +52,37 @@ pub(super) struct Total<'a> {
     pub first: &'a LaunchProfile,
     pub launches: usize,
     pub microseconds: f64,
-    pub sites: BTreeSet<&'a str>,
+    pub origin: Origin<'a>,
+}
+
+/// The launches of one call, from its steps and their times.
+pub(crate) fn launches(
+    timed: Vec<(Summary, f64)>,
+    plan: &Plan<Summary>,
+    entry: usize,
+    sizes: Sizes,
+) -> Vec<LaunchProfile> {
+    let (schema, resident_bytes) = (sizes.schema, resident_bytes(plan, entry, sizes).iter().sum());
+    let mut cliffs = origin::cliffs(&plan.entries[entry], schema);
+    let launch = |(step, microseconds): (Summary, f64)| LaunchProfile {
+        microseconds,
+        bytes: sizes.eval(step.cost.bytes),
+        flops: sizes.eval(step.cost.flops),
+        sites: origin::sites(&step, schema).map(str::to_owned).collect(),
+        temporary_bytes: sizes.eval(step.cost.live_bytes),
+        resident_bytes,
+        precision: step.cost.precision,
+        entry: schema.entries[entry].name.clone(),
+        layers: origin::layers(&step, schema, plan).into_iter().map(str::to_owned).collect(),
+        cliffs: std::mem::take(&mut cliffs),
+        function: step.kernel,
+    };
+    timed.into_iter().map(launch).collect()
 }
 
 impl LaunchProfile {
-    pub(crate) fn new(function: &str, microseconds: f64, cost: &Cost, sizes: Sizes) -> Self {
-        let (bytes, flops) = (sizes.eval(cost.bytes), sizes.eval(cost.flops));
-        LaunchProfile {
-            function: function.to_owned(),
-            microseconds,
-            bytes,
-            flops,
-            sites: source_lines(cost, sizes),
-            temporary_bytes: sizes.eval(cost.live_bytes),
-            resident_bytes: 0,
-            precision: cost.precision,
-        }
-    }
-
-    pub(super) fn work(&self) -> (&str, i64, i64) {
-        (&self.function, self.bytes, self.flops)
+    pub(super) fn work(&self) -> (&str, &str, i64, i64) {
+        (&self.entry, &self.function, self.bytes, self.flops)
     }
 }
 
@@ -74,6 +91,12 @@ impl Total<'_> {
     pub fn rates(&self) -> [f64; 2] {
         let seconds = (self.microseconds / self.launches as f64).max(1e-3) * 1e-6;
         [self.first.bytes, self.first.flops].map(|amount| amount as f64 / seconds)
+    }
+
+    /// The least time that its bytes or its operations need, over the time that it took.
+    fn roofline_share(&self, limits: Limits) -> f64 {
+        let [bytes, flops] = self.rates();
+        (bytes / limits.bytes).max(flops / limits.flops(self.first.precision))
     }
 }
 
@@ -105,7 +128,11 @@ impl Profile {
     /// against the device's limits and beside its source lines. The lines are quoted if their
     /// files can be read from the current directory. A CPU's limits are measured, in about 0.3 s.
     pub fn html(&self) -> String {
-        html::page(self, self.device.as_ref().and_then(|device| device.backend().ok()?.limits()))
+        html::page(self, self.limits())
+    }
+
+    fn limits(&self) -> Option<Limits> {
+        self.device.as_ref()?.backend().ok()?.limits()
     }
 
     pub(super) fn device_name(&self) -> &str {
@@ -116,11 +143,12 @@ impl Profile {
     pub(super) fn totals(&self) -> Vec<Total<'_>> {
         let mut totals = BTreeMap::new();
         for first in &self.launches {
-            let none = Total { first, launches: 0, microseconds: 0.0, sites: BTreeSet::new() };
+            let none = Total { first, launches: 0, microseconds: 0.0, origin: Origin::default() };
             let total = totals.entry(first.work()).or_insert(none);
             total.launches += 1;
             total.microseconds += first.microseconds;
-            total.sites.extend(first.sites.iter().map(String::as_str));
+            total.origin.sites.extend(first.sites.iter().map(String::as_str));
+            total.origin.layers.extend(first.layers.iter().map(String::as_str));
         }
         let mut totals: Vec<Total> = totals.into_values().collect();
         totals.sort_by(|a, b| b.microseconds.total_cmp(&a.microseconds));
@@ -130,24 +158,31 @@ impl Profile {
 
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(f, "{:>10} {:>5} {:>9} {:>10} {:>13}  kernel", "µs", "times", "µs each", "", "")?;
-        for total in self.totals() {
-            let Total { first, launches, microseconds, ref sites } = total;
-            let (each, [bytes, flops]) = (microseconds / launches as f64, total.rates());
-            let (bytes, flops) = (metric(bytes, "B/s"), metric(flops, "FLOP/s"));
-            write!(
+        let (totals, limits) = (self.totals(), self.limits());
+        for entry in BTreeSet::from_iter(self.launches.iter().map(|launch| &launch.entry)) {
+            writeln!(
                 f,
-                "{microseconds:>10.1} {launches:>5} {each:>9.1} {bytes:>10} {flops:>13}  {} ",
-                first.function
+                "{:>10} {:>5} {:>9} {:>33}  {entry}",
+                "µs", "times", "µs each", "roofline"
             )?;
-            let short = |site: &str| {
-                let (file, line) = html::places(site).last().unwrap_or((site, 0));
-                format!("{}:{line}", file.rsplit(['/', '\\']).next().unwrap_or(file))
-            };
-            BTreeSet::from_iter(sites.iter().map(|site| short(site)))
+            for total in totals.iter().filter(|total| total.first.entry == *entry) {
+                let Total { first, launches, microseconds, origin } = total;
+                let (each, [bytes, flops]) = (microseconds / *launches as f64, total.rates());
+                let (bytes, flops) = (metric(bytes, "B/s"), metric(flops, "FLOP/s"));
+                let share = limits.map_or(String::new(), |limits| {
+                    format!("{:.0}%", 100.0 * total.roofline_share(limits))
+                });
+                let (rates, name) =
+                    (format!("{bytes:>10} {flops:>13} {share:>8}"), &first.function);
+                writeln!(
+                    f,
+                    "{microseconds:>10.1} {launches:>5} {each:>9.1} {rates}  {name}  {origin}"
+                )?;
+            }
+            let own = self.launches.iter().filter(|launch| launch.entry == *entry);
+            BTreeSet::from_iter(own.flat_map(|launch| &launch.cliffs))
                 .iter()
-                .try_for_each(|site| write!(f, " {site}"))?;
-            writeln!(f)?;
+                .try_for_each(|cliff| writeln!(f, "  {cliff}"))?;
         }
         write!(
             f,

@@ -1,7 +1,7 @@
 //! Runs a model beside the reference interpreter.
 
 use fastrand::Rng;
-use tensorweld_ir::graph::Module;
+use tensorweld_ir::graph::{Graph, Module, Op};
 use tensorweld_ir::interpret::{Elements, Interpreter};
 use tensorweld_ir::{DType, Expr, Literal, Signature, TensorSpec};
 
@@ -61,10 +61,16 @@ pub fn random_inputs(signature: &Signature, sizes: &Sizes, rng: &mut Rng) -> Vec
 pub fn compare(module: &Module, subject: &mut dyn Subject, seed: u64) {
     let mut rng = Rng::with_seed(seed);
     let mut reference = Interpreter::new(module, 0).expect("`#[init]` has no bad index");
-    // One bf16 value that rounds the other way is off by 2⁻⁸.
-    let nodes = || module.entries.iter().flat_map(|graph| &graph.nodes);
-    let is_narrow = nodes().any(|node| matches!(node.dtype, DType::BF16 | DType::F16));
-    let tolerance = if is_narrow { 4e-2 } else { 5e-4 };
+    let nodes =
+        || module.entries.iter().flat_map(Graph::with_bodies).flat_map(|graph| &graph.nodes);
+    let (tolerance, rounding) =
+        if nodes().any(|node| matches!(node.dtype, DType::BF16 | DType::F16)) {
+            (4e-2, 2f64.powi(-7))
+        } else if nodes().any(|node| matches!(node.op, Op::Matmul { tf32: true, .. })) {
+            (1e-2, 2f64.powi(-10))
+        } else {
+            (5e-4, 2f64.powi(-18))
+        };
     for round in 0..4 {
         let choose = |size: &tensorweld_ir::SizeSpec| {
             let choices =
@@ -77,6 +83,23 @@ pub fn compare(module: &Module, subject: &mut dyn Subject, seed: u64) {
                 continue;
             }
             let inputs = random_inputs(signature, &sizes, &mut rng);
+            // What rounding can do to a result shows when the arguments and the state are disturbed.
+            let mut disturbed = Interpreter::new(module, 0).expect("`#[init]` has no bad index");
+            let mut disturb = |(elements, spec): (&Elements, &TensorSpec)| {
+                let mut each = |x: Literal| {
+                    Literal::of(
+                        f64::from(x.as_f32()) * (1.0 + rounding * (rng.f64() * 2.0 - 1.0)),
+                        spec.dtype,
+                    )
+                };
+                Vec::from_iter(
+                    elements.iter().map(|&x| if spec.dtype.is_float() { each(x) } else { x }),
+                )
+            };
+            let specs = module.schema.states.iter().map(|state| &state.tensor);
+            disturbed.states = reference.states.iter().zip(specs).map(&mut disturb).collect();
+            let nearby = Vec::from_iter(inputs.iter().zip(&signature.inputs).map(disturb));
+            let nearby = Subject::call(&mut disturbed, entry, &sizes, &nearby);
             let wanted = Subject::call(&mut reference, entry, &sizes, &inputs);
             let got = subject.call(entry, &sizes, &inputs);
             let call = format!("`{}` in round {round} with {sizes:?}", signature.name);
@@ -84,7 +107,11 @@ pub fn compare(module: &Module, subject: &mut dyn Subject, seed: u64) {
             for (number, (got, wanted)) in
                 got.iter().flatten().zip(wanted.iter().flatten()).enumerate()
             {
-                assert_close(got, wanted, tolerance, &format!("output {number} of {call}"));
+                let what = format!("output {number} of {call}");
+                assert_close(got, wanted, tolerance, &what);
+                if let Some(nearby) = &nearby {
+                    assert_relatively_close(got, wanted, &nearby[number], tolerance, &what);
+                }
             }
             for (number, state) in module.schema.states.iter().enumerate() {
                 let (got, what) =
@@ -111,4 +138,28 @@ pub fn assert_close(got: &[Literal], wanted: &[Literal], tolerance: f32, what: &
         };
         assert!(agrees, "element {at} of {what} is {:?}, not {:?}", pair.0, pair.1);
     }
+}
+
+/// The error's norm must be small beside the result's own, however small that is, or else be what
+/// rounding explains: a few times the distance to `nearby`.
+fn assert_relatively_close(
+    got: &[Literal],
+    wanted: &[Literal],
+    nearby: &[Literal],
+    tolerance: f32,
+    what: &str,
+) {
+    let distance = |other: &mut dyn Iterator<Item = f32>| {
+        let differences = wanted.iter().zip(other).map(|(x, y)| f64::from(x.as_f32() - y));
+        let squares: f64 = differences.filter(|x| x.is_finite()).map(|x| x * x).sum();
+        (squares / wanted.len().max(1) as f64).sqrt()
+    };
+    let [error, noise] = [got, nearby].map(|other| distance(&mut other.iter().map(|x| x.as_f32())));
+    let size = distance(&mut std::iter::repeat(0.0));
+    // A result that cancels to exactly zero has neither a size nor noise.
+    let allowed = f64::from(tolerance) * if size < 1e-6 { 1e-2 } else { size } + 8.0 * noise;
+    assert!(
+        error <= allowed,
+        "{what} is off by {error:e}, with a size of {size:e} and noise of {noise:e}"
+    );
 }

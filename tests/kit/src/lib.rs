@@ -2,6 +2,7 @@
 
 mod compare;
 mod executor;
+mod networks;
 mod random;
 mod targets;
 #[cfg(test)]
@@ -11,6 +12,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub use compare::{Sizes, Subject, assert_close, compare, random_inputs};
 pub use executor::Executor;
+pub use networks::{Scale, random_network};
 pub use random::{random_module, random_smooth_module};
 pub use targets::{TARGETS, ToyTarget};
 

@@ -20,8 +20,7 @@ pub fn random_module(seed: u64) -> Module {
     let mut recording = Recording::begin(precision);
     let codes =
         Buffer::new((Tensor::arange(144) * 37 % 23 - 11).to_dtype(DType::I8).reshape((12, 12)));
-    let mut maker =
-        Maker { rng, pool: Vec::new(), codes: Some(codes), is_smooth: false, is_in_loop: false };
+    let mut maker = Maker { rng, pool: Vec::new(), codes: Some(codes), is_smooth: false, depth: 0 };
     let params: Vec<Param> =
         (0..2).map(|_| Param::new(Tensor::randn(maker.shape(false)))).collect();
     let buffer = Buffer::new(Tensor::rand(params[0].shape()));
@@ -65,7 +64,7 @@ pub fn random_smooth_module(seed: u64, second_order: bool) -> Module {
         pool: Vec::new(),
         codes: None,
         is_smooth: true,
-        is_in_loop: false,
+        depth: 0,
     };
     recording.begin_entry("slope", false);
     let inputs = maker.inputs(&mut recording);
@@ -89,7 +88,8 @@ struct Maker {
     /// A square of bytes that nothing writes, as quantised weights are.
     codes: Option<Buffer>,
     is_smooth: bool,
-    is_in_loop: bool,
+    /// How many loops and checkpoints are open.
+    depth: usize,
 }
 
 impl Maker {
@@ -115,7 +115,7 @@ impl Maker {
     fn grow(&mut self, steps: usize) {
         for _ in 0..steps {
             let x = self.pick();
-            let y = match self.rng.usize(..if self.is_in_loop { 10 } else { 11 }) {
+            let y = match self.rng.usize(..if self.depth == 2 { 10 } else { 11 }) {
                 10 => self.looped(x),
                 0..=2 => self.elementwise(x),
                 3..=5 => self.view(x),
@@ -212,7 +212,7 @@ impl Maker {
     fn reduction(&mut self, x: Tensor) -> Tensor {
         let axis = self.axis(x);
         let filled = x.pad(axis, 0, i64::from(x.size(axis).known().is_none()), 0.1);
-        match self.rng.usize(..if self.is_smooth { 8 } else { 11 }) {
+        match self.rng.usize(..if self.is_smooth { 10 } else { 13 }) {
             0 => x.sum(axis) * 0.3,
             1 => x - filled.mean_keepdim(axis),
             2 => x.softmax(axis),
@@ -221,16 +221,18 @@ impl Maker {
             5 => x.cumsum(axis) * 0.3,
             6 => x.sum(if x.rank() > 2 { vec![0, 2] } else { vec![0] }).tanh(),
             7 => x * x.square().sum_all().tanh(),
+            8 => (x.tanh() * 0.2 + 1.0).cumprod(axis),
+            9 => (x.tanh() * 0.2 + 1.0).prod(axis),
             // The ramp breaks ties, which rounding would otherwise decide.
-            8 => (filled + ramp(&filled.shape())).amax(axis),
-            9 => (filled + ramp(&filled.shape())).min(axis).0,
+            10 => (filled + ramp(&filled.shape())).amax(axis),
+            11 => (filled + ramp(&filled.shape())).min(axis).0,
             _ => (x + ramp(&x.shape())).sort(axis, self.rng.bool()).0,
         }
     }
 
     fn looped(&mut self, x: Tensor) -> Tensor {
         let (outside, first) = (self.pool.len(), self.pick());
-        self.is_in_loop = true;
+        self.depth += 1;
         let (kind, axis) = (self.rng.usize(..4), self.axis(x));
         let mut body = |inputs: &[Tensor]| {
             self.pool.extend(inputs);
@@ -248,14 +250,38 @@ impl Maker {
             });
             if kind == 1 { last } else { all }
         };
-        self.is_in_loop = false;
+        self.depth -= 1;
         result
+    }
+
+    /// A pool or a depthwise convolution.
+    fn stencil(&mut self, size: Dim) -> Tensor {
+        let channels = self.rng.usize(1..5);
+        let sizes = if self.rng.bool() { [size, 6.into()] } else { [2.into(), size + 3] };
+        let shape = [sizes[0], channels.into(), sizes[1], 5.into()];
+        let image = self.shaped(&shape) + ramp(&shape);
+        let [stride, padding, dilation] = [1..4, 0..2, 1..3].map(|range| self.rng.usize(range));
+        let [ceil_mode, counts_padding] = [self.rng.bool(), self.rng.bool()];
+        match self.rng.usize(..if self.is_smooth { 2 } else { 3 }) {
+            0 => {
+                let filter = self.shaped(&[channels, 1, 2, 3].map(Dim::from));
+                image.conv2d(filter, None, stride, padding, dilation, channels).tanh()
+            }
+            1 => image.avg_pool2d_with((3, 2), stride, padding, ceil_mode, counts_padding),
+            _ => image.max_pool2d_with((2, 3), stride, padding, dilation, ceil_mode),
+        }
     }
 
     fn heavy(&mut self, x: Tensor) -> Tensor {
         let (axis, width, other) = (self.axis(x), x.size(-1), self.size(true));
         let scramble = |count: Dim, bound: Dim| (Tensor::arange(count) * 5 + 3).fmod(bound);
-        match self.rng.usize(..9) {
+        match self.rng.usize(..12) {
+            9 | 10 => self.stencil(other),
+            11 => {
+                let table =
+                    Tensor::from_values((0..self.rng.i32(1..20)).map(|i| f64::from(i).cos()));
+                x * table.index_select(0, scramble(width, table.size(0)))
+            }
             0 if let Some(codes) =
                 self.codes.filter(|_| width.bound() <= 12 && self.rng.bool()) =>
             {
@@ -287,8 +313,12 @@ impl Maker {
                 let parts = parts.tanh().split((16, 8 * heads, 8 * heads), -1);
                 let [q, k, v] =
                     [0, 1, 2].map(|at| parts[at].unflatten(-1, (-1, 8)).transpose(1, 2));
-                let mixed =
-                    if self.rng.bool() { q.causal_attention(k, v) } else { q.attention(k, v) };
+                let mixed = match self.rng.usize(..6) {
+                    0 => q.sliding_attention(k, v, 3),
+                    1 => q.biased_attention(k, v, self.shaped(&[length, length])),
+                    2 | 3 => q.causal_attention(k, v),
+                    _ => q.attention(k, v),
+                };
                 mixed.transpose(1, 2).flatten(2, 3)
             }
             _ => {

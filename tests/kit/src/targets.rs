@@ -1,111 +1,83 @@
 //! Targets with extreme habits, so that small graphs reach every path of the scheduler.
 
-use tensorweld_ir::Expr;
-use tensorweld_ir::kernel::{AttentionShape, Limit, Product, Skeleton};
-use tensorweld_ir::schedule::Target;
+use tensorweld_ir::kernel::Limit;
+use tensorweld_ir::target::{Candidate, Device, Problem, Rates, Target};
 
 #[derive(Clone, Copy, Debug)]
 pub struct ToyTarget {
-    alignment: Option<i64>,
+    device: Device,
     fuses_attention: bool,
+    /// Into how many parts it divides anything longer than four.
     splits: i64,
-    strips: Option<i64>,
-    operations_per_byte: i64,
-    launch_bytes: i64,
+    /// How many partial sums a kernel leaves for each column, if it can sum columns.
+    partials: Option<i64>,
+}
+
+/// A device that moves a byte in a microsecond.
+const fn device(alignment: Option<i64>, operations: f64, launch: f64) -> Device {
+    Device {
+        processors: 4,
+        shared_bytes: 0,
+        bandwidth: 1.0,
+        sector_bytes: 16,
+        rates: Rates { scalar: operations, f32: operations, tf32: operations, half: operations },
+        launch,
+        alignment,
+        overwrites_operands: alignment.is_some(),
+    }
 }
 
 pub const TARGETS: [ToyTarget; 4] = [
     // Launches are free and arithmetic is dear, so nearly everything is stored.
-    ToyTarget {
-        alignment: None,
-        fuses_attention: false,
-        splits: 1,
-        strips: None,
-        operations_per_byte: 1,
-        launch_bytes: 0,
-    },
+    ToyTarget { device: device(None, 1.0, 0.0), fuses_attention: false, splits: 1, partials: None },
     // The opposite, with the demands of a GPU.
     ToyTarget {
-        alignment: Some(16),
+        device: device(Some(16), 64.0, 4e6),
         fuses_attention: true,
         splits: 3,
-        strips: Some(2),
-        operations_per_byte: 64,
-        launch_bytes: 1 << 22,
+        partials: Some(2),
     },
     ToyTarget {
-        alignment: Some(16),
+        device: device(Some(16), 1e6, 200.0),
         fuses_attention: true,
         splits: 1,
-        strips: Some(1),
-        operations_per_byte: 1 << 20,
-        launch_bytes: 200,
+        partials: Some(1),
     },
     ToyTarget {
-        alignment: None,
+        device: device(None, 4.0, 2000.0),
         fuses_attention: true,
         splits: 2,
-        strips: Some(3),
-        operations_per_byte: 4,
-        launch_bytes: 2000,
+        partials: Some(3),
     },
 ];
 
-impl ToyTarget {
-    fn pieces(&self, length: i64) -> i64 {
-        if length > 4 { self.splits } else { 1 }
-    }
-}
-
 impl Target for ToyTarget {
-    fn operand_alignment(&self) -> Option<i64> {
-        self.alignment
+    fn device(&self) -> &Device {
+        &self.device
     }
 
-    fn fuses_attention(&self, shape: &AttentionShape) -> bool {
-        let row_bytes = shape.width * shape.dtype.size() as i64;
-        self.fuses_attention
-            && shape.limit == Limit::None
-            && row_bytes % self.alignment.unwrap_or(1) == 0
-    }
-
-    fn matmul_splits(&self, product: &Product) -> i64 {
-        self.pieces(product.k.at_bounds())
-    }
-
-    fn reduction_splits(&self, _: i64, length: i64, _: bool) -> i64 {
-        self.pieces(length)
-    }
-
-    fn scatter_splits(&self, _: i64, count: i64) -> i64 {
-        self.pieces(count)
-    }
-
-    fn strips(&self, _: &Skeleton, _: Expr, _: Expr) -> Option<Expr> {
-        self.strips.map(Expr::from)
-    }
-
-    fn unpacks_operands(&self) -> bool {
-        self.fuses_attention
-    }
-
-    fn sums_products(&self, _: &Product) -> bool {
-        self.splits == 1
-    }
-
-    fn pairs_products(&self) -> bool {
-        self.alignment.is_some()
-    }
-
-    fn streams_matrix(&self, product: &Product) -> bool {
-        self.splits == 2 && product.m.at_bounds() <= 4
-    }
-
-    fn operations_per_byte(&self) -> i64 {
-        self.operations_per_byte
-    }
-
-    fn launch_bytes(&self) -> i64 {
-        self.launch_bytes
+    fn candidates(&self, problem: &Problem) -> Vec<Candidate> {
+        let pieces = |length: i64| Some(if length > 4 { self.splits } else { 1 });
+        let parts = match *problem {
+            Problem::Matmul(product) => pieces(product.k.at_bounds()),
+            Problem::SumOfProducts(_) => (self.splits == 1).then_some(1),
+            Problem::PairOfProducts(_) => self.device.alignment.map(|_| 1),
+            Problem::Matvec { product, .. } => {
+                let most = if self.splits == 2 { 4 } else { 1 };
+                (product.m.as_const().is_some_and(|m| m <= most)).then_some(1)
+            }
+            Problem::Attention(shape) => {
+                let row_bytes = shape.width * shape.dtype.size() as i64;
+                let is_aligned = row_bytes % self.device.alignment.unwrap_or(1) == 0;
+                (self.fuses_attention && shape.limit == Limit::None && is_aligned).then_some(1)
+            }
+            Problem::Reduce(lines) | Problem::PrefixScan(lines) => pieces(lines.length),
+            Problem::Scatter { count, .. } => pieces(count),
+            Problem::Window { .. } => Some(self.splits),
+            Problem::Rows { reach, .. } => self.partials.filter(|_| reach == 0 || self.splits == 1),
+            Problem::MatmulWithSums(_) => self.partials,
+            Problem::Foreign => None,
+        };
+        Vec::from_iter(parts.map(|parts| self.device.candidate(problem, parts)))
     }
 }

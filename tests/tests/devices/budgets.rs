@@ -7,7 +7,7 @@ use tensorweld::__private::named_slots;
 use tensorweld::models::{bert::Bert, gpt::Config, llama};
 use tensorweld::optim::AdamW;
 use tensorweld::prelude::*;
-use tensorweld_benches::{model, serving};
+use tensorweld_benches::{model, serving, with_zoo, zoo};
 use tensorweld_codegen_cuda::Tier;
 use tensorweld_ir::plan::{Cost, Routine};
 use tensorweld_ir::rewrite::rewrite;
@@ -110,10 +110,57 @@ fn resnet() -> Module {
     )
 }
 
+macro_rules! zoo_modules {
+    ($($name:ident: $precision:ident, $library:ident::$net:ident $arguments:tt, [$x:ident; $($xs:tt),*], [$y:ident; $($ys:tt),*], $below:tt;)*) => {
+        [$((stringify!($name), {
+            let dtype = |name| if name == "i64" { DType::I64 } else { DType::F32 };
+            let mut recording = Recording::begin(match stringify!($precision) {
+                "bf16" => Precision::Bf16,
+                "tf32" => Precision::Tf32,
+                _ => Precision::F32,
+            });
+            let (net, optimizer) = model::trainable(zoo::$library::$net::new $arguments);
+            recording.name_state(vec![named_slots(0, "Net", &net), named_slots(1, "AdamW", &optimizer)]);
+            recording.begin_entry("step", true);
+            let x = recording.input("x", dtype(stringify!($x)), [$($xs),*]);
+            let loss = net.loss(x, recording.input("y", dtype(stringify!($y)), [$($ys),*]));
+            optimizer.step(loss.backward(), 3e-4);
+            recording.end_entry(&[loss]);
+            recording.finish(Vec::new()).unwrap()
+        })),*]
+    };
+}
+
+fn serve() -> Module {
+    let llama = || zoo::transformers::Llama::new(8, 3072, 8, 8192, 128256);
+    inference(
+        || zoo::transformers::Server::new(llama(), DType::BF16, 32, 2048),
+        |server, inputs| {
+            let ids = inputs.input("ids", DType::I64, (32, 1));
+            server.next(ids, inputs.input("position", DType::I64, ())).0
+        },
+    )
+}
+
+fn nucleus() -> Module {
+    inference(
+        || Param::new(Tensor::zeros(128256)),
+        |bias, inputs| {
+            let logits = inputs.input("logits", DType::F32, (32, 128256)) * 4.0 + bias.get();
+            logits.keep_top_p(0.9, 1.0).sample(1.0)
+        },
+    )
+}
+
 /// Launches, KiB moved and KiB of arena.
-fn figures<'a, S>(routine: &Routine<S>, costs: impl Iterator<Item = &'a Cost>) -> [i64; 3] {
-    let (launches, bytes) =
-        costs.fold((0, 0), |(n, bytes), cost| (n + 1, bytes + cost.bytes.at_bounds()));
+fn figures<'a, S>(
+    routine: &Routine<S>,
+    costs: impl Iterator<Item = (usize, &'a Cost)>,
+) -> [i64; 3] {
+    let (launches, bytes) = costs.fold((0, 0), |(n, bytes), (step, cost)| {
+        let turns = routine.turns(step).at_bounds();
+        (n + turns, bytes + turns * cost.bytes.at_bounds())
+    });
     [launches, bytes >> 10, routine.arena_bytes.at_bounds() >> 10]
 }
 
@@ -121,10 +168,14 @@ fn measure(module: &Module, tier: Option<Tier>) -> [i64; 3] {
     let module = rewrite(module);
     let Some(tier) = tier else {
         let routine = &tensorweld_codegen_cpu::compile(&module).plan.entries[0];
-        return figures(routine, routine.steps.iter().flatten().map(|call| &call.cost));
+        let waves = routine.steps.iter().enumerate();
+        return figures(
+            routine,
+            waves.flat_map(|(step, wave)| wave.iter().map(move |call| (step, &call.cost))),
+        );
     };
     let routine = &tensorweld_codegen_cuda::compile(&module, tier).plan.entries[0];
-    figures(routine, routine.steps.iter().map(|launch| &launch.cost))
+    figures(routine, routine.steps.iter().map(|launch| &launch.cost).enumerate())
 }
 
 #[test]
@@ -148,9 +199,17 @@ fn workloads_keep_to_their_budgets() {
         ("decode-batch sm_90a", measure(&decode(serving::SMOL_135M, 8), hopper)),
         ("encoder sm_90a", measure(&encoder(), hopper)),
         ("resnet18 sm_90a", measure(&resnet(), hopper)),
+        ("serve sm_90a", measure(&serve(), hopper)),
+        ("nucleus sm_90a", measure(&nucleus(), hopper)),
     ];
+    let mut measured = Vec::from(measured.map(|(name, figures)| (name.to_owned(), figures)));
+    let row = |(name, module): (&str, Module), device, tier| {
+        (format!("{name} {device}"), measure(&module, tier))
+    };
+    measured.extend(with_zoo!(gpu, zoo_modules).map(|own| row(own, "sm_90a", hopper)));
+    measured.extend(with_zoo!(cpu, zoo_modules).map(|own| row(own, "cpu", None)));
     let mut table = format!("{:<20}{:>10}{:>12}{:>12}\n", "", "launches", "KiB moved", "KiB arena");
-    for (name, [launches, moved, arena]) in measured {
+    for (name, [launches, moved, arena]) in &measured {
         table += &format!("{name:<20}{launches:>10}{moved:>12}{arena:>12}\n");
     }
     if env::var_os("TENSORWELD_UPDATE_BUDGETS").is_some() {
@@ -159,7 +218,7 @@ fn workloads_keep_to_their_budgets() {
 
     let budgets = fs::read_to_string(FILE).unwrap();
     for (name, figures) in measured {
-        let line = budgets.lines().find_map(|line| line.strip_prefix(name)).expect(name);
+        let line = budgets.lines().find_map(|line| line.strip_prefix(&name)).expect(&name);
         let budget: Vec<i64> = line.split_whitespace().map(|word| word.parse().unwrap()).collect();
         let is_within = (0..3).all(|column| figures[column] <= budget[column]);
         assert!(is_within, "{name} is over its budget of {budget:?}:\n{table}");

@@ -57,6 +57,7 @@ static MODEL: LazyLock<(Schema, Program)> = LazyLock::new(|| {
         arena_bytes: Expr::ZERO,
         reads: vec![],
         writes: vec![],
+        cliffs: vec![],
     };
     let mut source = "struct Args { float* out; };\n\
         #define COPY if (t % 4 == 0) ptx::copy_async(s + t, out + t, 8); ptx::commit_copies()\n"
@@ -64,6 +65,7 @@ static MODEL: LazyLock<(Schema, Program)> = LazyLock::new(|| {
     let mut schema = Schema::default();
     let mut plan = Plan {
         derived: vec![],
+        tables: vec![],
         inits: vec![],
         refresh: routine(vec![]),
         entries: vec![],

@@ -6,6 +6,7 @@ mod checkpoints;
 mod cpu;
 mod driver;
 mod emulator;
+mod heavy;
 mod inspection;
 mod kernels;
 mod leaks;

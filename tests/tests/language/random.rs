@@ -2,10 +2,12 @@
 
 use tensorweld_ir::Module;
 use tensorweld_ir::interpret::Elements;
-use tensorweld_testkit::{Sizes, Subject, compare, for_seeds, random_module};
+use tensorweld_testkit::{
+    Scale, Sizes, Subject, compare, for_seeds, random_module, random_network,
+};
 use tensorweld_tests::{Backend, Recorded, Value, on_each_device, program};
 
-on_each_device!(models_keep_their_meaning);
+on_each_device!(models_keep_their_meaning, networks_keep_their_meaning);
 
 struct Compiled<'m> {
     module: &'m Module,
@@ -32,12 +34,20 @@ impl Subject for Compiled<'_> {
     }
 }
 
-fn models_keep_their_meaning(backend: Backend) {
+fn check(backend: Backend, random: fn(u64) -> Module) {
     // Each model takes a run of rustc or g++, or a moment of NVRTC.
     let usual = if matches!(backend, Backend::Cpu | Backend::Emulated) { 10 } else { 60 };
     for_seeds(usual, |seed| {
-        let module = &random_module(seed);
+        let module = &random(seed);
         let model = backend.build(Recorded::builder(program(module, backend)));
         compare(module, &mut Compiled { module, model }, seed);
     });
+}
+
+fn models_keep_their_meaning(backend: Backend) {
+    check(backend, random_module);
+}
+
+fn networks_keep_their_meaning(backend: Backend) {
+    check(backend, |seed| random_network(seed, Scale::Small));
 }

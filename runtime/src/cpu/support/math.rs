@@ -162,12 +162,6 @@ pub fn floor_mod(a: i64, b: i64) -> i64 {
     if b == 0 { 0 } else { a.wrapping_rem_euclid(b) }
 }
 
-/// The quotient and remainder of a number that is not negative by one that is positive.
-#[inline(always)]
-pub fn divide(a: i64, b: i64) -> (i64, i64) {
-    ((a as u64 / b as u64) as i64, (a as u64 % b as u64) as i64)
-}
-
 #[inline(always)]
 pub fn from_bf16(bits: u16) -> f32 {
     f32::from_bits(u32::from(bits) << 16)

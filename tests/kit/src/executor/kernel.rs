@@ -1,12 +1,9 @@
 //! One call of one kernel, a row at a time.
 
-use tensorweld_ir::graph::{Graph, Node, Op};
-use tensorweld_ir::interpret::{Elements, evaluate};
-use tensorweld_ir::kernel::{
-    Access, Attention, AttentionGradients, Kernel, Scalar, Skeleton, Store, Strided, Value, ValueId,
-};
+use tensorweld_ir::interpret::Elements;
+use tensorweld_ir::kernel::{Access, Kernel, Scalar, Skeleton, Store, Value, ValueId};
 use tensorweld_ir::scalar::uniform;
-use tensorweld_ir::{Atom, DType, Expr, Literal, Site, Var};
+use tensorweld_ir::{Atom, DType, Expr, Literal, Var};
 
 use super::memory::{Memory, Pointer, Worker};
 use crate::Sizes;
@@ -23,10 +20,14 @@ pub struct Launch<'a> {
 }
 
 /// The values of a row so far: one for each column, or one for all.
-struct Row {
-    index: i64,
-    cols: i64,
-    values: Vec<Elements>,
+#[derive(Clone, Default)]
+pub(super) struct Row {
+    pub index: i64,
+    pub cols: i64,
+    pub batch: i64,
+    /// A region's arguments, or a scan's carries.
+    pub given: Vec<Literal>,
+    pub values: Vec<Elements>,
 }
 
 impl Row {
@@ -49,21 +50,54 @@ impl Launch<'_> {
         true
     }
 
+    /// The values of `body` at one point, with no reduction among them.
+    pub(super) fn point(&mut self, body: &[Value], mut row: Row, col: i64) -> Elements {
+        for value in body {
+            let element = self.value(value, &row, col);
+            row.values.push(vec![element]);
+        }
+        row.values.concat()
+    }
+
+    /// The row with the first `count` of the kernel's values.
+    fn row(&mut self, mut row: Row, count: usize) -> Row {
+        let kernel = self.kernel;
+        if let Skeleton::Scan(scan) = &kernel.skeleton {
+            let mut given = Vec::from_iter(scan.carries.iter().map(|carry| carry.initial));
+            row.values = vec![Vec::new(); count];
+            for col in 0..row.cols {
+                let point = self.point(
+                    &kernel.body,
+                    Row { index: row.index, given, ..Row::default() },
+                    col,
+                );
+                given = scan.carries.iter().map(|carry| point[carry.next as usize]).collect();
+                row.values.iter_mut().zip(point).for_each(|(all, value)| all.push(value));
+            }
+            return row;
+        }
+        for (value, varies) in kernel.body[..count].iter().zip(kernel.varies_with(Var::Col)) {
+            let cols = 0..if varies { row.cols } else { 1 };
+            let elements = cols.map(|col| self.value(value, &row, col)).collect();
+            row.values.push(elements);
+        }
+        row
+    }
+
     fn points(&mut self) -> bool {
         let kernel = self.kernel;
-        let [rows, cols, strips] =
-            [kernel.rows, kernel.cols, kernel.strips].map(|e| self.sizes.eval(e));
-        let is_by_rows = matches!(kernel.skeleton, Skeleton::Row { .. });
-        let varies = kernel.varies_with(Var::Col);
-        let mut sums = vec![vec![0.0; (strips * cols) as usize]; kernel.stores.len()];
-        let mut is_sound = true;
-        for index in (0..rows).filter(|_| cols > 0 || is_by_rows) {
-            let mut row = Row { index, cols, values: Vec::new() };
-            for (value, &varies) in kernel.body.iter().zip(&varies) {
-                let cols = 0..if varies { cols } else { 1 };
-                let elements = cols.map(|col| self.value(value, &row, col)).collect();
-                row.values.push(elements);
-            }
+        let [rows, cols, partials] =
+            [kernel.rows, kernel.cols, kernel.partials].map(|e| self.sizes.eval(e));
+        let vectors = match kernel.skeleton {
+            Skeleton::Matvec { vectors } => self.sizes.eval(vectors),
+            _ => 1,
+        };
+        let mut sums = vec![vec![0.0; (partials * cols) as usize]; kernel.stores.len()];
+        let (mut is_sound, has_work) = (true, cols > 0 || self.is_by_rows());
+        for (batch, index) in
+            (0..vectors * rows).filter(|_| has_work).map(|at| (at / rows, at % rows))
+        {
+            let row = self.row(Row { index, cols, batch, ..Row::default() }, kernel.body.len());
             for (store, sums) in kernel.stores.iter().zip(&mut sums) {
                 for col in 0..if matches!(store, Store::Row { .. }) { 1 } else { cols } {
                     let value = row.get(store.value(), col);
@@ -77,7 +111,7 @@ impl Launch<'_> {
                             );
                         }
                         Store::ColumnSum { .. } => {
-                            sums[(index % strips * cols + col) as usize] +=
+                            sums[(index % partials * cols + col) as usize] +=
                                 f64::from(value.as_f32());
                         }
                         Store::Check { bound, .. } => {
@@ -96,17 +130,20 @@ impl Launch<'_> {
         is_sound
     }
 
+    fn is_by_rows(&self) -> bool {
+        matches!(self.kernel.skeleton, Skeleton::Row { .. } | Skeleton::Matvec { .. })
+    }
+
     fn worker(&self, row: &Row, col: i64) -> Worker {
-        let is_by_rows = matches!(self.kernel.skeleton, Skeleton::Row { .. });
-        (self.number, row.index, if is_by_rows { 0 } else { col })
+        (self.number, row.index, if self.is_by_rows() { row.batch } else { col })
     }
 
     /// Stands for the skeleton, which no point is ordered with.
-    fn anyone(&self) -> Worker {
+    pub(super) fn anyone(&self) -> Worker {
         (self.number, -1, -1)
     }
 
-    fn store(&mut self, buffer: usize, at: i64, value: Literal, worker: Worker) {
+    pub(super) fn store(&mut self, buffer: usize, at: i64, value: Literal, worker: Worker) {
         let access = self.kernel.bindings[buffer].access;
         assert_ne!(
             access,
@@ -119,11 +156,12 @@ impl Launch<'_> {
         }
     }
 
-    fn eval(&self, e: Expr, row: &Row, col: i64) -> i64 {
+    pub(super) fn eval(&self, e: Expr, row: &Row, col: i64) -> i64 {
         e.eval(&|atom| match atom {
             Atom::Size { name, .. } => self.sizes.get(name.0),
             Atom::Var(Var::Row, _) => row.index,
             Atom::Var(Var::Col, _) => col,
+            Atom::Var(Var::Batch, _) => row.batch,
             Atom::Var(Var::Value(value), _) => row.get(value, col).as_i64(),
             _ => panic!("a body cannot use {atom:?}"),
         })
@@ -157,133 +195,27 @@ impl Launch<'_> {
                 get(stream).as_i64(),
                 get(counter).as_i64(),
             )),
-            Scalar::Accumulator(number) => {
-                Literal::of(self.accumulator(*number, row.index, col), DType::F32)
+            Scalar::Field { byte, shift, bits, bias } => {
+                let code = get(byte).as_i64() >> self.eval(*shift, row, col) & ((1 << bits) - 1);
+                Literal::Float((code - i64::from(*bias)) as f32)
             }
-            Scalar::Shifted(..) => unreachable!("the toy targets have no window of rows"),
+            Scalar::Accumulator(number) => self.accumulator(*number, row.index, col).cast(dtype),
+            Scalar::Argument(number) | Scalar::Carry(number) => row.given[*number],
+            Scalar::Shifted(x, rows)
+                if (0..self.sizes.eval(self.kernel.rows)).contains(&(row.index + rows)) =>
+            {
+                let other = Row { index: row.index + rows, cols: row.cols, ..Row::default() };
+                self.row(other, *x as usize + 1).get(*x, col)
+            }
+            Scalar::Shifted(..) => Literal::of(f64::NAN, dtype),
+            Scalar::Dot { matrix, vector, .. } => {
+                let factor = |value, col| f64::from(row.get(value, col).as_f32());
+                let terms = (0..row.cols).map(|col| factor(*matrix, col) * factor(*vector, col));
+                Literal::of(terms.fold(0.0, |sum, term| sum + term), dtype)
+            }
             Scalar::RowReduce(op, x) => (0..row.cols).fold(op.identity(dtype), |all, col| {
                 op.combiner().apply(all, row.get(*x, col), dtype)
             }),
         }
     }
-
-    fn address(&self, tensor: &Strided, batch: i64, at: &[i64]) -> i64 {
-        let leaf =
-            |atom| if let Atom::Size { name, .. } = atom { self.sizes.get(name.0) } else { batch };
-        let steps =
-            at.iter().zip(&tensor.strides).map(|(at, &stride)| at * self.sizes.eval(stride));
-        tensor.offset.eval(&leaf) + steps.sum::<i64>()
-    }
-
-    fn element(&mut self, tensor: &Strided, batch: i64, at: &[i64]) -> Literal {
-        let at = self.address(tensor, batch, at);
-        self.memory.load(self.pointers[tensor.buffer], at, self.anyone())
-    }
-
-    fn last_value(&mut self, map: &Kernel, index: i64, col: i64) -> Literal {
-        let mut row = Row { index, cols: 1, values: Vec::new() };
-        for value in &map.body {
-            let element = self.value(value, &row, col);
-            row.values.push(vec![element]);
-        }
-        row.get(map.body.len() as ValueId - 1, col)
-    }
-
-    fn accumulator(&mut self, which: usize, row: i64, col: i64) -> f64 {
-        let number = |x: Literal| f64::from(x.as_f32());
-        match &self.kernel.skeleton {
-            Skeleton::Matmul(matmul) => {
-                let product = matmul.product;
-                let [batches, m, k] =
-                    [product.batch, product.m, product.k].map(|e| self.sizes.eval(e));
-                let (split, batch) = (row / m / batches, row / m % batches);
-                let addends = matmul.addends.iter().map(|x| (&x.a, &x.b, self.sizes.eval(x.k)));
-                let b = [Some(&matmul.b), matmul.twin.as_ref()][which].expect("there is a twin");
-                let products: Vec<_> = [(&matmul.a, b, k)].into_iter().chain(addends).collect();
-                let (mut sum, unpacker) = (0.0, self.kernel.unpacker());
-                for (a, b, k) in products {
-                    for k in (split..k).step_by(product.splits as usize) {
-                        let right = match &unpacker {
-                            Some(map) if b.strides[0] == Expr::ONE => self.last_value(map, col, k),
-                            Some(map) => self.last_value(map, k, col),
-                            None => self.element(b, batch, &[k, col]),
-                        };
-                        sum += number(self.element(a, batch, &[row % m, k])) * number(right);
-                    }
-                }
-                sum
-            }
-            Skeleton::Scatter(scatter) => {
-                let [slots, count] = [scatter.slots, scatter.count].map(|e| self.sizes.eval(e));
-                (0..count).fold(0.0, |sum, i| {
-                    let is_hit =
-                        self.element(&scatter.index, row / slots, &[i]).as_i64() == row % slots;
-                    if is_hit {
-                        sum + number(self.element(&scatter.source, row / slots, &[i, col]))
-                    } else {
-                        sum
-                    }
-                })
-            }
-            _ => panic!("{} has no accumulator", self.kernel.name),
-        }
-    }
-
-    /// Hands the operands to the reference interpreter, and scatters its results.
-    fn attention(&mut self, attention: &Attention, gradients: Option<&AttentionGradients>) {
-        let Attention { shape, q, k, v, out, lse, .. } = attention;
-        let [batch, queries, keys] =
-            [shape.batch, shape.queries, shape.keys].map(|e| self.sizes.eval(e));
-        let (own, other) = (
-            [batch, shape.heads, queries, shape.width],
-            [batch, shape.kv_heads, keys, shape.width],
-        );
-        let strides = [shape.heads * queries, queries, 1, 0].map(Expr::from).into();
-        let lse = (
-            &Strided { buffer: *lse, offset: Expr::ZERO, strides },
-            [batch, shape.heads, queries, 1],
-        );
-        let (causal, scale) = (shape.causal, shape.scale);
-        let mut operands = vec![(q, own), (k, other), (v, other)];
-        let (op, results) = match gradients {
-            None => (Op::Attention { causal, scale }, vec![(out, own), lse]),
-            Some(AttentionGradients { d_out, dq, dk, dv, .. }) => {
-                operands.extend([(out, own), lse, (d_out, own)]);
-                (Op::AttentionGrad { causal, scale }, vec![(dq, own), (dk, other), (dv, other)])
-            }
-        };
-
-        let node = |op, inputs, sizes: [i64; 4]| Node {
-            op,
-            inputs,
-            dtype: shape.dtype,
-            shape: sizes.map(Expr::from).into(),
-            site: Site(0),
-        };
-        let (mut graph, mut inputs, count) = (Graph::default(), Vec::new(), operands.len());
-        for (number, &(tensor, sizes)) in operands.iter().enumerate() {
-            graph.nodes.push(node(Op::Input(number), Vec::new(), sizes));
-            inputs.push(coordinates(sizes).map(|at| self.element(tensor, 0, &at)).collect());
-        }
-        graph.nodes.push(node(op, (0..count).collect(), own));
-        graph.nodes.extend(
-            (1..results.len()).map(|at| node(Op::Extra(at - 1), vec![count], results[at].1)),
-        );
-        graph.outputs = (count..graph.nodes.len()).collect();
-        let values = evaluate(&graph, &|_| 0, &inputs, &mut []).expect("attention checks nothing");
-        for ((tensor, sizes), elements) in results.into_iter().zip(values) {
-            for (at, element) in coordinates(sizes).zip(elements) {
-                self.store(
-                    tensor.buffer,
-                    self.address(tensor, 0, &at),
-                    element,
-                    (self.number, -2, -2),
-                );
-            }
-        }
-    }
-}
-
-fn coordinates([a, b, c, d]: [i64; 4]) -> impl Iterator<Item = [i64; 4]> {
-    (0..a * b * c * d).map(move |at| [at / (b * c * d), at / (c * d) % b, at / d % c, at % d])
 }

@@ -45,6 +45,21 @@ impl Memory {
         }
     }
 
+    /// Has no effect after the first time.
+    pub fn upload_table(&mut self, table: usize, dtype: DType, words: &[u64]) {
+        let elements = words.iter().flat_map(|&word| match dtype {
+            DType::F32 => [word as u32, (word >> 32) as u32]
+                .map(|bits| Literal::Float(f32::from_bits(bits)))
+                .into(),
+            _ => vec![Literal::Int(word as i64)],
+        });
+        if !self.buffers.contains_key(&Location::Table(table)) {
+            let wave = std::mem::take(&mut self.wave);
+            self.upload(Location::Table(table), dtype, &Vec::from_iter(elements));
+            self.wave = wave;
+        }
+    }
+
     pub fn download(&mut self, buffer: Location, dtype: DType) -> Elements {
         self.wave += 1;
         let count = (self.buffers[&buffer].len() / dtype.size()) as i64;

@@ -2,6 +2,7 @@
 
 mod kernel;
 mod memory;
+mod skeleton;
 
 use kernel::Launch;
 use memory::{Memory, Pointer};
@@ -64,6 +65,14 @@ impl<'a> Executor<'a> {
                     let (buffer, start) = match location {
                         Location::Arena(offset) => {
                             (ARENA, sizes.eval(offset.with(Var::Turn, turn.into())))
+                        }
+                        Location::Table(table) => {
+                            self.memory.upload_table(
+                                table,
+                                binding.dtype,
+                                &self.schedule.plan.tables[table],
+                            );
+                            (location, 0)
                         }
                         _ => (location, 0),
                     };

@@ -1,13 +1,15 @@
-use tensorweld_ir::graph::{Graph, Module, Node, Op, Scan};
-use tensorweld_ir::rewrite::rewrite;
+use tensorweld_ir::graph::{Call, Graph, Module, Node, Op};
+use tensorweld_ir::rewrite::{Rules, choose, rewrite};
 use tensorweld_ir::schedule::schedule;
-use tensorweld_ir::{DType, Dim, Expr, Precision, Recording, checkpoint};
+use tensorweld_ir::{DType, Dim, Precision, Recording, checkpoint};
 
 use crate::{Executor, TARGETS, compare, for_seeds, random_module};
 
 fn check(module: &Module, is_rewritten: bool, target: usize, seed: u64) {
-    let source = if is_rewritten { rewrite(module) } else { module.clone() };
-    let scheduled = schedule(&source, &TARGETS[target % TARGETS.len()]);
+    let target = &TARGETS[target % TARGETS.len()];
+    let source =
+        if is_rewritten { choose(&rewrite(module), target, &Rules::ALL) } else { module.clone() };
+    let scheduled = schedule(&source, target);
     compare(module, &mut Executor::new(module, &scheduled), seed);
 }
 
@@ -16,19 +18,13 @@ fn random_models_keep_their_meaning() {
     for_seeds(160, |seed| check(&random_module(seed), seed % 3 > 0, seed as usize, seed));
 }
 
-/// The graph with each operation in a loop of one turn, across which nothing is ever fused.
+/// The graph with each operation in a call of its own, across which nothing is ever fused.
 fn unfused(graph: &Graph) -> Graph {
     let (mut nodes, mut moved) = (Vec::new(), Vec::new());
     for node in &graph.nodes {
         let inputs: Vec<usize> = node.inputs.iter().map(|&input| moved[input]).collect();
-        let stands_alone = matches!(
-            node.op,
-            Op::Scan(_)
-                | Op::Extra(_)
-                | Op::Check { .. }
-                | Op::Attention { .. }
-                | Op::AttentionGrad { .. }
-        );
+        let stands_alone =
+            node.op.results().is_some() || matches!(node.op, Op::Result(_) | Op::Check { .. });
         if stands_alone || inputs.is_empty() || node.op.is_view() {
             nodes.push(Node { inputs, ..node.clone() });
         } else {
@@ -41,14 +37,10 @@ fn unfused(graph: &Graph) -> Graph {
             let own = Node { inputs: (0..count).collect(), ..node.clone() };
             let body = node.inputs.iter().enumerate().map(given).chain([own]).collect();
             let body = Graph { nodes: body, outputs: vec![count], ..Graph::default() };
-            let op = Op::Scan(
-                Scan { body, length: Expr::ONE, carries: 0, sequences: 0, kernel: None }.into(),
-            );
-            let (first, row) = (nodes.len(), vec![Expr::ONE, node.count()]);
+            let (op, first) = (Op::Call(Call { body, kernel: None }.into()), nodes.len());
             nodes.extend([
                 Node { op, inputs, dtype: DType::Bool, shape: Vec::new(), site: node.site },
-                Node { op: Op::Extra(0), inputs: vec![first], shape: row, ..node.clone() },
-                Node { op: Op::Reshape, inputs: vec![first + 1], ..node.clone() },
+                Node { op: Op::Result(0), inputs: vec![first], ..node.clone() },
             ]);
         }
         moved.push(nodes.len() - 1);

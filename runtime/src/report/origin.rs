@@ -1,0 +1,97 @@
+//! Where in the model a kernel comes from: its layers, the user's lines, and then a library's.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use tensorweld_ir::plan::{Plan, Routine};
+use tensorweld_ir::{Role, Schema};
+
+use super::Summary;
+
+/// An optimizer's kernel has every layer.
+const MOST_LAYERS: usize = 3;
+
+#[derive(Default)]
+pub(super) struct Origin<'a> {
+    pub layers: BTreeSet<&'a str>,
+    pub sites: BTreeSet<&'a str>,
+}
+
+/// The paths of the layers whose weights a step is given, such as `blocks.3.up`.
+pub(super) fn layers<'a>(
+    step: &Summary,
+    schema: &'a Schema,
+    plan: &'a Plan<Summary>,
+) -> Vec<&'a str> {
+    let names = step.states.iter().filter_map(|&state| match schema.states.get(state) {
+        Some(spec) => (spec.role == Role::Group(0)).then_some(&spec.tensor.name),
+        None => Some(&plan.derived[state - schema.states.len()].name),
+    });
+    // Derived state has its sources' paths in its name.
+    let paths = names.flat_map(|name| name.split([' ', ',']));
+    paths.filter_map(|path| Some(path.rsplit_once('.')?.0)).collect()
+}
+
+pub(super) fn sites<'a>(step: &Summary, schema: &'a Schema) -> impl Iterator<Item = &'a str> {
+    step.cost.sites.iter().filter_map(|&site| schema.sites.get(site as usize).map(String::as_str))
+}
+
+/// A line for each place where the compiler fell back on something much slower.
+pub(super) fn cliffs(routine: &Routine<Summary>, schema: &Schema) -> Vec<String> {
+    let lines = routine.cliffs.iter().map(|cliff| {
+        let site = schema.sites.get(cliff.site as usize).map_or("an unknown line", String::as_str);
+        format!("slow: at {site}, {}", cliff.message)
+    });
+    BTreeSet::from_iter(lines).into_iter().collect()
+}
+
+/// The files and lines of a site such as `main.rs:9 (in linear.rs:63)`: the user's, then a library's.
+pub(super) fn places(site: &str) -> impl Iterator<Item = (&str, usize)> {
+    site.split(" (in ").filter_map(|place| {
+        let (file, line) = place.trim_end_matches(')').rsplit_once(':')?;
+        Some((file, line.parse().ok()?))
+    })
+}
+
+pub(super) fn file_name(path: &str) -> &str {
+    path.rsplit(['/', '\\']).next().unwrap_or(path)
+}
+
+impl Origin<'_> {
+    /// Layers that differ only in their numbers are one, as in `blocks.*.up`.
+    fn folded_layers(&self) -> Vec<String> {
+        let pattern = |layer: &str| {
+            let parts =
+                layer.split('.').map(|part| if part.parse::<usize>().is_ok() { "*" } else { part });
+            Vec::from_iter(parts).join(".")
+        };
+        let patterns = Vec::from_iter(self.layers.iter().map(|layer| pattern(layer)));
+        let folded = self.layers.iter().zip(&patterns).map(|(&layer, pattern)| {
+            let is_alone = patterns.iter().filter(|other| *other == pattern).count() == 1;
+            if is_alone { layer.to_owned() } else { pattern.clone() }
+        });
+        BTreeSet::from_iter(folded).into_iter().collect()
+    }
+
+    /// The user's lines at depth 0, and libraries' at depth 1.
+    fn lines(&self, depth: usize) -> String {
+        let own = BTreeSet::from_iter(self.sites.iter().filter_map(|site| places(site).nth(depth)));
+        Vec::from_iter(own.iter().map(|(file, line)| format!("{}:{line}", file_name(file))))
+            .join(" ")
+    }
+}
+
+impl fmt::Display for Origin<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match &self.folded_layers()[..] {
+            [] => {}
+            few if few.len() <= MOST_LAYERS => write!(f, "{} ", few.join(", "))?,
+            many => write!(f, "{} and {} more ", many[0], many.len() - 1)?,
+        }
+        write!(f, "at {}", self.lines(0))?;
+        match self.lines(1) {
+            library if library.is_empty() => Ok(()),
+            library => write!(f, " (in {library})"),
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! The code for a heavy operation does not grow with its operands, and so neither does the build.
+
+use tensorweld::prelude::*;
+use tensorweld_ir::{Module, Precision};
+
+use crate::{compile_everywhere, module};
+
+#[track_caller]
+fn keeps_its_size(small: usize, large: usize, model: impl Fn(usize) -> Module) {
+    let [small, large] = [small, large].map(|size| compile_everywhere(&model(size)));
+    assert!(large < 2 * small, "{small} bytes of source became {large}");
+}
+
+#[test]
+fn a_running_sum_of_any_length() {
+    keeps_its_size(8, 1 << 20, |length| {
+        module(Precision::F32, |inputs| {
+            let x = inputs.floats((32, Dim::up_to(length).named("T")));
+            [x.cumsum(1), grad(x.cumsum(1).sin().sum_all(), x)]
+        })
+    });
+}
+
+#[test]
+fn a_product_of_many_elements() {
+    keeps_its_size(8, 1_000_000, |count| {
+        module(Precision::F32, |inputs| {
+            let x = inputs.floats(count);
+            [x.prod(0), grad(x.prod(0), x)]
+        })
+    });
+}
+
+#[test]
+fn a_long_table() {
+    keeps_its_size(100, 100_000, |count| {
+        let table = || Tensor::from_values((0..count).map(|at| (at as f64).sin()));
+        module(Precision::F32, |inputs| [table().index_select(0, inputs.indices(8, 100))])
+    });
+}
+
+#[test]
+fn a_wide_pool_over_two_run_time_sizes() {
+    keeps_its_size(2, 9, |size| {
+        module(Precision::F32, |inputs| {
+            let x = inputs.floats((2, 16, Dim::up_to(64).named("H"), Dim::up_to(64).named("W")));
+            [grad(x.max_pool2d_with(size, 2, 1, 1, true).square().sum_all(), x)]
+        })
+    });
+}
+
+#[test]
+fn the_gradient_of_a_large_embedding_through_a_view() {
+    keeps_its_size(1000, 100_000, |rows| {
+        module(Precision::Tf32, |inputs| {
+            let (table, ids) = (inputs.floats((rows, 64)), inputs.indices((8192, 2, 4), 100));
+            [grad(table.embedding(ids.select(1, 0)).mean(1).relu().sum_all(), table)]
+        })
+    });
+}
