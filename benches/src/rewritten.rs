@@ -10,7 +10,7 @@ pub fn program_for(rules: Rules) -> Program {
     match rules {
         // A power with a constant exponent is a multiplication, not a logarithm and an exponential.
         Rules::Scalars => (&[&[4096, 4096]], |x| {
-            vec![(0..8).fold(x[0], |y, _| y.pow(Tensor::full((), 2.0)) / 2.0 - 0.5)]
+            vec![(0..8).fold(x[0], |y, _| y.pow(Tensor::full((), 2.0)) / 8.0 - 0.5)]
         }),
         // Slicing a concatenation leaves one part, so the other is never computed.
         Rules::Views => (&[&[2048, 2048], &[2048, 2048]], |x| {

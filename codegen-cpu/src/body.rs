@@ -186,7 +186,8 @@ fn windowed(runs: Runs, block: &mut Block, window: &Window, mut scope: Scope) {
     block.repeat(over_tile("unit", "rows"), |block, number| {
         let unit = tiling.locate(block, number);
         runs.each_run(block, [0.into(), runs.kernel.cols.into()], |block| {
-            let totals = tiling.accumulate(block, &unit, given("RUN as i64"), &runs.variables);
+            let totals =
+                tiling.accumulate(runs.kernel, block, &unit, given("RUN as i64"), &runs.variables);
             let items =
                 unit.rows.iter().fold(Term::from(tiling.items()), |items, rows| items.min(rows));
             block.repeat(Loop::new("item", 0, items), |block, item| {

@@ -68,8 +68,8 @@ impl<'a> Linker<'a> {
     }
 
     /// Whether the launch may start before the one ahead of it ends. That hides a short kernel's
-    /// start and a matvec's weights; long kernels, and those that fill a multiprocessor, measure
-    /// slower with it.
+    /// start and a matvec's weights. Long kernels, and those that fill a multiprocessor as flash
+    /// attention does, measure slower with it.
     fn is_dependent(&self, calls: &[&Call], step: usize) -> bool {
         let piece = self.piece((calls[0].kernel, step));
         let (name, megabytes) = match piece.family {

@@ -80,6 +80,7 @@ pub struct HopperTile {
     /// The warpgroups that share a tile's rows.
     pub team_groups: i64,
     /// At most one of the two is more than one.
+    /// A cluster costs about 1.5 µs to start, so it pays only in long products.
     pub cluster_m: i64,
     pub cluster_n: i64,
 }

@@ -41,7 +41,7 @@ pub fn piece(kernel: &Kernel, window: &Window) -> Piece {
     });
     let mut thread = Thread::new(&vectors, tiling.items(), item);
     thread.accumulators =
-        tiling.accumulate(&mut run, &unit, vectors.lanes.into(), &Packs(&vectors));
+        tiling.accumulate(kernel, &mut run, &unit, vectors.lanes.into(), &Packs(&vectors));
     thread.read_fault(&mut run);
     thread.store_points(&mut run, &|_| None);
     let mut members = Members::new(kernel);

@@ -14,7 +14,7 @@ pub(super) fn flops(kernel: &Kernel) -> (Expr, Precision) {
         Scalar::RowReduce(ReduceOp::Sum, term)
             if matches!(kernel.skeleton, Skeleton::Row { .. }) =>
         {
-            matches!(kernel.op(term), Scalar::Binary(BinaryOp::Mul, ..))
+            matches!(kernel.op(term), Scalar::Binary(BinaryOp::Mul, a, b) if a != b)
         }
         ref op => matches!(op, Scalar::Dot { .. }),
     };

@@ -9,6 +9,16 @@ use crate::graph::{Graph, NodeId, Op};
 use crate::layout::LaidOut;
 use crate::target::{Problem, Target};
 
+/// The most nodes in one kernel, which keeps compilers downstream within their time and stack.
+const MOST_MEMBERS: usize = 1024;
+/// The same for a kernel of one point, all of which one thread does in turn. Every parameter's bias
+/// correction would otherwise join the kernel that counts the steps.
+const MOST_SCALAR_MEMBERS: usize = 192;
+
+fn has_room(space: Space, members: usize) -> bool {
+    members <= if space.points == Expr::ONE { MOST_SCALAR_MEMBERS } else { MOST_MEMBERS }
+}
+
 pub fn group(laid: &LaidOut, target: &dyn Target) -> Fused {
     let mut fused =
         Fused { laid: laid.emptied(), groups: Vec::new(), homes: Vec::new(), reach: Vec::new() };
@@ -77,9 +87,8 @@ fn give_home(fused: &mut Fused, id: NodeId, first_result: Option<Expr>, target: 
 fn join(fused: &mut Fused, id: NodeId, own: Space, target: &dyn Target) {
     let producers = fused.producers(id);
     let host = producers.iter().copied().find(|&group| {
-        fused.groups[group]
-            .space
-            .joined(own)
+        let members = fused.groups[group].members.len() + 1;
+        (fused.groups[group].space.joined(own).filter(|&space| has_room(space, members)))
             .is_some_and(|space| fused.host(id, group, space, target))
     });
     let Some(host) = host else { return fused.found(id, own) };
@@ -99,7 +108,11 @@ fn merged_space(
 ) -> Option<Space> {
     let [ours, theirs] = [host, other].map(|group| &fused.groups[group]);
     let paired = || can_pair(fused, [host, other], target).then_some(ours.space);
-    let space = ours.space.joined(theirs.space).or_else(paired)?;
+    let space = ours
+        .space
+        .joined(theirs.space)
+        .or_else(paired)
+        .filter(|&space| has_room(space, ours.members.len() + theirs.members.len()))?;
     if let Kind::Matvec(product) = space.kind {
         let matvecs = ours
             .members

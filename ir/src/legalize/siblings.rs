@@ -1,9 +1,9 @@
 //! Products of one operand with several frozen weights, such as attention's three projections, as
 //! one product with the weights side by side. Those then become derived state.
 //!
-//! The copy costs memory, and saves only what a short launch wastes at its edges, so it may be as
-//! large as what could be moved in a launch's time. Products whose results are computed with are left
-//! to their epilogues, where fusion may pair them.
+//! The copy costs memory, and saves only what a short launch wastes at its edges, about a
+//! microsecond on a GPU. So it may be as large as what could be moved in a launch's time. Products whose
+//! results are computed with are left to their epilogues, where fusion may pair them.
 
 use std::collections::BTreeMap;
 

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use super::block::{Block, Loop};
 use super::scalar::{Point, evaluate, is_rounded};
 use super::term::{Kind, Place, Term, Type};
-use crate::kernel::{Scalar, Strided, ValueId, Window};
+use crate::kernel::{Kernel, Scalar, Strided, ValueId, Window};
 use crate::window::{Domain, WindowAxis, WindowReduction};
 use crate::{BinaryOp, DType, Expr, Literal, ReduceOp, Var};
 
@@ -122,9 +122,10 @@ impl<'a> Tiling<'a> {
         Unit { at, first_window: tile * self.together, first_row, rows }
     }
 
-    /// Declares the unit's accumulators, each `[items][lanes]`, and fills them.
+    /// Declares the accumulators that `kernel` reads, each `[items][lanes]`, and fills them.
     pub fn accumulate(
         &self,
+        kernel: &Kernel,
         block: &mut Block,
         unit: &Unit,
         lanes: Term,
@@ -134,10 +135,12 @@ impl<'a> Tiling<'a> {
         let initial = match self.window.reduction {
             WindowReduction::Sum => vec![Term::zero(Type::F32)],
             WindowReduction::ArgMax => {
-                vec![
-                    Term::literal(ReduceOp::Max.identity(dtype), dtype),
-                    Term::literal(Literal::Int(-1), DType::I32),
-                ]
+                let reads_tap = kernel.body.iter().any(|value| value.op == Scalar::Accumulator(1));
+                let tap = reads_tap.then(|| Term::literal(Literal::Int(-1), DType::I32));
+                [Term::literal(ReduceOp::Max.identity(dtype), dtype)]
+                    .into_iter()
+                    .chain(tap)
+                    .collect()
             }
         };
         let total = |(number, initial): (usize, &Term)| {
@@ -362,13 +365,16 @@ impl<'a> Tiling<'a> {
         }
         let (term, total) = (values.0[values.0.len() - 1].clone(), totals[0].get());
         let [total_place, tap] = totals else {
-            let sum = match &*term.kind {
+            let joined = match &*term.kind {
+                _ if self.window.reduction == WindowReduction::ArgMax => {
+                    total.clone().binary(BinaryOp::Max, term)
+                }
                 Kind::Binary(BinaryOp::Mul, a, b) => a.clone().mul_add(b.clone(), total.clone()),
                 _ => &total + term,
             };
             return block.assign(
                 &totals[0],
-                if guard.is_always_true() { sum } else { guard.select(sum, total) },
+                if guard.is_always_true() { joined } else { guard.select(joined, total) },
             );
         };
         block.scoped(|block| {

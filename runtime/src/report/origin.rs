@@ -10,6 +10,7 @@ use super::Summary;
 
 /// An optimizer's kernel has every layer.
 const MOST_LAYERS: usize = 3;
+const MOST_LIBRARY_LINES: usize = 5;
 
 #[derive(Default)]
 pub(super) struct Origin<'a> {
@@ -74,10 +75,9 @@ impl Origin<'_> {
     }
 
     /// The user's lines at depth 0, and libraries' at depth 1.
-    fn lines(&self, depth: usize) -> String {
+    fn lines(&self, depth: usize) -> Vec<String> {
         let own = BTreeSet::from_iter(self.sites.iter().filter_map(|site| places(site).nth(depth)));
         Vec::from_iter(own.iter().map(|(file, line)| format!("{}:{line}", file_name(file))))
-            .join(" ")
     }
 }
 
@@ -88,10 +88,11 @@ impl fmt::Display for Origin<'_> {
             few if few.len() <= MOST_LAYERS => write!(f, "{} ", few.join(", "))?,
             many => write!(f, "{} and {} more ", many[0], many.len() - 1)?,
         }
-        write!(f, "at {}", self.lines(0))?;
-        match self.lines(1) {
-            library if library.is_empty() => Ok(()),
-            library => write!(f, " (in {library})"),
+        write!(f, "at {}", self.lines(0).join(" "))?;
+        match &self.lines(1)[..] {
+            [] => Ok(()),
+            few if few.len() <= MOST_LIBRARY_LINES => write!(f, " (in {})", few.join(" ")),
+            many => write!(f, " (in {} …)", many[..MOST_LIBRARY_LINES].join(" ")),
         }
     }
 }

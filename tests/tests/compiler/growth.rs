@@ -1,7 +1,9 @@
 //! The code for a heavy operation does not grow with its operands, and so neither does the build.
 
+use tensorweld::__private::named_slots;
+use tensorweld::optim::AdamW;
 use tensorweld::prelude::*;
-use tensorweld_ir::{Module, Precision};
+use tensorweld_ir::{Module, Precision, Recording};
 
 use crate::{compile_everywhere, module};
 
@@ -13,7 +15,7 @@ fn keeps_its_size(small: usize, large: usize, model: impl Fn(usize) -> Module) {
 
 #[test]
 fn a_running_sum_of_any_length() {
-    keeps_its_size(8, 1 << 20, |length| {
+    keeps_its_size(1 << 14, 1 << 22, |length| {
         module(Precision::F32, |inputs| {
             let x = inputs.floats((32, Dim::up_to(length).named("T")));
             [x.cumsum(1), grad(x.cumsum(1).sin().sum_all(), x)]
@@ -23,7 +25,7 @@ fn a_running_sum_of_any_length() {
 
 #[test]
 fn a_product_of_many_elements() {
-    keeps_its_size(8, 1_000_000, |count| {
+    keeps_its_size(100_000, 10_000_000, |count| {
         module(Precision::F32, |inputs| {
             let x = inputs.floats(count);
             [x.prod(0), grad(x.prod(0), x)]
@@ -56,5 +58,21 @@ fn the_gradient_of_a_large_embedding_through_a_view() {
             let (table, ids) = (inputs.floats((rows, 64)), inputs.indices((8192, 2, 4), 100));
             [grad(table.embedding(ids.select(1, 0)).mean(1).relu().sum_all(), table)]
         })
+    });
+}
+
+#[test]
+fn no_kernel_grows_with_the_number_of_parameters() {
+    keeps_its_size(20, 400, |count| {
+        let mut recording = Recording::begin(Precision::F32);
+        let params = Vec::from_iter((0..count).map(|_| Param::new(Tensor::zeros(8))));
+        let optimizer = AdamW::new(params.clone());
+        recording
+            .name_state(vec![named_slots(0, "Net", &params), named_slots(1, "AdamW", &optimizer)]);
+        recording.begin_entry("step", true);
+        let loss = Tensor::stack(params.iter().map(|param| param.get().sin()), 0).sum_all();
+        optimizer.step(loss.backward(), 1e-3);
+        recording.end_entry(&[]);
+        recording.finish(Vec::new()).unwrap()
     });
 }

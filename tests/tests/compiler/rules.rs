@@ -1,6 +1,5 @@
 //! Each group of rewrite rules pays for itself, and rules that choose do so by cost.
 
-use tensorweld::prelude::*;
 use tensorweld_benches::program_for;
 use tensorweld_codegen_cuda::{Gpu, Tier, Tuning};
 use tensorweld_ir::rewrite::{Rules, choose, rewrite_with};

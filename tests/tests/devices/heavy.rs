@@ -93,17 +93,17 @@ fn tables(backend: Backend) {
 fn attention_with_regions(backend: Backend) {
     let mut cases = Cases::new(Precision::F32);
     cases.add("window", |inputs| {
-        let [q, k, v] = [(); 3].map(|()| inputs.floats((B, 2, T, 16)));
+        let [q, k, v] = [(); 3].map(|()| inputs.floats((B, 2, T + 2, 16)));
         with_gradients(q.sliding_attention(k, v, 5), [q, k, v])
     });
     cases.add("learned bias", |inputs| {
         let ([q, k, v], bias) =
-            ([(); 3].map(|()| inputs.floats((B, 2, T, 16))), inputs.floats((2, T, T)));
+            ([(); 3].map(|()| inputs.floats((B, 2, T + 2, 16))), inputs.floats((2, T + 2, T + 2)));
         with_gradients(q.biased_attention(k, v, bias), [q, k, v, bias])
     });
     cases.add("documents", |inputs| {
         let ([q, k, v], document) =
-            ([(); 3].map(|()| inputs.floats((2, 2, T, 16))), inputs.indices((2, 1, T), 3));
+            ([(); 3].map(|()| inputs.floats((2, 2, T + 2, 16))), inputs.indices((2, 1, T + 2), 3));
         with_gradients(
             q.masked_attention(k, v, document.unsqueeze(2).eq(document.unsqueeze(3))),
             [q, k, v],

@@ -10,6 +10,7 @@ on_each_device!(
     a_nan_is_traced_to_its_line,
     checked_steps_are_the_usual_ones,
     each_launch_is_explained_and_profiled,
+    reports_speak_of_layers_and_real_work,
 );
 
 #[model]
@@ -181,4 +182,64 @@ fn each_launch_is_explained_and_profiled(backend: Backend) {
     {
         assert!(explanation.contains(part), "`{part}` is not in:\n{explanation}");
     }
+}
+
+#[model]
+mod stacked {
+    use tensorweld::nn::Linear;
+    use tensorweld::prelude::*;
+
+    struct Net {
+        layers: Vec<Linear>,
+        cache: Buffer,
+    }
+
+    #[init]
+    fn init() -> Net {
+        Net {
+            layers: (0..5).map(|_| Linear::without_bias(64, 64)).collect(),
+            cache: Buffer::new(Tensor::zeros((1, 1, 512, 64)).to_dtype(DType::BF16)),
+        }
+    }
+
+    #[forward]
+    fn deep(net: &Net, x: Tensor![f32; 1, 64]) -> Tensor {
+        net.layers.iter().fold(x, |x, layer| layer.forward(x).tanh()) // the stack
+    }
+
+    #[forward]
+    fn decode(net: &Net, x: Tensor![bf16; 1, 1, 1, 64], start: Tensor![i64]) -> Tensor {
+        x.cached_attention(net.cache.get(), net.cache.get(), start)
+    }
+
+    #[forward]
+    fn uneven(x: Tensor![f32; 1, 1, 2048, 8]) -> Tensor {
+        x.attention(x, x.narrow(3, 0, 3)) // the cliff
+    }
+}
+
+fn reports_speak_of_layers_and_real_work(backend: Backend) {
+    let mut model = backend.build(stacked::Model::builder());
+    let explanation = model.explain();
+    let short = |comment| line(comment).replace("tests/tests/devices/", "");
+    let stack = format!("layers.* {} (in linear.rs:", short("the stack"));
+    let cliff = format!("slow: {}, attention stores all its scores", line("the cliff"));
+    for part in ["5 times:", &stack, &cliff] {
+        assert!(explanation.contains(part), "`{part}` is not in:\n{explanation}");
+    }
+
+    let mut flops = |start: i64| {
+        model.start_profile();
+        model.deep([0.5; 64]).unwrap();
+        model.decode([bf16::ONE; 64], start).unwrap();
+        let profile = model.finish_profile();
+        let table = profile.to_string();
+        assert!(
+            table.contains("roofline  deep\n") && table.contains("roofline  decode\n"),
+            "{table}"
+        );
+        assert_eq!(table.contains('%'), backend != Backend::Emulated, "{table}");
+        profile.launches().iter().map(|launch| launch.flops).sum::<i64>()
+    };
+    assert_eq!([flops(9), flops(511)], [10, 512].map(|filled| 5 * 2 * 64 * 64 + 4 * 64 * filled));
 }

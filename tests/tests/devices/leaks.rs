@@ -79,7 +79,8 @@ fn growth(rounds: usize, mut work: impl FnMut()) -> isize {
     (0..5).for_each(|_| work());
     let before = HELD.get();
     (0..rounds).for_each(|_| work());
-    HELD.get() - before
+    // A GPU is shared, so this thread may be the last to hold what another test allocated.
+    (HELD.get() - before).max(0)
 }
 
 fn steps_and_models_leak_nothing(backend: Backend) {

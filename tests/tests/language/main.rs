@@ -24,7 +24,7 @@ mod training;
 
 fn assert_same_graphs(evaluated: &str, compiled: &str) {
     // Checks are numbered by their source lines, which only the evaluator knows.
-    let unnumbered = |line: &str| match line.split_once("check: ") {
+    let unnumbered = |line: &str| match line.split_once("= check ") {
         Some((before, after)) => before.to_owned() + after.trim_start_matches(char::is_numeric),
         None => line.to_owned(),
     };
