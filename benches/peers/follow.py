@@ -22,6 +22,8 @@ def tolerance(name: str, kind: str) -> float:
     """As a fraction of the largest number in a series: rounding in f32, tf32 or bf16."""
     if name in zoo_workloads.ZOO:
         precision = zoo_workloads.ZOO[name][1]
+        if (kind, name) == ("cpu", "resnet50"):
+            return 2e-2  # With four images, PyTorch's own f32 and f64 differ by 1.5e-2 after two steps.
         if kind == "cpu" or precision == "f32" or name == "nucleus":
             return 1e-3  # Adam's first steps have the size of the rate, however small the gradient.
         return 1e-2 if precision else 5e-2

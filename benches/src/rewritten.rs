@@ -25,11 +25,6 @@ pub fn program_for(rules: Rules) -> Program {
                     + narrow(x[0]).matmul(narrow(weight.to_dtype(DType::F32).t())),
             ]
         }),
-        // Work on a channels-last image stays in that order.
-        Rules::Layout => (&[&[32, 56, 56, 64], &[64, 64, 3, 3]], |x| {
-            let layer = |y: Tensor| y.conv2d(x[1] * 0.05, None, 1, 1, 1, 1).relu() + y;
-            vec![layer(layer(x[0].movedim(-1, 1))).movedim(1, -1)]
-        }),
         // Only the last position's logits are wanted.
         Rules::Slices => {
             (&[&[512, 768], &[32000, 768]], |x| vec![x[0].linear(x[1], None).narrow(0, 511, 1)])

@@ -74,7 +74,9 @@ impl Describer<'_> {
             Skeleton::AllReduce | Skeleton::Foreign(..) => String::new(),
             Skeleton::Map => format!("map({space}, {cost}, {body})"),
             Skeleton::Row { .. } if !kernel.column_sums().is_empty() => {
-                format!("partials({space}, {}, {cost}, {body})", self.index(kernel.partials))
+                let [segments, each] =
+                    [kernel.segments, kernel.partials].map(|count| self.index(count));
+                format!("partials({space}, [{segments}, {each}], {cost}, {body})")
             }
             Skeleton::Row { across } => by_rows(*across),
             Skeleton::Scan(scan) => by_rows(scan.across),

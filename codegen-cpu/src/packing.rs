@@ -161,6 +161,7 @@ impl Matrix {
             skeleton: Skeleton::Map,
             rows,
             cols,
+            segments: Expr::ONE,
             partials: Expr::ZERO,
             bindings: vec![self.binding(Access::Read), self.binding(Access::WriteState)],
             body: vec![Value { op: load, dtype: self.dtype }],

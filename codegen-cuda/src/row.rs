@@ -143,19 +143,18 @@ pub fn piece(kernel: &Kernel, across: bool, gpu: Gpu) -> Piece {
 
     let per_block = teams.threads / teams.size;
     let blocks = match (summed.is_empty(), kernel.slides()) {
-        (false, _) => kernel.partials,
+        (false, _) => kernel.segments * kernel.partials,
         (true, true) => sliding_blocks(kernel.rows, kernel.cols, gpu),
         (true, false) => kernel.rows.div_ceil(per_block),
     };
     let mut row =
         Row { teams: &teams, sums: &sums, gpu, shared_bytes: 0, to_stash: BTreeMap::new() };
-    let mut one_row = |block: &mut Block, first: Term| {
+    let mut one_row = |block: &mut Block, first: Term, length: Expr| {
         let turn = block.define("turn", first + team());
-        let has_row = block.define("has_row", turn.clone().lt(kernel.rows));
-        block.define(
-            "row",
-            Term::all([is_reversed(), has_row]).select(Term::from(kernel.rows - 1) - &turn, turn),
-        );
+        let has_row = block.define("has_row", turn.clone().lt(length));
+        let own = Term::all([is_reversed(), has_row]).select(Term::from(length - 1) - &turn, turn);
+        let earlier = || block_number() / kernel.partials * length;
+        block.define("row", if kernel.segments == Expr::ONE { own } else { earlier() + own });
         row.passes(&mut thread, block);
     };
     if kernel.slides() {
@@ -163,12 +162,18 @@ pub fn piece(kernel: &Kernel, across: bool, gpu: Gpu) -> Piece {
             row.passes(thread, block)
         });
     } else if summed.is_empty() {
-        one_row(&mut run, block_number() * per_block);
+        one_row(&mut run, block_number() * per_block, kernel.rows);
     } else {
         let unroll = Unroll::By(if kernel.stores.len() == summed.len() { 4 } else { 1 });
+        let length = kernel.segment_rows();
+        let part = if kernel.segments == Expr::ONE {
+            block_number()
+        } else {
+            block_number() % kernel.partials
+        };
         let header =
-            Loop::new("first", block_number() * per_block, kernel.rows).step_by(blocks * per_block);
-        run.repeat(Loop { unroll, ..header }, one_row);
+            Loop::new("first", part * per_block, length).step_by(kernel.partials * per_block);
+        run.repeat(Loop { unroll, ..header }, |block, first| one_row(block, first, length));
     }
 
     let (mut members, mut shared_bytes) = (Members::new(kernel), row.shared_bytes);

@@ -1,10 +1,12 @@
 //! Questions about a graph that several stages ask.
 
+mod order;
 mod positions;
 mod sizes;
 mod strides;
 mod weights;
 
+pub(crate) use order::{Order, inverse};
 pub(crate) use positions::*;
 pub(crate) use sizes::*;
 pub(crate) use strides::*;

@@ -48,9 +48,11 @@ impl Lines {
         Reduction { lines, length, across: self.is_across() }
     }
 
-    /// Whether reducing these lines sums the columns of a matrix.
+    /// Whether reducing these lines sums the columns of a matrix, or of each of several tall ones.
     pub fn is_column_sum(self, op: ReduceOp, dtype: DType) -> bool {
-        op == ReduceOp::Sum && dtype == DType::F32 && self.outer == Expr::ONE && self.is_across()
+        const TALL: i64 = 32;
+        let is_tall = self.outer == Expr::ONE || self.length.at_bounds() >= TALL;
+        op == ReduceOp::Sum && dtype == DType::F32 && is_tall && self.is_across()
     }
 
     /// Which line a kernel's point is on.

@@ -111,17 +111,15 @@ impl Describer<'_> {
             .filter(|_| has_body)
             .map(|&id| self.store(&mut builder, id, lines))
             .collect();
-        let partials = self
-            .effects
-            .iter()
-            .map(|&id| &graph.nodes[id])
-            .rfind(|node| node.op == Op::PartialSums);
+        let [segments, partials] =
+            self.fused.partial_sums(self.group).unwrap_or([Expr::ONE, Expr::ZERO]);
         let mut kernel = Kernel {
             name: String::new(),
             skeleton,
             rows: lines.count(),
             cols: lines.length,
-            partials: partials.map_or(Expr::ZERO, |node| node.shape[1]),
+            segments,
+            partials,
             bindings: std::mem::take(&mut builder.bindings),
             body: std::mem::take(&mut builder.body),
             stores,

@@ -20,7 +20,7 @@ pub(super) fn sum_by_parts(
     lines: Lines,
     target: &dyn Target,
 ) -> Option<Node> {
-    let (rows, cols) = (lines.length, lines.inner);
+    let (rows, cols) = (lines.outer * lines.length, lines.inner);
     let by_rows = Space::of_lines(Lines::rows(rows, cols));
     let id = fused.laid.push(Node { op: Op::PartialSums, ..sum.clone() }, None);
     fused.make_room();
@@ -32,14 +32,15 @@ pub(super) fn sum_by_parts(
         hosts.push(deepest);
     }
     let hosted = hosts.into_iter().find_map(|group| {
-        let (space, partials) = offer(fused, group, rows, cols, target)?;
+        let (space, partials) = offer(fused, group, lines, target)?;
         fused.host(id, group, space, target).then_some(partials)
     });
     let partials = hosted.or_else(|| {
-        let is_long = target.parts(&Problem::Reduce(lines.at_bounds())) > 1;
+        let is_long =
+            lines.outer != Expr::ONE || target.parts(&Problem::Reduce(lines.at_bounds())) > 1;
         let own = target.best(&Problem::Rows { rows, cols, reach: 0 }).filter(|_| is_long)?;
         fused.found(id, by_rows);
-        Some(own.parts)
+        Some(per_segment(own.parts, lines.outer))
     });
     let Some(partials) = partials else {
         fused.laid.graph.nodes.pop();
@@ -55,19 +56,38 @@ pub(super) fn sum_by_parts(
     })
 }
 
+fn per_segment(partials: Expr, segments: Expr) -> Expr {
+    if segments == Expr::ONE {
+        partials
+    } else {
+        (partials.at_bounds() / segments.at_bounds().max(1)).max(1).into()
+    }
+}
+
+impl Fused {
+    /// Into how many segments the group's rows fall, and how many partial sums it leaves for each.
+    pub(crate) fn partial_sums(&self, group: GroupId) -> Option<[Expr; 2]> {
+        let nodes = self.groups[group].members.iter().map(|&id| self.node(id));
+        let sums = nodes.filter(|node| node.op == Op::PartialSums);
+        sums.map(|node| [node.shape[0], node.shape[1]])
+            .max_by_key(|&[segments, _]| segments != Expr::ONE)
+    }
+}
+
 /// The space in which the group could sum the columns, and how many partial sums it would leave.
 fn offer(
     fused: &Fused,
     group: GroupId,
-    rows: Expr,
-    cols: Expr,
+    lines: Lines,
     target: &dyn Target,
 ) -> Option<(Space, Expr)> {
+    let (rows, cols, is_segmented) =
+        (lines.outer * lines.length, lines.inner, lines.outer != Expr::ONE);
     let own = &fused.groups[group];
     if let Kind::Epilogue(anchor) = own.space.kind {
         let node = fused.node(anchor);
         let is_plain = matches!(node.op, Op::Matmul { .. }) && !fused.laid.unpacks(anchor);
-        if !is_plain || node.shape != [Expr::ONE, rows, cols] {
+        if !is_plain || is_segmented || node.shape != [Expr::ONE, rows, cols] {
             return None;
         }
         let matmul = fused.laid.matmul(anchor, fused.paired(group), &mut |_| 0);
@@ -76,5 +96,13 @@ fn offer(
     let by_rows = Space::of_lines(Lines::rows(rows, cols));
     let space = own.space.joined(by_rows).filter(|_| own.space.points == by_rows.points)?;
     let reach = own.members.iter().map(|&id| fused.reach[id]).max().unwrap_or(0);
-    Some((space, target.best(&Problem::Rows { rows, cols, reach })?.parts))
+    let partials = match fused.partial_sums(group) {
+        Some([segments, each]) if segments == lines.outer => each,
+        Some([segments, each]) if !is_segmented => segments * each,
+        None if reach == 0 || !is_segmented => {
+            per_segment(target.best(&Problem::Rows { rows, cols, reach })?.parts, lines.outer)
+        }
+        _ => return None,
+    };
+    Some((space, partials))
 }

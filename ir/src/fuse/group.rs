@@ -1,7 +1,7 @@
 //! Gives each computed value a home: the earliest kernel that has its operands at hand.
 
 use super::column_sums::{column_sum, sum_by_parts};
-use super::form::{Fused, GroupId, Kind, Space};
+use super::form::{Fused, Group, GroupId, Kind, Space};
 use super::pairs::can_pair;
 use crate::Expr;
 use crate::analysis::{lines_of, product};
@@ -113,6 +113,17 @@ fn merged_space(
         .joined(theirs.space)
         .or_else(paired)
         .filter(|&space| has_room(space, ours.members.len() + theirs.members.len()))?;
+    // A kernel deals its rows out in one way.
+    let slides = |group: &Group| group.members.iter().any(|&id| fused.reach[id] > 0);
+    match [host, other].map(|group| fused.partial_sums(group)) {
+        [Some(first), Some(second)] if first != second => return None,
+        [Some([segments, _]), None] | [None, Some([segments, _])]
+            if segments != Expr::ONE && (slides(ours) || slides(theirs)) =>
+        {
+            return None;
+        }
+        _ => {}
+    }
     if let Kind::Matvec(product) = space.kind {
         let matvecs = ours
             .members

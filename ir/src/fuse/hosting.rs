@@ -67,6 +67,9 @@ impl Fused {
         }
         match space.kind {
             _ if reach == 0 => Some(0),
+            _ if self.partial_sums(group).is_some_and(|[segments, _]| segments != Expr::ONE) => {
+                None
+            }
             Kind::Row(lines) => target
                 .best(&Problem::Rows { rows: lines.count(), cols: lines.length, reach })
                 .map(|_| reach),

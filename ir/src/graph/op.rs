@@ -107,7 +107,7 @@ pub enum Op {
     Matvec,
     /// A [`Call`]'s kernel. Legalizing makes these, for a target that runs them.
     Foreign(Arc<UserKernel>),
-    /// `[partials, cols]`, whose rows add up to the sum of its input's rows. Fusion makes these.
+    /// `[segments, partials, cols]`, whose rows add up to those of its input's segments. Fusion makes these.
     PartialSums,
 
     /// Its input, with no gradient. Gone once recording ends, like `Rule`.

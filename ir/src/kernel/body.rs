@@ -89,8 +89,8 @@ pub enum Store {
     Point { buffer: usize, offset: Expr, value: ValueId },
     /// Once for each row, even if there are no columns. Row and matvec kernels only.
     Row { buffer: usize, offset: Expr, value: ValueId },
-    /// Fills dense f32 `[partials, cols]` with rows that add up to the value's sum over all of the
-    /// kernel's rows. The generator deals the rows out, the same way on every run.
+    /// Fills dense f32 `[segments, partials, cols]` with rows that add up to the value's sum over
+    /// the segment's rows. The generator deals the rows out, the same way on every run.
     ColumnSum { buffer: usize, value: ValueId },
     /// Where the i64 is outside `0..bound`, sets the fault word, unless it is set already, to
     /// [`encode_fault`](crate::encode_fault). Map kernels only.

@@ -25,7 +25,10 @@ pub struct Kernel {
     pub skeleton: Skeleton,
     pub rows: Expr,
     pub cols: Expr,
-    /// How many partial sums each [`Store::ColumnSum`] has for a column.
+    /// The rows fall into this many equal stretches, whose columns are summed apart. Only a row
+    /// kernel that does not slide has more than one.
+    pub segments: Expr,
+    /// How many partial sums each [`Store::ColumnSum`] has for a column of a segment.
     pub partials: Expr,
     pub bindings: Vec<Binding>,
     /// Operands come before their users.
@@ -76,6 +79,7 @@ impl Kernel {
             skeleton: Skeleton::Map,
             rows: Expr::ONE,
             cols: count,
+            segments: Expr::ONE,
             partials: Expr::ZERO,
             bindings: [Access::Read, access]
                 .map(|access| Binding { dtype, access, is_invariant: false })
@@ -105,6 +109,10 @@ impl Kernel {
 
     pub fn ids(&self) -> std::ops::Range<ValueId> {
         0..self.body.len() as ValueId
+    }
+
+    pub fn segment_rows(&self) -> Expr {
+        self.rows.exact_div(self.segments).expect("segments are equal")
     }
 
     /// Whether a row uses values of its neighbours.

@@ -109,7 +109,7 @@ impl LaidOut {
             let placement = self.placements[base].as_ref();
             let offset = placement.map_or(flat, |own| own.offset_of(flat)) - lane;
             let is_even = guard.iter().chain([&offset]).all(|e| !e.uses(Var::Lane));
-            let is_value = !matches!(graph.nodes[base].op, Op::Const(_) | Op::Concat { .. })
+            let is_value = !matches!(graph.nodes[base].op, Op::Const(_))
                 && fill.is_none_or(|fill| fill == Literal::Float(0.0));
             let strides = [1, 2].map(|own| if own == axis { Expr::ONE } else { length }).into();
             let is_aligned = self.alignment.is_none() || offset.is_multiple_of(run);

@@ -5,6 +5,7 @@
 //! so nothing needs atomics.
 
 mod attention;
+mod axes;
 mod buckets;
 mod calls;
 mod concatenations;
@@ -38,6 +39,7 @@ pub struct Legal {
 /// `graph` has no loops or calls.
 pub fn legalize(graph: &Graph, target: &dyn Target) -> Legal {
     let graph = sums::sum_products(&buckets::fill_buckets(graph), target);
+    let graph = axes::reorder(&graph);
     let graph = concatenations::slice_paddings(&concatenations::narrow_parts(&graph));
     let (mut cliffs, uses) = (Vec::new(), graph.uses());
     let graph = expanding(&graph, |id, inputs| {

@@ -12,6 +12,9 @@ use crate::{DType, Expr, Literal, ReduceOp, Tensor};
 /// A reduction across at most this many slices is written out, and so fuses like arithmetic.
 const MOST_UNROLLED: i64 = 9;
 
+/// Shorter stretches of memory waste too much of what is fetched for them.
+const SHORTEST_RUN: i64 = 64;
+
 pub(super) fn over_axes(op: ReduceOp, x: Tensor, axes: &[usize], target: &dyn Target) -> Outcome {
     let shape = x.sizes()?;
     let (first, last) = (axes[0], axes[axes.len() - 1]);
@@ -21,6 +24,16 @@ pub(super) fn over_axes(op: ReduceOp, x: Tensor, axes: &[usize], target: &dyn Ta
     }
     // Bring the reduced axes together, leaving the innermost axis innermost.
     let reduces_innermost = !(last..shape.len()).any(|axis| is_kept(&axis));
+    let run = (first..last).rfind(is_kept).map_or(first, |kept| kept + 1);
+    if reduces_innermost && Expr::product(&shape[run..]).at_bounds() < SHORTEST_RUN {
+        // As in a group norm of channels-last pixels: whole rows are added up first.
+        let (outer, inner) = axes.split_at(axes.partition_point(|&axis| axis < run));
+        let rest = Vec::from_iter(
+            (0..shape.len())
+                .map(|axis| if outer.contains(&axis) { Expr::ONE } else { shape[axis] }),
+        );
+        return over_axes(op, over_axes(op, x, outer, target)?.reshaped(&rest), inner, target);
+    }
     let mut order: Vec<usize> = (0..shape.len()).collect();
     order.sort_by_key(|axis| axes.contains(axis) == reduces_innermost);
     let first = if reduces_innermost { shape.len() - axes.len() } else { 0 };
@@ -42,7 +55,7 @@ pub(super) fn along_lines(op: ReduceOp, x: Tensor, lines: Lines, target: &dyn Ta
         _ => {}
     }
     // Fusion has a kernel that walks the matrix anyway make the partial sums of its columns.
-    let by_rows = Problem::Rows { rows: length, cols: inner, reach: 0 };
+    let by_rows = Problem::Rows { rows: outer * length, cols: inner, reach: 0 };
     let splits = target.parts(&Problem::Reduce(lines.at_bounds()));
     if splits <= 1 || (lines.is_column_sum(op, dtype) && target.best(&by_rows).is_some()) {
         return Ok(whole(x, lines));

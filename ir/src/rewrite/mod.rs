@@ -10,7 +10,6 @@ mod casts;
 mod chains;
 mod egraph;
 mod extract;
-mod layout;
 mod scalars;
 mod slices;
 mod views;
@@ -29,14 +28,13 @@ pub enum Rules {
     Scalars,
     Views,
     Casts,
-    Layout,
     Slices,
     Chains,
 }
 
 impl Rules {
-    pub const ALL: [Rules; 6] =
-        [Rules::Scalars, Rules::Views, Rules::Casts, Rules::Layout, Rules::Slices, Rules::Chains];
+    pub const ALL: [Rules; 5] =
+        [Rules::Scalars, Rules::Views, Rules::Casts, Rules::Slices, Rules::Chains];
 }
 
 /// Each round of [`chains`] reaches one factor further.
@@ -69,7 +67,6 @@ fn rewriter(rules: &[Rules]) -> Rewriter {
         Rules::Scalars => scalars::RULES,
         Rules::Views => views::RULES,
         Rules::Casts => casts::RULES,
-        Rules::Layout => layout::RULES,
         Rules::Slices | Rules::Chains => &[],
     });
     Rewriter::new(simplifying.copied().collect())

@@ -1,7 +1,7 @@
 //! Softmax and the norms. Each gradient is written as row sums that one pass can share.
 
 use crate::record::{Outcome, mistake};
-use crate::{DType, ReduceOp, Tensor};
+use crate::{DType, Expr, ReduceOp, Tensor};
 
 impl Tensor {
     /// `exp(x) / sum(exp(x))` along `axis`.
@@ -58,8 +58,29 @@ impl Tensor {
         eps: f64,
     ) -> Tensor {
         self.in_f32("group_norm", |x| {
-            let grouped = x.unflatten(1, (groups, -1)).flatten(2, -1);
-            grouped.layer_norm(None, None, eps).reshaped(&x.sizes()?).channel_affine(weight, bias)
+            let grouped = x.unflatten(1, (groups, -1));
+            let (shape, parts) = (x.sizes()?, grouped.sizes()?);
+            let (by_channel, by_group) =
+                ([&parts[..3], &[Expr::ONE]].concat(), [parts[0], parts[1], Expr::ONE, Expr::ONE]);
+            let grouped = grouped.reshaped(&[&parts[..3], &[Expr::product(&parts[3..])]].concat());
+            // Only the sums for each channel touch every element, going forward and going back.
+            let mean = |x: Tensor| x.sum_keepdim(3).sum_keepdim(2) / (x.size(2) * x.size(3));
+            // bf16 has too few digits for a variance in f32 to cancel any that matter.
+            let centred = if self.dtype() == DType::BF16 {
+                grouped
+            } else {
+                grouped - mean(grouped).detach()
+            };
+            let (offset, square) = (mean(centred).reshaped(&by_group), mean(centred.square()));
+            let variance = square - offset.square();
+            // A variance that overflows gives NaN, as in PyTorch.
+            let scale = (variance.masked_fill(variance.lt(0), 0.0) + eps).rsqrt() + variance * 0.0;
+            let each = |name, values: Option<Tensor>, otherwise: f64| {
+                let own = values.map(|values| x.per_channel(name, values)).transpose()?;
+                Ok(own.map_or(Tensor::full((), otherwise), |own| own.reshaped(&by_channel[1..])))
+            };
+            let scale = (scale * each("weight", weight, 1.0)?).broadcast(&by_channel);
+            Ok((centred * scale + (each("bias", bias, 0.0)? - offset * scale)).reshaped(&shape))
         })
     }
 

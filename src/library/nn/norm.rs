@@ -131,17 +131,20 @@ pub mod norm {
         /// Normalises `[batch, channels, ..]`.
         pub fn forward(&self, x: Tensor) -> Tensor {
             let (mean, variance) = match is_training() {
-                true => self.measure(x.to_dtype(DType::F32)),
+                true => self.measure(x),
                 false => (self.running_mean.get(), self.running_var.get()),
             };
             x.batch_norm(mean, variance, Some(self.weight.get()), Some(self.bias.get()), self.eps)
         }
 
         fn measure(&self, x: Tensor) -> (Tensor, Tensor) {
-            let samples = x.movedim(1, -1).flatten(0, -2);
-            let (rough, variance) = (samples.mean_keepdim(0), samples.var(0, 0));
-            // The variance's pass measures this error anyway. A constant channel has no other.
-            let mean = rough.squeeze(0) + (samples - rough).mean(0).detach();
+            let samples = x.to_dtype(DType::F32).movedim(1, -1).flatten(0, -2);
+            // bf16 has too few digits for a variance in f32 to cancel any that matter, so one pass will do.
+            let rough =
+                if x.dtype() == DType::BF16 { Tensor::zeros(()) } else { samples.mean(0).detach() };
+            let (offset, square) = ((samples - rough).mean(0), (samples - rough).square().mean(0));
+            let (mean, variance) = (rough + offset, square - offset.square());
+            let variance = variance.masked_fill(variance.lt(0), 0.0);
             let count = Tensor::full((), samples.size(0));
             // One sample has no variance to learn from.
             let (is_sound, unbiased) = (count.gt(1), variance * (count / (count - 1)));

@@ -32,16 +32,25 @@ pub unsafe fn map(call: &Call, rows: i64, cols: i64, cost: i64, body: Body) {
 pub unsafe fn rows(call: &Call, rows: i64, cols: i64, together: i64, cost: i64, body: Body) {
     let tasks = tasks_for(call, (rows * cols.max(1)).saturating_mul(cost));
     // SAFETY: the contract is the same.
-    unsafe { partials(call, rows, cols, tasks.min(ceil_div(rows, together)), cost, body) }
+    unsafe { partials(call, rows, cols, [1, tasks.min(ceil_div(rows, together))], cost, body) }
 }
 
-/// Deals the rows out to exactly `partials` tiles, some of which may be empty.
+/// Deals the rows of each of `segments` out to exactly `each` tiles, some of which may be empty.
 ///
 /// # Safety
 /// See the [module](super).
-pub unsafe fn partials(call: &Call, rows: i64, cols: i64, partials: i64, cost: i64, body: Body) {
-    call.for_each(partials, (rows * cols.max(1)).saturating_mul(cost), &|partial| {
-        let rows = piece(partial, ceil_div(rows, partials), rows);
+pub unsafe fn partials(
+    call: &Call,
+    rows: i64,
+    cols: i64,
+    [segments, each]: [i64; 2],
+    cost: i64,
+    body: Body,
+) {
+    call.for_each(segments * each, (rows * cols.max(1)).saturating_mul(cost), &|partial| {
+        let (length, first) = (rows / segments, rows / segments * (partial / each));
+        let own = piece(partial % each, ceil_div(length, each), length);
+        let rows = first + own.start..first + own.end;
         // SAFETY: the tile is within the iteration space, and no other task has its rows or partial.
         unsafe { body(call, &Tile::new(rows, 0..cols, partial)) }
     });

@@ -92,7 +92,10 @@ impl Launch<'_> {
             Skeleton::Matvec { vectors } => self.sizes.eval(vectors),
             _ => 1,
         };
-        let mut sums = vec![vec![0.0; (partials * cols) as usize]; kernel.stores.len()];
+        let mut sums = vec![
+            vec![0.0; (self.sizes.eval(kernel.segments) * partials * cols) as usize];
+            kernel.stores.len()
+        ];
         let (mut is_sound, has_work) = (true, cols > 0 || self.is_by_rows());
         for (batch, index) in
             (0..vectors * rows).filter(|_| has_work).map(|at| (at / rows, at % rows))
@@ -111,8 +114,9 @@ impl Launch<'_> {
                             );
                         }
                         Store::ColumnSum { .. } => {
-                            sums[(index % partials * cols + col) as usize] +=
-                                f64::from(value.as_f32());
+                            let segment = index / self.sizes.eval(kernel.segment_rows());
+                            sums[((segment * partials + index % partials) * cols + col)
+                                as usize] += f64::from(value.as_f32());
                         }
                         Store::Check { bound, .. } => {
                             is_sound &= (0..self.sizes.eval(bound)).contains(&value.as_i64());

@@ -114,12 +114,6 @@ fn round_trips_through_a_wider_type_go() {
 }
 
 #[test]
-fn work_on_an_image_keeps_its_channels_last() {
-    let image = |x: Tensor| x.reshape((1, -1, 2, 2)).movedim(-1, 1);
-    becomes(|x| (image(x).exp() * image(x) + 1.0).movedim(1, -1), "Reshape Exp Mul Const Add");
-}
-
-#[test]
 fn random_models_keep_their_bits() {
     for_seeds(150, |seed| {
         let module = random_module(seed);
