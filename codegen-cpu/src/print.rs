@@ -115,7 +115,7 @@ impl Printer<'_> {
     }
 
     /// The `Run` that a place is in, and where in that; or a plain variable.
-    fn run_of<'p>(self, place: &'p Place) -> (String, Option<&'p Term>) {
+    fn run_of(self, place: &Place) -> (String, Option<&Term>) {
         match &place.subscripts[..] {
             [outer, rest @ ..] if place.lengths.len() > 1 => {
                 (format!("{}[{}]", place.name, cast(self.term(outer), "usize")), rest.first())

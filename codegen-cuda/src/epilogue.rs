@@ -56,10 +56,13 @@ pub fn direct_stores(kernel: &Kernel) -> Option<Vec<DirectStore>> {
 
 /// What the kernel's body asks of each point.
 pub fn weigh(kernel: &Kernel, may_be_direct: bool) -> Epilogue {
-    if !kernel.column_sums().is_empty() {
-        return Epilogue::WITH_SUMS;
-    }
     let (by_row, by_col) = (kernel.varies_with(Var::Row), kernel.varies_with(Var::Col));
+    if !kernel.column_sums().is_empty() {
+        let is_held =
+            |&id: &u32| matches!(kernel.op(id), Scalar::Load { .. }) && by_col[id as usize];
+        let vectors = (kernel.ids().filter(is_held).count() + kernel.column_sums().len()) as i64;
+        return Epilogue { vectors, ..Epilogue::WITH_SUMS };
+    }
     let looks_up = kernel.body.iter().any(|value| matches!(value.op, Scalar::Position { .. }));
     let direct_stores =
         direct_stores(kernel).filter(|_| may_be_direct).map_or(0, |stores| stores.len() as i64);

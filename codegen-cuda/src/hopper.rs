@@ -23,7 +23,8 @@ pub fn wrappers(products: impl Iterator<Item = (DType, i64, bool)>) -> String {
 }
 
 fn function(dtype: DType, width: i64, held: bool) -> String {
-    let (element, count) = (stored_type(dtype), width / 2);
+    let (element, depth) = if dtype == DType::F32 { ("tf32", 8) } else { (stored_type(dtype), 16) };
+    let count = width / 2;
     let list =
         |range: std::ops::Range<i64>| range.map(|i| format!("%{i}")).collect::<Vec<_>>().join(", ");
     let sums: Vec<String> =
@@ -46,8 +47,8 @@ fn function(dtype: DType, width: i64, held: bool) -> String {
         "  template <{template}>
   static TW_INLINE void add(float (&sums)[{groups}][4], {parameter}, u64 b, bool keep) {{
     asm volatile(\"{{ .reg .pred keep; setp.ne.b32 keep, %{keep}, 0; \"
-        \"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element} \"
-        \"{{{outputs}}}, {a_operand}, %{b}, keep, 1, 1, {transposes}; }}\"
+        \"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{element}.{element} \"
+        \"{{{outputs}}}, {a_operand}, %{b}, keep, 1, 1{transposes}; }}\"
         : {sums}
         : {a_inputs}, \"l\"(b), \"r\"((int)keep), {constants});
   }}
@@ -57,7 +58,12 @@ fn function(dtype: DType, width: i64, held: bool) -> String {
         groups = count / 4,
         keep = b + 1,
         outputs = list(0..count),
-        transposes = list(b + 2..b + 2 + flags.len() as i64),
+        // tf32 operands cannot be transposed.
+        transposes = if dtype == DType::F32 {
+            String::new()
+        } else {
+            format!(", {}", list(b + 2..b + 2 + flags.len() as i64))
+        },
         sums = sums.join(", "),
     )
 }

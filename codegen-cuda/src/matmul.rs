@@ -6,7 +6,7 @@ use tensorweld_ir::{BinaryOp, DType, Expr, Var};
 
 use crate::gpu::Gpu;
 use crate::names::{address, binding, given, itself};
-use crate::operand::Operand;
+use crate::operand::{Operand, has_busy_producer};
 use crate::piece::{Family, Geometry, Members, Piece};
 use crate::print::stored_type;
 use crate::table::Choice;
@@ -16,7 +16,12 @@ use crate::{epilogue, persistent, tiling, unpack};
 pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     let product = &matmul.product;
     let epilogue = epilogue::weigh(kernel, gpu.tuning.constant("direct", 1) == 1);
-    let tile = tiling::choose(matmul, epilogue, gpu);
+    let tile = match tiling::choose(matmul, epilogue, gpu) {
+        Tile::Hopper(tile) if epilogue.has_sums && matmul.paired.is_none() => {
+            Tile::Hopper(tile.narrowed_for(epilogue, has_busy_producer(matmul)))
+        }
+        tile => tile,
+    };
     let is_direct = epilogue.direct_stores > 0 && matches!(tile, Tile::Hopper(_));
     let write = if is_direct { epilogue::write_direct } else { epilogue::write };
     let mut members =
@@ -49,6 +54,9 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
         );
         members.function("bool a_holds(Index row, Index run)", holds.unwrap_or(Term::all([])));
     }
+    if matches!(tile, Tile::Portable(_)) || product.dtype == DType::F32 {
+        locate_operands(&mut members, kernel, matmul);
+    }
     members.procedure("prefetch_weights(int block)", &[], &prefetch_weights(kernel, matmul, gpu));
 
     let problem = tiling::problem(matmul, gpu);
@@ -70,6 +78,18 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
         piece.name += &format!("_in{}", product.splits);
     }
     piece
+}
+
+/// For a kernel whose threads load the operands themselves.
+fn locate_operands(members: &mut Members, kernel: &Kernel, matmul: &Matmul) {
+    for (side, name) in Operand::pair(matmul).iter().zip(["a", "b"]) {
+        let first = match name {
+            "b" if matmul.unpacked.is_some() => Term::given("nullptr", Type::Opaque),
+            _ => address(kernel, side.strided.buffer, side.strided.offset),
+        };
+        members.function(format_args!("const Element* {name}(Index batch)"), first);
+        members.function(format_args!("Index {name}_pitch()"), side.pitch);
+    }
 }
 
 /// Weights come from memory, not from the kernel before, so L2 can have them by the start.
@@ -110,13 +130,7 @@ fn portable(
     let product = &matmul.product;
     let size = product.dtype.size() as i64;
     let (depth, mut stage_bytes) = (tile.depth_bytes / size, 0);
-    for (side, (name, rows)) in Operand::pair(matmul).iter().zip([("a", tile.m), ("b", tile.n)]) {
-        let first = match name {
-            "b" if matmul.unpacked.is_some() => Term::given("nullptr", Type::Opaque),
-            _ => address(kernel, side.strided.buffer, side.strided.offset),
-        };
-        members.function(format_args!("const Element* {name}(Index batch)"), first);
-        members.function(format_args!("Index {name}_pitch()"), side.pitch);
+    for (side, rows) in Operand::pair(matmul).iter().zip([tile.m, tile.n]) {
         stage_bytes +=
             if side.is_k_major { rows * (depth * size + 16) } else { depth * (rows + 8) * size };
     }

@@ -1,7 +1,7 @@
 //! A product's operands, as its tiles see them.
 
 use tensorweld_ir::kernel::{Matmul, Product, Strided};
-use tensorweld_ir::{Expr, Var};
+use tensorweld_ir::{DType, Expr, Var};
 
 /// One side of a product, as `rows` by `k`.
 pub struct Operand<'k> {
@@ -45,7 +45,14 @@ impl Operand<'_> {
     }
 }
 
+/// Whether the tensor memory accelerator can load each operand of an sm_90a product.
+pub fn are_mapped(matmul: &Matmul) -> [bool; 2] {
+    let Product { dtype, tf32, .. } = matmul.product;
+    let [a, b] = Operand::pair(matmul).map(|side| dtype != DType::F32 || (tf32 && side.is_k_major));
+    [a && matmul.gathered.is_none(), b && matmul.unpacked.is_none()]
+}
+
 /// Whether filling the tiles takes a whole warpgroup and its registers.
 pub fn has_busy_producer(matmul: &Matmul) -> bool {
-    matmul.gathered.is_some() || matmul.unpacked.is_some()
+    are_mapped(matmul) != [true; 2]
 }

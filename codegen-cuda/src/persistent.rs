@@ -8,12 +8,12 @@ use tensorweld_ir::{DType, Expr};
 use crate::epilogue::direct_stores;
 use crate::gpu::Gpu;
 use crate::names::{given, is_sound, skeleton};
-use crate::operand::{Operand, has_busy_producer};
+use crate::operand::{Operand, are_mapped, has_busy_producer};
 use crate::piece::{Family, Geometry, Members, Piece};
 use crate::print::BRACES;
 use crate::tile::HopperTile;
 
-/// A batch of matrices of 16-bit elements, with the contiguous axis first.
+/// A batch of matrices with the contiguous axis first.
 struct Matrices {
     buffer: usize,
     dtype: DType,
@@ -38,15 +38,16 @@ impl Matrices {
 
     /// Adds the member `name`, which moves them in boxes of `length` by `lines`.
     fn map(&self, members: &mut Members, name: String, length: i64, lines: i64) {
+        let size = self.dtype.size() as i64;
         // A map cannot be empty, though a run-time size can.
         members.tensor_map(name, self.buffer, |location| TensorMap {
             location,
-            offset_bytes: self.first * 2,
+            offset_bytes: self.first * size,
             dtype: self.dtype,
             sizes: self.sizes.map(|size| size.greatest(Expr::ONE)).into(),
-            stride_bytes: self.strides.map(|stride| (stride * 2).greatest(16.into())).into(),
+            stride_bytes: self.strides.map(|stride| (stride * size).greatest(16.into())).into(),
             tile: vec![length as u32, lines as u32, 1],
-            swizzle_bytes: 2 * length as u32,
+            swizzle_bytes: (size * length) as u32,
         });
     }
 }
@@ -61,12 +62,15 @@ pub fn piece(
     gpu: Gpu,
 ) -> Piece {
     let product = &matmul.product;
+    let parts = if product.dtype == DType::F32 && !product.tf32 { 2 } else { 1 };
+    members.constants(&[("PARTS", parts)]);
     let b_rows = describe_terms(&mut members, matmul, tile);
     let staging_bytes = match is_direct {
         true => direct_epilogue(&mut members, kernel, matmul, tile, gpu),
         false => row_epilogue(&mut members, matmul, tile, gpu),
     };
-    let (stages, shared_bytes) = tile.shared_memory(b_rows, staging_bytes, gpu.device.shared_bytes);
+    let (stages, shared_bytes) =
+        tile.shared_memory(b_rows, parts, staging_bytes, gpu.device.shared_bytes);
     let columns = tile.n / matmul.accumulators();
     // Where a few rows of tiles fill the GPU, going straight across reads the left operand once.
     let band = if product.n.div_ceil(columns).at_bounds() <= 32 { 1 } else { 8 / tile.cluster_m };
@@ -109,7 +113,8 @@ fn describe_terms(members: &mut Members, matmul: &Matmul, tile: HopperTile) -> i
     let (product, pairs) = (&matmul.product, Operand::pairs(matmul));
     let majors = |pair: &[Operand; 2]| (pair[0].is_k_major, pair[1].is_k_major);
     // An operand whose k is not contiguous comes in slabs of 64.
-    let has_slabs = pairs.iter().any(|[_, b]| !b.is_k_major);
+    let has_slabs = product.dtype != DType::F32 && pairs.iter().any(|[_, b]| !b.is_k_major);
+    let (depth, are_mapped) = (128 / product.dtype.size() as i64, are_mapped(matmul));
     let b_rows = if has_slabs { (tile.n + 63) / 64 * 64 } else { tile.n };
     let lines = |side: &Operand, rows: i64| if side.is_k_major { rows } else { 64 };
     let part_rows = b_rows / matmul.accumulators();
@@ -120,18 +125,30 @@ fn describe_terms(members: &mut Members, matmul: &Matmul, tile: HopperTile) -> i
             let (side, (name, rows, sharers)) = (&pair[place], sides[place]);
             let matrices = Matrices::of(side, product);
             if number == 0 {
-                let flag = format!("{}_BATCHED", name.to_uppercase());
-                members.constants(&[(&flag, (matrices.strides[1] != Expr::ZERO).into())]);
+                let flags = [
+                    ("BATCHED", matrices.strides[1] != Expr::ZERO),
+                    ("IS_MAPPED", are_mapped[place]),
+                    ("IS_RAGGED", !matrices.sizes[0].is_multiple_of(depth / 8)),
+                ];
+                for (flag, is_set) in flags {
+                    members
+                        .constants(&[(&format!("{}_{flag}", name.to_uppercase()), is_set.into())]);
+                }
             }
-            if [matmul.gathered.is_some(), matmul.unpacked.is_some()][place] {
+            if !are_mapped[place] {
                 return Term::given("nullptr", Type::Opaque);
             }
-            matrices.map(members, format!("{name}_map{number}"), 64, lines(side, rows) / sharers);
+            matrices.map(
+                members,
+                format!("{name}_map{number}"),
+                depth,
+                lines(side, rows) / sharers,
+            );
             Term::given(format!("&{name}_map{number}"), Type::Opaque)
         });
         let [a_major, b_major] =
             <[bool; 2]>::from(majors(pair)).map(|is_so| Term::given(is_so.to_string(), Type::BOOL));
-        let steps = Term::from(pair[0].k.div_ceil(64)).cast(Type::Value(DType::I32));
+        let steps = Term::from(pair[0].k.div_ceil(depth)).cast(Type::Value(DType::I32));
         terms.push(Term::call(
             "Term",
             [Term::call(BRACES, [a, b, a_major, b_major, steps], Type::Opaque)],

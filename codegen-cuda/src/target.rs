@@ -17,10 +17,16 @@ impl Target for Gpu<'_> {
         let parts: Option<Expr> = match *problem {
             Problem::Matmul(product) => return tiling::splits(&product, gpu),
             Problem::SumOfProducts(whole) => {
-                let can_sum = is_on("sums") && !tiling::hopper_tiles(&whole, gpu).is_empty();
+                let can_sum = is_on("sums")
+                    && whole.dtype.size() == 2
+                    && !tiling::hopper_tiles(&whole, gpu).is_empty();
                 (can_sum && self.parts(&Problem::Matmul(whole)) == 1).then_some(Expr::ONE)
             }
-            Problem::PairOfProducts(_) => is_on("pairs").then_some(Expr::ONE),
+            Problem::PairOfProducts(each) => {
+                // Pairs of f32 products have only the portable kernel.
+                let gives_up_tiles = each.dtype.size() > 2 && tiling::prefers_hopper(&each, gpu);
+                (is_on("pairs") && !gives_up_tiles).then_some(Expr::ONE)
+            }
             Problem::Matvec { product, matrices, reduces } => {
                 let lines = Reduction {
                     lines: product.n.at_bounds(),

@@ -17,6 +17,8 @@ pub struct Problem {
     pub tf32: bool,
     /// The right operand is computed on its way in.
     pub unpacks: bool,
+    /// Whether each operand is f32 that goes through the registers of an sm_90a producer.
+    pub are_carried: [bool; 2],
     pub processors: i64,
 }
 
@@ -28,6 +30,8 @@ pub struct Epilogue {
     pub has_sums: bool,
     /// It loads at positions that it has loaded, which takes many registers.
     pub looks_up: bool,
+    /// With sums: how many vectors of loads and sums a thread holds at once.
+    pub vectors: i64,
     /// It is direct, with this many stores; or zero.
     pub direct_stores: i64,
 }
@@ -36,8 +40,14 @@ impl Epilogue {
     /// Column sums fix the tile before the rest of the epilogue is known.
     pub const WITH_SUMS: Epilogue =
         Epilogue { operations: 20, bytes: 6, has_sums: true, ..Epilogue::NONE };
-    pub const NONE: Epilogue =
-        Epilogue { operations: 0, bytes: 0, has_sums: false, looks_up: false, direct_stores: 0 };
+    pub const NONE: Epilogue = Epilogue {
+        operations: 0,
+        bytes: 0,
+        has_sums: false,
+        looks_up: false,
+        vectors: 0,
+        direct_stores: 0,
+    };
     pub const PLAIN: Epilogue =
         Epilogue { operations: 2, bytes: 2, direct_stores: 1, ..Epilogue::NONE };
     pub const PARTIAL: Epilogue = Epilogue { operations: 1, bytes: 4, ..Epilogue::NONE };
@@ -111,6 +121,7 @@ impl Problem {
             dtype: product.dtype,
             tf32: product.tf32,
             unpacks: false,
+            are_carried: [product.dtype == DType::F32; 2],
             processors: device.processors,
         }
     }
@@ -174,9 +185,32 @@ impl HopperTile {
         shapes.into_iter().flat_map(clustered).collect()
     }
 
+    /// Those that have room for the three sets of accumulators that exact f32 takes.
+    pub fn for_exact_f32() -> Vec<HopperTile> {
+        let all = HopperTile::all().into_iter();
+        all.filter(|tile| tile.is_sociable() && tile.teams == 1 && tile.m == 128 && tile.n <= 96)
+            .collect()
+    }
+
     /// Whether its accumulators leave most of a thread's registers free.
     pub(crate) fn is_roomy(&self) -> bool {
         self.is_sociable() && self.m * self.n <= 64 * 128 * self.team_groups
+    }
+
+    /// The tile, or if the epilogue would then spill, a narrower one that leaves as many partial sums.
+    pub(crate) fn narrowed_for(self, epilogue: Epilogue, has_busy_producer: bool) -> HopperTile {
+        const PER_VECTOR: i64 = 12;
+        const FOR_THE_REST: i64 = 24;
+        let fits = |tile: &HopperTile| {
+            let accumulators = tile.m * tile.n / (128 * tile.team_groups);
+            accumulators + PER_VECTOR * epilogue.vectors + FOR_THE_REST
+                <= tile.registers(has_busy_producer)
+        };
+        let narrower = [self.n, 128, 64]
+            .into_iter()
+            .filter(|&n| n <= self.n)
+            .map(|n| HopperTile { n, ..self });
+        narrower.clone().find(fits).or(narrower.last()).unwrap_or(self)
     }
 
     /// Products with such tiles have blocks of one size, and so can share a launch.
@@ -195,11 +229,17 @@ impl HopperTile {
     }
 
     /// The stages of the ring and the bytes of all shared memory, when the right operand takes up
-    /// `b_rows` and each consumer warp has `staging_bytes`.
-    pub(crate) fn shared_memory(&self, b_rows: i64, staging_bytes: i64, room: i64) -> (i64, i64) {
+    /// `b_rows`, each operand is in `parts`, and each consumer warp has `staging_bytes`.
+    pub(crate) fn shared_memory(
+        &self,
+        b_rows: i64,
+        parts: i64,
+        staging_bytes: i64,
+        room: i64,
+    ) -> (i64, i64) {
         const BARRIER_BYTES: i64 = 256;
         let rest = 4 * self.teams * self.team_groups * staging_bytes + BARRIER_BYTES;
-        let stage = (self.m + b_rows) * 128;
+        let stage = parts * (self.m + b_rows) * 128;
         let stages = ((room - rest) / stage).min(8);
         (stages, stages * stage + rest)
     }
@@ -222,8 +262,17 @@ impl HopperTile {
         let drift = if self.teams > 1 && problem.k > 2048 * splits { 1.05 } else { 1.0 };
         let step = (area / 29.0).max(loaded as f64 / 55.0).max((self.m + self.n) as f64 * 2.35);
         let step = if problem.unpacks { step.max(self.n as f64 * 4.0) } else { step };
+        let carried =
+            self.m * i64::from(problem.are_carried[0]) + self.n * i64::from(problem.are_carried[1]);
+        let step = if carried > 0 { step.max(500.0 + 2.5 * carried as f64) } else { step };
+        let step = if problem.dtype == DType::F32 && !problem.tf32 {
+            step.max((self.m + self.n) as f64 * 7.5)
+        } else {
+            step
+        };
         let step = step * drift * (1.0 + 0.03 * (cluster - 1) as f64);
-        let multiplying = count_of(problem.k, 64 * splits) as f64 * step;
+        let multiplying =
+            count_of(problem.k * problem.dtype.size() as i64, 128 * splits) as f64 * step;
         // Blocks finish in step, so they share memory's bandwidth.
         let moving =
             epilogue.bytes as f64 * tiles.min(problem.processors) as f64 / (1.2 * MEMORY_RATE);

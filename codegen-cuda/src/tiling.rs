@@ -1,16 +1,22 @@
 //! Chooses a product's tile and its split-K: from the table if it is there, or else by the model.
 
-use tensorweld_ir::Expr;
 use tensorweld_ir::kernel::{Matmul, Product};
 use tensorweld_ir::target::Candidate;
+use tensorweld_ir::{DType, Expr};
 
 use crate::gpu::Gpu;
-use crate::operand::{Operand, has_busy_producer};
+use crate::operand::{Operand, are_mapped, has_busy_producer};
 use crate::table::Key;
 use crate::tile::{self, CLOCK, Epilogue, HopperTile, LAUNCH, MEMORY_RATE, Problem, Tile};
 
 pub fn problem(matmul: &Matmul, gpu: Gpu) -> Problem {
-    Problem { unpacks: matmul.unpacked.is_some(), ..Problem::of(&matmul.whole(), &gpu.device) }
+    let are_carried =
+        are_mapped(matmul).map(|is_mapped| !is_mapped && matmul.product.dtype == DType::F32);
+    Problem {
+        unpacks: matmul.unpacked.is_some(),
+        are_carried,
+        ..Problem::of(&matmul.whole(), &gpu.device)
+    }
 }
 
 pub fn key(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Key {
@@ -21,9 +27,15 @@ pub fn key(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Key {
 
 /// The sm_90a tiles that may do this product.
 pub fn hopper_tiles(product: &Product, gpu: Gpu) -> Vec<HopperTile> {
+    /// In a shorter sum, plain f32 arithmetic loses less than splitting the operands does.
+    const SHORTEST_SPLIT_SUM: i64 = 128;
+    let is_exact = product.dtype == DType::F32 && !product.tf32;
     match gpu.tuning.tile {
-        _ if !gpu.is_hopper() || product.dtype.size() != 2 => Vec::new(),
+        _ if !gpu.is_hopper() || (is_exact && product.k.at_bounds() < SHORTEST_SPLIT_SUM) => {
+            Vec::new()
+        }
         Some(tile) => vec![tile],
+        None if is_exact => HopperTile::for_exact_f32(),
         None => HopperTile::all(),
     }
 }
@@ -34,19 +46,38 @@ pub fn choose(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Tile {
         Operand::pair(matmul).iter().all(|side| side.batch_stride(product.batch).is_some());
     let mut hopper = if is_mappable { hopper_tiles(product, gpu) } else { Vec::new() };
     hopper.retain(|tile| !has_busy_producer(matmul) || tile.is_sociable());
+    // The producer has registers for 256 lines of floats.
+    let carried = |tile: &HopperTile| {
+        tile.m * i64::from(problem.are_carried[0]) + tile.n * i64::from(problem.are_carried[1])
+    };
+    hopper.retain(|tile| carried(tile) <= 256);
+    hopper.retain(|_| product.dtype != DType::F32 || (matmul.paired.is_none() && !problem.unpacks));
     hopper.retain(|tile| !problem.unpacks || tile.n <= 128);
     hopper.retain(|tile| !epilogue.looks_up || tile.is_roomy());
     // Each of a pair takes whole chunks of the epilogue, and whole slabs if its k is not contiguous.
     let unit = if Operand::pair(matmul)[1].is_k_major { 32 } else { 64 };
     hopper.retain(|tile| matmul.paired.is_none() || tile.n % (2 * unit) == 0);
     let key = key(matmul, epilogue, gpu);
-    match gpu.measured(|known| known.key == key && known.splits == product.splits) {
+    match gpu
+        .measured(|known| known.key == key && known.splits == product.splits)
+        .filter(|_| product.dtype != DType::F32)
+    {
         Some(known) if !problem.unpacks && hopper.len() > 1 && hopper.contains(&known.tile) => {
             Tile::Hopper(known.tile)
         }
         _ if !matmul.addends.is_empty() => Tile::Hopper(tile::fastest(problem, epilogue, &hopper)),
         _ => tile::choose(problem, product.splits, epilogue, &hopper).1,
     }
+}
+
+pub fn prefers_hopper(product: &Product, gpu: Gpu) -> bool {
+    let (_, tile) = tile::choose(
+        &Problem::of(product, &gpu.device),
+        1,
+        Epilogue::PLAIN,
+        &hopper_tiles(product, gpu),
+    );
+    matches!(tile, Tile::Hopper(_))
 }
 
 /// How many partial sums the product's epilogue leaves for each column.
@@ -59,7 +90,10 @@ pub fn partials(matmul: &Matmul, gpu: Gpu) -> Expr {
 
 /// The ways to split k. Partial products cost a trip through memory and a launch.
 pub fn splits(product: &Product, gpu: Gpu) -> Vec<Candidate> {
-    let (problem, hopper) = (Problem::of(product, &gpu.device), hopper_tiles(product, gpu));
+    let (problem, mut hopper) = (Problem::of(product, &gpu.device), hopper_tiles(product, gpu));
+    hopper.retain(|tile| {
+        product.dtype != DType::F32 || (tile.is_sociable() && tile.m + tile.n <= 256)
+    });
     let candidate = |splits: i64| {
         let (epilogue, joining) = match splits {
             1 => (Epilogue::PLAIN, 0.0),
@@ -74,7 +108,9 @@ pub fn splits(product: &Product, gpu: Gpu) -> Vec<Candidate> {
         }
     };
     let sizes = [problem.batch, problem.m, problem.n, problem.k];
-    let measured = gpu.measured(|known| known.key.sizes == sizes).filter(|_| hopper.len() > 1);
+    let measured = gpu
+        .measured(|known| known.key.sizes == sizes)
+        .filter(|_| hopper.len() > 1 && product.dtype != DType::F32);
     if let Some(splits) = gpu.tuning.splits.or(measured.map(|known| known.splits)) {
         return vec![candidate(splits)];
     }

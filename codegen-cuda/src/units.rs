@@ -159,7 +159,9 @@ fn skeletons(family: Family) -> Vec<&'static str> {
         Family::Foreign => Vec::new(),
         Family::Light => files!("row"),
         Family::Matmul => files!("tile", "matmul", "scatter"),
-        Family::HopperMatmul => files!("tile", "hopper", "epilogue_hopper", "matmul_hopper"),
+        Family::HopperMatmul => {
+            files!("tile", "hopper", "epilogue_hopper", "floats_hopper", "matmul_hopper")
+        }
         Family::Attention => files!("tile", "attention_tile", "attention", "attention_step"),
         Family::HopperAttention => {
             files!("tile", "hopper", "attention_tile", "attention", "attention_step")

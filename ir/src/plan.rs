@@ -257,7 +257,8 @@ pub enum Argument {
     TensorMap(TensorMap),
 }
 
-/// A tiled view for the tensor memory accelerator. Reads outside it give zeros.
+/// A tiled view for the tensor memory accelerator. Reads outside it give zeros, and f32 elements are
+/// rounded to tf32.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TensorMap {
     pub location: Location,

@@ -41,6 +41,7 @@ macro_rules! zoo_subjects {
 
 tensorweld_benches::with_zoo!(gpu, zoo_subjects);
 
+/// `precision` is 0 for f32, 1 for tf32 or 2 for bf16, in place of the subject's own.
 pub fn record(job: &Job) -> Result<Module> {
     let of_zoo = ZOO.iter().find(|(name, ..)| *name == job.subject);
     let precision = match of_zoo.map_or(&*job.subject, |(_, precision, _)| precision) {
@@ -48,6 +49,10 @@ pub fn record(job: &Job) -> Result<Module> {
         "tf32" | "mlp" => Precision::Tf32,
         _ => Precision::F32,
     };
+    let chosen = [Precision::F32, Precision::Tf32, Precision::Bf16]
+        .get(job.get("precision", 3) as usize)
+        .copied();
+    let precision = chosen.unwrap_or(precision);
     let mut state = Setup { recording: Recording::begin(precision), slots: Vec::new() };
     let (step, results) = match &*job.subject {
         "product" => product(job, &mut state),

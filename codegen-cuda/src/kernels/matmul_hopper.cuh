@@ -9,19 +9,21 @@ struct Term {
 // tensor memory accelerator, and teams of warpgroups multiply them. Two teams take turns, so that
 // one's epilogue hides behind the other's products. A cluster's blocks share one operand's loads.
 // The second of a pair takes the second half of a tile's N columns.
+//
+// Exact f32 is three tf32 products of operands that are split into a high and a low part.
 template <class Kernel>
 struct HopperMatmul {
   using T = typename Kernel::Element;
   using Index = typename Kernel::Index;
-  static constexpr int M = Kernel::TILE_M, N = Kernel::TILE_N, K = 64, STAGES = Kernel::STAGES;
+  static constexpr int M = Kernel::TILE_M, N = Kernel::TILE_N, K = 128 / sizeof(T), STAGES = Kernel::STAGES;
   static constexpr int TEAMS = Kernel::TEAMS, GROUPS = Kernel::TEAM_GROUPS, SLABS = M / 64 / GROUPS;
   static constexpr int CLUSTER_M = Kernel::CLUSTER_M, CLUSTER_N = Kernel::CLUSTER_N, CLUSTER = CLUSTER_M * CLUSTER_N;
   static constexpr int CONSUMERS = TEAMS * GROUPS, SLAB_BYTES = 64 * K * sizeof(T);
   static constexpr int COLS = N / Kernel::ACCUMULATORS, B_ROWS = Kernel::B_ROWS / Kernel::ACCUMULATORS;
-  static constexpr bool ALL_PRODUCE = Kernel::GATHERS || Kernel::UNPACKS;
+  static constexpr bool ALL_PRODUCE = !Kernel::A_IS_MAPPED || !Kernel::B_IS_MAPPED, IS_SPLIT = Kernel::PARTS > 1;
   using Epilogue = typename Kernel::Epilogue;
 
-  struct Stage { T a[M * K], b[Kernel::B_ROWS * K]; };
+  struct Stage { T a[Kernel::PARTS * M * K], b[Kernel::PARTS * Kernel::B_ROWS * K]; };
   struct Shared {
     Stage stages[STAGES];
     typename Epilogue::Staging staging[4 * CONSUMERS];
@@ -58,8 +60,8 @@ struct HopperMatmul {
   static TW_INLINE void prepare(const Kernel& kernel) {
     if (threadIdx.x == 0) {
       EACH(t, Kernel::TERMS) {
-        if constexpr (!Kernel::GATHERS) ptx::prefetch_map(*kernel.term(t).a);
-        if constexpr (!Kernel::UNPACKS) ptx::prefetch_map(*kernel.term(t).b);
+        if constexpr (Kernel::A_IS_MAPPED) ptx::prefetch_map(*kernel.term(t).a);
+        if constexpr (Kernel::B_IS_MAPPED) ptx::prefetch_map(*kernel.term(t).b);
       }
       if constexpr (Kernel::ACCUMULATORS > 1) ptx::prefetch_map(kernel.paired_map);
       EACH(s, STAGES) shared().full[s].expect(ALL_PRODUCE ? 129 : 1), shared().empty[s].expect(4 * GROUPS * CLUSTER);
@@ -79,7 +81,8 @@ struct HopperMatmul {
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
     if (group == CONSUMERS) {
       ptx::shrink_registers<ALL_PRODUCE ? 104 : CONSUMERS == 2 ? 40 : 32>();
-      if constexpr (Kernel::GATHERS) gather(kernel, block);
+      if constexpr (ALL_PRODUCE && is_same<T, float>) load_floats(kernel, block);
+      else if constexpr (Kernel::GATHERS) gather(kernel, block);
       else if constexpr (Kernel::UNPACKS) unpack(kernel, block);
       else if (threadIdx.x == 128 * CONSUMERS) produce(kernel, block);
     } else {
@@ -92,7 +95,7 @@ struct HopperMatmul {
   template <int ROWS, int SHARERS>
   static TW_INLINE void fill(T* tile, const ptx::TensorMap& map, bool is_k_major, int row, int k, int batch, ptx::Barrier& done) {
     const int line = blockIdx.x % SHARERS * ((is_k_major ? ROWS : K) / SHARERS);
-    if (is_k_major) ptx::copy_box<SHARERS>(tile + line * 64, map, k, row + line, batch, done);
+    if (is_k_major) ptx::copy_box<SHARERS>(tile + line * K, map, k, row + line, batch, done);
     else EACH(slab, ROWS / 64) ptx::copy_box<SHARERS>(tile + (slab * K + line) * 64, map, row + slab * 64, k + line, batch, done);
   }
 
@@ -144,6 +147,46 @@ struct HopperMatmul {
     });
     ptx::commit_copies();
     ptx::wait_copies<0>();
+  }
+
+  // The whole warpgroup loads the f32 operands that have no map, each a step before it stores them.
+  static TW_INLINE void load_floats(const Kernel& kernel, int block) {
+    Shared& own = shared();
+    const Sizes<Index> size = kernel.sizes();
+    Cursor at;
+    for_each_tile(kernel, block, [&](Work tile) {
+      FloatTile<M, Kernel::A_K_MAJOR, IS_SPLIT> a;
+      FloatTile<N, Kernel::B_K_MAJOR, IS_SPLIT> b;
+      const int end = tile.first + tile.steps;
+      const auto fetch_a = [&](int step) {
+        a.template fetch<Kernel::A_IS_RAGGED>((Index)tile.m * M, (Index)step * K, size.m, step < end ? size.k : 0, [&](Index line, Index run) {
+          if constexpr (Kernel::GATHERS) return kernel.a_holds(line, run) ? kernel.a_run(line, run) : nullptr;
+          else return kernel.a(tile.batch) + (line * kernel.a_pitch() + run * 4);
+        });
+      };
+      const auto fetch_b = [&](int step) {
+        b.template fetch<Kernel::B_IS_RAGGED>((Index)tile.n * N, (Index)step * K, size.n, step < end ? size.k : 0, [&](Index line, Index run) {
+          return kernel.b(tile.batch) + (line * kernel.b_pitch() + run * 4);
+        });
+      };
+      if constexpr (!Kernel::A_IS_MAPPED) fetch_a(tile.first);
+      if constexpr (!Kernel::B_IS_MAPPED) fetch_b(tile.first);
+      _Pragma("unroll 1") for (int step = tile.first; step < end; step++, at.advance()) {
+        Stage& stage = own.stages[at.stage];
+        ptx::Barrier& full = own.full[at.stage];
+        own.empty[at.stage].wait(at.parity ^ 1);
+        if (threadIdx.x % 128 == 0) {
+          full.arrive_expecting(Kernel::A_IS_MAPPED * sizeof stage.a + Kernel::B_IS_MAPPED * sizeof stage.b);
+          if constexpr (Kernel::A_IS_MAPPED) fill<M, 1>(stage.a, kernel.a_map0, true, tile.m * M, step * K, tile.batch * Kernel::A_BATCHED, full);
+          if constexpr (Kernel::B_IS_MAPPED) fill<N, 1>(stage.b, kernel.b_map0, true, tile.n * N, step * K, tile.batch * Kernel::B_BATCHED, full);
+        }
+        if constexpr (!Kernel::A_IS_MAPPED) a.store(stage.a);
+        if constexpr (!Kernel::B_IS_MAPPED) b.store(stage.b);
+        full.arrive();
+        if constexpr (!Kernel::A_IS_MAPPED) fetch_a(step + 1);
+        if constexpr (!Kernel::B_IS_MAPPED) fetch_b(step + 1);
+      }
+    });
   }
 
   // The whole warpgroup computes the right operand, from loads that it began a step before.
@@ -206,7 +249,7 @@ struct HopperMatmul {
       const u64 a = ptx::describe(own.stages[at.stage].a + member * SLABS * 64 * K, SLAB_BYTES);
       const u64 b = ptx::describe(own.stages[at.stage].b, SLAB_BYTES);
       ptx::begin_products();
-      EACH(k, K / 16) EACH(slab, SLABS) {
+      EACH(k, 4) EACH(slab, SLABS) {
         ptx::Wgmma<T, N>::template add<A_K_MAJOR, B_K_MAJOR>(
             sums[slab], a + slab * SLAB_BYTES / 16 + k * (A_K_MAJOR ? 2 : 128), b + k * (B_K_MAJOR ? 2 : 128), true);
       }
@@ -215,6 +258,39 @@ struct HopperMatmul {
       if (previous >= 0) release(previous);
       previous = at.stage;
     }
+  }
+
+  // Tensor cores round their sums towards zero. So the high parts' products are summed there for one
+  // step only, and then added to `sums` as f32 is. The corrections are too small for that to matter.
+  static TW_INLINE void multiply_split(float (&sums)[N / 8][4], int member, int steps, Cursor& at, int& previous) {
+    using Wgmma = ptx::Wgmma<T, N>;
+    Shared& own = shared();
+    float leading[N / 8][4] = {}, correction[N / 8][4] = {};
+    ptx::pin(correction);
+    _Pragma("unroll 1") for (int step = 0; step < steps; step++, at.advance()) {
+      own.full[at.stage].wait(at.parity);
+      ptx::publish_shared();
+      const u64 a = ptx::describe(own.stages[at.stage].a + member * 64 * K, SLAB_BYTES), low_a = a + M * 8;
+      const u64 b = ptx::describe(own.stages[at.stage].b, SLAB_BYTES), low_b = b + N * 8;
+      ptx::pin(leading);
+      ptx::begin_products();
+      EACH(k, 4) Wgmma::template add<true, true>(leading, a + 2 * k, b + 2 * k, k > 0);
+      ptx::commit_products();
+      EACH(k, 4) {
+        Wgmma::template add<true, true>(correction, low_a + 2 * k, b + 2 * k, true);
+        Wgmma::template add<true, true>(correction, a + 2 * k, low_b + 2 * k, true);
+      }
+      ptx::commit_products();
+      ptx::wait_products<1>();
+      ptx::pin(leading);
+      if (previous >= 0) release(previous);
+      previous = at.stage;
+      EACH(j, N / 8) EACH(r, 4) sums[j][r] += leading[j][r];
+    }
+    ptx::wait_products<0>();
+    ptx::pin(correction);
+    // An infinite operand makes the correction NaN, and then the high parts have the answer.
+    EACH(j, N / 8) EACH(r, 4) sums[j][r] += fabsf(correction[j][r]) <= 3.4028235e38f ? correction[j][r] : 0.f;
   }
 
   static TW_INLINE void consume(const Kernel& kernel, int block, int team, int member) {
@@ -238,7 +314,9 @@ struct HopperMatmul {
         const Term term = kernel.term(t);
         const int steps = Kernel::ARE_TERMS_ALIKE ? tile.steps : term.steps;
         if (t > 0) ptx::wait_products<0>();
-        if (term.a_k_major && term.b_k_major) multiply<true, true>(sums, member, steps, at, previous);
+        if constexpr (IS_SPLIT) multiply_split(sums[0], member, steps, at, previous);
+        else if constexpr (is_same<T, float>) multiply<true, true>(sums, member, steps, at, previous);
+        else if (term.a_k_major && term.b_k_major) multiply<true, true>(sums, member, steps, at, previous);
         else if (term.a_k_major) multiply<true, false>(sums, member, steps, at, previous);
         else if (term.b_k_major) multiply<false, true>(sums, member, steps, at, previous);
         else multiply<false, false>(sums, member, steps, at, previous);

@@ -231,7 +231,7 @@ impl Chooser<'_> {
                     None => ((reader, own), reading),
                     Some(stride) => (
                         (reader, FxBuildHasher.hash_one((own, path))),
-                        Reading { stride, ..reading },
+                        Reading { stride: stride.max(reading.stride), ..reading },
                     ),
                 });
                 wanted.entry(base).or_default().extend(onward);

@@ -42,6 +42,21 @@ impl Tensor {
         attempt("conv2d", || self.convolved::<2>(weight, bias, settings, groups))
     }
 
+    /// Convolves `[batch, inputs, depth, height, width]` with a weight `[outputs, inputs / groups,
+    /// planes, rows, columns]`. The stride, padding and dilation are each one number or three.
+    pub fn conv3d(
+        self,
+        weight: Tensor,
+        bias: Option<Tensor>,
+        stride: impl Into<Shape>,
+        padding: impl Into<Shape>,
+        dilation: impl Into<Shape>,
+        groups: usize,
+    ) -> Tensor {
+        let settings = [stride.into(), padding.into(), dilation.into()];
+        attempt("conv3d", || self.convolved::<3>(weight, bias, settings, groups))
+    }
+
     /// The transpose of [`conv1d`](Self::conv1d), with a weight `[inputs, outputs / groups, taps]`.
     pub fn conv_transpose1d(
         self,

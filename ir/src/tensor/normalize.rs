@@ -98,7 +98,13 @@ impl Tensor {
             let scale = (x.per_channel("variance", variance)? + eps).rsqrt();
             let scale =
                 weight.map_or(Ok(scale), |weight| Ok(scale * x.per_channel("weight", weight)?))?;
-            ((x - x.per_channel("mean", mean)?) * scale).channel_affine(None, bias)
+            let mean = x.per_channel("mean", mean)?;
+            if self.dtype() != DType::BF16 {
+                return ((x - mean) * scale).channel_affine(None, bias);
+            }
+            // With so few digits nothing that matters cancels, and the gradient takes one sum fewer.
+            let bias = bias.map(|bias| x.per_channel("bias", bias)).transpose()?;
+            Ok(x * scale + bias.map_or(-mean * scale, |bias| bias - mean * scale))
         })
     }
 

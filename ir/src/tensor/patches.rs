@@ -108,7 +108,7 @@ impl<const N: usize> Convolution<N> {
     pub fn transposed(self, mut g: Tensor, weight: Tensor, lengths: [Expr; N]) -> Outcome {
         let filter = weight.sizes()?;
         let mut weight = weight.unflatten(0, (self.groups, filter[0] / self.groups));
-        let mut inner = self;
+        let (mut inner, mut reached) = (self, [Expr::ONE; N]);
         for (number, Window { size, stride, padding, dilation }) in
             self.windows.into_iter().enumerate()
         {
@@ -117,9 +117,12 @@ impl<const N: usize> Convolution<N> {
             let (gap, dilation) = if stride == 1 { (0, dilation) } else { (dilation - 1, 1) };
             let taps = ((size - 1) * (gap + 1) + stride) / stride;
             let spaced = weight.unsqueeze(tap_axis + 1).pad(tap_axis + 1, 0, gap, 0.0);
-            let spare = taps * stride - size * (gap + 1);
+            // A filter that is shorter than its stride leaves the other phases zero.
+            let phases = stride.min((size - 1) * (gap + 1) + 1);
+            reached[number] = phases.into();
+            let spare = taps * phases - size * (gap + 1);
             let spaced = spaced.flatten(tap_axis, tap_axis + 1).pad(tap_axis, 0, spare, 0.0);
-            weight = spaced.unflatten(tap_axis, (taps, stride)).flip(tap_axis);
+            weight = spaced.unflatten(tap_axis, (taps, phases)).flip(tap_axis);
 
             inner.windows[number] = Window { size: taps, stride: 1, padding: 0, dilation };
             let reach = inner.windows[number].span() - 1;
@@ -134,12 +137,15 @@ impl<const N: usize> Convolution<N> {
 
         let spread = inner.apply(g, weight)?;
         let (shape, strides) = (spread.sizes()?, self.windows.map(|own| Expr::from(own.stride)));
-        let parts = [&[shape[0], self.groups], &strides[..], &filter[1..2], &shape[2..]].concat();
+        let parts = [&[shape[0], self.groups], &reached[..], &filter[1..2], &shape[2..]].concat();
+        let spread = (0..N).fold(spread.reshaped(&parts), |x, number| {
+            x.pad(2 + number as i64, 0, strides[number] - reached[number], 0.0)
+        });
         let pairs = (0..N).flat_map(|number| [3 + N + number, 2 + number]);
         let order: Vec<usize> = [0, 1, 2 + N].into_iter().chain(pairs).collect();
         let mut whole = vec![shape[0], self.groups * filter[1]];
         whole.extend((0..N).map(|number| shape[2 + number] * strides[number]));
-        let mut x = spread.reshaped(&parts).permuted(&order).reshaped(&whole);
+        let mut x = spread.permuted(&order).reshaped(&whole);
         for (number, window) in self.windows.into_iter().enumerate() {
             x = x.sliced(2 + number, (window.padding % window.stride).into(), lengths[number]);
         }

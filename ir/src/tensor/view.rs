@@ -264,6 +264,24 @@ impl Tensor {
         })
     }
 
+    /// Extends `axis` at both ends by its mirror image, without repeating the elements at the ends.
+    pub fn pad_reflect(self, axis: i64, before: usize, after: usize) -> Tensor {
+        attempt("pad_reflect", || {
+            let at = self.axis(axis)?;
+            let (length, [before, after]) =
+                (self.sizes()?[at], [before, after].map(|count| Dim::from(count).expr()));
+            let most = before.greatest(after);
+            require(length - 1 - most, || {
+                format!("an axis of {length} is too short to reflect {most} elements")
+            })?;
+            let mirrored = |start, count| self.sliced(at, start, count).flip(axis);
+            Ok(Tensor::cat(
+                [mirrored(Expr::ONE, before), self, mirrored(length - 1 - after, after)],
+                axis,
+            ))
+        })
+    }
+
     /// Tiles the tensor this many times along each axis.
     pub fn repeat(self, counts: impl Into<Shape>) -> Tensor {
         let counts = counts.into().0;

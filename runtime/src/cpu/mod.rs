@@ -225,8 +225,11 @@ impl Executor for CpuExecutor {
             let microseconds = start.elapsed().as_secs_f64() * 1e6;
             // SAFETY: the kernel has just read this i64.
             let read = |address| Ok(unsafe { ptr::with_exposed_provenance::<i64>(address).read() });
-            launches
-                .push(summary(kernel, step).as_run(frame, read).map(|step| (step, microseconds)));
+            launches.push(
+                summary(kernel, step)
+                    .without_empty_slots(frame, read)
+                    .map(|step| (step, microseconds)),
+            );
             start = Instant::now();
         };
         // SAFETY: the contract is the same.

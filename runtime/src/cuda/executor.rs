@@ -92,7 +92,9 @@ impl Executor for CudaExecutor {
             let end = unsafe { driver.launch(self.stream.id, dispatch) }.and_then(|()| mark());
             let end = end.map_err(|error| step.blame(error))?;
             let (waits, frame) = (!step.launch.cost.caches.is_empty(), Frame { turn, ..*frame });
-            let as_run = waits.then(|| summary(&step.launch).as_run(&frame, read)).transpose()?;
+            let as_run = waits
+                .then(|| summary(&step.launch).without_empty_slots(&frame, read))
+                .transpose()?;
             let next = if waits { mark()? } else { end.clone() };
             launched.push((step, as_run, std::mem::replace(&mut start, next), end));
         }

@@ -58,14 +58,13 @@ fn kernels(routine: &Routine<Summary>, plan: &Plan<Summary>, sizes: Sizes) -> St
         if times > 1 {
             let _ = write!(text, "\n  {times} times:");
         }
-        for place in start..start + period {
+        for (place, line) in lines.iter().enumerate().skip(start).take(period) {
             let mut origin = Origin::default();
             for step in routine.steps[place..].iter().step_by(period).take(times) {
                 origin.layers.extend(origin::layers(step, sizes.schema, plan));
                 origin.sites.extend(origin::sites(step, sizes.schema));
             }
-            let _ =
-                write!(text, "\n  {} {}{origin}", if times > 1 { '|' } else { ' ' }, lines[place]);
+            let _ = write!(text, "\n  {} {}{origin}", if times > 1 { '|' } else { ' ' }, line);
         }
         start += period * times;
     }

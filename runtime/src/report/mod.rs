@@ -33,7 +33,7 @@ impl Summary {
     }
 
     /// The step as it has just run: without the work for the empty part of a cache.
-    pub fn as_run(
+    pub fn without_empty_slots(
         mut self,
         frame: &Frame,
         read: impl Fn(Address) -> Result<i64>,

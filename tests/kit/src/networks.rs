@@ -394,7 +394,10 @@ impl Network {
                     1,
                 )
             }
-            7 => Tensor::cat([self.convolution(x, 1).to_dtype(x.dtype()), x], 1),
+            7 => {
+                let y = self.convolution(x, 1).to_dtype(x.dtype());
+                Tensor::cat([y.narrow(3, 0, x.size(3)), x], 1)
+            }
             8 => self.dense_layer(x.movedim(1, -1)).movedim(-1, 1),
             9 if x.size(3).bound() <= 56 => x.flatten(2, 3).transpose(1, 2),
             10 => x.mean([2, 3]),
@@ -413,6 +416,11 @@ impl Network {
         let outputs =
             if groups == inputs { inputs } else { self.channels().next_multiple_of(groups) };
         let filter = self.weight(&[outputs, inputs / groups, size, size].map(Dim::from));
+        let x = if x.size(3).bound() > 2 && self.rng.usize(..6) == 0 {
+            x.pad_reflect(3, 1, 2)
+        } else {
+            x
+        };
         x.conv2d(filter, self.bias(outputs.into()), stride, size / 2 * dilation, dilation, groups)
     }
 }

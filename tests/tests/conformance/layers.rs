@@ -91,6 +91,11 @@ cases! {
         => x.conv2d(w, None, 1, (2, 0), (2, 3), 1);
     conv2d_groups(x: f32[2, 4, 4, 5], w: f32[6, 2, 3, 3], b: f32[6]) -> [2, 6, 4, 5] for x, w, b
         => x.conv2d(w, Some(b), 1, 1, 1, 2);
+    conv3d_strided(x: f32[2, 4, 5, 6, 7], w: f32[6, 2, 2, 3, 2], b: f32[6]) -> [2, 6, 5, 3, 2] for x, w, b
+        => x.conv3d(w, Some(b), (1, 2, 3), (1, 1, 0), (2, 1, 1), 2);
+    conv3d_depthwise(x: f32[2, 3, 5, 4, 6], w: f32[3, 1, 3, 3, 3]) -> [2, 3, 3, 2, 3] for x, w
+        => x.conv3d(w, None, 2, 1, 1, 3);
+    pad_reflect(x: f32[2, 3, 5]) -> [2, 4, 11] for x => x.pad_reflect(-1, 2, 4).pad_reflect(1, 0, 1);
     conv2d_depthwise(x: f32[2, 3, 6, 7], w: f32[3, 1, 3, 2], b: f32[3]) -> [2, 3, 3, 4] for x, w, b
         => x.conv2d(w, Some(b), 2, 1, 1, 3);
     conv_transpose1d(x: f32[2, 3, 5], w: f32[3, 2, 2]) -> [2, 2, 11] for x, w

@@ -1,5 +1,6 @@
 //! What must hold on every device: the CPU, emulated CUDA and a GPU.
 
+mod accuracy;
 mod budgets;
 mod calls;
 mod checkpoints;

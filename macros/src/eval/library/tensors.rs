@@ -136,6 +136,7 @@ table!(TENSOR for Tensor, |evaluator, x| {
     flip(axes: Axes);
     narrow(axis: i64, start: Dim, length: Dim);
     pad(axis: i64, before: Dim, after: Dim, value: Operand);
+    pad_reflect(axis: i64, before: usize, after: usize);
     permute(order: Axes);
     repeat(counts: Shape);
     repeat_interleave(count: Dim, axis: i64);
@@ -175,6 +176,7 @@ table!(TENSOR for Tensor, |evaluator, x| {
     causal_conv1d(taps: Tensor);
     conv1d(weight: Tensor, bias: Option<Tensor>, stride: usize, padding: usize, dilation: usize, groups: usize);
     conv2d(weight: Tensor, bias: Option<Tensor>, stride: Shape, padding: Shape, dilation: Shape, groups: usize);
+    conv3d(weight: Tensor, bias: Option<Tensor>, stride: Shape, padding: Shape, dilation: Shape, groups: usize);
     conv_transpose1d(weight: Tensor, bias: Option<Tensor>, stride: usize, padding: usize, extra: usize, groups: usize);
     conv_transpose2d(weight: Tensor, bias: Option<Tensor>, stride: Shape, padding: Shape, extra: Shape, groups: usize);
     max_pool1d(size: usize, stride: usize, padding: usize);

@@ -133,8 +133,9 @@ impl Driver for Nvidia {
         {
             return Err(Error::device("a tensor map's sizes, strides and tile disagree"));
         }
-        // Elements are only copied, so their size is all that matters.
+        // Tensor cores would truncate an f32. Other elements are only copied, so their size is all that matters.
         let element = match tiling.dtype.size() {
+            _ if tiling.dtype == tensorweld_ir::DType::F32 => MapElement::RoundedToTf32,
             1 => MapElement::U8,
             2 => MapElement::U16,
             4 => MapElement::U32,

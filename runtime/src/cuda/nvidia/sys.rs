@@ -49,6 +49,7 @@ pub enum MapElement {
     U16 = 1,
     U32 = 2,
     U64 = 4,
+    RoundedToTf32 = 11,
 }
 
 #[repr(u32)]

@@ -1,0 +1,116 @@
+//! f32 products are as accurate as f32 arithmetic, however a device computes them.
+
+use tensorweld_ir::{DType, Literal, Precision};
+use tensorweld_tests::{Backend, Cases, Recorded, Value, program};
+
+const SIDE: usize = 1536;
+/// The rows and columns that are worked out here.
+const SAMPLED: usize = 48;
+
+/// `a × bᵀ`, with each operand stored either way round.
+fn products(backend: Backend, precision: Precision, a: &[f32], b: &[f32]) -> Vec<Vec<f32>> {
+    let (depth, mut cases) = (a.len() / SIDE, Cases::new(precision));
+    cases.add("products", |inputs| {
+        let [a, b, a_turned, b_turned] =
+            [(SIDE, depth), (SIDE, depth), (depth, SIDE), (depth, SIDE)]
+                .map(|shape| inputs.floats(shape));
+        [
+            a.matmul(b.t()),
+            a.matmul(b_turned),
+            a_turned.t().matmul(b.t()),
+            a_turned.t().matmul(b_turned),
+        ]
+    });
+    let module = cases.module();
+    let value = |elements: &[f32], is_turned: bool| {
+        let place = |at: usize| if is_turned { at % SIDE * depth + at / SIDE } else { at };
+        let shape = if is_turned { vec![depth, SIDE] } else { vec![SIDE, depth] };
+        Value {
+            dtype: DType::F32,
+            shape,
+            elements: (0..elements.len()).map(|at| Literal::Float(elements[place(at)])).collect(),
+        }
+    };
+    let inputs = [value(a, false), value(b, false), value(a, true), value(b, true)];
+    let results = backend
+        .build(Recorded::builder(program(&module, backend)))
+        .call(&module.schema, 0, &inputs)
+        .unwrap();
+    results.iter().map(|result| result.elements.iter().map(|x| x.as_f32()).collect()).collect()
+}
+
+/// The errors against f64 of the sampled results: of each of ours, and then of a plain f32 loop.
+fn errors(precision: Precision, depth: usize, mean: f32) -> (Vec<Vec<f64>>, Vec<f64>) {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let [a, b] = [(); 2]
+        .map(|()| Vec::from_iter((0..SIDE * depth).map(|_| (rng.f64() * 2.0 - 1.0) as f32 + mean)));
+    let places = || (0..SAMPLED * SAMPLED).map(|at| (at / SAMPLED * 31, at % SAMPLED * 29));
+    let pairs = |(i, j): (usize, usize)| a[i * depth..][..depth].iter().zip(&b[j * depth..]);
+    let error = |at, got: f32| {
+        f64::from(got) - pairs(at).map(|(&x, &y)| f64::from(x) * f64::from(y)).sum::<f64>()
+    };
+    let ours = products(Backend::Gpu, precision, &a, &b);
+    let ours =
+        ours.iter().map(|all| places().map(|(i, j)| error((i, j), all[i * SIDE + j])).collect());
+    (
+        ours.collect(),
+        places()
+            .map(|at| error(at, pairs(at).fold(0.0, |sum, (x, y)| x.mul_add(*y, sum))))
+            .collect(),
+    )
+}
+
+fn root_mean_square(values: &[f64]) -> f64 {
+    (values.iter().map(|x| x * x).sum::<f64>() / values.len() as f64).sqrt()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn f32_on_a_gpu_is_no_less_accurate_than_a_plain_loop() {
+    for (depth, mean) in [(128, 0.0), (128, 1.0), (389, 0.0), (2048, 0.0), (2048, 1.0)] {
+        let (ours, plain) = errors(Precision::F32, depth, mean);
+        let (ours, plain) = (
+            Vec::from_iter(ours.iter().map(|own| root_mean_square(own))),
+            root_mean_square(&plain),
+        );
+        println!("depth {depth}, mean {mean}: {ours:?} against {plain}");
+        assert!(
+            ours.iter().all(|&own| own <= plain),
+            "at a depth of {depth}, with a mean of {mean}"
+        );
+    }
+}
+
+/// Tensor cores would truncate, which shrinks every product.
+#[test]
+#[ignore = "needs a GPU"]
+fn tf32_on_a_gpu_rounds_to_nearest() {
+    for errors in errors(Precision::Tf32, 512, 1.0).0 {
+        let relative_bias = errors.iter().sum::<f64>() / errors.len() as f64 / 512.0;
+        assert!(relative_bias.abs() < 5e-5, "{relative_bias}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn f32_on_a_gpu_keeps_infinities_and_nan() {
+    const DEPTH: usize = 256;
+    let (mut a, mut b) = (vec![0.0; SIDE * DEPTH], vec![0.0; SIDE * DEPTH]);
+    let left =
+        [f32::INFINITY, f32::NEG_INFINITY, f32::NAN, f32::MAX, 1.0, f32::from_bits(0x7F80_0001)];
+    let right = [1.0, -0.3, 0.0, 0.5, f32::INFINITY];
+    left.iter().enumerate().for_each(|(row, &x)| a[row * DEPTH + 70] = x);
+    right.iter().enumerate().for_each(|(row, &y)| b[row * DEPTH + 70] = y);
+    for all in products(Backend::Gpu, Precision::F32, &a, &b) {
+        for (at, (x, y)) in (0..left.len() * right.len())
+            .map(|at| (at / right.len(), at % right.len()))
+            .map(|(i, j)| (i * SIDE + j, (left[i], right[j])))
+        {
+            let (got, wanted) = (all[at], x * y);
+            let agrees = got == wanted
+                || (got.is_nan() && wanted.is_nan())
+                || (got / wanted - 1.0).abs() < 1e-6;
+            assert!(agrees, "{x} * {y} is {got}");
+        }
+    }
+}
