@@ -59,9 +59,10 @@ impl Window {
 
     /// How many fit in an axis that has been padded to `length`.
     pub fn count(self, length: Expr) -> Outcome<Expr> {
-        // A run-time length may be zero, and a causal convolution of nothing is nothing.
-        let least = self.span() - i64::from(length.as_const().is_none());
-        require(length - least, || {
+        // Where the padding alone is one short of a window, as a causal convolution's is, only an
+        // empty input has no window, and its result is empty too.
+        let is_padded = length.as_const().is_none() && (length + 1 - self.span()).is_non_negative();
+        require(length - self.span() + i64::from(is_padded), || {
             format!("a window of {} does not fit in an axis of {length}", self.span())
         })?;
         Ok((length - self.span() + self.stride) / self.stride)

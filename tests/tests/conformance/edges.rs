@@ -3,7 +3,14 @@
 use tensorweld::model;
 use tensorweld_tests::{Backend, assert_close, on_each_device};
 
-on_each_device!(zero_factors, constant_rows, nearest_neighbours, largest_logits, used_caches);
+on_each_device!(
+    zero_factors,
+    constant_rows,
+    nearest_neighbours,
+    largest_logits,
+    used_caches,
+    short_axes
+);
 
 #[model]
 mod rows {
@@ -43,6 +50,27 @@ mod rows {
     #[forward]
     fn top(x: Tensor![f32; T], count: Tensor![i64]) -> Tensor {
         x.keep_top_k(count)
+    }
+
+    #[forward]
+    fn pooled(x: Tensor![f32; T]) -> Tensor {
+        x.reshape((1, 1, T)).avg_pool1d(3, 1, 0).mean(-1)
+    }
+
+    #[forward]
+    fn causal(x: Tensor![f32; T]) -> Tensor {
+        x.reshape((1, T, 1)).causal_conv1d(Tensor::ones((3, 1)))
+    }
+}
+
+fn short_axes(backend: Backend) {
+    let mut model = backend.build(rows::Model::builder());
+    assert_eq!(model.pooled([3.0; 3]).unwrap().to_vec().unwrap(), [3.0]);
+    for length in 0..3 {
+        let x = vec![1.0; length];
+        let error = model.pooled(&x).unwrap_err().to_string();
+        assert!(error.contains("a window of 3 does not fit"), "{error}");
+        assert_eq!(model.causal(&x).unwrap().to_vec().unwrap(), [1.0, 2.0][..length]);
     }
 }
 
