@@ -131,6 +131,11 @@ fn is_close(ours: u32, theirs: u32) -> bool {
         let places = f64::from(x) / f64::EPSILON * 256.0;
         places.abs() <= 4096.0 && places.fract() == 0.0
     };
+    // No rounding error turns one count into another, or changes the sign of a zero.
+    let is_count = |x: f32| x.fract() == 0.0 && x.abs() < (1 << f32::MANTISSA_DIGITS) as f32;
+    if is_count(a) && is_count(b) {
+        return ours == theirs;
+    }
     ours == theirs
         || (a.is_finite() && b.is_finite() && ours.abs_diff(theirs) <= ULPS)
         || (is_rounding(a) && is_rounding(b))

@@ -333,11 +333,12 @@ fn unquantised(slots: &[SlotData]) -> Vec<(u32, String)> {
     skipped.into_iter().map(warning).collect()
 }
 
-/// What `#[init]` leaves behind: each state with its names.
+/// What `#[init]` leaves behind: each state with its names, and whether it is frozen.
 fn first_values(recorder: &Recorder) -> Vec<Root> {
     let named = recorder.slots.iter().filter(|slot| matches!(slot.role, Some(Role::Group(_))));
     let root = |slot: &SlotData| Root {
-        label: slot.paths.iter().fold(Mixer::of("state"), |label, path| label.text(path)),
+        label: (slot.paths.iter())
+            .fold(Mixer::of("state").word(slot.frozen.into()), |label, path| label.text(path)),
         node: slot.value.map(|value| value.node as usize),
         site: slot.site,
     };

@@ -2,7 +2,9 @@
 
 use proc_macro2::{Group, TokenStream, TokenTree};
 use quote::{ToTokens, quote};
+use syn::parse::Parser;
 use syn::parse_quote;
+use syn::punctuated::Punctuated;
 
 use super::mentions;
 use super::state::{derive_state, visit_fields};
@@ -44,6 +46,9 @@ pub fn rust(mut module: syn::ItemMod, krate: &TokenStream, additions: TokenStrea
     for item in items.iter_mut().filter(|item| mentions(item.to_token_stream(), &PRINTS)) {
         *item = syn::Item::Verbatim(hush(item.to_token_stream(), krate));
     }
+    for item in items.iter_mut().filter(|item| mentions(item.to_token_stream(), &["powi"])) {
+        *item = syn::Item::Verbatim(hide_exponents(item.to_token_stream()));
+    }
     items.push(syn::Item::Verbatim(quote!(#derived #additions)));
     // `#[model] mod layers;` is not stable Rust, so `layers.rs` has to say `mod layers { .. }`.
     quote!(#[allow(clippy::module_inception)] #module)
@@ -51,7 +56,6 @@ pub fn rust(mut module: syn::ItemMod, krate: &TokenStream, additions: TokenStrea
 
 /// Keeps `println!` and its like silent while the runtime checks the model. They print in the build.
 fn hush(tokens: TokenStream, krate: &TokenStream) -> TokenStream {
-    let is_punct = |token: &TokenTree, c| matches!(token, TokenTree::Punct(p) if p.as_char() == c);
     let mut done: Vec<TokenTree> = Vec::new();
     for token in tokens {
         let TokenTree::Group(group) = token else {
@@ -75,14 +79,65 @@ fn hush(tokens: TokenStream, krate: &TokenStream) -> TokenStream {
                 }
                 done.extend(quote!(#krate::__print!(#name, #inner)));
             }
-            _ => {
-                let mut hushed = Group::new(group.delimiter(), inner);
-                hushed.set_span(group.span());
-                done.push(hushed.into());
-            }
+            _ => done.push(refilled(&group, inner)),
         }
     }
     done.into_iter().collect()
 }
 
 const PRINTS: [&str; 4] = ["print", "println", "eprint", "eprintln"];
+
+/// An optimiser that knows the exponent of `powi` rounds otherwise than the call that the evaluator
+/// makes, and a size that is cut from the result could then differ by one.
+fn hide_exponents(tokens: TokenStream) -> TokenStream {
+    let mut done: Vec<TokenTree> = Vec::new();
+    for token in tokens {
+        let TokenTree::Group(group) = token else {
+            done.push(token);
+            continue;
+        };
+        let mut inner = hide_exponents(group.stream());
+        if let [.., before, TokenTree::Ident(name)] = done.as_slice()
+            && name == "powi"
+            && (is_punct(before, '.') || is_punct(before, ':'))
+            && let Ok(mut arguments) =
+                Punctuated::<syn::Expr, syn::Token![,]>::parse_terminated.parse2(inner.clone())
+            && let Some(exponent) = arguments.last_mut()
+        {
+            *exponent = parse_quote!(::core::hint::black_box(#exponent));
+            inner = arguments.into_token_stream();
+        }
+        done.push(refilled(&group, inner));
+    }
+    done.into_iter().collect()
+}
+
+fn is_punct(token: &TokenTree, character: char) -> bool {
+    matches!(token, TokenTree::Punct(punct) if punct.as_char() == character)
+}
+
+fn refilled(group: &Group, tokens: TokenStream) -> TokenTree {
+    let mut refilled = Group::new(group.delimiter(), tokens);
+    refilled.set_span(group.span());
+    refilled.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_optimiser_sees_the_exponent_of_powi() {
+        let hidden = hide_exponents(quote!(
+            fn powi(n: i32) {
+                vec![x.powi(n), f64::powi(x, 3)]
+            }
+        ));
+        let wanted = quote!(
+            fn powi(n: i32) {
+                vec![x.powi(::core::hint::black_box(n)), f64::powi(x, ::core::hint::black_box(3))]
+            }
+        );
+        assert_eq!(hidden.to_string(), wanted.to_string());
+    }
+}

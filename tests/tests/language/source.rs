@@ -81,6 +81,25 @@ mod lost_write {
 }
 
 #[tensorweld::model]
+mod lost_freeze {
+    use tensorweld::prelude::*;
+
+    #[init]
+    fn init() -> Param {
+        let weight = Param::new(Tensor::zeros(2)); // lost_freeze
+        if matches!(1, 1) {
+            weight.freeze();
+        }
+        weight
+    }
+
+    #[forward]
+    fn read(weight: &Param) -> Tensor {
+        weight.get()
+    }
+}
+
+#[tensorweld::model]
 mod other_body {
     use tensorweld::prelude::*;
 
@@ -136,6 +155,7 @@ fn a_difference_names_its_function_and_line() {
     refusal(other_start::Model::new(&cpu), "#[init]", "other_start");
     refusal(lost_assignment::Model::new(&cpu), "run", "lost_assignment");
     refusal(lost_write::Model::new(&cpu), "keep", "lost_write");
+    refusal(lost_freeze::Model::new(&cpu), "#[init]", "lost_freeze");
     refusal(other_body::Model::new(&cpu), "run", "other_body");
 }
 
@@ -262,6 +282,8 @@ fn another_machines_maths_library_raises_no_alarm() {
     assert!(differ(0.1, 0.100001));
     assert!(differ(0.1, -0.1));
     assert!(differ(0.0, 1e-20));
+    assert!(differ(0.0, -0.0));
+    assert!(differ(1e7, 1e7 + 1.0));
     assert!(differ(f32::MAX.into(), f64::INFINITY));
 }
 
