@@ -38,7 +38,7 @@ pub(crate) fn explain(machine: &Machine) -> String {
     text
 }
 
-/// A line for each kernel. Kernels that come again and again in the same order, as a stack of
+/// A line for each kernel. Kernels that come again and again from the same lines, as a stack of
 /// layers' do, are listed once.
 fn kernels(routine: &Routine<Summary>, plan: &Plan<Summary>, sizes: Sizes) -> String {
     let width = routine.steps.iter().map(|step| step.kernel.len()).max().unwrap_or(0);
@@ -52,9 +52,10 @@ fn kernels(routine: &Routine<Summary>, plan: &Plan<Summary>, sizes: Sizes) -> St
         format!("{kernel:width$} {moved:>8} {flops:>11}  {turns}")
     };
     let lines = Vec::from_iter(routine.steps.iter().enumerate().map(work));
+    let alike = Vec::from_iter(lines.iter().zip(routine.steps.iter().map(|step| &step.cost.sites)));
     let (mut text, mut start) = (String::new(), 0);
     while start < lines.len() {
-        let (period, times) = longest_repetition(&lines[start..]);
+        let (period, times) = longest_repetition(&alike[start..]);
         if times > 1 {
             let _ = write!(text, "\n  {times} times:");
         }
@@ -72,7 +73,7 @@ fn kernels(routine: &Routine<Summary>, plan: &Plan<Summary>, sizes: Sizes) -> St
 }
 
 /// The length and the count of the repeated stretch that covers most of the start of `items`.
-fn longest_repetition(items: &[String]) -> (usize, usize) {
+fn longest_repetition(items: &[impl PartialEq]) -> (usize, usize) {
     let times =
         |period: usize| items.chunks(period).take_while(|&next| next == &items[..period]).count();
     let repeated = (1..=items.len() / 2).rev().map(|period| (period, times(period)));

@@ -1,6 +1,6 @@
 //! Where in the model a kernel comes from: its layers, the user's lines, and then a library's.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use tensorweld_ir::plan::{Plan, Routine};
@@ -10,7 +10,7 @@ use super::Summary;
 
 /// An optimizer's kernel has every layer.
 const MOST_LAYERS: usize = 3;
-const MOST_LIBRARY_LINES: usize = 5;
+const MOST_LIBRARY_LINES: usize = 3;
 
 #[derive(Default)]
 pub(super) struct Origin<'a> {
@@ -58,20 +58,36 @@ pub(super) fn file_name(path: &str) -> &str {
     path.rsplit(['/', '\\']).next().unwrap_or(path)
 }
 
+/// `3`, `3-7`, or `*` for numbers with gaps.
+fn span(numbers: &BTreeSet<usize>) -> String {
+    match numbers.first().zip(numbers.last()) {
+        Some((first, last)) if first == last => first.to_string(),
+        Some((first, last)) if last - first + 1 == numbers.len() => format!("{first}-{last}"),
+        _ => "*".into(),
+    }
+}
+
 impl Origin<'_> {
-    /// Layers that differ only in their numbers are one, as in `blocks.*.up`.
+    /// Layers that differ only in their numbers are one, as in `blocks.0-11.up`.
     fn folded_layers(&self) -> Vec<String> {
-        let pattern = |layer: &str| {
+        let mut alike: BTreeMap<Vec<Option<&str>>, Vec<&str>> = BTreeMap::new();
+        for layer in &self.layers {
+            let names = layer.split('.').map(|part| part.parse::<usize>().is_err().then_some(part));
+            alike.entry(names.collect()).or_default().push(layer);
+        }
+        let fold = |(names, layers): (&Vec<Option<&str>>, &Vec<&str>)| {
+            let numbers = |depth| {
+                layers
+                    .iter()
+                    .filter_map(|layer| layer.split('.').nth(depth)?.parse().ok())
+                    .collect()
+            };
+            let parts = names.iter().enumerate();
             let parts =
-                layer.split('.').map(|part| if part.parse::<usize>().is_ok() { "*" } else { part });
+                parts.map(|(depth, name)| name.map_or_else(|| span(&numbers(depth)), Into::into));
             Vec::from_iter(parts).join(".")
         };
-        let patterns = Vec::from_iter(self.layers.iter().map(|layer| pattern(layer)));
-        let folded = self.layers.iter().zip(&patterns).map(|(&layer, pattern)| {
-            let is_alone = patterns.iter().filter(|other| *other == pattern).count() == 1;
-            if is_alone { layer.to_owned() } else { pattern.clone() }
-        });
-        BTreeSet::from_iter(folded).into_iter().collect()
+        alike.iter().map(fold).collect()
     }
 
     /// The user's lines at depth 0, and libraries' at depth 1.

@@ -222,7 +222,7 @@ fn reports_speak_of_layers_and_real_work(backend: Backend) {
     let mut model = backend.build(stacked::Model::builder());
     let explanation = model.explain();
     let short = |comment| line(comment).replace("tests/tests/devices/", "");
-    let stack = format!("layers.* {} (in linear.rs:", short("the stack"));
+    let stack = format!("layers.0-4 {} (in linear.rs:", short("the stack"));
     let cliff = format!("slow: {}, attention stores all its scores", line("the cliff"));
     for part in ["5 times:", &stack, &cliff] {
         assert!(explanation.contains(part), "`{part}` is not in:\n{explanation}");
