@@ -43,7 +43,9 @@ def observe(folder: Path, kind: str, ours: Series) -> Series:
     if folder.name in zoo_workloads.ZOO:
         step = zoo_workloads.stepper(folder, kind, lambda function: function)
         [(label, values)] = ours.items()
-        return {label: [step()[0].item() for _ in values] if label == "loss" else sample(step()[0], len(values))}
+        return {
+            label: [step()[0].item() for _ in values] if label == "loss" else sample(step()[0], len(values))
+        }
 
     torch.backends.cuda.matmul.allow_tf32 = True
     with torch.device(kind):

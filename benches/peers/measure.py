@@ -84,7 +84,9 @@ def time_jax(name: str) -> dict[str, float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="+", metavar="WORKLOAD:PEER")
-    parser.add_argument("--exported", type=Path, default=Path(), metavar="FOLDER", help="where the zoo was exported")
+    parser.add_argument(
+        "--exported", type=Path, default=Path(), metavar="FOLDER", help="where the zoo was exported"
+    )
     options = parser.parse_args()
     jobs, command = options.jobs, [sys.executable, __file__, "--exported", options.exported]
     if len(jobs) > 1:

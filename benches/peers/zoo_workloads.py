@@ -52,7 +52,9 @@ def vit(w: Weights, _: list[Tensor]) -> Function:
 
 def resnet50(w: Weights, _: list[Tensor]) -> Function:
     def unit(name: str, number: str, x: Tensor, stride: int = 1, padding: int = 0) -> Tensor:
-        filters, own = (f"{name}.conv{number}", f"{name}.bn{number}") if number else (f"{name}.0", f"{name}.1")
+        filters, own = (
+            (f"{name}.conv{number}", f"{name}.bn{number}") if number else (f"{name}.0", f"{name}.1")
+        )
         state = (w[f"{own}.{part}"] for part in ("running_mean", "running_var", "weight", "bias"))
         return F.batch_norm(conv(w, filters, x, stride, padding), *state, training=True)
 
@@ -86,7 +88,9 @@ def llama_hidden(w: Weights, x: Tensor, start: Tensor | int, attend: Function) -
         name = f"net.model.layers.{i}"
         n = rms(f"{name}.input_layernorm", h)
         q, k, v = (heads(f"{name}.self_attn.{p}_proj", n) for p in "qkv")
-        h = h + linear(w, f"{name}.self_attn.o_proj", attend(i, rope(q), rope(k), v).transpose(1, 2).flatten(2))
+        h = h + linear(
+            w, f"{name}.self_attn.o_proj", attend(i, rope(q), rope(k), v).transpose(1, 2).flatten(2)
+        )
         n = rms(f"{name}.post_attention_layernorm", h)
         gate, up = (linear(w, f"{name}.mlp.{p}_proj", n) for p in ("gate", "up"))
         h = h + linear(w, f"{name}.mlp.down_proj", F.silu(gate) * up)
@@ -152,7 +156,9 @@ def moe(w: Weights, _: list[Tensor]) -> Function:
     def grouped(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         if x.is_cuda:
             return torch._grouped_mm(x.bfloat16(), weights.bfloat16(), ends)
-        return torch.cat([rows @ own for rows, own in zip(x.tensor_split(ends[:-1].tolist()), weights, strict=True)])
+        return torch.cat(
+            [rows @ own for rows, own in zip(x.tensor_split(ends[:-1].tolist()), weights, strict=True)]
+        )
 
     def loss(x: Tensor, y: Tensor) -> Tensor:
         for i in range(2):
@@ -267,10 +273,14 @@ def stepper(folder: Path, device: str, prepare: Callable[[Function], Function]) 
         return tensor.contiguous(memory_format=torch.channels_last) if is_image else tensor
 
     weights = {
-        name: arranged(value).requires_grad_(bool(precision) and value.is_floating_point() and "running_" not in name)
+        name: arranged(value).requires_grad_(
+            bool(precision) and value.is_floating_point() and "running_" not in name
+        )
         for name, value in load_file(folder / "weights.safetensors", device).items()
     }
-    inputs = [arranged(value) for _, value in sorted(load_file(folder / "inputs.safetensors", device).items())]
+    inputs = [
+        arranged(value) for _, value in sorted(load_file(folder / "inputs.safetensors", device).items())
+    ]
     with torch.device(device):
         function = prepare(build(weights, inputs))
     params = [param for param in weights.values() if param.requires_grad]

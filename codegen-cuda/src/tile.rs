@@ -206,11 +206,11 @@ impl HopperTile {
             accumulators + PER_VECTOR * epilogue.vectors + FOR_THE_REST
                 <= tile.registers(has_busy_producer)
         };
-        let narrower = [self.n, 128, 64]
+        let mut narrower = [self.n, 128, 64]
             .into_iter()
             .filter(|&n| n <= self.n)
             .map(|n| HopperTile { n, ..self });
-        narrower.clone().find(fits).or(narrower.last()).unwrap_or(self)
+        narrower.clone().find(fits).or(narrower.next_back()).unwrap_or(self)
     }
 
     /// Products with such tiles have blocks of one size, and so can share a launch.
