@@ -54,7 +54,7 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
         );
         members.function("bool a_holds(Index row, Index run)", holds.unwrap_or(Term::all([])));
     }
-    if matches!(tile, Tile::Portable(_)) || product.dtype == DType::F32 {
+    if matches!(tile, Tile::Portable(_)) {
         locate_operands(&mut members, kernel, matmul);
     }
     members.procedure("prefetch_weights(int block)", &[], &prefetch_weights(kernel, matmul, gpu));

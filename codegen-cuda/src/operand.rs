@@ -45,14 +45,15 @@ impl Operand<'_> {
     }
 }
 
-/// Whether the tensor memory accelerator can load each operand of an sm_90a product.
-pub fn are_mapped(matmul: &Matmul) -> [bool; 2] {
+/// Whether each operand of an sm_90a product is f32 that must be transposed, rounded or split in shared
+/// memory.
+pub fn are_arranged(matmul: &Matmul) -> [bool; 2] {
     let Product { dtype, tf32, .. } = matmul.product;
-    let [a, b] = Operand::pair(matmul).map(|side| dtype != DType::F32 || (tf32 && side.is_k_major));
-    [a && matmul.gathered.is_none(), b && matmul.unpacked.is_none()]
+    let [a, b] = Operand::pair(matmul).map(|side| tf32 && side.is_k_major);
+    [a && matmul.gathered.is_none(), b].map(|is_ready| dtype == DType::F32 && !is_ready)
 }
 
 /// Whether filling the tiles takes a whole warpgroup and its registers.
 pub fn has_busy_producer(matmul: &Matmul) -> bool {
-    are_mapped(matmul) != [true; 2]
+    matmul.gathered.is_some() || matmul.unpacked.is_some() || are_arranged(matmul) != [false; 2]
 }

@@ -8,7 +8,7 @@ use tensorweld_ir::{DType, Expr};
 use crate::epilogue::direct_stores;
 use crate::gpu::Gpu;
 use crate::names::{given, is_sound, skeleton};
-use crate::operand::{Operand, are_mapped, has_busy_producer};
+use crate::operand::{Operand, are_arranged, has_busy_producer};
 use crate::piece::{Family, Geometry, Members, Piece};
 use crate::print::BRACES;
 use crate::tile::HopperTile;
@@ -29,7 +29,12 @@ impl Matrices {
             if side.is_k_major { (side.k, side.rows) } else { (side.rows, side.k) };
         Matrices {
             buffer: side.strided.buffer,
-            dtype: product.dtype,
+            // A map of f32 rounds to tf32, and one of integers keeps every bit.
+            dtype: if product.dtype == DType::F32 && !product.tf32 {
+                DType::I32
+            } else {
+                product.dtype
+            },
             first,
             sizes: [length, count, if stride == Expr::ZERO { Expr::ONE } else { product.batch }],
             strides: [side.pitch, stride],
@@ -85,6 +90,7 @@ pub fn piece(
     members.constants(&[
         ("BAND", gpu.tuning.constant("band", band)),
         ("REGISTERS", tile.registers(has_busy_producer(matmul))),
+        ("LAG", gpu.tuning.constant("lag", 2)),
         ("STEPS_AHEAD", gpu.tuning.constant("steps_ahead", 4)),
     ]);
     members
@@ -114,9 +120,9 @@ fn describe_terms(members: &mut Members, matmul: &Matmul, tile: HopperTile) -> i
     let majors = |pair: &[Operand; 2]| (pair[0].is_k_major, pair[1].is_k_major);
     // An operand whose k is not contiguous comes in slabs of 64.
     let has_slabs = product.dtype != DType::F32 && pairs.iter().any(|[_, b]| !b.is_k_major);
-    let (depth, are_mapped) = (128 / product.dtype.size() as i64, are_mapped(matmul));
+    let depth = 128 / product.dtype.size() as i64;
     let b_rows = if has_slabs { (tile.n + 63) / 64 * 64 } else { tile.n };
-    let lines = |side: &Operand, rows: i64| if side.is_k_major { rows } else { 64 };
+    let lines = |side: &Operand, rows: i64| if side.is_k_major { rows } else { depth };
     let part_rows = b_rows / matmul.accumulators();
     let sides = [("a", tile.m, tile.cluster_n), ("b", part_rows, tile.cluster_m)];
     let mut terms = Vec::new();
@@ -127,15 +133,14 @@ fn describe_terms(members: &mut Members, matmul: &Matmul, tile: HopperTile) -> i
             if number == 0 {
                 let flags = [
                     ("BATCHED", matrices.strides[1] != Expr::ZERO),
-                    ("IS_MAPPED", are_mapped[place]),
-                    ("IS_RAGGED", !matrices.sizes[0].is_multiple_of(depth / 8)),
+                    ("IS_ARRANGED", are_arranged(matmul)[place]),
                 ];
                 for (flag, is_set) in flags {
                     members
                         .constants(&[(&format!("{}_{flag}", name.to_uppercase()), is_set.into())]);
                 }
             }
-            if !are_mapped[place] {
+            if [matmul.gathered.is_some(), matmul.unpacked.is_some()][place] {
                 return Term::given("nullptr", Type::Opaque);
             }
             matrices.map(

@@ -195,6 +195,8 @@ impl<'k> Members<'k> {
             "int blocks()",
             if is_persistent { Term::given("share", Type::Index) } else { geometry.blocks.into() },
         );
+        // The runtime pads before a map but not after a piece, so a launch's pieces all have one or none.
+        debug_assert!(!is_persistent || !self.maps.is_empty(), "a persistent product has no map");
         let kernel = self.kernel;
         let mut fields = Vec::from_iter(
             self.maps.into_iter().map(|(name, map)| (format!("ptx::TensorMap {name}"), map)),

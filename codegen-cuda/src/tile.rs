@@ -17,8 +17,8 @@ pub struct Problem {
     pub tf32: bool,
     /// The right operand is computed on its way in.
     pub unpacks: bool,
-    /// Whether each operand is f32 that goes through the registers of an sm_90a producer.
-    pub are_carried: [bool; 2],
+    /// Whether each operand is f32 that an sm_90a producer arranges in shared memory.
+    pub are_arranged: [bool; 2],
     pub processors: i64,
 }
 
@@ -121,7 +121,7 @@ impl Problem {
             dtype: product.dtype,
             tf32: product.tf32,
             unpacks: false,
-            are_carried: [product.dtype == DType::F32; 2],
+            are_arranged: [product.dtype == DType::F32; 2],
             processors: device.processors,
         }
     }
@@ -262,14 +262,15 @@ impl HopperTile {
         let drift = if self.teams > 1 && problem.k > 2048 * splits { 1.05 } else { 1.0 };
         let step = (area / 29.0).max(loaded as f64 / 55.0).max((self.m + self.n) as f64 * 2.35);
         let step = if problem.unpacks { step.max(self.n as f64 * 4.0) } else { step };
-        let carried =
-            self.m * i64::from(problem.are_carried[0]) + self.n * i64::from(problem.are_carried[1]);
-        let step = if carried > 0 { step.max(500.0 + 2.5 * carried as f64) } else { step };
-        let step = if problem.dtype == DType::F32 && !problem.tf32 {
-            step.max((self.m + self.n) as f64 * 7.5)
-        } else {
-            step
+        let [a, b] = problem.are_arranged.map(i64::from);
+        let (arranged, multiplied) = (self.m * a + self.n * b, self.m + self.m * self.n / 64);
+        // Shared memory moves a line in a cycle, for the producer and the tensor cores together.
+        let lines = match problem.tf32 {
+            _ if arranged == 0 => 0,
+            true => self.m + self.n + 2 * arranged + multiplied,
+            false => self.m + self.n + 3 * (arranged + multiplied),
         };
+        let step = step.max(1.1 * lines as f64);
         let step = step * drift * (1.0 + 0.03 * (cluster - 1) as f64);
         let multiplying =
             count_of(problem.k * problem.dtype.size() as i64, 128 * splits) as f64 * step;
@@ -310,14 +311,17 @@ pub fn choose(
     epilogue: Epilogue,
     hopper: &[HopperTile],
 ) -> (f64, Tile) {
+    // The two kernels cannot share a launch. The neighbours of a large product are likely to be sm_90a
+    // ones, and those of a short f32 product portable ones.
+    let is_short = problem.batch * problem.m * problem.n * problem.k < 1 << 26;
+    let apart = match problem.dtype {
+        DType::F32 if is_short => -LAUNCH,
+        _ if hopper.is_empty() || problem.m.max(problem.n) < 512 => 0.0,
+        _ => LAUNCH,
+    };
     let timed = |tile: Tile| match tile {
-        // Beside sm_90a products, a portable one takes a launch of its own.
-        Tile::Portable(own) => (
-            own.cycles(problem, splits, epilogue)
-                + if hopper.is_empty() || problem.m.max(problem.n) < 512 { 0.0 } else { LAUNCH },
-            tile,
-        ),
-        Tile::Hopper(own) => (own.cycles(problem, splits, epilogue), tile),
+        Tile::Portable(own) => (own.cycles(problem, splits, epilogue) + apart.max(0.0), tile),
+        Tile::Hopper(own) => (own.cycles(problem, splits, epilogue) - apart.min(0.0), tile),
     };
     let first = match hopper {
         &[only] => return timed(Tile::Hopper(only)),

@@ -5,16 +5,14 @@ use tensorweld_ir::target::Candidate;
 use tensorweld_ir::{DType, Expr};
 
 use crate::gpu::Gpu;
-use crate::operand::{Operand, are_mapped, has_busy_producer};
+use crate::operand::{Operand, are_arranged, has_busy_producer};
 use crate::table::Key;
 use crate::tile::{self, CLOCK, Epilogue, HopperTile, LAUNCH, MEMORY_RATE, Problem, Tile};
 
 pub fn problem(matmul: &Matmul, gpu: Gpu) -> Problem {
-    let are_carried =
-        are_mapped(matmul).map(|is_mapped| !is_mapped && matmul.product.dtype == DType::F32);
     Problem {
         unpacks: matmul.unpacked.is_some(),
-        are_carried,
+        are_arranged: are_arranged(matmul),
         ..Problem::of(&matmul.whole(), &gpu.device)
     }
 }
@@ -46,11 +44,6 @@ pub fn choose(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Tile {
         Operand::pair(matmul).iter().all(|side| side.batch_stride(product.batch).is_some());
     let mut hopper = if is_mappable { hopper_tiles(product, gpu) } else { Vec::new() };
     hopper.retain(|tile| !has_busy_producer(matmul) || tile.is_sociable());
-    // The producer has registers for 256 lines of floats.
-    let carried = |tile: &HopperTile| {
-        tile.m * i64::from(problem.are_carried[0]) + tile.n * i64::from(problem.are_carried[1])
-    };
-    hopper.retain(|tile| carried(tile) <= 256);
     hopper.retain(|_| product.dtype != DType::F32 || (matmul.paired.is_none() && !problem.unpacks));
     hopper.retain(|tile| !problem.unpacks || tile.n <= 128);
     hopper.retain(|tile| !epilogue.looks_up || tile.is_roomy());
@@ -91,9 +84,7 @@ pub fn partials(matmul: &Matmul, gpu: Gpu) -> Expr {
 /// The ways to split k. Partial products cost a trip through memory and a launch.
 pub fn splits(product: &Product, gpu: Gpu) -> Vec<Candidate> {
     let (problem, mut hopper) = (Problem::of(product, &gpu.device), hopper_tiles(product, gpu));
-    hopper.retain(|tile| {
-        product.dtype != DType::F32 || (tile.is_sociable() && tile.m + tile.n <= 256)
-    });
+    hopper.retain(|tile| product.dtype != DType::F32 || tile.is_sociable());
     let candidate = |splits: i64| {
         let (epilogue, joining) = match splits {
             1 => (Epilogue::PLAIN, 0.0),

@@ -104,14 +104,15 @@ impl Setup {
 }
 
 /// `transposed` has a bit for each operand whose k is not its last axis. `siblings` products share
-/// the left one.
+/// the left one. With a `precision` of 0 or 1, they are of f32.
 fn product(job: &Job, state: &mut Setup) -> Step {
     let [m, n, k] = ["m", "n", "k"].map(|name| job.get(name, 4096));
     let flipped = [2, 1].map(|bit| job.get("transposed", 0) & bit != 0);
-    let a = state.normal(DType::BF16, if flipped[0] { (k, m) } else { (m, k) });
+    let dtype = if job.get("precision", 2) < 2 { DType::F32 } else { DType::BF16 };
+    let a = state.normal(dtype, if flipped[0] { (k, m) } else { (m, k) });
     let sibling = |_| {
-        let b = state.normal(DType::BF16, if flipped[1] { (k, n) } else { (n, k) });
-        (b, state.normal(DType::BF16, (m, n)))
+        let b = state.normal(dtype, if flipped[1] { (k, n) } else { (n, k) });
+        (b, state.normal(dtype, (m, n)))
     };
     let siblings: Vec<(Buffer, Buffer)> = (0..job.get("siblings", 1)).map(sibling).collect();
     let results = siblings.iter().map(|&(_, result)| result).collect();

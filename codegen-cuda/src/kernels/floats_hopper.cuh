@@ -1,32 +1,38 @@
-// Loads an f32 operand of the sm_90a product through a warpgroup's registers. Tensor cores take tf32
-// only with k contiguous, and the tensor memory accelerator neither transposes, gathers nor splits.
-//
-// A tile is ROWS lines of 32 floats. A thread has blocks of four lines by four floats.
-template <int ROWS, bool K_MAJOR, bool IS_SPLIT>
+// An f32 operand of the sm_90a product. Tensor cores take tf32 only with k contiguous, and the tensor
+// memory accelerator neither transposes, gathers nor splits. So a tile first lands as it lies in memory,
+// in swizzled squares of 32 by 32, and then a warp puts each square right where it is.
+template <int ROWS, bool K_MAJOR>
 struct FloatTile {
-  static constexpr int BLOCKS = (ROWS + 63) / 64;
-  float held[BLOCKS][4][4];
+  static constexpr int SQUARES = ROWS / 32;
 
-  static TW_INLINE int first_line(int block) { return block * 64 + threadIdx.x % 128 / 8 * 4; }
-  static TW_INLINE bool has(int block) { return (block + 1) * 64 <= ROWS || first_line(block) < ROWS; }
+  static TW_INLINE float4* place(float* tile, int square, int line, int run) {
+    return (float4*)tile + (square * 32 + line) * 8 + (run ^ line % 8);
+  }
 
-  // `find(line, run)` gives the address of the four floats from `4 * run` on in one of the lines that
-  // lie in memory, or null for zeros. With IS_RAGGED, a line may end inside a run.
-  template <bool IS_RAGGED, class Index, class Find>
-  TW_INLINE void fetch(Index top, Index k, Index rows, Index depth, Find find) {
-    const Index lines = K_MAJOR ? rows : depth, length = K_MAJOR ? depth : rows;
-    EACH(block, BLOCKS) EACH(i, 4) {
-      const Index row = top + first_line(block), own = k + threadIdx.x % 8 * 4;
-      const Index line = (K_MAJOR ? row : own) + i, start = K_MAJOR ? own : row;
-      const float* from = has(block) && line < lines && start < length ? find(line, start / 4) : nullptr;
-      float4 run = make_float4(0, 0, 0, 0);
-      if (IS_RAGGED && from && start + 4 > length) {
-        run.x = from[0];
-        if (start + 1 < length) run.y = from[1];
-        if (start + 2 < length) run.z = from[2];
-      } else if (from) run = __ldcg((const float4*)from);
-      held[block][i][0] = run.x, held[block][i][1] = run.y, held[block][i][2] = run.z, held[block][i][3] = run.w;
+  template <class Visit>
+  static TW_INLINE void for_own_squares(Visit visit) {
+    EACH(round, (SQUARES + 3) / 4) {
+      const int square = round * 4 + threadIdx.x / 32 % 4;
+      if (SQUARES % 4 == 0 || square < SQUARES) visit(square);
     }
+  }
+
+  static TW_INLINE void fill(float* tile, const ptx::TensorMap& map, int row, int k, int batch, ptx::Barrier& done) {
+    if constexpr (K_MAJOR) ptx::copy_box<1>(tile, map, k, row, batch, done);
+    else EACH(square, SQUARES) ptx::copy_box<1>(tile + square * 32 * 32, map, row + square * 32, k, batch, done);
+  }
+
+  template <class Kernel, class Index>
+  static TW_INLINE void gather(const Kernel& kernel, float* tile, Index top, Index k) {
+    const Sizes<Index> size = kernel.sizes();
+    for_own_squares([&](int square) {
+      EACH(i, 8) {
+        const int line = threadIdx.x % 32 / 8 + i * 4, unit = threadIdx.x % 8;
+        const Index first = top + square * 32, row = (K_MAJOR ? first : k) + line, run = ((K_MAJOR ? k : first) >> 2) + unit;
+        const bool exists = (row < (K_MAJOR ? size.m : size.k)) & (run * 4 < (K_MAJOR ? size.k : size.m)) & kernel.a_holds(row, run);
+        ptx::copy_async(place(tile, square, line, unit), kernel.a_run(row, run), exists ? 16 : 0);
+      }
+    });
   }
 
   // The nearest tf32, but never an infinity for a finite number.
@@ -35,15 +41,26 @@ struct FloatTile {
     return __uint_as_float(bits & ~0x1FFFu);
   }
 
-  // With IS_SPLIT, what rounding leaves over goes to a second tile after the first.
-  TW_INLINE void store(float* tile) const {
-    EACH(block, BLOCKS) if (has(block)) EACH(i, 4) {
-      const int line = first_line(block) + i;
-      float x[4], high[4];
-      EACH(j, 4) x[j] = K_MAJOR ? held[block][i][j] : held[block][j][i], high[j] = leading(x[j]);
-      float4* to = (float4*)(tile + line * 32) + (threadIdx.x % 8 ^ line % 8);
-      *to = make_float4(high[0], high[1], high[2], high[3]);
-      if constexpr (IS_SPLIT) to[ROWS * 8] = make_float4(x[0] - high[0], x[1] - high[1], x[2] - high[2], x[3] - high[3]);
-    }
+  // With SPLITS, what rounding leaves over goes to a second tile after the first. A thread has two blocks
+  // of four by four, on diagonals, so that eight neighbours read and write different banks.
+  template <bool ROUNDS, bool SPLITS>
+  static TW_INLINE void arrange(float* tile) {
+    for_own_squares([&](int square) {
+      const int run = threadIdx.x % 8, diagonal = threadIdx.x % 32 / 8;
+      float held[2][4][4];
+      EACH(block, 2) EACH(i, 4) {
+        const float4 own = *place(tile, square, (run ^ diagonal ^ block * 4) * 4 + i, run);
+        held[block][i][0] = own.x, held[block][i][1] = own.y, held[block][i][2] = own.z, held[block][i][3] = own.w;
+      }
+      if constexpr (!K_MAJOR) __syncwarp();
+      EACH(block, 2) EACH(i, 4) {
+        float x[4], high[4];
+        EACH(j, 4) x[j] = K_MAJOR ? held[block][i][j] : held[block][j][i], high[j] = ROUNDS ? leading(x[j]) : x[j];
+        const int other = run ^ diagonal ^ block * 4;
+        float4* to = K_MAJOR ? place(tile, square, other * 4 + i, run) : place(tile, square, run * 4 + i, other);
+        *to = make_float4(high[0], high[1], high[2], high[3]);
+        if constexpr (SPLITS) to[ROWS * 8] = make_float4(x[0] - high[0], x[1] - high[1], x[2] - high[2], x[3] - high[3]);
+      }
+    });
   }
 };

@@ -20,14 +20,15 @@ struct HopperMatmul {
   static constexpr int CLUSTER_M = Kernel::CLUSTER_M, CLUSTER_N = Kernel::CLUSTER_N, CLUSTER = CLUSTER_M * CLUSTER_N;
   static constexpr int CONSUMERS = TEAMS * GROUPS, SLAB_BYTES = 64 * K * sizeof(T);
   static constexpr int COLS = N / Kernel::ACCUMULATORS, B_ROWS = Kernel::B_ROWS / Kernel::ACCUMULATORS;
-  static constexpr bool ALL_PRODUCE = !Kernel::A_IS_MAPPED || !Kernel::B_IS_MAPPED, IS_SPLIT = Kernel::PARTS > 1;
+  static constexpr bool ARRANGES = Kernel::A_IS_ARRANGED || Kernel::B_IS_ARRANGED, IS_SPLIT = Kernel::PARTS > 1;
+  static constexpr bool ALL_PRODUCE = Kernel::GATHERS || Kernel::UNPACKS || ARRANGES;
   using Epilogue = typename Kernel::Epilogue;
 
   struct Stage { T a[Kernel::PARTS * M * K], b[Kernel::PARTS * Kernel::B_ROWS * K]; };
   struct Shared {
     Stage stages[STAGES];
     typename Epilogue::Staging staging[4 * CONSUMERS];
-    ptx::Barrier full[STAGES], empty[STAGES], turn[TEAMS];
+    ptx::Barrier full[STAGES], empty[STAGES], turn[TEAMS], landed[STAGES];
   };
   static TW_INLINE Shared& shared() { return *(Shared*)ptx::dynamic_shared(); }
 
@@ -60,11 +61,12 @@ struct HopperMatmul {
   static TW_INLINE void prepare(const Kernel& kernel) {
     if (threadIdx.x == 0) {
       EACH(t, Kernel::TERMS) {
-        if constexpr (Kernel::A_IS_MAPPED) ptx::prefetch_map(*kernel.term(t).a);
-        if constexpr (Kernel::B_IS_MAPPED) ptx::prefetch_map(*kernel.term(t).b);
+        if constexpr (!Kernel::GATHERS) ptx::prefetch_map(*kernel.term(t).a);
+        if constexpr (!Kernel::UNPACKS) ptx::prefetch_map(*kernel.term(t).b);
       }
       if constexpr (Kernel::ACCUMULATORS > 1) ptx::prefetch_map(kernel.paired_map);
-      EACH(s, STAGES) shared().full[s].expect(ALL_PRODUCE ? 129 : 1), shared().empty[s].expect(4 * GROUPS * CLUSTER);
+      EACH(s, STAGES) shared().full[s].expect(ARRANGES ? 128 : ALL_PRODUCE ? 129 : 1), shared().empty[s].expect(4 * GROUPS * CLUSTER);
+      if constexpr (ARRANGES) EACH(s, STAGES) shared().landed[s].expect(1);
       EACH(t, TEAMS) shared().turn[t].expect(4 * GROUPS);
       ptx::publish_barriers();
     }
@@ -81,7 +83,7 @@ struct HopperMatmul {
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
     if (group == CONSUMERS) {
       ptx::shrink_registers<ALL_PRODUCE ? 104 : CONSUMERS == 2 ? 40 : 32>();
-      if constexpr (ALL_PRODUCE && is_same<T, float>) load_floats(kernel, block);
+      if constexpr (ARRANGES) load_floats(kernel, block);
       else if constexpr (Kernel::GATHERS) gather(kernel, block);
       else if constexpr (Kernel::UNPACKS) unpack(kernel, block);
       else if (threadIdx.x == 128 * CONSUMERS) produce(kernel, block);
@@ -149,44 +151,42 @@ struct HopperMatmul {
     ptx::wait_copies<0>();
   }
 
-  // The whole warpgroup loads the f32 operands that have no map, each a step before it stores them.
+  // The whole warpgroup arranges f32 operands, each LAG steps after it has asked for them.
   static TW_INLINE void load_floats(const Kernel& kernel, int block) {
+    using A = FloatTile<M, Kernel::A_K_MAJOR>;
+    using B = FloatTile<N, Kernel::B_K_MAJOR>;
+    // Consumers release a stage only once they have begun on the next.
+    constexpr int LAG = STAGES - 2 < Kernel::LAG ? STAGES - 2 : Kernel::LAG;
     Shared& own = shared();
-    const Sizes<Index> size = kernel.sizes();
-    Cursor at;
+    Cursor at, behind;
+    int pending = 0;
+    const auto arrange = [&] {
+      Stage& stage = own.stages[behind.stage];
+      own.landed[behind.stage].wait(behind.parity);
+      __syncwarp();
+      if constexpr (Kernel::A_IS_ARRANGED) A::template arrange<IS_SPLIT || Kernel::GATHERS, IS_SPLIT>(stage.a);
+      if constexpr (Kernel::B_IS_ARRANGED) B::template arrange<IS_SPLIT, IS_SPLIT>(stage.b);
+      own.full[behind.stage].arrive();
+      behind.advance(), pending--;
+    };
     for_each_tile(kernel, block, [&](Work tile) {
-      FloatTile<M, Kernel::A_K_MAJOR, IS_SPLIT> a;
-      FloatTile<N, Kernel::B_K_MAJOR, IS_SPLIT> b;
-      const int end = tile.first + tile.steps;
-      const auto fetch_a = [&](int step) {
-        a.template fetch<Kernel::A_IS_RAGGED>((Index)tile.m * M, (Index)step * K, size.m, step < end ? size.k : 0, [&](Index line, Index run) {
-          if constexpr (Kernel::GATHERS) return kernel.a_holds(line, run) ? kernel.a_run(line, run) : nullptr;
-          else return kernel.a(tile.batch) + (line * kernel.a_pitch() + run * 4);
-        });
-      };
-      const auto fetch_b = [&](int step) {
-        b.template fetch<Kernel::B_IS_RAGGED>((Index)tile.n * N, (Index)step * K, size.n, step < end ? size.k : 0, [&](Index line, Index run) {
-          return kernel.b(tile.batch) + (line * kernel.b_pitch() + run * 4);
-        });
-      };
-      if constexpr (!Kernel::A_IS_MAPPED) fetch_a(tile.first);
-      if constexpr (!Kernel::B_IS_MAPPED) fetch_b(tile.first);
-      _Pragma("unroll 1") for (int step = tile.first; step < end; step++, at.advance()) {
+      _Pragma("unroll 1") for (int step = tile.first; step < tile.first + tile.steps; step++, at.advance()) {
         Stage& stage = own.stages[at.stage];
-        ptx::Barrier& full = own.full[at.stage];
         own.empty[at.stage].wait(at.parity ^ 1);
         if (threadIdx.x % 128 == 0) {
-          full.arrive_expecting(Kernel::A_IS_MAPPED * sizeof stage.a + Kernel::B_IS_MAPPED * sizeof stage.b);
-          if constexpr (Kernel::A_IS_MAPPED) fill<M, 1>(stage.a, kernel.a_map0, true, tile.m * M, step * K, tile.batch * Kernel::A_BATCHED, full);
-          if constexpr (Kernel::B_IS_MAPPED) fill<N, 1>(stage.b, kernel.b_map0, true, tile.n * N, step * K, tile.batch * Kernel::B_BATCHED, full);
+          ptx::Barrier& landed = own.landed[at.stage];
+          landed.arrive_expecting((Kernel::GATHERS ? N : M + N) * K * sizeof(T));
+          if constexpr (!Kernel::GATHERS) A::fill(stage.a, kernel.a_map0, tile.m * M, step * K, tile.batch * Kernel::A_BATCHED, landed);
+          B::fill(stage.b, kernel.b_map0, tile.n * N, step * K, tile.batch * Kernel::B_BATCHED, landed);
         }
-        if constexpr (!Kernel::A_IS_MAPPED) a.store(stage.a);
-        if constexpr (!Kernel::B_IS_MAPPED) b.store(stage.b);
-        full.arrive();
-        if constexpr (!Kernel::A_IS_MAPPED) fetch_a(step + 1);
-        if constexpr (!Kernel::B_IS_MAPPED) fetch_b(step + 1);
+        if constexpr (Kernel::GATHERS) A::gather(kernel, stage.a, (Index)tile.m * M, (Index)step * K), ptx::commit_copies();
+        if (++pending <= LAG) continue;
+        if constexpr (Kernel::GATHERS) ptx::wait_copies<LAG>();
+        arrange();
       }
     });
+    ptx::wait_copies<0>();
+    _Pragma("unroll 1") while (pending > 0) arrange();
   }
 
   // The whole warpgroup computes the right operand, from loads that it began a step before.

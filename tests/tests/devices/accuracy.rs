@@ -1,5 +1,6 @@
 //! f32 products are as accurate as f32 arithmetic, however a device computes them.
 
+use tensorweld::prelude::{Dim, grad};
 use tensorweld_ir::{DType, Literal, Precision};
 use tensorweld_tests::{Backend, Cases, Recorded, Value, program};
 
@@ -85,10 +86,10 @@ fn f32_on_a_gpu_is_no_less_accurate_than_a_plain_loop() {
 #[test]
 #[ignore = "needs a GPU"]
 fn tf32_on_a_gpu_rounds_to_nearest() {
-    for errors in errors(Precision::Tf32, 512, 1.0).0 {
-        let relative_bias = errors.iter().sum::<f64>() / errors.len() as f64 / 512.0;
-        assert!(relative_bias.abs() < 5e-5, "{relative_bias}");
-    }
+    let relative_bias =
+        |errors: &Vec<f64>| errors.iter().sum::<f64>() / errors.len() as f64 / 512.0;
+    let biases = Vec::from_iter(errors(Precision::Tf32, 512, 1.0).0.iter().map(relative_bias));
+    assert!(biases.iter().all(|bias| bias.abs() < 5e-5), "{biases:?}");
 }
 
 #[test]
@@ -111,6 +112,57 @@ fn f32_on_a_gpu_keeps_infinities_and_nan() {
                 || (got.is_nan() && wanted.is_nan())
                 || (got / wanted - 1.0).abs() < 1e-6;
             assert!(agrees, "{x} * {y} is {got}");
+        }
+    }
+}
+
+/// Only products too large for the interpreter leave the portable kernel.
+#[test]
+#[ignore = "needs a GPU"]
+fn large_float_products_agree_on_both_gpu_tiers() {
+    for (precision, tolerance) in [(Precision::F32, 1e-5), (Precision::Tf32, 1e-3)] {
+        let mut cases = Cases::new(precision);
+        cases.add("linear", |inputs| {
+            let x = inputs.floats((Dim::up_to(1301).named("B"), 261));
+            let weight = inputs.floats((523, 261));
+            let y = x.linear(weight, None);
+            let (dx, dw) = grad(y.square().sum_all(), (x, weight));
+            [y, dx, dw]
+        });
+        cases.add("batched", |inputs| {
+            let [a, b] = [(); 2].map(|()| inputs.floats((24, 197, 132)));
+            [a.matmul(b.t()), a.t().matmul(b)]
+        });
+        cases.add("convolution", |inputs| {
+            let (x, filter) = (inputs.floats((6, 36, 29, 31)), inputs.floats((72, 36, 3, 3)));
+            let y = x.conv2d(filter, None, 1, 1, 1, 1);
+            let (dx, dw) = grad(y.square().sum_all(), (x, filter));
+            [y, dx, dw]
+        });
+        let module = cases.module();
+        let mut models = [Backend::Gpu, Backend::GpuPortable]
+            .map(|backend| backend.build(Recorded::builder(program(&module, backend))));
+        let mut rng = fastrand::Rng::with_seed(1);
+        for (entry, rows) in [(0, 1301), (0, 77), (0, 0), (1, 0), (2, 0)] {
+            let signature = &module.schema.entries[entry];
+            let inputs = Vec::from_iter(signature.inputs.iter().map(|spec| {
+                let sizes = spec.shape.iter().map(|size| size.as_const().unwrap_or(rows) as usize);
+                let shape = Vec::from_iter(sizes);
+                let elements = (0..shape.iter().product()).map(|_| Literal::Float(rng.f32() - 0.5));
+                Value { dtype: DType::F32, elements: elements.collect(), shape }
+            }));
+            let [ours, portable] =
+                models.each_mut().map(|model| model.call(&module.schema, entry, &inputs).unwrap());
+            for (ours, portable) in ours.iter().zip(&portable) {
+                let pairs = || ours.elements.iter().zip(&portable.elements);
+                let largest = pairs().map(|(_, y)| y.as_f32().abs()).fold(0.0, f32::max);
+                assert!(
+                    pairs().all(|(x, y)| (x.as_f32() - y.as_f32()).abs() <= tolerance * largest),
+                    "{} in {precision:?}, for {:?}",
+                    signature.name,
+                    ours.shape
+                );
+            }
         }
     }
 }
