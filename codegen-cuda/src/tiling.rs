@@ -44,6 +44,9 @@ pub fn choose(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Tile {
         Operand::pair(matmul).iter().all(|side| side.batch_stride(product.batch).is_some());
     let mut hopper = if is_mappable { hopper_tiles(product, gpu) } else { Vec::new() };
     hopper.retain(|tile| !has_busy_producer(matmul) || tile.is_sociable());
+    // The producer has no registers to gather more lines of floats while it arranges them.
+    let gathers_floats = product.dtype == DType::F32 && matmul.gathered.is_some();
+    hopper.retain(|tile| !gathers_floats || tile.m <= 128);
     hopper.retain(|_| product.dtype != DType::F32 || (matmul.paired.is_none() && !problem.unpacks));
     hopper.retain(|tile| !problem.unpacks || tile.n <= 128);
     hopper.retain(|tile| !epilogue.looks_up || tile.is_roomy());
