@@ -67,5 +67,12 @@ fn plain(html: &str) -> String {
         html.split('<').map(|part| part.split_once('>').map_or(part, |(_, text)| text)).collect();
     let entities = [("&lt;", "<"), ("&gt;", ">"), ("&#39;", "'"), ("&amp;", "&"), ("ⓘ", "")];
     let text = entities.into_iter().fold(text, |text, (from, to)| text.replace(from, to));
-    Vec::from_iter(text.split_whitespace()).join(" ").replace("( ", "(").replace(", )", ")")
+    let text =
+        Vec::from_iter(text.split_whitespace()).join(" ").replace("( ", "(").replace(", )", ")");
+    // Nobody could write such a struct out, with private fields or without.
+    if text.starts_with("#[non_exhaustive]") {
+        text.replace(" /* private fields */", "")
+    } else {
+        text
+    }
 }

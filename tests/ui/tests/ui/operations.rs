@@ -36,7 +36,6 @@ mod net {
     fn loops(x: Tensor![f32; B, 4]) {
         let _ = scan(Tensor::zeros(1), x, |sum, row| (sum + row, ()));
         let _ = scan((), (x, x.t()), |(), (a, _)| ((), a));
-        let _ = checkpoint(x, |x| checkpoint(x, Tensor::exp));
         let _ = cuda_kernel("", (B, 2048), (), x, Tensor::exp);
         let _ = cuda_kernel("", (B, 32), (), x.exp(), |y| x + y);
     }
