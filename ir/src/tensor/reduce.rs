@@ -66,7 +66,9 @@ impl Tensor {
         let rough = self.averaged(axes)?;
         let deviations = self - rough;
         let total = deviations.summed(axes)?.detach();
-        let error = total / self.extent(axes)?;
+        // Often zero, which would take a GPU's division down its slow path.
+        let error =
+            total * Tensor::full((), self.extent(axes)?).to_dtype(total.dtype()).reciprocal();
         let excess = (total * error).minimum(f64::from(f32::MAX));
         let squares = deviations.square().summed(axes)? - excess;
         Ok((rough + error, squares.masked_fill(squares.lt(0), 0.0)))
