@@ -6,7 +6,7 @@ mod sizes;
 mod strides;
 mod weights;
 
-pub(crate) use order::{Order, inverse};
+pub(crate) use order::Order;
 pub(crate) use positions::*;
 pub(crate) use sizes::*;
 pub(crate) use strides::*;

@@ -1,7 +1,7 @@
 //! The order in which a tensor's elements lie, relative to its row-major one.
 
 use crate::Expr;
-use crate::graph::{Graph, NodeId, Op};
+use crate::graph::{Graph, NodeId, Op, inverse};
 
 /// A row-major position is a number whose digits have these `sizes`. In memory the digits come in
 /// another order. Channels-last is `[batch, channels, pixels]` in the order `[0, 2, 1]`.
@@ -138,10 +138,4 @@ impl Order {
             _ => None,
         }
     }
-}
-
-pub(crate) fn inverse(permutation: &[usize]) -> Vec<usize> {
-    let mut inverse = Vec::from_iter(0..permutation.len());
-    inverse.sort_by_key(|&place| permutation[place]);
-    inverse
 }

@@ -2,7 +2,7 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use crate::graph::{Node, NodeId, Op};
+use crate::graph::{Node, NodeId, Op, inverse};
 use crate::record::{Outcome, mistake, with};
 use crate::tensor::attention::Attending;
 use crate::{BinaryOp, Expr, ReduceOp, Tensor, UnaryOp};
@@ -32,11 +32,7 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
         Op::Cast | Op::Copy => vec![g.to_dtype(dtype)],
         Op::AllReduce => vec![g.all_reduce()],
         Op::Reshape => vec![g.reshaped(&shape)],
-        Op::Permute(ref order) => {
-            let mut inverse: Vec<usize> = (0..order.len()).collect();
-            inverse.sort_by_key(|&axis| order[axis]);
-            vec![g.permuted(&inverse)]
-        }
+        Op::Permute(ref order) => vec![g.permuted(&inverse(order))],
         Op::Broadcast => {
             let stretched: Vec<usize> =
                 (0..shape.len()).filter(|&axis| shape[axis] != node.shape[axis]).collect();

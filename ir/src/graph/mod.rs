@@ -11,6 +11,7 @@ use std::ops::Range;
 
 pub use heavy::*;
 pub use op::Op;
+pub(crate) use op::inverse;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
@@ -105,6 +106,15 @@ impl Graph {
         let inputs = self.nodes.iter().flat_map(|node| node.inputs.iter().copied());
         inputs.chain(self.roots()).for_each(|id| uses[id] += 1);
         uses
+    }
+
+    /// The nodes that read each node, in order.
+    pub fn users(&self) -> Vec<Vec<NodeId>> {
+        let mut users = vec![Vec::new(); self.nodes.len()];
+        for (id, node) in self.nodes.iter().enumerate() {
+            node.inputs.iter().for_each(|&input| users[input].push(id));
+        }
+        users
     }
 
     pub fn writes_to(&self, state: usize) -> bool {

@@ -7,8 +7,8 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::analysis::{Order, behind_views, inverse};
-use crate::graph::{Graph, Node, NodeId, Op};
+use crate::analysis::{Order, behind_views};
+use crate::graph::{Graph, Node, NodeId, Op, inverse};
 use crate::record::{emit, rebuild};
 use crate::{Expr, Tensor};
 
@@ -16,12 +16,12 @@ use crate::{Expr, Tensor};
 type Orders = FxHashMap<NodeId, Order>;
 
 pub(super) fn reorder(graph: &Graph) -> Graph {
-    let mut users = vec![Vec::new(); graph.nodes.len()];
-    graph
-        .ids()
-        .for_each(|id| graph.nodes[id].inputs.iter().for_each(|&input| users[input].push(id)));
-    let mut chooser =
-        Chooser { graph, users, roots: graph.roots().collect(), chosen: Orders::default() };
+    let mut chooser = Chooser {
+        graph,
+        users: graph.users(),
+        roots: graph.roots().collect(),
+        chosen: Orders::default(),
+    };
     let is_heavy = |id: &NodeId| matches!(graph.nodes[*id].op, Op::Matmul { .. } | Op::Result(_));
     let is_given = |id: &NodeId| matches!(graph.nodes[*id].op, Op::Input(_) | Op::Gather);
     for is_seed in [&is_heavy as &dyn Fn(&NodeId) -> bool, &is_given] {

@@ -56,10 +56,7 @@ fn families(
     is_invariant: &dyn Fn(usize) -> bool,
     target: &dyn Target,
 ) -> Vec<Vec<Chain>> {
-    let mut users: Vec<Vec<NodeId>> = vec![Vec::new(); graph.nodes.len()];
-    for (id, node) in graph.nodes.iter().enumerate() {
-        node.inputs.iter().for_each(|&input| users[input].push(id));
-    }
+    let mut users = graph.users();
     // A root is its own user, which ends its chain.
     graph.roots().for_each(|root| users[root].push(root));
     let follows = |id: NodeId| {
