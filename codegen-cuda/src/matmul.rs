@@ -54,9 +54,6 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
         );
         members.function("bool a_holds(Index row, Index run)", holds.unwrap_or(Term::all([])));
     }
-    if matches!(tile, Tile::Portable(_)) {
-        locate_operands(&mut members, kernel, matmul);
-    }
     members.procedure("prefetch_weights(int block)", &[], &prefetch_weights(kernel, matmul, gpu));
 
     let problem = tiling::problem(matmul, gpu);
@@ -78,18 +75,6 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
         piece.name += &format!("_in{}", product.splits);
     }
     piece
-}
-
-/// For a kernel whose threads load the operands themselves.
-fn locate_operands(members: &mut Members, kernel: &Kernel, matmul: &Matmul) {
-    for (side, name) in Operand::pair(matmul).iter().zip(["a", "b"]) {
-        let first = match name {
-            "b" if matmul.unpacked.is_some() => Term::given("nullptr", Type::Opaque),
-            _ => address(kernel, side.strided.buffer, side.strided.offset),
-        };
-        members.function(format_args!("const Element* {name}(Index batch)"), first);
-        members.function(format_args!("Index {name}_pitch()"), side.pitch);
-    }
 }
 
 /// Weights come from memory, not from the kernel before, so L2 can have them by the start.
@@ -130,7 +115,13 @@ fn portable(
     let product = &matmul.product;
     let size = product.dtype.size() as i64;
     let (depth, mut stage_bytes) = (tile.depth_bytes / size, 0);
-    for (side, rows) in Operand::pair(matmul).iter().zip([tile.m, tile.n]) {
+    for (side, (name, rows)) in Operand::pair(matmul).iter().zip([("a", tile.m), ("b", tile.n)]) {
+        let first = match name {
+            "b" if matmul.unpacked.is_some() => Term::given("nullptr", Type::Opaque),
+            _ => address(kernel, side.strided.buffer, side.strided.offset),
+        };
+        members.function(format_args!("const Element* {name}(Index batch)"), first);
+        members.function(format_args!("Index {name}_pitch()"), side.pitch);
         stage_bytes +=
             if side.is_k_major { rows * (depth * size + 16) } else { depth * (rows + 8) * size };
     }
