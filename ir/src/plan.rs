@@ -1,9 +1,9 @@
 //! What the runtime executes: data, made once per target.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::{DType, Expr, Precision, TensorSpec};
@@ -16,6 +16,8 @@ pub const ALIGNMENT: i64 = 256;
 pub struct Plan<S> {
     /// State that is a function of other state, numbered after the schema's. It is never saved.
     pub derived: Vec<TensorSpec>,
+    /// For each derived state, the states that it is made from.
+    pub sources: Vec<Vec<usize>>,
     /// Constant data, as little-endian words.
     pub tables: Vec<Vec<u64>>,
     /// For each state group, the routine that fills it. It reads the seed alone.
@@ -75,12 +77,15 @@ impl<S> Routine<S> {
 
     fn map_steps<T>(self, translate: &mut impl FnMut(Vec<S>) -> Vec<T>) -> Routine<T> {
         let bounds = self.repeats.iter().flat_map(|repeat| [repeat.steps.start, repeat.steps.end]);
-        let mut moved =
-            BTreeMap::from_iter(bounds.chain([self.steps.len()]).map(|place| (place, 0)));
+        let mut ends = Vec::from_iter(bounds.chain([self.steps.len()]));
+        ends.sort_unstable();
+        ends.dedup();
+        let mut moved = FxHashMap::default();
         let (mut old, mut steps, mut start) = (self.steps.into_iter(), Vec::new(), 0);
-        for (&end, moved) in &mut moved {
+        for end in ends {
             steps.extend(translate(old.by_ref().take(end - start).collect()));
-            (*moved, start) = (steps.len(), end);
+            moved.insert(end, steps.len());
+            start = end;
         }
         let Routine { mut repeats, arena_bytes, reads, writes, cliffs, .. } = self;
         for Repeat { steps, .. } in &mut repeats {
@@ -289,6 +294,7 @@ impl<S> Plan<S> {
         let mut routine = |routine: Routine<S>| routine.map_steps(&mut translate);
         Plan {
             derived: self.derived,
+            sources: self.sources,
             tables: self.tables,
             inits: self.inits.into_iter().map(&mut routine).collect(),
             refresh: routine(self.refresh),

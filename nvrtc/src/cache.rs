@@ -1,10 +1,11 @@
 //! A content-addressed store on disk.
 
+use std::hash::Hasher;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{env, fmt, fs, process};
 
-use sha2::{Digest, Sha256};
+use siphasher::sip128::{Hasher128, SipHasher13};
 
 /// A folder of entries, shared safely between processes. A damaged entry is a miss, and a folder
 /// that cannot be written is a cache that always misses.
@@ -15,7 +16,7 @@ pub struct Cache {
 
 /// The digest of everything that an entry depends on. It displays in hexadecimal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Key([u8; 32]);
+pub struct Key([u8; 16]);
 
 impl Cache {
     pub fn new(folder: impl Into<PathBuf>) -> Cache {
@@ -42,12 +43,12 @@ impl Cache {
     }
 
     pub fn key(parts: &[&[u8]]) -> Key {
-        let mut hasher = Sha256::new();
+        let mut hasher = SipHasher13::new();
         for part in parts {
-            hasher.update((part.len() as u64).to_le_bytes());
-            hasher.update(part);
+            hasher.write(&(part.len() as u64).to_le_bytes());
+            hasher.write(part);
         }
-        Key(hasher.finalize().into())
+        Key(hasher.finish128().as_bytes())
     }
 
     pub fn get(&self, key: &Key) -> Option<Vec<u8>> {

@@ -101,7 +101,7 @@ impl<M> Instance<M> {
                 "no call has passed the tap `{name}`, or the last one failed"
             ))),
             None => {
-                let known = BTreeSet::from_iter(taps.map(|tap| &tap.name));
+                let known = BTreeSet::from_iter(taps.map(|tap| &*tap.name));
                 Err(Error::input(format!("the model has no tap `{name}`; it has {known:?}")))
             }
         }

@@ -1,7 +1,7 @@
 //! A program with its state, on a device: the untyped core of every model.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use tensorweld_ir::plan::Plan;
@@ -30,7 +30,7 @@ pub(crate) struct Machine {
     /// While this is set, calls look for NaNs and are not timed.
     pub checks_finite: bool,
     /// Each tap's latest value.
-    pub taps: BTreeMap<String, (DType, Untyped)>,
+    pub taps: HashMap<String, (DType, Untyped)>,
     program: &'static Program,
     options: Options,
     /// What `#[init]` draws from, however late a group is first used.
@@ -69,7 +69,7 @@ impl Machine {
             device: device.clone(),
             profile: None,
             checks_finite: false,
-            taps: BTreeMap::new(),
+            taps: HashMap::new(),
             program,
             options,
             first_seed: seed,

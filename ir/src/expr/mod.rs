@@ -6,6 +6,7 @@
 mod bounds;
 mod divide;
 mod print;
+mod stored;
 #[cfg(test)]
 mod tests;
 
@@ -17,7 +18,7 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 #[cfg(feature = "compiler")]
 pub(crate) use divide::gcd;
 use rustc_hash::FxHashSet;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 use crate::mixer::Mixer;
 
@@ -423,35 +424,5 @@ impl Ord for Poly {
 impl PartialOrd for Poly {
     fn partial_cmp(&self, other: &Poly) -> Option<Ordering> {
         Some(self.cmp(other))
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(untagged)]
-enum Stored {
-    Const(i64),
-    Terms(Vec<Term>),
-}
-
-impl Serialize for Expr {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.as_const()
-            .map_or_else(|| Stored::Terms(self.terms()), Stored::Const)
-            .serialize(serializer)
-    }
-}
-
-impl<'de> Deserialize<'de> for Expr {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Expr, D::Error> {
-        Ok(match Stored::deserialize(deserializer)? {
-            Stored::Const(value) => Expr::constant(value),
-            Stored::Terms(terms) => Expr::from_terms(terms),
-        })
-    }
-}
-
-impl<'de> Deserialize<'de> for Name {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Name, D::Error> {
-        String::deserialize(deserializer).map(|name| Name::new(&name))
     }
 }

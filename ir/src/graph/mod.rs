@@ -6,13 +6,12 @@ mod text;
 #[cfg(feature = "compiler")]
 mod verify;
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
 pub use heavy::*;
 pub use op::Op;
 pub(crate) use op::inverse;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
 use crate::{DType, Expr, Schema};
@@ -139,12 +138,14 @@ impl Graph {
         is_given: impl Fn(NodeId) -> bool,
         mut number: impl FnMut(NodeId) -> usize,
     ) -> Graph {
-        let (mut used, mut pending) = (BTreeSet::new(), Vec::from_iter(wanted.roots()));
+        let (mut used, mut pending) = (FxHashSet::default(), Vec::from_iter(wanted.roots()));
         while let Some(id) = pending.pop() {
             if used.insert(id) && !is_given(id) {
                 pending.extend(self.nodes[id].inputs.iter().copied().chain(self.results(id)));
             }
         }
+        let mut used = Vec::from_iter(used);
+        used.sort_unstable();
         let places: FxHashMap<NodeId, NodeId> = used.iter().copied().zip(0..).collect();
         let copy = |id: NodeId| match &self.nodes[id] {
             node if is_given(id) => {

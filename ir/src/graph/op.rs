@@ -195,7 +195,7 @@ impl Op {
 
 /// The axes of the [`Op::Permute`] that undoes one by `permutation`.
 pub(crate) fn inverse(permutation: &[usize]) -> Vec<usize> {
-    let mut inverse = Vec::from_iter(0..permutation.len());
-    inverse.sort_by_key(|&place| permutation[place]);
+    let mut inverse = vec![0; permutation.len()];
+    permutation.iter().enumerate().for_each(|(place, &axis)| inverse[axis] = place);
     inverse
 }

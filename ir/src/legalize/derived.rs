@@ -19,6 +19,8 @@ use crate::{Expr, Role, Site, Tensor, TensorSpec};
 
 pub struct Derived {
     pub states: Vec<TensorSpec>,
+    /// What each of them is made from.
+    pub sources: Vec<Vec<usize>>,
     /// The module's entries, reading the derived state and keeping it current.
     pub entries: Vec<Graph>,
     pub refresh: Graph,
@@ -66,6 +68,7 @@ pub fn derive(module: &Module, target: &dyn Target) -> Derived {
     );
     Derived {
         states: numbers.keys().map(|recipe| recipe.spec(module)).collect(),
+        sources: numbers.keys().map(|recipe| recipe.sources().collect()).collect(),
         entries: entries.iter().zip(&kept).map(entry).collect(),
         refresh,
     }

@@ -4,8 +4,6 @@
 //! fields trade places. So a buffer in a list element that also holds one parameter is stored by
 //! that parameter's name: `AdamW.groups.members[fc.weight].mean`.
 
-use std::collections::BTreeMap;
-
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Slot;
@@ -40,7 +38,7 @@ pub(super) fn assign(places: &[(String, Slot)], slots: &mut [SlotData]) -> Vec<S
             Vec::from_iter(slot.paths.iter().filter(|p| !owners.contains(p.as_str())).cloned());
         if free.is_empty() { slot.paths.clone() } else { free }
     };
-    let mut keys: BTreeMap<usize, Vec<String>> =
+    let mut keys: FxHashMap<usize, Vec<String>> =
         params.iter().map(|(_, slot)| (slot.0, names(&slots[slot.0]))).collect();
     let (mut keyed, mut keepers) = (Vec::new(), FxHashSet::default());
     for &(path, slot) in buffers.iter().filter(|(_, slot)| slots[slot.0].paths.len() == 1) {

@@ -65,7 +65,8 @@ fn schedule_showing(module: &Module, target: &dyn Target, show: Show) -> Schedul
     let inits = module.inits.iter().map(|graph| routine("init", graph)).collect();
     let refresh = routine("derived state", &derived.refresh);
     let tables = in_order(catalog.tables).iter().map(|values| words(values)).collect();
-    let plan = Plan { derived: derived.states, tables, inits, refresh, entries, joint };
+    let (derived, sources) = (derived.states, derived.sources);
+    let plan = Plan { derived, sources, tables, inits, refresh, entries, joint };
     Schedule { kernels: in_order(catalog.kernels), plan }
 }
 

@@ -1,8 +1,10 @@
 //! Finding and opening the files of a checkpoint. Errors continue the sentence "cannot load PATH:".
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
+
+use serde::Deserialize;
 
 use super::refusal;
 use super::shard::Shard;
@@ -15,7 +17,12 @@ const INDEX_SUFFIX: &str = ".safetensors.index.json";
 pub(super) struct Part {
     shard: Shard,
     /// The keys that an index assigns to it.
-    assigned: Option<BTreeSet<String>>,
+    assigned: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: Option<BTreeMap<String, String>>,
 }
 
 /// Opens a file, an index of shards, or a folder that holds one of those.
@@ -38,7 +45,7 @@ pub(super) fn read(parts: &[Part]) -> Result<Stored<'_>> {
     for Part { shard, assigned } in parts {
         let (header, data) = shard.header()?;
         stored.metadata = header.metadata().clone().into_iter().flatten().collect();
-        for key in assigned.clone().map_or_else(|| header.offset_keys(), Vec::from_iter) {
+        for key in assigned.clone().unwrap_or_else(|| header.offset_keys()) {
             let absent =
                 || shard.refusal(format!("it lacks `{key}`, which the index assigns to it"));
             let tensor = Tensor::in_file(shard, data, header.info(&key).ok_or_else(absent)?);
@@ -50,8 +57,8 @@ pub(super) fn read(parts: &[Part]) -> Result<Stored<'_>> {
 
 fn choose_in(folder: &Path) -> Result<PathBuf, String> {
     let entries = fs::read_dir(folder).map_err(|error| error.to_string())?;
-    let mut names: BTreeSet<String> =
-        entries.flatten().map(|entry| file_name(&entry.path())).collect();
+    let mut names = Vec::from_iter(entries.flatten().map(|entry| file_name(&entry.path())));
+    names.sort_unstable();
     // Where a file system has no attributes, macOS keeps those of `NAME` in `._NAME`.
     names.retain(|name| !name.starts_with("._"));
     // As in transformers, a whole file wins over an index that an earlier save has left beside it.
@@ -78,16 +85,15 @@ fn choose_in(folder: &Path) -> Result<PathBuf, String> {
 }
 
 /// The keys of each shard.
-fn read_index(path: &Path) -> Result<BTreeMap<String, BTreeSet<String>>, String> {
+fn read_index(path: &Path) -> Result<BTreeMap<String, Vec<String>>, String> {
     let unreadable = |why: &dyn std::fmt::Display| {
         format!("{} is not an index of shards: {why}", file_name(path))
     };
     let text = fs::read_to_string(path).map_err(|error| unreadable(&error))?;
-    let mut index: BTreeMap<String, serde_json::Value> =
+    let Index { weight_map } =
         serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|e| unreadable(&e))?;
-    let map = index.remove("weight_map").ok_or_else(|| unreadable(&"it has no `weight_map`"))?;
-    let map: BTreeMap<String, String> = serde_json::from_value(map).map_err(|e| unreadable(&e))?;
-    let mut shards: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+    let map = weight_map.ok_or_else(|| unreadable(&"it has no `weight_map`"))?;
+    let mut shards: BTreeMap<String, Vec<String>> = BTreeMap::new();
     for (key, shard) in map {
         if !Path::new(&shard)
             .components()
@@ -95,7 +101,7 @@ fn read_index(path: &Path) -> Result<BTreeMap<String, BTreeSet<String>>, String>
         {
             return Err(unreadable(&format_args!("`{shard}` is outside its folder")));
         }
-        shards.entry(shard).or_default().insert(key);
+        shards.entry(shard).or_default().push(key);
     }
     Ok(shards)
 }

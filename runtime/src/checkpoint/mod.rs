@@ -10,7 +10,7 @@ mod shard;
 mod stored;
 mod write;
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::fmt::Display;
 
 use tensorweld_ir::{DType, Schema, StateSpec};
@@ -82,7 +82,7 @@ impl Contents {
     ) -> Result<Vec<Member>, String> {
         let (states, mut members) = (self.states(schema), Vec::new());
         let mut owners =
-            BTreeMap::from([(METADATA_KEY.to_owned(), "the file's metadata".to_owned())]);
+            HashMap::from([(METADATA_KEY.to_owned(), "the file's metadata".to_owned())]);
         for &state in &states {
             let spec = &schema.states[state];
             let mut covered = naming.names(spec);

@@ -1,7 +1,7 @@
 //! Choosing a program's code for a GPU, and loading it.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use tensorweld_ir::plan::{Argument, Launch, Plan};
@@ -85,7 +85,7 @@ impl Code {
         for image in images {
             modules.ids.push(driver.load_module(image.as_ref())?);
         }
-        let mut functions = BTreeMap::new();
+        let mut functions = HashMap::new();
         for ((unit, name), shared_bytes) in kernels(&plan) {
             let function =
                 (modules.ids.get(unit).ok_or_else(|| Error::device("its unit is missing")))

@@ -11,9 +11,9 @@ mod replay;
 mod staging;
 mod stream;
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
-use std::sync::{Arc, Mutex};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, LazyLock, Mutex};
 
 use self::code::Code;
 use self::driver::Driver;
@@ -34,7 +34,7 @@ struct Gpu {
     name: String,
     driver: Arc<dyn Driver>,
     memory: Arc<Memory>,
-    programs: Mutex<BTreeMap<CodeKey, Arc<Code>>>,
+    programs: Mutex<HashMap<CodeKey, Arc<Code>>>,
 }
 
 /// A program's address and the options that choose its code.
@@ -42,7 +42,7 @@ type CodeKey = (usize, [bool; 3]);
 
 /// The GPU with this number. It is opened once, and stays open.
 pub(crate) fn open(ordinal: usize) -> Result<Arc<dyn Backend>> {
-    static GPUS: Mutex<BTreeMap<usize, Arc<Gpu>>> = Mutex::new(BTreeMap::new());
+    static GPUS: LazyLock<Mutex<HashMap<usize, Arc<Gpu>>>> = LazyLock::new(Mutex::default);
     Ok(match lock(&GPUS).entry(ordinal) {
         Entry::Occupied(known) => known.get().clone(),
         Entry::Vacant(slot) => {

@@ -1,6 +1,6 @@
 //! Each entry point's kernels, without running them.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::fmt::Write;
 
 use tensorweld_ir::TensorSpec;
@@ -88,7 +88,7 @@ pub(crate) fn resident_bytes(plan: &Plan<Summary>, entry: usize, sizes: Sizes) -
     let (routine, signature) = (&plan.entries[entry], &sizes.schema.entries[entry]);
     let states: Vec<&TensorSpec> =
         sizes.schema.states.iter().map(|state| &state.tensor).chain(&plan.derived).collect();
-    let used: BTreeSet<usize> = routine.reads.iter().chain(&routine.writes).copied().collect();
+    let used: HashSet<usize> = routine.reads.iter().chain(&routine.writes).copied().collect();
     let passed = signature.inputs.iter().chain(&signature.outputs).chain(&signature.taps);
     let bytes = |spec: &TensorSpec| sizes.eval(spec.bytes());
     [used.into_iter().map(|state| bytes(states[state])).sum(), passed.map(bytes).sum()]

@@ -1,10 +1,10 @@
 //! A profile as a web page. It has no scripts, and every name and source line in it is escaped.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::HashMap;
 use std::fmt::Write;
 use std::fs;
 
-use super::origin::{file_name, places};
+use super::origin::file_name;
 use super::profile::{Profile, Total};
 use super::{LaunchProfile, Limits, metric};
 
@@ -24,7 +24,7 @@ pub(super) fn page(profile: &Profile, limits: Option<Limits>) -> String {
 }
 
 fn timeline(profile: &Profile, totals: &[Total]) -> String {
-    let ranks: BTreeMap<_, usize> =
+    let ranks: HashMap<_, usize> =
         totals.iter().map(|total| total.first.work()).zip(0..).collect();
     let all = profile.microseconds().max(1e-3);
     let mut html = "<h2>Timeline <small>launches in order, as wide as they are long</small></h2>\n\
@@ -68,7 +68,7 @@ fn memory(profile: &Profile) -> String {
 fn kernels(totals: &[Total], limits: Option<Limits>) -> String {
     let mut html = format!("<h2>Kernels <small>{}</small></h2>\n", describe(limits));
     html += "<table><tr><th>Kernel<th>Time<th>Memory<th>Products<th>Source\n";
-    let mut files = BTreeMap::new();
+    let mut files = HashMap::new();
     for (rank, total) in totals.iter().enumerate() {
         let Total { first, launches, microseconds, .. } = total;
         let (name, [bytes, flops]) = (escape(&first.function), total.rates());
@@ -81,12 +81,7 @@ fn kernels(totals: &[Total], limits: Option<Limits>) -> String {
         html += &rate(bytes, "B/s", limits.map(|limits| limits.bytes));
         html += &rate(flops, "FLOP/s", limits.map(|limits| limits.flops(first.precision)));
         html += "<td>";
-        let at_depth = |depth| {
-            BTreeSet::from_iter(
-                total.origin.sites.iter().filter_map(|site| places(site).nth(depth)),
-            )
-        };
-        for (file, line) in at_depth(0).into_iter().chain(at_depth(1)) {
+        for (file, line) in [0, 1].map(|depth| total.origin.places(depth)).concat() {
             let source: &String =
                 files.entry(file).or_insert_with(|| fs::read_to_string(file).unwrap_or_default());
             let quoted = escape(source.lines().nth(line.wrapping_sub(1)).unwrap_or("").trim());

@@ -24,13 +24,12 @@ pub(super) fn layers<'a>(
     schema: &'a Schema,
     plan: &'a Plan<Summary>,
 ) -> Vec<&'a str> {
-    let names = step.states.iter().filter_map(|&state| match schema.states.get(state) {
-        Some(spec) => (spec.role == Role::Group(0)).then_some(&spec.tensor.name),
-        None => Some(&plan.derived[state - schema.states.len()].name),
+    let stored = step.states.iter().flat_map(|state| match state.checked_sub(schema.states.len()) {
+        Some(derived) => &plan.sources[derived],
+        None => std::slice::from_ref(state),
     });
-    // Derived state has its sources' paths in its name.
-    let paths = names.flat_map(|name| name.split([' ', ',']));
-    paths.filter_map(|path| Some(path.rsplit_once('.')?.0)).collect()
+    let weights = stored.map(|&state| &schema.states[state]).filter(|s| s.role == Role::Group(0));
+    weights.filter_map(|weight| Some(weight.tensor.name.rsplit_once('.')?.0)).collect()
 }
 
 pub(super) fn sites<'a>(step: &Summary, schema: &'a Schema) -> impl Iterator<Item = &'a str> {
@@ -43,11 +42,14 @@ pub(super) fn cliffs(routine: &Routine<Summary>, schema: &Schema) -> Vec<String>
         let site = schema.sites.get(cliff.site as usize).map_or("an unknown line", String::as_str);
         format!("slow: at {site}, {}", cliff.message)
     });
-    BTreeSet::from_iter(lines).into_iter().collect()
+    let mut lines = Vec::from_iter(lines);
+    lines.sort_unstable();
+    lines.dedup();
+    lines
 }
 
 /// The files and lines of a site such as `main.rs:9 (in linear.rs:63)`: the user's, then a library's.
-pub(super) fn places(site: &str) -> impl Iterator<Item = (&str, usize)> {
+fn places(site: &str) -> impl Iterator<Item = (&str, usize)> {
     site.split(" (in ").filter_map(|place| {
         let (file, line) = place.trim_end_matches(')').rsplit_once(':')?;
         Some((file, line.parse().ok()?))
@@ -90,10 +92,17 @@ impl Origin<'_> {
         alike.iter().map(fold).collect()
     }
 
-    /// The user's lines at depth 0, and libraries' at depth 1.
+    /// The user's files and lines at depth 0, and libraries' at depth 1.
+    pub fn places(&self, depth: usize) -> Vec<(&str, usize)> {
+        let mut own = Vec::from_iter(self.sites.iter().filter_map(|site| places(site).nth(depth)));
+        own.sort_unstable();
+        own.dedup();
+        own
+    }
+
     fn lines(&self, depth: usize) -> Vec<String> {
-        let own = BTreeSet::from_iter(self.sites.iter().filter_map(|site| places(site).nth(depth)));
-        Vec::from_iter(own.iter().map(|(file, line)| format!("{}:{line}", file_name(file))))
+        let own = self.places(depth).into_iter();
+        own.map(|(file, line)| format!("{}:{line}", file_name(file))).collect()
     }
 }
 

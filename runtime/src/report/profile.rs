@@ -1,6 +1,6 @@
 //! Timed launches.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 
 use serde_json::json;
@@ -141,7 +141,7 @@ impl Profile {
 
     /// Slowest first.
     pub(super) fn totals(&self) -> Vec<Total<'_>> {
-        let mut totals = BTreeMap::new();
+        let mut totals = HashMap::new();
         for first in &self.launches {
             let none = Total { first, launches: 0, microseconds: 0.0, origin: Origin::default() };
             let total = totals.entry(first.work()).or_insert(none);
@@ -151,7 +151,9 @@ impl Profile {
             total.origin.layers.extend(first.layers.iter().map(String::as_str));
         }
         let mut totals: Vec<Total> = totals.into_values().collect();
-        totals.sort_by(|a, b| b.microseconds.total_cmp(&a.microseconds));
+        totals.sort_unstable_by(|a, b| {
+            b.microseconds.total_cmp(&a.microseconds).then(a.first.work().cmp(&b.first.work()))
+        });
         totals
     }
 }
@@ -159,7 +161,7 @@ impl Profile {
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (totals, limits) = (self.totals(), self.limits());
-        for entry in BTreeSet::from_iter(self.launches.iter().map(|launch| &launch.entry)) {
+        for entry in BTreeSet::from_iter(self.launches.iter().map(|launch| &*launch.entry)) {
             writeln!(
                 f,
                 "{:>10} {:>5} {:>9} {:>33}  {entry}",
@@ -180,7 +182,7 @@ impl fmt::Display for Profile {
                 )?;
             }
             let own = self.launches.iter().filter(|launch| launch.entry == *entry);
-            BTreeSet::from_iter(own.flat_map(|launch| &launch.cliffs))
+            BTreeSet::from_iter(own.flat_map(|launch| &launch.cliffs).map(String::as_str))
                 .iter()
                 .try_for_each(|cliff| writeln!(f, "  {cliff}"))?;
         }

@@ -7,7 +7,7 @@ mod survey;
 mod sys;
 mod watchdog;
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::ffi::{CString, c_void};
 use std::ptr;
 use std::sync::{Arc, Mutex};
@@ -31,7 +31,7 @@ pub(super) struct Nvidia {
     pub hardware: Hardware,
     context: Context,
     /// By stream.
-    communicators: Mutex<BTreeMap<usize, Arc<Watched>>>,
+    communicators: Mutex<HashMap<usize, Arc<Watched>>>,
 }
 
 /// A GPU's primary context, which is kept until the process ends.
