@@ -1,5 +1,7 @@
 //! Gives each computed value a home: the earliest kernel that has its operands at hand.
 
+use rustc_hash::FxHashSet;
+
 use super::column_sums::{column_sum, sum_by_parts};
 use super::form::{Fused, Group, GroupId, Kind, Space};
 use super::pairs::can_pair;
@@ -11,18 +13,15 @@ use crate::target::{Problem, Target};
 
 /// The most nodes in one kernel, which keeps compilers downstream within their time and stack.
 const MOST_MEMBERS: usize = 1024;
-/// The same for a kernel of one point, all of which one thread does in turn. Every parameter's bias
-/// correction would otherwise join the kernel that counts the steps.
-const MOST_SCALAR_MEMBERS: usize = 192;
-
-fn has_room(space: Space, members: usize) -> bool {
-    members <= if space.points == Expr::ONE { MOST_SCALAR_MEMBERS } else { MOST_MEMBERS }
-}
+/// One thread does a kernel of one point. So the readers of a scalar that has more than this, such as
+/// each parameter's bias correction, stay apart from it and run side by side.
+const MOST_READERS_IN_TURN: usize = 3;
 
 pub fn group(laid: &LaidOut, target: &dyn Target) -> Fused {
     let mut fused =
         Fused { laid: laid.emptied(), groups: Vec::new(), homes: Vec::new(), reach: Vec::new() };
     let mut moved = vec![0; laid.graph.nodes.len()];
+    let (uses, mut shared) = (laid.graph.uses(), FxHashSet::default());
     for old in visiting_order(&laid.graph) {
         let partials = column_sum(&laid.graph, old).and_then(|lines| {
             sum_by_parts(
@@ -37,10 +36,14 @@ pub fn group(laid: &LaidOut, target: &dyn Target) -> Fused {
             None => fused.laid.copy_node(laid, old, &moved),
         };
         fused.make_room();
+        if laid.graph.nodes[old].count() == Expr::ONE && uses[old] > MOST_READERS_IN_TURN {
+            shared.insert(moved[old]);
+        }
         give_home(
             &mut fused,
             moved[old],
             laid.graph.nodes.get(old + 1).map(|next| next.count()),
+            &shared,
             target,
         );
     }
@@ -61,8 +64,15 @@ fn visiting_order(graph: &Graph) -> Vec<NodeId> {
     order
 }
 
-/// `first_result` is that node's count, for an operation that has results.
-fn give_home(fused: &mut Fused, id: NodeId, first_result: Option<Expr>, target: &dyn Target) {
+/// `first_result` is that node's count, for an operation that has results. `shared` are the scalars
+/// with many readers.
+fn give_home(
+    fused: &mut Fused,
+    id: NodeId,
+    first_result: Option<Expr>,
+    shared: &FxHashSet<NodeId>,
+    target: &dyn Target,
+) {
     let (graph, node) = (&fused.laid.graph, fused.node(id));
     let points = node.op.results().and(first_result).unwrap_or_else(|| node.count());
     let kind = match node.op {
@@ -77,18 +87,26 @@ fn give_home(fused: &mut Fused, id: NodeId, first_result: Option<Expr>, target: 
         | Op::Foreign(_)
         | Op::Check { .. }
         | Op::AllReduce => Kind::Alone(id),
-        Op::Reduce { .. } => return join(fused, id, Space::of_lines(lines_of(graph, id)), target),
-        _ => return join(fused, id, Space { kind: Kind::Map, points }, target),
+        Op::Reduce { .. } => {
+            return join(fused, id, Space::of_lines(lines_of(graph, id)), &[], target);
+        }
+        _ => {
+            let avoided =
+                node.inputs.iter().filter(|&id| points == Expr::ONE && shared.contains(id));
+            let avoided = Vec::from_iter(avoided.filter_map(|&id| fused.homes[id]));
+            return join(fused, id, Space { kind: Kind::Map, points }, &avoided, target);
+        }
     };
     fused.found(id, Space { kind, points });
 }
 
 /// Puts the node with its deepest producer that can take it, and brings the others along.
-fn join(fused: &mut Fused, id: NodeId, own: Space, target: &dyn Target) {
-    let producers = fused.producers(id);
+fn join(fused: &mut Fused, id: NodeId, own: Space, avoided: &[GroupId], target: &dyn Target) {
+    let mut producers = fused.producers(id);
+    producers.retain(|group| !avoided.contains(group));
     let host = producers.iter().copied().find(|&group| {
         let members = fused.groups[group].members.len() + 1;
-        (fused.groups[group].space.joined(own).filter(|&space| has_room(space, members)))
+        (fused.groups[group].space.joined(own).filter(|_| members <= MOST_MEMBERS))
             .is_some_and(|space| fused.host(id, group, space, target))
     });
     let Some(host) = host else { return fused.found(id, own) };
@@ -112,7 +130,7 @@ fn merged_space(
         .space
         .joined(theirs.space)
         .or_else(paired)
-        .filter(|&space| has_room(space, ours.members.len() + theirs.members.len()))?;
+        .filter(|_| ours.members.len() + theirs.members.len() <= MOST_MEMBERS)?;
     // A kernel deals its rows out in one way.
     let slides = |group: &Group| group.members.iter().any(|&id| fused.reach[id] > 0);
     match [host, other].map(|group| fused.partial_sums(group)) {

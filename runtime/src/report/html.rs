@@ -24,8 +24,7 @@ pub(super) fn page(profile: &Profile, limits: Option<Limits>) -> String {
 }
 
 fn timeline(profile: &Profile, totals: &[Total]) -> String {
-    let ranks: HashMap<_, usize> =
-        totals.iter().map(|total| total.first.work()).zip(0..).collect();
+    let ranks: HashMap<_, usize> = totals.iter().map(|total| total.first.work()).zip(0..).collect();
     let all = profile.microseconds().max(1e-3);
     let mut html = "<h2>Timeline <small>launches in order, as wide as they are long</small></h2>\n\
                     <nav>"

@@ -24,10 +24,11 @@ pub(super) fn layers<'a>(
     schema: &'a Schema,
     plan: &'a Plan<Summary>,
 ) -> Vec<&'a str> {
-    let stored = step.states.iter().flat_map(|state| match state.checked_sub(schema.states.len()) {
-        Some(derived) => &plan.sources[derived],
-        None => std::slice::from_ref(state),
-    });
+    let stored =
+        step.states.iter().flat_map(|state| match state.checked_sub(schema.states.len()) {
+            Some(derived) => &plan.sources[derived],
+            None => std::slice::from_ref(state),
+        });
     let weights = stored.map(|&state| &schema.states[state]).filter(|s| s.role == Role::Group(0));
     weights.filter_map(|weight| Some(weight.tensor.name.rsplit_once('.')?.0)).collect()
 }
