@@ -221,6 +221,96 @@ def convnext(w: Weights, _: list[Tensor]) -> Function:
     return loss
 
 
+def normed_conv(w: Weights, name: str, x: Tensor, stride: int = 1) -> Tensor:
+    _, inputs, size, _ = w[f"{name}.conv.weight"].shape
+    state = (w[f"{name}.norm.{part}"] for part in ("running_mean", "running_var", "weight", "bias"))
+    x = conv(w, f"{name}.conv", x, stride, size // 2, x.shape[1] // inputs)
+    return F.batch_norm(x, *state, training=True)
+
+
+def mobile(w: Weights, _: list[Tensor]) -> Function:
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        x = F.hardswish(normed_conv(w, "stem", x, 2))
+        for i, stride in enumerate((2, 1, 2, 1, 2, 1)):
+            name = f"blocks.{i}"
+            h = F.hardswish(normed_conv(w, f"{name}.expand", x))
+            h = F.hardswish(normed_conv(w, f"{name}.depthwise", h, stride))
+            gate = linear(w, f"{name}.excite", linear(w, f"{name}.squeeze", h.mean((2, 3))).relu())
+            h = normed_conv(w, f"{name}.project", h * gate.sigmoid()[..., None, None])
+            x = x + h if x.shape == h.shape else h
+        return F.cross_entropy(linear(w, "out", x.mean((2, 3))), y)
+
+    return loss
+
+
+def resnext(w: Weights, _: list[Tensor]) -> Function:
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        x = F.max_pool2d(normed_conv(w, "stem", x, 2).relu(), 3, 2, 1)
+        for i, stride in enumerate((1, 2, 2, 2)):
+            h = normed_conv(w, f"blocks.{i}.reduce", x).relu()
+            h = normed_conv(w, f"blocks.{i}.grouped", h, stride).relu()
+            h = normed_conv(w, f"blocks.{i}.restore", h)
+            x = (h + normed_conv(w, f"blocks.{i}.skip", x, stride)).relu()
+        return F.cross_entropy(linear(w, "out", x.mean((2, 3))), y)
+
+    return loss
+
+
+def translator(w: Weights, _: list[Tensor]) -> Function:
+    def mirrored(name: str, x: Tensor, by: int) -> Tensor:
+        return conv(w, name, F.pad(x, (by,) * 4, "reflect"))
+
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        x = F.instance_norm(mirrored("stem", x, 3)).relu()
+        for i in range(2):
+            x = F.instance_norm(conv(w, f"down.{i}", x, 2, 1)).relu()
+        for i in range(3):
+            x = x + F.instance_norm(mirrored(f"blocks.{i}", x, 1)).relu()
+        for i in range(2):
+            x = F.instance_norm(F.conv_transpose2d(x, w[f"up.{i}.weight"], None, 2, 1)).relu()
+        return F.mse_loss(mirrored("out", x, 3).tanh(), y)
+
+    return loss
+
+
+def mlp_mixer(w: Weights, _: list[Tensor]) -> Function:
+    def mlp(name: str, x: Tensor) -> Tensor:
+        return linear(w, f"{name}.down", F.gelu(linear(w, f"{name}.up", x)))
+
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        x = conv(w, "patch", x, 16).flatten(2).transpose(1, 2)
+        for i in range(4):
+            x = x + mlp(f"blocks.{i}.0", norm(w, f"blocks.{i}.0.norm", x).transpose(1, 2)).transpose(1, 2)
+            x = x + mlp(f"blocks.{i}.1", norm(w, f"blocks.{i}.1.norm", x))
+        return F.cross_entropy(linear(w, "out", x.mean(1)), y)
+
+    return loss
+
+
+def wave(w: Weights, _: list[Tensor]) -> Function:
+    def dilated(name: str, x: Tensor, by: int) -> Tensor:
+        return F.conv1d(x, w[f"{name}.weight"], w[f"{name}.bias"], padding="same", dilation=by)
+
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        x = dilated("stem", x, 1)
+        for i in range(6):
+            value, gate = dilated(f"blocks.{i}.0", x, 3**i).chunk(2, 1)
+            x = x + dilated(f"blocks.{i}.1", value.tanh() * gate.sigmoid(), 1)
+        return F.mse_loss(dilated("out", x, 1), y)
+
+    return loss
+
+
+def volume(w: Weights, _: list[Tensor]) -> Function:
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        for i in range(5):
+            x = F.conv3d(x, w[f"blocks.{i}.0"], None, 1 + i % 2, 1)
+            x = F.leaky_relu(F.group_norm(x, 8, w[f"blocks.{i}.1.weight"], w[f"blocks.{i}.1.bias"]), 0.1)
+        return F.cross_entropy(linear(w, "out", x.mean((2, 3, 4))), y)
+
+    return loss
+
+
 def gnn(w: Weights, _: list[Tensor]) -> Function:
     def loss(x: Tensor, edges: Tensor) -> Tensor:
         h = x
@@ -256,6 +346,12 @@ ZOO: dict[str, tuple[Callable[[Weights, list[Tensor]], Function], str | None]] =
     "unet": (unet, "bf16"),
     "convnext": (convnext, "bf16"),
     "gnn": (gnn, "tf32"),
+    "mobile": (mobile, "bf16"),
+    "resnext": (resnext, "bf16"),
+    "translator": (translator, "tf32"),
+    "mlp_mixer": (mlp_mixer, "bf16"),
+    "wave": (wave, "bf16"),
+    "volume": (volume, "bf16"),
     "serve": (serve, None),
     "nucleus": (nucleus, None),
     **{f"{kind}_{tokens}": (sized, None) for kind in ("fixed", "bounded") for tokens in (1, 100)},
@@ -269,8 +365,8 @@ def stepper(folder: Path, device: str, prepare: Callable[[Function], Function]) 
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "f32"
 
     def arranged(tensor: Tensor) -> Tensor:
-        is_image = tensor.dim() == 4 and precision is not None
-        return tensor.contiguous(memory_format=torch.channels_last) if is_image else tensor
+        formats = {4: torch.channels_last, 5: torch.channels_last_3d} if precision else {}
+        return tensor.contiguous(memory_format=formats.get(tensor.dim(), torch.contiguous_format))
 
     weights = {
         name: arranged(value).requires_grad_(

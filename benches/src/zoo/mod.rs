@@ -3,10 +3,12 @@
 mod conv_nets;
 mod irregular_nets;
 mod transformer_nets;
+mod varied_nets;
 
 pub use conv_nets::convolutional;
 pub use irregular_nets::irregular;
 pub use transformer_nets::transformers;
+pub use varied_nets::varied;
 
 /// Hands `$apply` the training workloads of a kind of device. Each has its precision, its network,
 /// the two arguments of that network's `loss`, and the bound of any integers in them.
@@ -27,6 +29,12 @@ macro_rules! with_zoo {
             lstm: tf32, irregular::Recurrent(512), [f32; 64, 256, 512], [f32; 64, 256, 512], 0;
             mingru: bf16, irregular::MinGru(1024), [f32; 8, 2048, 1024], [f32; 8, 2048, 1024], 0;
             gnn: tf32, irregular::Gnn(128), [f32; 100000, 128], [i64; 2, 1000000], 100000;
+            mobile: bf16, varied::Mobile(4), [f32; 128, 3, 192, 192], [i64; 128], 1000;
+            resnext: bf16, varied::ResNeXt(32), [f32; 64, 3, 224, 224], [i64; 64], 1000;
+            translator: tf32, varied::Translator(48), [f32; 16, 3, 128, 128], [f32; 16, 3, 128, 128], 0;
+            mlp_mixer: bf16, varied::MlpMixer(512), [f32; 96, 3, 224, 224], [i64; 96], 1000;
+            wave: bf16, varied::Wave(96), [f32; 12, 1, 16000], [f32; 12, 1, 16000], 0;
+            volume: bf16, varied::Volume(32), [f32; 8, 1, 48, 64, 64], [i64; 8], 10;
         }
     };
     (cpu, $apply:ident) => {
@@ -42,6 +50,7 @@ macro_rules! with_zoo {
             lstm: f32, irregular::Recurrent(512), [f32; 4, 256, 512], [f32; 4, 256, 512], 0;
             mingru: f32, irregular::MinGru(1024), [f32; 1, 2048, 1024], [f32; 1, 2048, 1024], 0;
             gnn: f32, irregular::Gnn(128), [f32; 10000, 128], [i64; 2, 100000], 10000;
+            mobile: f32, varied::Mobile(4), [f32; 4, 3, 192, 192], [i64; 4], 1000;
         }
     };
 }
