@@ -33,6 +33,7 @@ mod tile;
 mod tiling;
 mod timing;
 mod tuning;
+mod turns;
 mod units;
 mod unpack;
 mod user;

@@ -42,17 +42,25 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
         unpack::write(&mut members, &unpacker, product.dtype, !product.k.is_multiple_of(depth));
     }
     if let Some(Gathered { offset, guard, .. }) = &matmul.gathered {
-        let index = |e| Term::index(e, &|var| given(if var == Var::Row { "row" } else { "run" }));
+        let name = |var| match var {
+            Var::Batch => "batch",
+            Var::Row => "row",
+            _ => "run",
+        };
+        let index = |e| Term::index(e, &|var| given(name(var)));
         // `&` has no branch.
         let holds = guard
             .iter()
             .map(|&bound| index(bound).is_non_negative())
             .reduce(|all, own| all.binary(BinaryOp::And, own));
         members.function(
-            "const Element* a_run(Index row, Index run)",
+            "const Element* a_run(Index batch, Index row, Index run)",
             binding(kernel, matmul.a.buffer).offset(index(*offset)),
         );
-        members.function("bool a_holds(Index row, Index run)", holds.unwrap_or(Term::all([])));
+        members.function(
+            "bool a_holds(Index batch, Index row, Index run)",
+            holds.unwrap_or(Term::all([])),
+        );
     }
     members.procedure("prefetch_weights(int block)", &[], &prefetch_weights(kernel, matmul, gpu));
 

@@ -17,6 +17,7 @@ use crate::print::stored_type;
 use crate::reduce::{self, Pass, Then};
 use crate::sliding::slide;
 use crate::thread::Thread;
+use crate::turns::turn_of;
 use crate::vectors::{Vectors, choose_lanes};
 
 /// The most elements of a row that one thread holds.
@@ -186,6 +187,9 @@ pub fn piece(kernel: &Kernel, across: bool, gpu: Gpu) -> Piece {
         members.constants(&[("SUMS_AT", shared_bytes)]);
         shared_bytes += sum_bytes;
     }
+    // Neighbouring threads take neighbouring rows, where those are what is adjacent in memory.
+    let is_turned = turn_of(kernel).is_some_and(|turn| turn.step == kernel.cols);
+    let across = across || (is_turned && teams.is_held && !kernel.slides() && teams.size >= 16);
     members.alias("Threads", format_args!("Team<{}, {}, {across}>", teams.threads, teams.size));
     members.procedure("run(int block)", &[], &run);
     let geometry = Geometry {

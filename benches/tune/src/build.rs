@@ -31,8 +31,9 @@ pub fn each(jobs: &[Job], visit: &mut dyn FnMut(usize, &Built) -> Result<()>) ->
     });
     let generated: Vec<(String, Compiled)> = generated.into_iter().collect::<Result<_>>()?;
 
+    let compiled = jobs.iter().zip(&generated).filter(|(job, _)| job.compiles());
     let units: BTreeSet<&str> =
-        generated.iter().flat_map(|(_, code)| &code.units).map(|unit| &**unit).collect();
+        compiled.flat_map(|(_, (_, code))| &code.units).map(|unit| &**unit).collect();
     let (units, nvrtc, cache) = (Vec::from_iter(units), Nvrtc::find()?, Cache::of_user());
     let compile = |unit: &&str| {
         Ok(nvrtc.compile_all(&[unit], Architecture::Sm90a, cache.as_ref())?.remove(0))
@@ -49,7 +50,12 @@ pub fn each(jobs: &[Job], visit: &mut dyn FnMut(usize, &Built) -> Result<()>) ->
 
 impl Built<'_> {
     pub fn cubin(&self, unit: &str) -> Result<&tensorweld_nvrtc::Compiled> {
-        Ok(self.cubins[unit].as_ref().map_err(|error| error.to_string())?)
+        Ok(self
+            .cubins
+            .get(unit)
+            .ok_or("it was not compiled")?
+            .as_ref()
+            .map_err(|error| error.to_string())?)
     }
 
     pub fn load(&self) -> Result<Instance<Model>> {

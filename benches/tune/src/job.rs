@@ -53,6 +53,11 @@ impl Job {
         self.tuning.constants.get(name).copied().unwrap_or(default)
     }
 
+    /// With `nvrtc=0`, a dry run leaves only the sources.
+    pub fn compiles(&self) -> bool {
+        self.get("nvrtc", 1) == 1
+    }
+
     pub fn tier(&self) -> Tier {
         if self.get("portable", 0) == 1 { Tier::Portable } else { Tier::Sm90a }
     }

@@ -66,6 +66,9 @@ fn list(built: &Built, folder: &Path) -> Result<()> {
     fs::create_dir_all(folder)?;
     for (number, unit) in code.units.iter().enumerate() {
         fs::write(folder.join(format!("{number}.cu")), unit)?;
+        if !job.compiles() {
+            continue;
+        }
         let compiled = built.cubin(unit)?;
         fs::write(folder.join(format!("{number}.cubin")), &compiled.image)?;
         fs::write(folder.join(format!("{number}.log")), &compiled.log)?;

@@ -23,14 +23,14 @@ struct FloatTile {
   }
 
   template <class Kernel, class Index>
-  static TW_INLINE void gather(const Kernel& kernel, float* tile, Index top, Index k) {
+  static TW_INLINE void gather(const Kernel& kernel, float* tile, int batch, Index top, Index k) {
     const Sizes<Index> size = kernel.sizes();
     for_own_squares([&](int square) {
       EACH(i, 8) {
         const int line = threadIdx.x % 32 / 8 + i * 4, unit = threadIdx.x % 8;
         const Index first = top + square * 32, row = (K_MAJOR ? first : k) + line, run = ((K_MAJOR ? k : first) >> 2) + unit;
-        const bool exists = (row < (K_MAJOR ? size.m : size.k)) & (run * 4 < (K_MAJOR ? size.k : size.m)) & kernel.a_holds(row, run);
-        ptx::copy_async(place(tile, square, line, unit), kernel.a_run(row, run), exists ? 16 : 0);
+        const bool exists = (row < (K_MAJOR ? size.m : size.k)) & (run * 4 < (K_MAJOR ? size.k : size.m)) & kernel.a_holds(batch, row, run);
+        ptx::copy_async(place(tile, square, line, unit), kernel.a_run(batch, row, run), exists ? 16 : 0);
       }
     });
   }

@@ -31,15 +31,15 @@ struct OperandTile {
 
   // The same for a left operand that the kernel locates run by run.
   template <int THREADS, class Kernel, class Index>
-  TW_INLINE void gather(const Kernel& kernel, Index row, Index k, Index rows, Index depth) {
+  TW_INLINE void gather(const Kernel& kernel, int batch, Index row, Index k, Index rows, Index depth) {
     constexpr int PER_LINE = LENGTH / VECTOR;
     static_assert(THREADS % PER_LINE == 0 && LINES * PER_LINE % THREADS == 0, "each thread has one run of some lines");
     const Index run = (K_MAJOR ? k : row) / VECTOR + threadIdx.x % PER_LINE;
     EACH(i, LINES * PER_LINE / THREADS) {
       const int line = i * (THREADS / PER_LINE) + threadIdx.x / PER_LINE;
       const Index outer = (K_MAJOR ? row : k) + line;
-      const bool exists = outer < (K_MAJOR ? rows : depth) && run * VECTOR < (K_MAJOR ? depth : rows) && kernel.a_holds(outer, run);
-      ptx::copy_async(elements + line * PITCH + threadIdx.x % PER_LINE * VECTOR, kernel.a_run(outer, run), exists ? 16 : 0);
+      const bool exists = outer < (K_MAJOR ? rows : depth) && run * VECTOR < (K_MAJOR ? depth : rows) && kernel.a_holds(batch, outer, run);
+      ptx::copy_async(elements + line * PITCH + threadIdx.x % PER_LINE * VECTOR, kernel.a_run(batch, outer, run), exists ? 16 : 0);
     }
   }
 
@@ -135,7 +135,7 @@ TW_INLINE void matmul(const Kernel& kernel, int block) {
     if (step < steps) {
       Stage& stage = stages[step % STAGES];
       const Index k = (Index)(first + step) * K;
-      if constexpr (Kernel::GATHERS) stage.a.template gather<THREADS>(kernel, top, k, size.m, size.k);
+      if constexpr (Kernel::GATHERS) stage.a.template gather<THREADS>(kernel, tile.batch, top, k, size.m, size.k);
       else stage.a.template fill<THREADS, 1, Index>(0, a, kernel.a_pitch(), top, k, size.m, size.k);
       if constexpr (Kernel::UNPACKS) unpacker.fill(kernel, stage.b, left, k);
       else stage.b.template fill<THREADS, ACCUMULATORS, Index>(0, b, kernel.b_pitch(), left, k, size.n, size.k);

@@ -135,14 +135,14 @@ struct HopperMatmul {
         own.empty[at.stage].wait(at.parity ^ 1);
         if (threadIdx.x % 128 == 0) {
           full.arrive_expecting(sizeof stage.b);
-          fill<B_ROWS, 1>(stage.b, kernel.b_map0, Kernel::B_K_MAJOR, tile.n * N, step * K, 0, full);
+          fill<B_ROWS, 1>(stage.b, kernel.b_map0, Kernel::B_K_MAJOR, tile.n * N, step * K, tile.batch * Kernel::B_BATCHED, full);
         }
         EACH(i, M / 16) {
           constexpr bool K_MAJOR = Kernel::A_K_MAJOR;
           const Index row = (K_MAJOR ? (Index)tile.m * M + i * 16 : (Index)step * K + i % 4 * 16) + line;
           const Index run = (K_MAJOR ? step * 8 : tile.m * (M / 8) + i / 4 * 8) + unit;
-          const bool exists = (row < (K_MAJOR ? size.m : size.k)) & (run * 8 < (K_MAJOR ? size.k : size.m)) & kernel.a_holds(row, run);
-          ptx::copy_async(stage.a + (i * 16 + line) * K + (unit ^ line % 8) * 8, kernel.a_run(row, run), exists ? 16 : 0);
+          const bool exists = (row < (K_MAJOR ? size.m : size.k)) & (run * 8 < (K_MAJOR ? size.k : size.m)) & kernel.a_holds(tile.batch, row, run);
+          ptx::copy_async(stage.a + (i * 16 + line) * K + (unit ^ line % 8) * 8, kernel.a_run(tile.batch, row, run), exists ? 16 : 0);
         }
         full.arrive_after_copies();
       }
@@ -179,7 +179,7 @@ struct HopperMatmul {
           if constexpr (!Kernel::GATHERS) A::fill(stage.a, kernel.a_map0, tile.m * M, step * K, tile.batch * Kernel::A_BATCHED, landed);
           B::fill(stage.b, kernel.b_map0, tile.n * N, step * K, tile.batch * Kernel::B_BATCHED, landed);
         }
-        if constexpr (Kernel::GATHERS) A::gather(kernel, stage.a, (Index)tile.m * M, (Index)step * K), ptx::commit_copies();
+        if constexpr (Kernel::GATHERS) A::gather(kernel, stage.a, tile.batch, (Index)tile.m * M, (Index)step * K), ptx::commit_copies();
         if (++pending <= LAG) continue;
         if constexpr (Kernel::GATHERS) ptx::wait_copies<LAG>();
         arrange();

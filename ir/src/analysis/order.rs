@@ -115,6 +115,21 @@ impl Order {
         Some((own, digit))
     }
 
+    /// The nearest order in which the axis is one digit, if that has the same innermost one. A strided
+    /// convolution's gradient lies by phases, and is then cropped.
+    fn with_whole_axis(&self, shape: &[Expr], axis: usize) -> Option<Order> {
+        let (mut own, axes) = self.along(shape)?;
+        let digits = Vec::from_iter((0..axes.len()).filter(|&digit| axes[digit] == axis));
+        if let [first, rest @ ..] = &digits[..]
+            && !rest.is_empty()
+        {
+            own.digits.last().filter(|&innermost| !digits.contains(innermost))?;
+            own.sizes[*first] = shape[axis];
+            rest.iter().for_each(|&digit| own.sizes[digit] = Expr::ONE);
+        }
+        Some(own.simplified())
+    }
+
     /// From the order of a view's input to that of the view, or with `backwards` the other way.
     pub fn through(
         &self,
@@ -133,7 +148,8 @@ impl Order {
                 Some(Order::row_major(Expr::product(to)))
             }
             Op::Slice { axis, .. } | Op::Concat { axis } => {
-                Some(self.resized(from, axis, to[axis])?.0.simplified())
+                let (own, _) = self.with_whole_axis(from, axis)?.resized(from, axis, to[axis])?;
+                Some(own.simplified())
             }
             _ => None,
         }

@@ -239,3 +239,22 @@ pub(crate) fn bases(graph: &Graph, id: NodeId) -> Vec<NodeId> {
     }
     found
 }
+
+/// The one input whose elements a view shows. Padding counts as a view.
+pub(crate) fn shown(graph: &Graph, id: NodeId) -> Option<NodeId> {
+    let node = &graph.nodes[id];
+    let is_constant = |part| matches!(graph.nodes[behind_views(graph, part)].op, Op::Const(_));
+    let mut parts = node.inputs.iter().copied().filter(|&part| !is_constant(part));
+    parts.next().filter(|_| node.op.is_view() && parts.next().is_none())
+}
+
+/// If the node is a view of sliding windows: what they slide over, without its padding.
+pub(crate) fn under_windows(graph: &Graph, id: NodeId) -> Option<NodeId> {
+    let views = Vec::from_iter(std::iter::successors(Some(id), |&view| shown(graph, view)));
+    let is_a = |id: NodeId, wanted: fn(&Op) -> bool| wanted(&graph.nodes[id].op);
+    let first =
+        views.windows(2).rposition(|pair| is_a(pair[0], |op| matches!(op, Op::Unfold { .. })))?;
+    let padding = views[first + 1..views.len() - 1].iter();
+    let padding = padding.take_while(|&&view| is_a(view, |op| matches!(op, Op::Concat { .. })));
+    Some(views[first + 1 + padding.count()])
+}

@@ -7,6 +7,9 @@ use crate::analysis::{Lines, lines_of};
 use crate::graph::{Graph, Node, NodeId, Op};
 use crate::target::{Problem, Target};
 
+/// A second round of partial sums pays if it leaves this many times fewer.
+const SHRINKAGE: i64 = 4;
+
 pub(super) fn column_sum(graph: &Graph, id: NodeId) -> Option<Lines> {
     let node = &graph.nodes[id];
     let Op::Reduce { op, .. } = node.op else { return None };
@@ -49,11 +52,13 @@ pub(super) fn sum_by_parts(
     };
     fused.laid.graph.nodes[id].shape[1] = partials;
     fused.laid.store(id, None);
-    Some(Node {
-        op: if partials == Expr::ONE { Op::Copy } else { sum.op },
-        inputs: vec![id],
-        ..sum
-    })
+    let op = if partials == Expr::ONE { Op::Copy } else { sum.op };
+    let (rest, lines) = (Node { op, inputs: vec![id], ..sum }, Lines { length: partials, ..lines });
+    // A tall product leaves more than the few blocks of one small reduction should add up.
+    let own = target.best(&Problem::Rows { rows: lines.outer * partials, cols, reach: 0 });
+    let is_tall = own.is_some_and(|own| partials.at_bounds() > SHRINKAGE * own.parts.at_bounds())
+        && target.parts(&Problem::Reduce(lines.at_bounds())) > SHRINKAGE;
+    is_tall.then(|| sum_by_parts(fused, rest.clone(), lines, target)).flatten().or(Some(rest))
 }
 
 fn per_segment(partials: Expr, segments: Expr) -> Expr {

@@ -179,7 +179,8 @@ impl Chooser<'_> {
             // Comparing mere indices is cheaper than any load.
             Op::Binary(BinaryOp::Eq) if self.sources(id).is_empty() => 0,
             Op::Unary(UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Not) => 1,
-            Op::Unary(UnaryOp::Sin | UnaryOp::Cos | UnaryOp::Erf | UnaryOp::Log1p) => 24,
+            Op::Unary(UnaryOp::Sin | UnaryOp::Cos | UnaryOp::Log1p) => 24,
+            Op::Unary(UnaryOp::Erf) => 12,
             Op::Binary(BinaryOp::Pow) | Op::Random { .. } => 32,
             Op::Unary(_) | Op::Binary(BinaryOp::Div | BinaryOp::Rem) | Op::Gather => 8,
             Op::Reduce { .. } => readers

@@ -92,8 +92,8 @@ pub struct Addend {
 }
 
 /// A left operand that is read in aligned runs along the axis whose stride is given as one: an
-/// implicit convolution. [`Var::Col`] counts runs, and [`Var::Row`] is the other axis. Only for a
-/// target that takes any strides may there be a [`Var::Batch`].
+/// implicit convolution. [`Var::Col`] counts runs, and [`Var::Row`] is the other axis. The groups
+/// of a convolution are a [`Var::Batch`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Gathered {
     /// How many elements a run has.

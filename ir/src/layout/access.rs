@@ -1,7 +1,7 @@
 //! What each skeleton asks of its operands, and whether a value's place gives that.
 
 use super::form::{LaidOut, Operand};
-use crate::analysis::{Padded, behind_views, follow, probe, strides_of, through_padding};
+use crate::analysis::{Padded, behind_views, follow, probe, shown, strides_of, through_padding};
 use crate::graph::{AttentionOperands, Forward, Graph, Node, NodeId, Op};
 use crate::kernel::Gathered;
 use crate::{Expr, Literal, Var};
@@ -90,7 +90,6 @@ impl LaidOut {
     pub(super) fn as_gathered(&self, id: NodeId) -> Option<(NodeId, Operand)> {
         let node = &self.graph.nodes[id];
         let runs = match self.alignment {
-            Some(_) if node.shape[0] != Expr::ONE => return None,
             Some(_) => vec![self.aligned_elements(node.dtype)],
             None => window_runs(&self.graph, id)?,
         };
@@ -130,13 +129,9 @@ fn window_runs(graph: &Graph, mut id: NodeId) -> Option<Vec<i64>> {
         if let Some(innermost) = node.shape.last().filter(|_| node.op != Op::Reshape) {
             runs.extend((2..=LONGEST).rev().find(|&run| innermost.is_multiple_of(run)));
         }
-        let is_constant =
-            |part: NodeId| matches!(graph.nodes[behind_views(graph, part)].op, Op::Const(_));
-        id = match node.op {
-            Op::Unfold { .. } => return Some([runs, vec![1]].concat()),
-            Op::Concat { .. } => *node.inputs.iter().find(|&&part| !is_constant(part))?,
-            ref op if op.is_simple_view() => node.inputs[0],
-            _ => return None,
-        };
+        if let Op::Unfold { .. } = node.op {
+            return Some([runs, vec![1]].concat());
+        }
+        id = shown(graph, id)?;
     }
 }

@@ -5,7 +5,9 @@ use rustc_hash::FxHashMap;
 use super::access::{Demand, demands};
 use super::form::{LaidOut, Operand, Placement, Start, Storage};
 use crate::Expr;
-use crate::analysis::{bases, behind_views, can_unpack_operand, is_transposed};
+use crate::analysis::{
+    bases, behind_views, can_unpack_operand, is_transposed, shown, under_windows,
+};
 use crate::graph::{Graph, Node, NodeId, Op};
 use crate::target::Device;
 
@@ -17,6 +19,10 @@ struct Placer {
     laid: LaidOut,
     uses: Vec<usize>,
     known: FxHashMap<Storage, usize>,
+    /// The copies made for products' operands, which a product and its gradient share.
+    copies: FxHashMap<NodeId, Vec<NodeId>>,
+    /// For each view of a copy, the view of the original that it stands for.
+    originals: FxHashMap<NodeId, NodeId>,
 }
 
 pub(super) fn place(graph: &Graph, device: &Device) -> LaidOut {
@@ -29,7 +35,8 @@ pub(super) fn place(graph: &Graph, device: &Device) -> LaidOut {
         operands,
         alignment: device.alignment,
     };
-    let mut placer = Placer { laid, uses: graph.uses(), known: FxHashMap::default() };
+    let (known, copies, originals) = Default::default();
+    let mut placer = Placer { laid, uses: graph.uses(), known, copies, originals };
     for (id, node) in graph.nodes.iter().enumerate() {
         let storage = match &node.op {
             Op::Input(number) => Storage::Input(*number),
@@ -59,17 +66,18 @@ pub(super) fn place(graph: &Graph, device: &Device) -> LaidOut {
     graph.ids().for_each(|id| placer.place_operands(id));
     graph.ids().rev().for_each(|id| placer.assemble(id));
     graph.ids().for_each(|id| placer.place_results(id));
-    sorted(&placer.laid)
+    sorted(&placer.laid, &placer.originals)
 }
 
 /// The same in topological order, with each copy straight after what it copies.
-fn sorted(laid: &LaidOut) -> LaidOut {
+fn sorted(laid: &LaidOut, originals: &FxHashMap<NodeId, NodeId>) -> LaidOut {
     let nodes = &laid.graph.nodes;
     let rank = |mut id: NodeId| {
         let mut copies = 0;
         while nodes[id].op == Op::Copy {
             (id, copies) = (nodes[id].inputs[0], copies + 1);
         }
+        id = originals.get(&id).copied().unwrap_or(id);
         let is_result = copies > 0 && matches!(nodes[id].op, Op::Result(_));
         (if is_result { laid.graph.results(nodes[id].inputs[0]).end - 1 } else { id }, copies)
     };
@@ -198,9 +206,82 @@ impl Placer {
             self.laid.store(base, None);
             return (id, operand);
         }
+        if may_gather && let Some(found) = self.gathered_from_copy(id) {
+            return found;
+        }
+        let is_transposition = matches!(&self.node(id).op, Op::Permute(axes) if axes == &[0, 2, 1]);
+        let source = if is_transposition { self.node(id).inputs[0] } else { id };
+        if let Some(found) = self.in_a_copy(id, source, |laid, view| laid.as_strided(view, demand))
+        {
+            return found;
+        }
         let placement = self.laid.temporary(id, last_axis(self, id));
         let copy = self.copy(id, placement);
+        self.copies.entry(id).or_default().push(copy);
         (copy, self.laid.as_strided(copy, demand).expect("a copy is as its reader asks"))
+    }
+
+    /// Patches whose channels are not adjacent come from a copy of the image in which they are.
+    fn gathered_from_copy(&mut self, id: NodeId) -> Option<(NodeId, Operand)> {
+        let image = under_windows(&self.laid.graph, id)?;
+        let gathered = |laid: &LaidOut, view| Some(laid.as_gathered(view)?.1);
+        if let Some(found) = self.in_a_copy(id, image, gathered) {
+            return Some(found);
+        }
+        let shape = self.node(image).shape.clone();
+        let channels = *shape.get(1)?;
+        let mut strides =
+            Vec::from_iter((1..=shape.len()).map(|axis| Expr::product(&shape[axis..])));
+        strides[2..].iter_mut().for_each(|stride| *stride = *stride * channels);
+        strides[1] = Expr::ONE;
+        let placement = Placement { shape, strides, ..self.laid.temporary(image, None) };
+        let copy = self.copy(image, placement);
+        self.copies.entry(image).or_default().push(copy);
+        let found = self.in_a_copy(id, image, gathered);
+        if found.is_none() {
+            self.copies.entry(image).or_default().pop();
+            self.forget_from(copy);
+            self.laid.buffers.pop();
+        }
+        found
+    }
+
+    /// What `view` shows of `source`, of a copy of that which `reading` can make an operand of.
+    fn in_a_copy(
+        &mut self,
+        view: NodeId,
+        source: NodeId,
+        reading: impl Fn(&LaidOut, NodeId) -> Option<Operand>,
+    ) -> Option<(NodeId, Operand)> {
+        let first = self.laid.graph.nodes.len();
+        for copy in self.copies.get(&source)?.clone() {
+            let own = self.same_view(view, source, copy);
+            if let Some(operand) = reading(&self.laid, own) {
+                return Some((own, operand));
+            }
+            self.forget_from(first);
+        }
+        None
+    }
+
+    /// What `view` shows of `old`, of `new`.
+    fn same_view(&mut self, view: NodeId, old: NodeId, new: NodeId) -> NodeId {
+        if view == old {
+            return new;
+        }
+        let mut node = self.node(view).clone();
+        let shown = shown(&self.laid.graph, view).expect("`old` lies behind it");
+        let own = self.same_view(shown, old, new);
+        node.inputs.iter_mut().filter(|input| **input == shown).for_each(|input| *input = own);
+        let id = self.laid.push(node, None);
+        self.originals.insert(id, view);
+        id
+    }
+
+    fn forget_from(&mut self, first: NodeId) {
+        (first..self.laid.graph.nodes.len()).for_each(|id| _ = self.originals.remove(&id));
+        self.laid.graph.nodes.truncate(first);
+        self.laid.placements.truncate(first);
     }
 
     /// Gives a place to each result that a skeleton stores itself, used or not.

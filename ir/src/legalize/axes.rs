@@ -7,7 +7,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::analysis::{Order, behind_views};
+use crate::analysis::{self, Order, behind_views};
 use crate::graph::{Graph, Node, NodeId, Op, inverse};
 use crate::record::{emit, rebuild};
 use crate::{Expr, Tensor};
@@ -51,17 +51,10 @@ fn is_constant(graph: &Graph, id: NodeId) -> bool {
     matches!(graph.nodes[behind_views(graph, id)].op, Op::Const(_))
 }
 
-/// The one input whose elements a view shows in another arrangement. Padding counts as a view.
+/// The input that a view shows in another arrangement, with no element twice.
 fn shown(graph: &Graph, id: NodeId) -> Option<NodeId> {
-    let node = &graph.nodes[id];
-    match node.op {
-        Op::Reshape | Op::Permute(_) | Op::Slice { .. } | Op::Flip { .. } => Some(node.inputs[0]),
-        Op::Concat { .. } => {
-            let mut parts = node.inputs.iter().filter(|&&part| !is_constant(graph, part));
-            parts.next().copied().filter(|_| parts.next().is_none())
-        }
-        _ => None,
-    }
+    let repeats = matches!(graph.nodes[id].op, Op::Broadcast | Op::Unfold { .. });
+    analysis::shown(graph, id).filter(|_| !repeats)
 }
 
 /// Whether the node can be computed in any order.

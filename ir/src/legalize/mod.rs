@@ -10,6 +10,7 @@ mod buckets;
 mod calls;
 mod concatenations;
 mod derived;
+mod groups;
 mod products;
 mod reductions;
 mod siblings;
@@ -39,7 +40,7 @@ pub struct Legal {
 /// `graph` has no loops or calls.
 pub fn legalize(graph: &Graph, target: &dyn Target) -> Legal {
     let graph = sums::sum_products(&buckets::fill_buckets(graph), target);
-    let graph = axes::reorder(&graph);
+    let graph = axes::reorder(&groups::join_groups(&graph, target));
     let graph = concatenations::slice_paddings(&concatenations::narrow_parts(&graph));
     let (mut cliffs, uses) = (Vec::new(), graph.uses());
     let graph = expanding(&graph, |id, inputs| {

@@ -6,10 +6,12 @@ use crate::graph::Op;
 use crate::record::{Outcome, emit, try_attempt};
 use crate::{Dim, Expr, Tensor};
 
-/// Tensor cores are fed runs of this many 16-bit elements.
-const RUN: i64 = 8;
-/// Runs that straddle the cache's sectors of this many take twice as long to gather.
-const SECTOR: i64 = 16;
+/// Tensor cores are fed runs of this many bytes.
+const RUN_BYTES: i64 = 16;
+/// Runs of 16-bit elements that straddle the cache's sectors take twice as long to gather.
+const SECTOR_BYTES: i64 = 32;
+/// A product with fewer columns than this takes no less time.
+const FEW_COLUMNS: i64 = 32;
 
 /// Takes `[batch, inputs, ..]` through a weight `[outputs, inputs / groups, ..]` of the same type.
 #[derive(Clone, Copy)]
@@ -27,9 +29,17 @@ impl Tensor {
     }
 }
 
+/// How many of its elements make a run.
+fn run_of(x: Tensor) -> i64 {
+    RUN_BYTES / x.dtype().size() as i64
+}
+
 impl<const N: usize> Convolution<N> {
     /// The f32 result.
     pub fn apply(self, x: Tensor, weight: Tensor) -> Outcome {
+        if self.has_few_outputs(&weight.sizes()?) {
+            return self.by_taps(x, weight);
+        }
         let ((patches, places), filter) = (self.patches(x)?, weight.sizes()?);
         let mut filters = weight.movedim(1, -1);
         if let Some(spare) = self.spare_channels(x)? {
@@ -45,21 +55,47 @@ impl<const N: usize> Convolution<N> {
         })
     }
 
+    fn has_few_outputs(self, filter: &[Expr]) -> bool {
+        let Window { size, stride, .. } = self.windows[N - 1];
+        let is_plain = self.groups == Expr::ONE && size > 1 && stride == 1;
+        let fits = |outputs: i64| outputs > 0 && outputs <= FEW_COLUMNS / size;
+        is_plain && filter[0].as_const().is_some_and(fits) && filter[1].at_bounds() >= FEW_COLUMNS
+    }
+
+    /// Gives each tap of the last axis outputs of its own, and adds those up, shifted. That spares
+    /// gathering each input once for every such tap.
+    fn by_taps(mut self, x: Tensor, weight: Tensor) -> Outcome {
+        let (axis, last, outputs) = (N + 1, self.windows[N - 1], weight.sizes()?[0]);
+        let count = last.count(x.sizes()?[axis] + 2 * last.padding)?;
+        self.windows[N - 1] = Window { size: 1, stride: 1, padding: 0, dilation: 1 };
+        let spare = (-outputs.at_bounds() * last.size).rem_euclid(run_of(x));
+        let filters = weight.movedim(-1, 0).flatten(0, 1).unsqueeze(-1).pad(0, 0, spare, 0.0);
+        let all = self.apply(x, filters)?;
+        let tap = |tap: i64| {
+            let own = all.sliced(1, outputs * tap, outputs);
+            let padded = own.pad(-1, last.padding, last.padding, 0.0);
+            padded.sliced(axis, (tap * last.dilation).into(), count)
+        };
+        Ok((1..last.size).fold(tap(0), |sum, own| sum + tap(own)))
+    }
+
     /// Channels that are no whole runs, such as an image's three, cannot be read in place. The last
-    /// axis's taps then join them in a copy, if that is smaller than the patches. This gives the
-    /// zeros that fill up its last sector.
+    /// axis's taps then join them in a copy, if windows overlap and that is not much larger than the
+    /// patches. This gives the zeros that fill up its last run.
     fn spare_channels(self, x: Tensor) -> Outcome<Option<Dim>> {
         let (dtype, shape) = x.layout()?;
         let (Some(channels), [others @ .., last]) = (shape[1].as_const(), &self.windows[..]) else {
             return Ok(None);
         };
         let used = channels.saturating_mul(last.size);
-        let spare = (-used).rem_euclid(SECTOR);
+        let unit = if dtype.size() == 2 { SECTOR_BYTES / 2 } else { run_of(x) };
+        let spare = (-used).rem_euclid(unit);
         let copied =
             others.iter().fold(used.saturating_add(spare), |n, own| n.saturating_mul(own.stride));
         let patch = others.iter().fold(used, |n, own| n.saturating_mul(own.size));
-        let is_odd = dtype.size() == 2 && self.groups == Expr::ONE && channels % RUN != 0;
-        Ok((is_odd && copied < patch).then(|| Expr::from(spare).into()))
+        let is_odd = self.groups == Expr::ONE && channels % run_of(x) != 0;
+        let overlaps = others.iter().any(|own| own.stride < own.size);
+        Ok((is_odd && overlaps && copied / 2 < patch).then(|| Expr::from(spare).into()))
     }
 
     /// `[groups, places, taps × inputs / groups]`, and the sizes that make up the places.
