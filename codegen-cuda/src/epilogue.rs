@@ -1,10 +1,10 @@
 //! The body of a matmul or scatter, as the functions that `tile.cuh` describes.
 
 use tensorweld_ir::kernel::{Kernel, Scalar, Store, Value, ValueId};
-use tensorweld_ir::loops::{Block, Place, Point, Statement, Term, Type};
-use tensorweld_ir::{DType, Expr, Var};
+use tensorweld_ir::loops::{Block, Place, Point, Term, Type};
+use tensorweld_ir::{Expr, Var};
 
-use crate::names::{binding, given};
+use crate::names::{binding, by_number, given};
 use crate::piece::Members;
 use crate::print::BRACES;
 use crate::thread::Thread;
@@ -57,26 +57,32 @@ pub fn direct_stores(kernel: &Kernel) -> Option<Vec<DirectStore>> {
 /// What the kernel's body asks of each point.
 pub fn weigh(kernel: &Kernel, may_be_direct: bool) -> Epilogue {
     let (by_row, by_col) = (kernel.varies_with(Var::Row), kernel.varies_with(Var::Col));
-    if !kernel.column_sums().is_empty() {
-        let is_held =
-            |&id: &u32| matches!(kernel.op(id), Scalar::Load { .. }) && by_col[id as usize];
-        let vectors = (kernel.ids().filter(is_held).count() + kernel.column_sums().len()) as i64;
-        return Epilogue { vectors, ..Epilogue::WITH_SUMS };
-    }
+    let (sums, is_load) =
+        (kernel.column_sums().len(), |id| matches!(kernel.op(id), Scalar::Load { .. }));
+    let loads = kernel.ids().filter(|&id| is_load(id) && by_col[id as usize]).count();
+    let (has_sums, vectors) = (sums > 0, if sums > 0 { (loads + sums) as i64 } else { 0 });
     let looks_up = kernel.body.iter().any(|value| matches!(value.op, Scalar::Position { .. }));
     let direct_stores =
         direct_stores(kernel).filter(|_| may_be_direct).map_or(0, |stores| stores.len() as i64);
-    let mut epilogue = Epilogue { looks_up, direct_stores, ..Epilogue::NONE };
+    let mut epilogue = Epilogue {
+        looks_up,
+        direct_stores,
+        has_sums,
+        vectors,
+        operations: sums as i64,
+        ..Epilogue::NONE
+    };
     for (_, value) in kernel.body.iter().enumerate().filter(|&(id, _)| by_row[id] && by_col[id]) {
         match value.op {
-            Scalar::Load { .. } => epilogue.bytes += value.dtype.size() as i64,
+            Scalar::Load { .. } => epilogue.loaded_bytes += value.dtype.size() as i64,
             Scalar::Random(..) => epilogue.operations += 24,
             Scalar::Unary(..) => epilogue.operations += 4,
             _ => epilogue.operations += 1,
         }
     }
-    let stored = kernel.stores.iter().map(|store| kernel.dtype(store.value()).size() as i64);
-    Epilogue { bytes: epilogue.bytes + stored.sum::<i64>(), ..epilogue }
+    let stored = kernel.stores.iter().filter(|store| store.offset().is_some());
+    let stored = stored.map(|store| kernel.dtype(store.value()).size() as i64);
+    Epilogue { bytes: epilogue.loaded_bytes + stored.sum::<i64>(), ..epilogue }
 }
 
 /// A piece with a direct epilogue. Its lanes are the two neighbouring columns that a thread has of
@@ -125,28 +131,10 @@ pub fn write(kernel: &Kernel, sizes: [Expr; 5]) -> Members<'_> {
     parameters.push(sums.clone());
     write_finish(&mut members, SUMS, &parameters, &finish);
 
-    let (mut store, count) = (counted(&vectors), Term::named("count"));
-    for (number, buffer) in (0..).zip(kernel.column_sums()) {
-        let first = binding(kernel, buffer)
-            .offset(given("partial") * kernel.cols + Term::named("group") * vectors.lanes);
-        if vectors.is_ragged() {
-            thread.each_lane(&mut store, |block, lane| {
-                block.when(lane.clone().lt(&count), |block| {
-                    block.store(first.offset(&lane), sums.at(number).at(lane).get())
-                });
-            });
-        } else {
-            let value = Term::pack(&sums.at(number), DType::F32, vectors.lanes);
-            store.when(Term::from(0).lt(&count), |block| {
-                block.push(Statement::Store { address: first, value, lanes: None })
-            });
-        }
+    let summed = Vec::from_iter(kernel.column_sums().into_iter().map(|own| binding(kernel, own)));
+    if !summed.is_empty() {
+        members.function("float* partial_sums(int number)", by_number("number", summed));
     }
-    members.procedure(
-        format_args!("store_sums(Index partial, Index group, {SUMS})"),
-        &parameters,
-        &store,
-    );
     members
 }
 
@@ -200,12 +188,7 @@ fn begin<'k, 'v>(
     let (mut members, mut thread) = (Members::new(kernel), thread_for(vectors));
     let streams = Vec::from_iter(vectors.plain_streams());
     let by_row = || streams.iter().copied().filter(|&id| vectors.varies(id).row);
-    let loaded_bytes = by_row().map(|id| vectors.dtype(id).size() as i64).sum();
-    members.constants(&[
-        ("LANES", vectors.lanes),
-        ("SUMS", kernel.column_sums().len() as i64),
-        ("LOADED_BYTES", loaded_bytes),
-    ]);
+    members.constants(&[("LANES", vectors.lanes), ("SUMS", kernel.column_sums().len() as i64)]);
     members
         .function("Sizes<Index> sizes()", Term::call(BRACES, sizes.map(Term::from), Type::Opaque));
 

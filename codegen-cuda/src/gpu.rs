@@ -3,19 +3,11 @@
 use tensorweld_ir::target::{Device, Rates};
 
 use crate::table::{self, Choice};
+use crate::tier::Tier;
 use crate::tuning::Tuning;
 
-/// A family of GPUs that run the same source.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Tier {
-    /// `mma.sync` and `cp.async`: sm_80 and later.
-    #[default]
-    Portable,
-    /// `wgmma`, the tensor memory accelerator and dependent launch.
-    Sm90a,
-}
-
-/// An H100 SXM. Any other card runs the same code, and gets the same bits.
+/// An H100 SXM, which choices are made for unless a model is tuned. Any other card runs the same code
+/// on however many multiprocessors it has, and gets the same bits.
 const H100: Device = Device {
     processors: 132,
     shared_bytes: 227 << 10,
@@ -42,7 +34,8 @@ impl<'t> Gpu<'t> {
             Tier::Portable => Device { shared_bytes: 99 << 10, ..H100 },
         };
         let overwrites_operands = tuning.constant("overwrites", 1) == 1;
-        Gpu { tier, device: Device { overwrites_operands, ..device }, tuning }
+        let processors = tuning.table.processors.get(&tier).copied().unwrap_or(device.processors);
+        Gpu { tier, device: Device { processors, overwrites_operands, ..device }, tuning }
     }
 
     pub fn is_hopper(self) -> bool {
@@ -55,7 +48,11 @@ impl<'t> Gpu<'t> {
 
     /// The first measured choice that is `wanted`.
     pub fn measured(self, wanted: impl Fn(&Choice) -> bool) -> Option<Choice> {
-        let tried = self.tuning.table.iter().copied().find(&wanted);
-        tried.or_else(|| table::find(wanted).filter(|_| self.tuning.constant("table", 1) == 1))
+        let built_in = Some(table::built_in()).filter(|table| {
+            table.processors.get(&self.tier) == Some(&self.processors())
+                && self.tuning.constant("table", 1) == 1
+        });
+        let all = [&self.tuning.table].into_iter().chain(built_in).flat_map(|table| &table.choices);
+        all.copied().find(|choice| choice.key.tier == self.tier && wanted(choice))
     }
 }

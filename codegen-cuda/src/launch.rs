@@ -6,11 +6,12 @@
 
 use std::collections::BTreeMap;
 
-use tensorweld_ir::Expr;
 use tensorweld_ir::plan::{Call, Cost, Launch, Wave};
+use tensorweld_ir::{Expr, Var};
 
 use crate::gpu::Gpu;
-use crate::piece::{Family, Piece};
+use crate::piece::{Family, Geometry, Piece};
+use crate::table::MOST_PROCESSORS;
 use crate::units::{Function, PieceId, Units};
 
 /// Below the limit that drivers since CUDA 12.1 put on a kernel's parameters.
@@ -96,7 +97,8 @@ impl<'a> Linker<'a> {
             let is_long = call.cost.bytes.at_bounds()
                 >= self.gpu.tuning.constant("grouped_megabytes", 100) << 20;
             let is_alone = piece.family == Family::Foreign
-                || (piece.work.is_some() && (is_long || !piece.geometry.is_sociable));
+                || (piece.choice.is_some() && is_long)
+                || (piece.work.is_some() && !piece.geometry.is_sociable);
             let class = (
                 piece.family,
                 piece.geometry.resident,
@@ -141,6 +143,8 @@ impl<'a> Linker<'a> {
         for (call, blocks) in calls.iter().zip(self.shares(calls, step)) {
             let (piece, steps) =
                 (self.piece((call.kernel, step)), self.pieces[call.kernel].len() as i64);
+            let blocks =
+                if piece.work.is_some() { self.on_the_card(piece, blocks) } else { blocks };
             launch.blocks = launch.blocks + blocks;
             launch.shared_bytes = launch.shared_bytes.max(piece.geometry.shared_bytes as u32);
             launch.arguments.extend(piece.arguments(call, is_reversed, blocks));
@@ -150,6 +154,15 @@ impl<'a> Linker<'a> {
         launch.cost.sites.sort_unstable();
         launch.cost.sites.dedup();
         launch
+    }
+
+    /// A persistent piece's blocks: the same part of the card that it finds as `share` is of the one
+    /// that it was planned for, and no more than it has tiles.
+    fn on_the_card(&self, piece: &Piece, share: Expr) -> Expr {
+        let Geometry { blocks, cluster, .. } = piece.geometry;
+        let found = Expr::var(Var::Processors, (MOST_PROCESSORS + 1).into());
+        let clusters = found * share / (self.gpu.processors() * cluster);
+        blocks.least(clusters.greatest(Expr::ONE) * cluster)
     }
 
     /// The bundle, or its calls one by one if their tiles divide the multiprocessors badly.
@@ -175,8 +188,10 @@ impl<'a> Linker<'a> {
     /// Each call's blocks. Persistent pieces divide the multiprocessors so as to end together.
     fn shares(&self, calls: &[&Call], step: usize) -> Vec<Expr> {
         let piece = |call: &Call| self.piece((call.kernel, step));
-        if calls.len() == 1 || piece(calls[0]).work.is_none() {
+        if piece(calls[0]).work.is_none() {
             return calls.iter().map(|call| piece(call).geometry.blocks).collect();
+        } else if calls.len() == 1 {
+            return vec![self.gpu.processors().into()];
         }
         // Calls of one kernel are neighbours, and get the same share.
         let runs: Vec<&[&Call]> = calls.chunk_by(|a, b| a.kernel == b.kernel).collect();

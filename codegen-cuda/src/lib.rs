@@ -29,7 +29,9 @@ mod stores;
 mod table;
 mod target;
 mod thread;
+mod tier;
 mod tile;
+mod tile_time;
 mod tiling;
 mod timing;
 mod tuning;
@@ -48,10 +50,11 @@ use tensorweld_ir::rewrite::choose;
 use tensorweld_ir::schedule::schedule;
 use tensorweld_ir::{Expr, Module};
 
-pub use gpu::{Gpu, Tier};
+pub use gpu::Gpu;
 use piece::Piece;
-pub use table::{Choice, Key};
-pub use tile::HopperTile;
+pub use table::{Choice, Key, Table};
+pub use tier::Tier;
+pub use tile::{HopperTile, Tile};
 pub use tuning::Tuning;
 
 /// A plan and the source of the functions that it launches.
@@ -60,9 +63,9 @@ pub struct Compiled {
     pub plan: Plan<Launch>,
     /// Translation units, which include nothing.
     pub units: Vec<String>,
-    /// How each function that is one sm_90a product was tiled.
+    /// How each function that is one product was tiled.
     pub choices: BTreeMap<String, Choice>,
-    /// How every sm_90a product was, whether or not it shares a launch.
+    /// How every product was, whether or not it shares a launch.
     pub products: Vec<Choice>,
 }
 

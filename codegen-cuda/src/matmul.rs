@@ -6,7 +6,7 @@ use tensorweld_ir::{BinaryOp, DType, Expr, Var};
 
 use crate::gpu::Gpu;
 use crate::names::{address, binding, given, itself};
-use crate::operand::{Operand, has_busy_producer};
+use crate::operand::Operand;
 use crate::piece::{Family, Geometry, Members, Piece};
 use crate::print::stored_type;
 use crate::table::Choice;
@@ -16,12 +16,7 @@ use crate::{epilogue, persistent, tiling, unpack};
 pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     let product = &matmul.product;
     let epilogue = epilogue::weigh(kernel, gpu.tuning.constant("direct", 1) == 1);
-    let tile = match tiling::choose(matmul, epilogue, gpu) {
-        Tile::Hopper(tile) if epilogue.has_sums && matmul.paired.is_none() => {
-            Tile::Hopper(tile.narrowed_for(epilogue, has_busy_producer(matmul)))
-        }
-        tile => tile,
-    };
+    let tile = tiling::choose(matmul, epilogue, gpu);
     let is_direct = epilogue.direct_stores > 0 && matches!(tile, Tile::Hopper(_));
     let write = if is_direct { epilogue::write_direct } else { epilogue::write };
     let mut members =
@@ -69,14 +64,11 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
         Tile::Portable(tile) => portable(members, kernel, matmul, tile, gpu),
         Tile::Hopper(tile) => Piece {
             work: Some(tile.work(&problem, product.splits, epilogue)),
-            choice: Some(Choice {
-                key: tiling::key(matmul, epilogue, gpu),
-                splits: product.splits,
-                tile,
-            }),
-            ..persistent::piece(members, kernel, matmul, tile, is_direct, gpu)
+            ..persistent::piece(members, kernel, matmul, tile, epilogue, gpu)
         },
     };
+    piece.choice =
+        Some(Choice { key: tiling::key(matmul, epilogue, gpu), splits: product.splits, tile });
     let Problem { m, n, k, .. } = problem;
     piece.name += &format!("_{m}x{n}x{k}");
     if product.splits > 1 {

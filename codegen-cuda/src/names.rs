@@ -65,3 +65,12 @@ pub fn lagged(name: &str, ty: Type, lag: i64) -> Place {
         _ => Place::new(format!("{name}_on{}", -lag), ty),
     }
 }
+
+/// The one of `choices` whose number a parameter holds.
+pub fn by_number(parameter: &str, choices: Vec<Term>) -> Term {
+    let numbered = choices.into_iter().enumerate().rev();
+    let chosen = numbered.reduce(|(_, rest), (number, own)| {
+        (number, given(parameter).equals(number as i64).select(own, rest))
+    });
+    chosen.expect("there is a choice").1
+}

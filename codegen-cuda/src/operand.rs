@@ -52,8 +52,3 @@ pub fn are_arranged(matmul: &Matmul) -> [bool; 2] {
     let [a, b] = Operand::pair(matmul).map(|side| tf32 && side.is_k_major);
     [a && matmul.gathered.is_none(), b].map(|is_ready| dtype == DType::F32 && !is_ready)
 }
-
-/// Whether filling the tiles takes a whole warpgroup and its registers.
-pub fn has_busy_producer(matmul: &Matmul) -> bool {
-    matmul.gathered.is_some() || matmul.unpacked.is_some() || are_arranged(matmul) != [false; 2]
-}

@@ -7,11 +7,12 @@ use tensorweld_ir::{DType, Expr};
 
 use crate::epilogue::direct_stores;
 use crate::gpu::Gpu;
-use crate::names::{given, is_sound, skeleton};
-use crate::operand::{Operand, are_arranged, has_busy_producer};
+use crate::names::{by_number, is_sound, skeleton};
+use crate::operand::{Operand, are_arranged};
 use crate::piece::{Family, Geometry, Members, Piece};
 use crate::print::BRACES;
-use crate::tile::HopperTile;
+use crate::tile::{Epilogue, HopperTile, Problem};
+use crate::tiling;
 
 /// A batch of matrices with the contiguous axis first.
 struct Matrices {
@@ -57,25 +58,33 @@ impl Matrices {
     }
 }
 
-/// Completes `members`, which has the members of a direct epilogue if `is_direct`.
+/// Completes `members`, which has the members of a direct epilogue if `epilogue` is one.
 pub fn piece(
     mut members: Members,
     kernel: &Kernel,
     matmul: &Matmul,
     tile: HopperTile,
-    is_direct: bool,
+    epilogue: Epilogue,
     gpu: Gpu,
 ) -> Piece {
-    let product = &matmul.product;
+    let (product, problem) = (&matmul.product, tiling::problem(matmul, gpu));
     let parts = if product.dtype == DType::F32 && !product.tf32 { 2 } else { 1 };
     members.constants(&[("PARTS", parts)]);
     let b_rows = describe_terms(&mut members, matmul, tile);
-    let staging_bytes = match is_direct {
+    let staging_bytes = match epilogue.direct_stores > 0 {
         true => direct_epilogue(&mut members, kernel, matmul, tile, gpu),
-        false => row_epilogue(&mut members, matmul, tile, gpu),
+        false => row_epilogue(&mut members, &problem, tile, epilogue),
     };
     let (stages, shared_bytes) =
         tile.shared_memory(b_rows, parts, staging_bytes, gpu.device.shared_bytes);
+    let steps = (product.k * product.dtype.size() as i64).div_ceil(128);
+    let is_plain =
+        product.splits == 1 && matmul.addends.is_empty() && tile.cluster_m * tile.cluster_n == 1;
+    let kept = steps.as_const().filter(|steps| is_plain && (1..=stages).contains(steps));
+    let kept = kept
+        .map(|steps| stages / steps * steps)
+        .filter(|&kept| kept >= gpu.tuning.constant("kept_stages", 4));
+    members.constants(&[("KEEPS_B", kept.is_some().into())]);
     let columns = tile.n / matmul.accumulators();
     // Where a few rows of tiles fill the GPU, going straight across reads the left operand once.
     let band = if product.n.div_ceil(columns).at_bounds() <= 32 { 1 } else { 8 / tile.cluster_m };
@@ -83,14 +92,14 @@ pub fn piece(
         ("TILE_M", tile.m),
         ("TILE_N", tile.n),
         ("B_ROWS", b_rows),
-        ("STAGES", stages),
+        ("STAGES", kept.unwrap_or(stages)),
     ]);
     members.constants(&[("TEAMS", tile.teams), ("TEAM_GROUPS", tile.team_groups)]);
     members.constants(&[("CLUSTER_M", tile.cluster_m), ("CLUSTER_N", tile.cluster_n)]);
     members.constants(&[
         ("BAND", gpu.tuning.constant("band", band)),
-        ("REGISTERS", tile.registers(has_busy_producer(matmul))),
-        ("LAG", gpu.tuning.constant("lag", 2)),
+        ("REGISTERS", tile.registers(&problem)),
+        ("LAG", gpu.tuning.constant("lag", 3)),
         ("STEPS_AHEAD", gpu.tuning.constant("steps_ahead", 4)),
     ]);
     members
@@ -101,7 +110,7 @@ pub fn piece(
     let clusters =
         product.batch * product.splits * down * product.n.div_ceil(columns * tile.cluster_n);
     let geometry = Geometry {
-        blocks: clusters.least((gpu.processors() / cluster).into()) * cluster,
+        blocks: clusters * cluster,
         threads: 128 * (tile.teams * tile.team_groups + 1),
         shared_bytes,
         cluster,
@@ -171,18 +180,16 @@ fn describe_terms(members: &mut Members, matmul: &Matmul, tile: HopperTile) -> i
 }
 
 /// Gives the bytes of shared memory that each warp needs, as [`direct_epilogue`] does.
-fn row_epilogue(members: &mut Members, matmul: &Matmul, tile: HopperTile, gpu: Gpu) -> i64 {
-    let (accumulators, registers) =
-        (matmul.accumulators(), tile.registers(has_busy_producer(matmul)));
-    let is_narrow = tile.teams * tile.team_groups * accumulators > 2 || tile.n % 64 != 0;
-    let chunk = if is_narrow { 32 } else { 64 };
-    let spare = (registers - tile.m * tile.n / (128 * tile.team_groups) - 36) / 2;
-    members.constants(&[
-        ("CHUNK", chunk),
-        ("SPARE_REGISTERS", gpu.tuning.constant("spare_registers", spare)),
-    ]);
+fn row_epilogue(
+    members: &mut Members,
+    problem: &Problem,
+    tile: HopperTile,
+    epilogue: Epilogue,
+) -> i64 {
+    let (chunk, loads_ahead) = (tile.chunk(problem), tile.loads_ahead(problem, epilogue));
+    members.constants(&[("CHUNK", chunk), ("LOADS_AHEAD", loads_ahead.into())]);
     members.alias("Epilogue", "RowEpilogue<Self>");
-    accumulators * 16 * chunk * 4
+    problem.accumulators * 16 * chunk * 4
 }
 
 fn direct_epilogue(
@@ -220,13 +227,4 @@ fn direct_epilogue(
     members.constants(&[("CHUNK", chunk), ("STORES", count), ("SLOTS", slots)]);
     members.alias("Epilogue", "DirectEpilogue<Self>");
     slots * count * 16 * chunk * 2
-}
-
-/// The one of `choices` whose number a parameter holds.
-fn by_number(parameter: &str, choices: Vec<Term>) -> Term {
-    let numbered = choices.into_iter().enumerate().rev();
-    let chosen = numbered.reduce(|(_, rest), (number, own)| {
-        (number, given(parameter).equals(number as i64).select(own, rest))
-    });
-    chosen.expect("there is a choice").1
 }

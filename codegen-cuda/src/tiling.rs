@@ -5,12 +5,15 @@ use tensorweld_ir::target::Candidate;
 use tensorweld_ir::{DType, Expr};
 
 use crate::gpu::Gpu;
-use crate::operand::{Operand, are_arranged, has_busy_producer};
-use crate::table::Key;
-use crate::tile::{self, CLOCK, Epilogue, HopperTile, LAUNCH, MEMORY_RATE, Problem, Tile};
+use crate::operand::{Operand, are_arranged};
+use crate::table::{Key, precision};
+use crate::tile::{Epilogue, HopperTile, PORTABLE, Problem, Tile};
+use crate::tile_time::{CLOCK, LAUNCH, MEMORY_RATE, ranked};
 
 pub fn problem(matmul: &Matmul, gpu: Gpu) -> Problem {
     Problem {
+        gathers: matmul.gathered.is_some(),
+        accumulators: matmul.accumulators(),
         unpacks: matmul.unpacked.is_some(),
         are_arranged: are_arranged(matmul),
         ..Problem::of(&matmul.whole(), &gpu.device)
@@ -19,8 +22,9 @@ pub fn problem(matmul: &Matmul, gpu: Gpu) -> Problem {
 
 pub fn key(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Key {
     let Problem { batch, m, n, k, .. } = problem(matmul, gpu);
-    let k_major = Operand::pair(matmul).map(|side| side.is_k_major);
-    Key { sizes: [batch, m, n, k], k_major, epilogue: epilogue.class() }
+    let (precision, k_major) =
+        (precision(&matmul.product), Operand::pair(matmul).map(|side| side.is_k_major));
+    Key { tier: gpu.tier, precision, sizes: [batch, m, n, k], k_major, epilogue: epilogue.class() }
 }
 
 /// The sm_90a tiles that may do this product.
@@ -38,12 +42,46 @@ pub fn hopper_tiles(product: &Product, gpu: Gpu) -> Vec<HopperTile> {
     }
 }
 
+/// The portable tiles and these. A tile that is there to be measured stands alone.
+fn with_portable(hopper: Vec<HopperTile>, gpu: Gpu) -> Vec<Tile> {
+    let is_forced = gpu.tuning.tile.is_some() && !hopper.is_empty();
+    let portable = PORTABLE.into_iter().filter(|_| !is_forced).map(Tile::Portable);
+    portable.chain(hopper.into_iter().map(Tile::Hopper)).collect()
+}
+
 pub fn choose(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Tile {
+    let mut tiles = candidates(matmul, epilogue, gpu);
+    if epilogue.has_sums {
+        // The number of partial sums is settled, and with it the kernel.
+        match best(matmul, Epilogue::WITH_SUMS, &candidates(matmul, Epilogue::WITH_SUMS, gpu), gpu)
+        {
+            Tile::Hopper(_) => tiles.retain(|tile| matches!(tile, Tile::Hopper(_))),
+            portable => return portable,
+        }
+    }
+    best(matmul, epilogue, &tiles, gpu)
+}
+
+fn best(matmul: &Matmul, epilogue: Epilogue, tiles: &[Tile], gpu: Gpu) -> Tile {
+    const ROOMY: HopperTile =
+        HopperTile { m: 128, n: 128, teams: 1, team_groups: 2, cluster_m: 1, cluster_n: 1 };
+    let (key, splits) = (key(matmul, epilogue, gpu), matmul.product.splits);
+    let known = gpu.measured(|known| {
+        known.key == key && known.splits == splits && tiles.contains(&known.tile)
+    });
+    let modelled = || {
+        let all = ranked(&problem(matmul, gpu), splits, epilogue, tiles);
+        all.get(gpu.tuning.constant("tile_rank", 0) as usize).or(all.first()).map(|own| own.1)
+    };
+    known.map(|known| known.tile).or_else(modelled).unwrap_or(Tile::Hopper(ROOMY))
+}
+
+fn candidates(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Vec<Tile> {
     let (product, problem) = (&matmul.whole(), &problem(matmul, gpu));
     let is_mappable =
         Operand::pair(matmul).iter().all(|side| side.batch_stride(product.batch).is_some());
     let mut hopper = if is_mappable { hopper_tiles(product, gpu) } else { Vec::new() };
-    hopper.retain(|tile| !has_busy_producer(matmul) || tile.is_sociable());
+    hopper.retain(|tile| !problem.has_busy_producer() || tile.is_sociable());
     // The producer has no registers to gather more lines of floats while it arranges them.
     let gathers_floats = product.dtype == DType::F32 && matmul.gathered.is_some();
     hopper.retain(|tile| !gathers_floats || tile.m <= 128);
@@ -53,34 +91,25 @@ pub fn choose(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Tile {
     // Each of a pair takes whole chunks of the epilogue, and whole slabs if its k is not contiguous.
     let unit = if Operand::pair(matmul)[1].is_k_major { 32 } else { 64 };
     hopper.retain(|tile| matmul.paired.is_none() || tile.n % (2 * unit) == 0);
-    let key = key(matmul, epilogue, gpu);
-    match gpu
-        .measured(|known| known.key == key && known.splits == product.splits)
-        .filter(|_| product.dtype != DType::F32)
-    {
-        Some(known) if !problem.unpacks && hopper.len() > 1 && hopper.contains(&known.tile) => {
-            Tile::Hopper(known.tile)
-        }
-        _ if !matmul.addends.is_empty() => Tile::Hopper(tile::fastest(problem, epilogue, &hopper)),
-        _ => tile::choose(problem, product.splits, epilogue, &hopper).1,
-    }
+    let mut tiles = with_portable(hopper, gpu);
+    // Only the sm_90a kernel sums products.
+    tiles.retain(|tile| matmul.addends.is_empty() || matches!(tile, Tile::Hopper(_)));
+    tiles
 }
 
 pub fn prefers_hopper(product: &Product, gpu: Gpu) -> bool {
-    let (_, tile) = tile::choose(
-        &Problem::of(product, &gpu.device),
-        1,
-        Epilogue::PLAIN,
-        &hopper_tiles(product, gpu),
-    );
-    matches!(tile, Tile::Hopper(_))
+    let tiles = with_portable(hopper_tiles(product, gpu), gpu);
+    matches!(
+        ranked(&Problem::of(product, &gpu.device), 1, Epilogue::PLAIN, &tiles)[0].1,
+        Tile::Hopper(_)
+    )
 }
 
 /// How many partial sums the product's epilogue leaves for each column.
 pub fn partials(matmul: &Matmul, gpu: Gpu) -> Expr {
     match choose(matmul, Epilogue::WITH_SUMS, gpu) {
         Tile::Portable(tile) => matmul.product.m.div_ceil(tile.m),
-        Tile::Hopper(tile) => matmul.product.m.div_ceil(tile.m) * (4 * tile.team_groups),
+        Tile::Hopper(_) => matmul.product.m.div_ceil(64),
     }
 }
 
@@ -88,6 +117,7 @@ pub fn partials(matmul: &Matmul, gpu: Gpu) -> Expr {
 pub fn splits(product: &Product, gpu: Gpu) -> Vec<Candidate> {
     let (problem, mut hopper) = (Problem::of(product, &gpu.device), hopper_tiles(product, gpu));
     hopper.retain(|tile| product.dtype != DType::F32 || tile.is_sociable());
+    let tiles = with_portable(hopper, gpu);
     let candidate = |splits: i64| {
         let (epilogue, joining) = match splits {
             1 => (Epilogue::PLAIN, 0.0),
@@ -98,18 +128,18 @@ pub fn splits(product: &Product, gpu: Gpu) -> Vec<Candidate> {
         };
         Candidate {
             parts: splits.into(),
-            time: (tile::choose(&problem, splits, epilogue, &hopper).0 + joining) / CLOCK,
+            time: (ranked(&problem, splits, epilogue, &tiles)[0].0 + joining) / CLOCK,
         }
     };
     let sizes = [problem.batch, problem.m, problem.n, problem.k];
+    let most = (problem.k / 256).clamp(1, (problem.processors / 3).max(1));
     let measured = gpu
-        .measured(|known| known.key.sizes == sizes)
-        .filter(|_| hopper.len() > 1 && product.dtype != DType::F32);
+        .measured(|known| (known.key.sizes, known.key.precision) == (sizes, precision(product)))
+        .filter(|known| gpu.tuning.tile.is_none() && known.splits <= (problem.k / 64).max(1));
     if let Some(splits) = gpu.tuning.splits.or(measured.map(|known| known.splits)) {
         return vec![candidate(splits)];
     }
-    let mut all =
-        Vec::from_iter((1..=(problem.k / 256).clamp(1, problem.processors / 3)).map(candidate));
+    let mut all = Vec::from_iter((1..=most).map(candidate));
     all.sort_by(|a, b| a.time.total_cmp(&b.time));
     // A sweep tries the runners-up too.
     let close = all[1..].iter().take_while(|own| own.time <= 1.25 * all[0].time).count();

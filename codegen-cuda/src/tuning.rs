@@ -1,10 +1,10 @@
-//! Choices that a sweep may make in place of the generator.
+//! Choices that a tuner or a sweep may make in place of the generator.
 
 use std::collections::BTreeMap;
 
 use tensorweld_ir::rewrite::Rules;
 
-use crate::table::Choice;
+use crate::table::Table;
 use crate::tile::HopperTile;
 
 #[derive(Clone, Debug, Default)]
@@ -13,8 +13,8 @@ pub struct Tuning {
     pub tile: Option<HopperTile>,
     /// Into how many parts every product is split.
     pub splits: Option<i64>,
-    /// Lines that come before those of the table.
-    pub table: Vec<Choice>,
+    /// What was measured for this model. It comes before the built-in table.
+    pub table: Table,
     /// The groups of rewrite rules to leave out.
     pub without: Vec<Rules>,
     /// Other constants, by the names under which the generator asks for them.

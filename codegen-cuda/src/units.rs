@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use crate::gpu::Tier;
 use crate::hopper;
 use crate::piece::{Family, Piece};
 use crate::table::Choice;
+use crate::tier::Tier;
 
 /// Units compile side by side, and each pays for parsing its skeletons.
 const PIECES_PER_UNIT: usize = 6;

@@ -5,7 +5,6 @@
 template <class Index>
 struct Patch {
   Index matrix, top, left;
-  int partial;
 };
 
 // Turns the accumulators into rows, CHUNK columns at a time, for loads and stores of whole vectors.
@@ -16,7 +15,7 @@ struct RowEpilogue {
   // A chunk's 16 rows take passes of STEP.
   static constexpr int CHUNK = Kernel::CHUNK, LANES = Kernel::LANES, WIDTH = CHUNK / LANES, STEP = 32 / WIDTH;
   // Whether there are registers to load for one chunk while the one before it is finished.
-  static constexpr bool LOADS_AHEAD = Kernel::LOADED_BYTES * CHUNK / 8 <= Kernel::SPARE_REGISTERS;
+  static constexpr bool LOADS_AHEAD = Kernel::LOADS_AHEAD;
   using Loads = typename Kernel::template Loads<16 / STEP>;
   using Staging = float[ACCUMULATORS][16 * CHUNK];
 
@@ -78,12 +77,31 @@ struct RowEpilogue {
         __syncwarp();
         kernel.finish(loads, base + patch.top + slab * 64 + row, STEP, base + rows, group, accumulator, columns);
       }
-      if constexpr (Kernel::SUMS > 0) {
-        _Pragma("unroll") for (int step = WIDTH; step < 32; step *= 2) {
-          EACH(s, Kernel::SUMS) EACH(l, LANES) columns[s][l] += __shfl_xor_sync(~0u, columns[s][l], step);
-        }
-        if (row == 0) kernel.store_sums(patch.partial, group, columns);
+      if constexpr (Kernel::SUMS > 0) store_sums(kernel, patch.top / 64, patch.left + chunk * CHUNK, columns, staging);
+    }
+  }
+
+  // The warpgroup adds up its threads' sums through its staging areas, which are neighbours. Whatever the
+  // tile, there is a row of partial sums for each slab; the first of a warpgroup's takes all.
+  static TW_INLINE void store_sums(const Kernel& kernel, Index first_slab, Index left, float (&columns)[Kernel::SUMS + 1][LANES], Staging& staging) {
+    constexpr int AT_ONCE = 16 / STEP;
+    const int lane = threadIdx.x % 32;
+    const Sizes<Index> size = kernel.sizes();
+    const Staging* all = &staging - threadIdx.x / 32 % 4;
+    EACH(round, (Kernel::SUMS + AT_ONCE - 1) / AT_ONCE) {
+      const int count = least(AT_ONCE, Kernel::SUMS - round * AT_ONCE);
+      __syncwarp();
+      EACH(s, AT_ONCE) if (s < count) packed<float>(columns[round * AT_ONCE + s]).write(staging[0] + s * STEP * CHUNK + lane * LANES);
+      ptx::sync_warpgroup();
+      EACH(turn, (AT_ONCE * CHUNK + 127) / 128) {
+        const int own = turn * 128 + threadIdx.x % 128, s = own / CHUNK, col = own % CHUNK;
+        if (turn * 128 >= count * CHUNK || s >= count || left + col >= size.n) continue;
+        float sums[4] = {};
+        EACH(warp, 4) EACH(row, STEP) sums[warp] += all[warp][0][(s * STEP + row) * CHUNK + col];
+        float* partials = kernel.partial_sums(round * AT_ONCE + s) + left + col;
+        EACH(slab, SLABS) if ((first_slab + slab) * 64 < size.m) partials[(first_slab + slab) * size.n] = slab > 0 ? 0.f : (sums[0] + sums[1]) + (sums[2] + sums[3]);
       }
+      ptx::sync_warpgroup();
     }
   }
 

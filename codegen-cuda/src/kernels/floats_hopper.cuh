@@ -55,7 +55,7 @@ struct FloatTile {
       if constexpr (!K_MAJOR) __syncwarp();
       EACH(block, 2) EACH(i, 4) {
         float x[4], high[4];
-        EACH(j, 4) x[j] = K_MAJOR ? held[block][i][j] : held[block][j][i], high[j] = ROUNDS ? leading(x[j]) : x[j];
+        EACH(j, 4) x[j] = K_MAJOR ? held[block][i][j] : held[block][j][i], high[j] = SPLITS ? leading(x[j]) : ROUNDS ? ptx::nearest_tf32(x[j]) : x[j];
         const int other = run ^ diagonal ^ block * 4;
         float4* to = K_MAJOR ? place(tile, square, other * 4 + i, run) : place(tile, square, run * 4 + i, other);
         *to = make_float4(high[0], high[1], high[2], high[3]);

@@ -30,6 +30,8 @@ struct Barrier {
 
 TW_INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 TW_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// Barrier zero is the block's.
+TW_INLINE void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory"); }
 // The same place in the shared memory of another of the cluster's blocks.
 template <class T>
 TW_INLINE T* in_block(T* shared, int block_of_cluster) {
@@ -71,6 +73,12 @@ TW_INLINE void store_matrices(void* shared, unsigned a, unsigned b, unsigned c, 
 // Opaque, so that the compiler does not merge the stores of different branches into moves.
 TW_INLINE void store_pair(float* shared, float low, float high) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(shared_address(shared)), "f"(low), "f"(high) : "memory");
+}
+
+TW_INLINE float nearest_tf32(float x) {
+  unsigned bits;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return __uint_as_float(bits);
 }
 
 template <int COUNT> TW_INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }

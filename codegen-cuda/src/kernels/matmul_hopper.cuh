@@ -57,6 +57,16 @@ struct HopperMatmul {
     }
   }
 
+  // With KEEPS_B, each stage always has the same step of k. It then still holds the right operand
+  // from its last turn, if the tiles since have had the same columns.
+  struct Kept {
+    int n = -1, batch = 0, steps = 0;
+    TW_INLINE bool needs_b(Work tile) {
+      if (tile.n != n || tile.batch != batch) n = tile.n, batch = tile.batch, steps = 0;
+      return !Kernel::KEEPS_B || ++steps <= STAGES;
+    }
+  };
+
   // Needs nothing from the kernel before, so it runs ahead of the wait for it.
   static TW_INLINE void prepare(const Kernel& kernel) {
     if (threadIdx.x == 0) {
@@ -104,6 +114,7 @@ struct HopperMatmul {
   static TW_INLINE void produce(const Kernel& kernel, int block) {
     Shared& own = shared();
     Cursor at;
+    Kept kept;
     for_each_tile(kernel, block, [&](Work tile) {
       EACH(t, Kernel::TERMS) {
         const Term term = kernel.term(t);
@@ -111,8 +122,10 @@ struct HopperMatmul {
         _Pragma("unroll 1") for (int step = tile.first; step < end; step++, at.advance()) {
           ptx::Barrier& full = own.full[at.stage];
           own.empty[at.stage].wait(at.parity ^ 1);
-          full.arrive_expecting(sizeof(Stage));
+          const bool needs_b = kept.needs_b(tile);
+          full.arrive_expecting(needs_b ? sizeof(Stage) : sizeof(Stage::a));
           fill<M, CLUSTER_N>(own.stages[at.stage].a, *term.a, term.a_k_major, tile.m * M, step * K, tile.batch * Kernel::A_BATCHED, full);
+          if (!needs_b) continue;
           fill<B_ROWS, CLUSTER_M>(own.stages[at.stage].b, *term.b, term.b_k_major, tile.n * COLS, step * K, tile.batch * Kernel::B_BATCHED, full);
           if constexpr (Kernel::ACCUMULATORS > 1) fill<B_ROWS, CLUSTER_M>(own.stages[at.stage].b + B_ROWS * K, kernel.paired_map, term.b_k_major, tile.n * COLS, step * K, 0, full);
         }
@@ -128,14 +141,16 @@ struct HopperMatmul {
     const Sizes<Index> size = kernel.sizes();
     const int line = threadIdx.x % 128 / 8, unit = threadIdx.x % 8;
     Cursor at;
+    Kept kept;
     for_each_tile(kernel, block, [&](Work tile) {
       _Pragma("unroll 1") for (int step = tile.first; step < tile.first + tile.steps; step++, at.advance()) {
         Stage& stage = own.stages[at.stage];
         ptx::Barrier& full = own.full[at.stage];
         own.empty[at.stage].wait(at.parity ^ 1);
         if (threadIdx.x % 128 == 0) {
-          full.arrive_expecting(sizeof stage.b);
-          fill<B_ROWS, 1>(stage.b, kernel.b_map0, Kernel::B_K_MAJOR, tile.n * N, step * K, tile.batch * Kernel::B_BATCHED, full);
+          const bool needs_b = kept.needs_b(tile);
+          full.arrive_expecting(needs_b ? sizeof stage.b : 0);
+          if (needs_b) fill<B_ROWS, 1>(stage.b, kernel.b_map0, Kernel::B_K_MAJOR, tile.n * N, step * K, tile.batch * Kernel::B_BATCHED, full);
         }
         EACH(i, M / 16) {
           constexpr bool K_MAJOR = Kernel::A_K_MAJOR;
@@ -156,7 +171,7 @@ struct HopperMatmul {
     using A = FloatTile<M, Kernel::A_K_MAJOR>;
     using B = FloatTile<N, Kernel::B_K_MAJOR>;
     // Consumers release a stage only once they have begun on the next.
-    constexpr int LAG = STAGES - 2 < Kernel::LAG ? STAGES - 2 : Kernel::LAG;
+    constexpr int LAG = STAGES - 1 < Kernel::LAG ? STAGES - 1 : Kernel::LAG;
     Shared& own = shared();
     Cursor at, behind;
     int pending = 0;
@@ -171,6 +186,11 @@ struct HopperMatmul {
     };
     for_each_tile(kernel, block, [&](Work tile) {
       _Pragma("unroll 1") for (int step = tile.first; step < tile.first + tile.steps; step++, at.advance()) {
+        // This comes first, so that consumers have their next stage before they must release one.
+        if (pending++ == LAG) {
+          if constexpr (Kernel::GATHERS) ptx::wait_copies<LAG - 1>();
+          arrange();
+        }
         Stage& stage = own.stages[at.stage];
         own.empty[at.stage].wait(at.parity ^ 1);
         if (threadIdx.x % 128 == 0) {
@@ -180,9 +200,6 @@ struct HopperMatmul {
           B::fill(stage.b, kernel.b_map0, tile.n * N, step * K, tile.batch * Kernel::B_BATCHED, landed);
         }
         if constexpr (Kernel::GATHERS) A::gather(kernel, stage.a, tile.batch, (Index)tile.m * M, (Index)step * K), ptx::commit_copies();
-        if (++pending <= LAG) continue;
-        if constexpr (Kernel::GATHERS) ptx::wait_copies<LAG>();
-        arrange();
       }
     });
     ptx::wait_copies<0>();
@@ -303,8 +320,7 @@ struct HopperMatmul {
     for_each_tile(kernel, block, [&](Work tile) {
       const int round = visited / TEAMS;
       if (visited++ % TEAMS != team) return at.skip(tile.steps);
-      const int partial = (tile.m * GROUPS + member) * 4 + warp;
-      const Patch<Index> patch = {tile.split * size.batch + tile.batch, (Index)tile.m * M + member * SLABS * 64 + warp * 16, (Index)tile.n * COLS, partial};
+      const Patch<Index> patch = {tile.split * size.batch + tile.batch, (Index)tile.m * M + member * SLABS * 64 + warp * 16, (Index)tile.n * COLS};
       epilogue.prepare(kernel, patch);
       float sums[SLABS][N / 8][4] = {};
       if constexpr (TEAMS > 1) own.turn[team].wait((round & 1) ^ (team == 0));

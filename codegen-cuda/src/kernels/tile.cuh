@@ -1,11 +1,11 @@
 // What the skeletons with an epilogue share.
 //
 // An epilogue has LANES and SUMS, and these functions, where `group` counts vectors of LANES columns:
-//   fetch(loads, first, step, end, group) starts to fill a zeroed Loads<ITEMS>, of LOADED_BYTES for
-//     each element, for the rows first + i * step that lie before `end`;
+//   fetch(loads, first, step, end, group) starts to fill a zeroed Loads<ITEMS> for the rows
+//     first + i * step that lie before `end`;
 //   finish(loads, first, step, end, group, accumulator, sums) does those rows, asking
 //     accumulator(number, i, values) for each;
-//   store_sums(partial, group, sums) writes the column sums;
+//   partial_sums(number) is where a column sum's rows of partial sums go;
 //   prefetch(row, group) brings what `fetch` will load into L2.
 //
 // A product that UNPACKS its right operand has these, where `group` counts runs along its lines:
@@ -64,11 +64,12 @@ TW_INLINE void finish_tile(const Epilogue& epilogue, float* tile, Index first_ro
       __syncthreads();
       if (row < ROWS) packed<float>(sums[s]).write(tile + row * PITCH + group * LANES);
       __syncthreads();
-      for (int other = 1; row == 0 && other < least(STEP, ROWS); other++) {
-        EACH(l, LANES) sums[s][l] += tile[other * PITCH + group * LANES + l];
-      }
+      const int col = threadIdx.x;
+      if (col >= COLS || first_col + col >= epilogue.sizes().n) continue;
+      float sum = 0;
+      for (int other = 0; other < least(STEP, ROWS); other++) sum += tile[other * PITCH + col];
+      epilogue.partial_sums(s)[partial * epilogue.sizes().n + first_col + col] = sum;
     }
-    if (row == 0) epilogue.store_sums(partial, first_col / LANES + group, sums);
   }
 }
 

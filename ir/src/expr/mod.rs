@@ -60,6 +60,8 @@ pub enum Var {
     Value(u32),
     /// Which turn of a plan's loop this is.
     Turn,
+    /// How many multiprocessors the GPU has, which is filled in when a plan is loaded.
+    Processors,
     /// A stand-in, for a pass that takes an address apart.
     Probe(u32),
 }
@@ -110,6 +112,7 @@ impl Term {
                     Var::Value(number) => (4, number),
                     Var::Turn => (5, 0),
                     Var::Probe(number) => (6, number),
+                    Var::Processors => (7, 0),
                 };
                 hash.word(1).word(kind << 32 | u64::from(number)).size(extent)
             }

@@ -6,7 +6,9 @@
 
 mod access;
 mod form;
+mod operands;
 mod place;
+mod placer;
 
 pub use form::{Buffer, LaidOut, Operand, Placement, Start, Storage};
 

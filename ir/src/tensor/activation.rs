@@ -79,7 +79,7 @@ impl Tensor {
     /// `clamp(x / 6 + 1 / 2, 0, 1)`.
     pub fn hardsigmoid(self) -> Tensor {
         self.in_f32("hardsigmoid", |x| {
-            Ok(x.le(-3).where_cond(0, x.ge(3).where_cond(1, (x + 3.0) / 6.0)))
+            Ok(x.le(-3).where_cond(0, x.ge(3).where_cond(1, (x + 3.0) * (1.0 / 6.0))))
         })
     }
 
