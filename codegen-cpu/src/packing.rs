@@ -53,11 +53,14 @@ pub fn pack_constants(schema: &Schema, schedule: Schedule) -> (Vec<Variant>, Pla
     };
     let (mut copies, mut packed_forms) = (HashMap::new(), HashMap::new());
     let (mut packers, mut spent) = (Vec::new(), 0);
-    for entry in &mut plan.entries {
+    // Size classes use the copies that there are, and add none.
+    let classes = plan.classes.iter_mut().map(|own| (&mut own.routine, false));
+    for (entry, may_copy) in plan.entries.iter_mut().map(|own| (own, true)).chain(classes) {
         for call in entry.steps.iter_mut().flatten() {
             let operand = right_operand(&variants[call.kernel].kernel, call);
             let Some(matrix) = operand.filter(is_constant) else { continue };
-            if !copies.contains_key(&matrix) && spent + matrix.packed_bytes() <= BUDGET {
+            if may_copy && !copies.contains_key(&matrix) && spent + matrix.packed_bytes() <= BUDGET
+            {
                 spent += matrix.packed_bytes();
                 let copy = schema.states.len() + plan.derived.len();
                 let source = match schema.states.get(matrix.state) {
@@ -90,7 +93,8 @@ pub fn pack_constants(schema: &Schema, schedule: Schedule) -> (Vec<Variant>, Pla
         }
     }
     plan.refresh.steps.extend((!packers.is_empty()).then_some(packers));
-    for routine in plan.entries.iter_mut().chain([&mut plan.refresh]) {
+    let classes = plan.classes.iter_mut().map(|own| &mut own.routine);
+    for routine in plan.entries.iter_mut().chain(classes).chain([&mut plan.refresh]) {
         routine.reads.sort_unstable();
         routine.reads.dedup();
     }

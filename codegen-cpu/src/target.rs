@@ -22,6 +22,7 @@ const CORE: Device = Device {
     bandwidth: 16e3,
     sector_bytes: 64,
     rates: Rates { scalar: 32e3, f32: 80e3, tf32: 80e3, half: 80e3 },
+    largest_tile: 0,
     launch: 0.256,
     alignment: None,
     overwrites_operands: false,

@@ -22,6 +22,7 @@ const H100: Device = Device {
     bandwidth: 3e6,
     sector_bytes: 32,
     rates: Rates { scalar: 24e6, f32: 60e6, tf32: 400e6, half: 800e6 },
+    largest_tile: 128 * 256,
     launch: (4 << 20) as f64 / 3e6,
     alignment: Some(16),
     overwrites_operands: true,

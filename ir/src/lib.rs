@@ -19,6 +19,7 @@ mod ranks;
 pub mod record;
 pub mod scalar;
 mod schema;
+mod size_class;
 mod state;
 mod tensor;
 pub mod window;
@@ -27,6 +28,8 @@ pub mod window;
 mod analysis;
 #[cfg(feature = "compiler")]
 pub mod bufferize;
+#[cfg(feature = "compiler")]
+pub mod classes;
 #[cfg(feature = "compiler")]
 pub mod fuse;
 #[cfg(feature = "compiler")]
@@ -53,7 +56,7 @@ pub mod verify;
 pub use autodiff::{Grads, grad};
 pub use dim::{Axes, Dim, Shape};
 pub use dtype::{DType, Precision};
-pub use expr::{Atom, Expr, Name, Term, Var};
+pub use expr::{Atom, Expr, Name, SharedBound, Term, Var};
 pub use graph::{Module, Site};
 pub use json::Json;
 pub use nested::{checkpoint, cuda_kernel, scan};
@@ -61,5 +64,6 @@ pub use quantize::{INT4_GROUP, Quantization};
 pub use record::{Diagnostic, Recording, is_training};
 pub use scalar::{BinaryOp, Literal, ReduceOp, UnaryOp};
 pub use schema::*;
+pub use size_class::SizeClass;
 pub use state::{Buffer, Param, Slot};
 pub use tensor::{Operand, Tensor, Tensors};

@@ -6,7 +6,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Expr, Precision, TensorSpec};
+use crate::{DType, Expr, Precision, SizeClass, TensorSpec};
 
 /// Every buffer, and every offset into the arena, is aligned to this many bytes.
 pub const ALIGNMENT: i64 = 256;
@@ -29,6 +29,16 @@ pub struct Plan<S> {
     pub entries: Vec<Routine<S>>,
     /// The entry points that have another routine for when there are other ranks.
     pub joint: Vec<usize>,
+    /// A call runs the first of its entry point's that contains it, in place of the one in `entries`.
+    pub classes: Vec<ClassRoutine<S>>,
+}
+
+/// An entry point's routine for the calls of one size class.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ClassRoutine<S> {
+    pub entry: usize,
+    pub class: SizeClass,
+    pub routine: Routine<S>,
 }
 
 /// Steps that run one after another.
@@ -279,13 +289,32 @@ pub struct TensorMap {
 }
 
 impl<S> Plan<S> {
+    /// The place in `classes` of a call with these sizes, if it is in one.
+    pub fn class_of(&self, entry: usize, size: &dyn Fn(&str) -> i64) -> Option<usize> {
+        self.classes.iter().position(|own| own.entry == entry && own.class.contains(size))
+    }
+
+    /// The routine for an entry point's calls in this [class](Self::class_of).
+    pub fn routine(&self, entry: usize, class: Option<usize>) -> &Routine<S> {
+        class.map_or(&self.entries[entry], |class| &self.classes[class].routine)
+    }
+
+    pub fn routines(&self) -> impl Iterator<Item = &Routine<S>> {
+        let classes = self.classes.iter().map(|own| &own.routine);
+        self.inits.iter().chain([&self.refresh]).chain(&self.entries).chain(classes)
+    }
+
     /// The plan with one routine for each entry point: that for a rank among others, or alone.
+    ///
+    /// One that averages over ranks has no classes. Ranks whose sizes differ would choose different
+    /// ones, and those need not make the same exchanges in the same order.
     pub fn settled(mut self, is_joint: bool) -> Plan<S> {
         let others = self.entries.split_off(self.entries.len() - self.joint.len());
         self.joint.retain(|_| is_joint);
         for (&entry, routine) in self.joint.iter().zip(others) {
             self.entries[entry] = routine;
         }
+        self.classes.retain(|own| !self.joint.contains(&own.entry));
         self
     }
 
@@ -300,6 +329,11 @@ impl<S> Plan<S> {
             refresh: routine(self.refresh),
             entries: self.entries.into_iter().map(&mut routine).collect(),
             joint: self.joint,
+            classes: Vec::from_iter(self.classes.into_iter().map(|own| ClassRoutine {
+                entry: own.entry,
+                class: own.class,
+                routine: routine(own.routine),
+            })),
         }
     }
 }

@@ -34,6 +34,8 @@ pub struct Device {
     /// Memory moves in aligned pieces of this size, however little of one is used.
     pub sector_bytes: i64,
     pub rates: Rates,
+    /// The results in a product's largest tile. Zero where tiles follow each call's own sizes.
+    pub largest_tile: i64,
     /// What a kernel takes beyond its work.
     pub launch: f64,
     /// The bytes to which the operands of products and attention must be aligned, with one stride
@@ -170,7 +172,7 @@ impl Device {
         Candidate { parts, time: whole + joining }
     }
 
-    fn rate(&self, product: &Product) -> f64 {
+    pub(crate) fn rate(&self, product: &Product) -> f64 {
         match (product.dtype, product.tf32) {
             (DType::F32, false) => self.rates.f32,
             (DType::F32, true) => self.rates.tf32,

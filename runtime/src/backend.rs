@@ -112,7 +112,25 @@ pub(crate) struct Options {
 pub(crate) enum RoutineId {
     Init(usize),
     Refresh,
-    Entry(usize),
+    Entry(EntryRoutine),
+}
+
+/// The routine that one call of an entry point runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct EntryRoutine {
+    pub entry: usize,
+    /// A place in the plan's size classes.
+    pub class: Option<usize>,
+}
+
+impl EntryRoutine {
+    pub fn for_sizes<S>(plan: &Plan<S>, entry: usize, sizes: Sizes) -> EntryRoutine {
+        EntryRoutine { entry, class: plan.class_of(entry, &|name| sizes.of(name)) }
+    }
+
+    pub fn of<S>(self, plan: &Plan<S>) -> &Routine<S> {
+        plan.routine(self.entry, self.class)
+    }
 }
 
 impl RoutineId {
@@ -120,7 +138,7 @@ impl RoutineId {
         match self {
             RoutineId::Init(group) => &plan.inits[group],
             RoutineId::Refresh => &plan.refresh,
-            RoutineId::Entry(entry) => &plan.entries[entry],
+            RoutineId::Entry(own) => own.of(plan),
         }
     }
 }

@@ -104,6 +104,6 @@ impl Engine for Machine {
     }
 
     fn kernel_count(&self, entry: usize) -> usize {
-        self.outline.entries[entry].steps.len()
+        Machine::kernel_count(self, entry)
     }
 }

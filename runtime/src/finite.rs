@@ -5,7 +5,7 @@ use std::fmt::Write;
 use tensorweld_ir::plan::{Location, Plan, Region};
 use tensorweld_ir::{DType, Schema, TensorSpec};
 
-use crate::backend::{Address, Executor, Frame, Queue, RoutineId};
+use crate::backend::{Address, EntryRoutine, Executor, Frame, Queue, RoutineId};
 use crate::checkpoint::convert;
 use crate::report::Summary;
 use crate::{Error, ErrorKind, Result};
@@ -14,7 +14,7 @@ pub(crate) struct Search<'a> {
     pub executor: &'a mut dyn Executor,
     pub queue: &'a dyn Queue,
     pub plan: &'a Plan<Summary>,
-    pub entry: usize,
+    pub call: EntryRoutine,
     pub frame: &'a Frame<'a>,
 }
 
@@ -31,11 +31,11 @@ impl Search<'_> {
     /// # Safety
     /// As for [`Executor::run`].
     pub unsafe fn run(&mut self) -> Result<()> {
-        let (schema, routine) = (self.frame.sizes.schema, &self.plan.entries[self.entry]);
+        let (schema, routine) = (self.frame.sizes.schema, self.call.of(self.plan));
         let states: Vec<&TensorSpec> =
             schema.states.iter().map(|state| &state.tensor).chain(&self.plan.derived).collect();
         let state = |&number: &usize| (Location::State(number), states[number]);
-        let inputs = (0..).map(Location::Input).zip(&schema.entries[self.entry].inputs);
+        let inputs = (0..).map(Location::Input).zip(&schema.entries[self.call.entry].inputs);
         // SAFETY: each region is one of the routine's, which the caller vouches for.
         unsafe {
             for (location, spec) in inputs.chain(routine.reads.iter().map(state)) {
@@ -62,9 +62,9 @@ impl Search<'_> {
     unsafe fn clear_results(&self) -> Result<()> {
         static ZEROS: [u8; 1 << 16] = [0; 1 << 16];
         let Frame { sizes, arena, outputs, .. } = *self.frame;
-        let signature = &sizes.schema.entries[self.entry];
+        let signature = &sizes.schema.entries[self.call.entry];
         let results = signature.outputs.iter().chain(&signature.taps).map(TensorSpec::bytes);
-        let arena = (arena, self.plan.entries[self.entry].arena_bytes);
+        let arena = (arena, self.call.of(self.plan).arena_bytes);
         for (address, bytes) in outputs.iter().copied().zip(results).chain([arena]) {
             let length = sizes.count(bytes);
             for start in (0..length).step_by(ZEROS.len()) {
@@ -91,7 +91,7 @@ impl Search<'_> {
     }
 
     unsafe fn step_through(&mut self) -> Result<()> {
-        let (routine, sizes) = (&self.plan.entries[self.entry], self.frame.sizes);
+        let (routine, sizes) = (self.call.of(self.plan), self.frame.sizes);
         let mut overflow = None;
         for (place, turn) in routine.unrolled(|count| sizes.eval(count)) {
             let (step, frame) = (&routine.steps[place], &Frame { turn, ..*self.frame });
@@ -101,7 +101,7 @@ impl Search<'_> {
                     step.cost.written.iter().map(|region| search.snapshot(region, frame)).collect()
                 };
                 let before = look(self)?;
-                self.executor.run_step(RoutineId::Entry(self.entry), place, frame)?;
+                self.executor.run_step(RoutineId::Entry(self.call), place, frame)?;
                 [before, look(self)?]
             };
             for value in before.iter().zip(&after).flat_map(|(old, new)| new.stored_since(old)) {

@@ -8,7 +8,7 @@ use tensorweld_ir::plan::Plan;
 use tensorweld_ir::{DType, Expr, Role, Schema};
 
 use crate::array::{Storage, Untyped};
-use crate::backend::{Address, Executor, Frame, Loaded, Options, RoutineId, Sizes};
+use crate::backend::{Address, EntryRoutine, Executor, Frame, Loaded, Options, RoutineId, Sizes};
 use crate::embed::{Program, parse};
 use crate::engine::{Sink, Source};
 use crate::fault::{Faults, Verdict};
@@ -40,8 +40,15 @@ pub(crate) struct Machine {
     tables: Vec<Buffer>,
     arena: Option<Buffer>,
     faults: Arc<Faults>,
-    /// For each entry point, the shapes of its last call.
-    shapes: Vec<Option<Arc<Shapes>>>,
+    /// For each entry point.
+    last_calls: Vec<Option<Arc<SizedCall>>>,
+}
+
+/// What follows from the shapes of a call's arguments.
+struct SizedCall {
+    shapes: Shapes,
+    routine: EntryRoutine,
+    arena_bytes: usize,
 }
 
 impl Machine {
@@ -78,7 +85,7 @@ impl Machine {
             tables: outline.tables.iter().map(upload).collect::<Result<_>>()?,
             arena: None,
             faults: Faults::new(&memory, schema.clone())?,
-            shapes: vec![None; schema.entries.len()],
+            last_calls: vec![None; schema.entries.len()],
             outline,
             memory,
             schema,
@@ -92,9 +99,9 @@ impl Machine {
     }
 
     fn queue_call(&mut self, entry: usize, arguments: &[Argument]) -> Result<Vec<Untyped>> {
-        let shapes = self.shapes(entry, arguments)?;
+        let SizedCall { shapes, routine: id, arena_bytes } = &*self.sized(entry, arguments)?;
         let outline = self.outline.clone();
-        let routine = &outline.entries[entry];
+        let routine = id.of(&outline);
         self.states.check_writable(routine.writes.iter().copied())?;
         self.prepare(routine.reads.iter().chain(&routine.writes).copied())?;
 
@@ -108,10 +115,10 @@ impl Machine {
 
         // If the call fails, an earlier one's values must not pass for its own.
         signature.taps.iter().for_each(|tap| drop(self.taps.remove(&tap.name)));
-        self.reserve_arena(shapes.arena_bytes)?;
+        self.reserve_arena(*arena_bytes)?;
         // SAFETY: the inputs were checked against these sizes and the outputs were made for them;
         // the states are prepared and the arena is reserved.
-        let queued = unsafe { self.run(RoutineId::Entry(entry), &shapes.sizes, &inputs, &outputs) };
+        let queued = unsafe { self.run(RoutineId::Entry(*id), &shapes.sizes, &inputs, &outputs) };
         // A bad index is the cause of whatever followed it.
         let verdict = queued.or_else(|error| match error.kind() {
             ErrorKind::NotANumber => self.faults.check().and(Err(error)),
@@ -133,14 +140,24 @@ impl Machine {
         Ok(returned)
     }
 
-    fn shapes(&mut self, entry: usize, arguments: &[Argument]) -> Result<Arc<Shapes>> {
-        if let Some(last) = self.shapes[entry].as_ref().filter(|last| last.fit(arguments)) {
+    fn sized(&mut self, entry: usize, arguments: &[Argument]) -> Result<Arc<SizedCall>> {
+        if let Some(last) =
+            self.last_calls[entry].as_ref().filter(|last| last.shapes.fit(arguments))
+        {
             return Ok(last.clone());
         }
-        let arena_bytes = self.outline.entries[entry].arena_bytes;
-        let shapes =
-            Shapes::infer(&self.schema, &self.schema.entries[entry], arena_bytes, arguments)?;
-        Ok(self.shapes[entry].insert(Arc::new(shapes)).clone())
+        let shapes = Shapes::infer(&self.schema, &self.schema.entries[entry], arguments)?;
+        let sizes = Sizes { schema: &self.schema, values: &shapes.sizes };
+        let routine = EntryRoutine::for_sizes(&self.outline, entry, sizes);
+        let arena_bytes = sizes.count(routine.of(&self.outline).arena_bytes);
+        let call = Arc::new(SizedCall { shapes, routine, arena_bytes });
+        Ok(self.last_calls[entry].insert(call).clone())
+    }
+
+    /// The steps of the entry point's last call, or before that of a call at its bounds.
+    pub fn kernel_count(&self, entry: usize) -> usize {
+        let class = self.last_calls[entry].as_ref().and_then(|last| last.routine.class);
+        self.outline.routine(entry, class).steps.len()
     }
 
     fn inputs(&mut self, entry: usize, arguments: &[Argument]) -> Result<Vec<Address>> {
@@ -169,9 +186,7 @@ impl Machine {
     fn reserve_arena(&mut self, mut bytes: usize) -> Result<()> {
         // An arena that moved would have one rank make its graphs again, without the others.
         if self.options.ranks.is_some() && self.arena.is_none() {
-            let Plan { inits, refresh, entries, .. } = &*self.outline;
-            let routines = inits.iter().chain([refresh]).chain(entries);
-            bytes = routines
+            bytes = (self.outline.routines())
                 .fold(bytes, |most, own| most.max(own.arena_bytes.upper_bound().max(0) as usize));
         }
         let held = self.arena.as_ref().map_or(0, Buffer::length);
@@ -207,13 +222,13 @@ impl Machine {
         // ahead of the work in its queue.
         self.faults.watch(sizes, || unsafe {
             match (&mut self.profile, routine) {
-                (_, RoutineId::Entry(entry)) if self.checks_finite => {
+                (_, RoutineId::Entry(call)) if self.checks_finite => {
                     let (executor, queue) = (&mut *self.executor, &*self.memory.queue);
-                    Search { executor, queue, plan: &self.outline, entry, frame: &frame }.run()
+                    Search { executor, queue, plan: &self.outline, call, frame: &frame }.run()
                 }
-                (Some(profile), RoutineId::Entry(entry)) => {
+                (Some(profile), RoutineId::Entry(call)) => {
                     let timed = self.executor.profile(routine, &frame)?;
-                    profile.extend(launches(timed, &self.outline, entry, frame.sizes));
+                    profile.extend(launches(timed, &self.outline, call, frame.sizes));
                     Ok(())
                 }
                 _ => self.executor.run(routine, &frame),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tensorweld_ir::{Atom, Expr, Schema, Signature, TensorSpec};
+use tensorweld_ir::{Expr, Schema, Signature, TensorSpec};
 
 use crate::backend::Sizes;
 use crate::fault::at_site;
@@ -17,7 +17,6 @@ pub(crate) struct Shapes {
     pub sizes: Vec<i64>,
     /// Of the results, and then of the taps.
     pub outputs: Vec<Arc<[usize]>>,
-    pub arena_bytes: usize,
 }
 
 /// An argument says that `expr` equals `value`.
@@ -37,12 +36,7 @@ struct Solver<'a> {
 }
 
 impl Shapes {
-    pub fn infer(
-        schema: &Schema,
-        signature: &Signature,
-        arena_bytes: Expr,
-        arguments: &[Argument],
-    ) -> Result<Shapes> {
+    pub fn infer(schema: &Schema, signature: &Signature, arguments: &[Argument]) -> Result<Shapes> {
         let count = schema.sizes.len();
         let (values, sources) = (vec![0; count], vec![None; count]);
         let values = Solver { schema, signature, arguments, values, sources }.solve()?;
@@ -62,7 +56,6 @@ impl Shapes {
         Ok(Shapes {
             given: arguments.iter().map(|a| (a.length, a.shape.map(<[usize]>::to_vec))).collect(),
             outputs: signature.outputs.iter().chain(&signature.taps).map(shape).collect(),
-            arena_bytes: sizes.count(arena_bytes),
             sizes: values,
         })
     }
@@ -214,15 +207,7 @@ impl Solver<'_> {
 
 /// The sizes that an expression mentions, each once.
 fn size_indices(schema: &Schema, expr: Expr) -> Vec<usize> {
-    let mut indices = Vec::new();
-    expr.for_each_leaf(&mut |atom| {
-        if let Atom::Size { name, .. } = atom {
-            indices.extend(Sizes::index(schema, name.0));
-        }
-    });
-    indices.sort_unstable();
-    indices.dedup();
-    indices
+    expr.size_names().iter().filter_map(|name| Sizes::index(schema, name.0)).collect()
 }
 
 #[cfg(test)]
@@ -252,9 +237,7 @@ mod tests {
             .iter()
             .map(|&(length, shape)| Argument { data: Data::Host(&[]), length, shape })
             .collect();
-        Shapes::infer(&schema, &signature, Expr::ZERO, &arguments)
-            .map(|s| s.sizes)
-            .map_err(|e| e.to_string())
+        Shapes::infer(&schema, &signature, &arguments).map(|s| s.sizes).map_err(|e| e.to_string())
     }
 
     #[test]

@@ -1,17 +1,44 @@
 //! What is known about an expression's value.
 
-use super::{Atom, Expr, Repr, Term};
+use super::{Atom, Expr, Repr, SharedBound, Term};
 
 pub(super) fn range_of(terms: &[Term]) -> (i64, i64) {
     terms.iter().fold((0, 0), |sum: (i64, i64), term| {
         let start = (term.coefficient, term.coefficient);
-        let (low, high) = term.atoms.iter().fold(start, |(a, b), &atom| {
-            let (c, d) = atom_range(atom);
+        let own = term.atoms.iter().filter(|&&atom| sharing(atom).is_none());
+        let factors = own.map(|&atom| atom_range(atom)).chain(shared_ranges(&term.atoms));
+        let (low, high) = factors.fold(start, |(a, b), (c, d)| {
             let corners = [(a, c), (a, d), (b, c), (b, d)].map(|(x, y)| x.saturating_mul(y));
             corners.iter().fold((i64::MAX, i64::MIN), |(low, high), &x| (low.min(x), high.max(x)))
         });
         (sum.0.saturating_add(low), sum.1.saturating_add(high))
     })
+}
+
+/// The size's own bound and the one that it shares, if it shares one.
+fn sharing(atom: Atom) -> Option<(i64, SharedBound)> {
+    if let Atom::Size { max, shared, .. } = atom { Some((max, shared?)) } else { None }
+}
+
+/// Gathers the sorted factors that share bounds into products of distinct sizes, and gives each
+/// product's range. So `B * T * T` is bounded as `B * T` times `T`.
+fn shared_ranges(atoms: &[Atom]) -> impl Iterator<Item = (i64, i64)> {
+    struct Product {
+        last: Atom,
+        bits: u32,
+        max: i64,
+    }
+    let mut products: Vec<Product> = Vec::new();
+    for (atom, (max, shared)) in atoms.iter().filter_map(|&atom| Some((atom, sharing(atom)?))) {
+        match products.iter_mut().find(|own| own.last != atom && own.bits & shared.products != 0) {
+            Some(own) => {
+                let max = own.max.saturating_mul(max).min(shared.max);
+                *own = Product { last: atom, bits: own.bits & shared.products, max };
+            }
+            None => products.push(Product { last: atom, bits: shared.products, max }),
+        }
+    }
+    products.into_iter().map(|product| (0, product.max))
 }
 
 fn atom_range(atom: Atom) -> (i64, i64) {

@@ -39,12 +39,24 @@ pub enum Atom {
     Size {
         name: Name,
         max: i64,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        shared: Option<SharedBound>,
     },
     /// A loop variable, from zero to below its extent.
     Var(Var, Expr),
     Div(Expr, Expr),
     Mod(Expr, Expr),
     Min(Expr, Expr),
+}
+
+/// A bound on products of sizes that is tighter than their own bounds give, as in `B * T <= 128`.
+/// Only a size class has these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct SharedBound {
+    /// A bit for each product that the size is a factor of.
+    pub products: u32,
+    /// Distinct sizes that have a bit in common multiply to at most this.
+    pub max: i64,
 }
 
 /// The variables of a kernel's iteration space.
@@ -100,7 +112,7 @@ impl Term {
     fn mixed_into(&self, hash: Mixer) -> Mixer {
         let start = hash.word(self.coefficient as u64).count(self.atoms.len());
         self.atoms.iter().fold(start, |hash, atom| match *atom {
-            Atom::Size { name, max } => hash.word(0).text(name.0).word(max as u64),
+            Atom::Size { name, max, .. } => hash.word(0).text(name.0).word(max as u64),
             Atom::Var(var, extent) => {
                 let (kind, number) = match var {
                     Var::Row => (0, 0),
@@ -147,7 +159,11 @@ impl Expr {
     }
 
     pub fn size(name: &str, max: i64) -> Expr {
-        Expr::atom(Atom::Size { name: Name::new(name), max })
+        Expr::size_sharing(Name::new(name), max, None)
+    }
+
+    pub fn size_sharing(name: Name, max: i64, shared: Option<SharedBound>) -> Expr {
+        Expr::atom(Atom::Size { name, max, shared })
     }
 
     /// A variable in `0..extent`.
@@ -252,6 +268,19 @@ impl Expr {
         }
     }
 
+    /// The sizes that the value depends on, in order of their names.
+    pub fn size_names(self) -> Vec<Name> {
+        let mut names = Vec::new();
+        self.for_each_leaf(&mut |atom| {
+            if let Atom::Size { name, .. } = atom {
+                names.push(name);
+            }
+        });
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+
     pub fn uses(self, var: Var) -> bool {
         let mut found = false;
         self.for_each_leaf(&mut |atom| found |= matches!(atom, Atom::Var(v, _) if v == var));
@@ -288,6 +317,22 @@ impl Expr {
         poly.terms.iter().fold(Expr::ZERO, |sum, term| sum + product(term)).recombine()
     }
 
+    /// Replaces each size, given its name and bound, in an expression that has no variables.
+    pub fn substitute_sizes(self, replace: &dyn Fn(Name, i64) -> Expr) -> Expr {
+        let inner = |operand: Expr| operand.substitute_sizes(replace);
+        let factor = |atom: Atom| match atom {
+            Atom::Size { name, max, .. } => replace(name, max),
+            Atom::Var(..) => Expr::atom(atom),
+            Atom::Div(a, b) => inner(a) / inner(b),
+            Atom::Mod(a, b) => inner(a) % inner(b),
+            Atom::Min(a, b) => inner(a).least(inner(b)),
+        };
+        let product = |term: &Term| {
+            term.atoms.iter().fold(Expr::constant(term.coefficient), |p, &atom| p * factor(atom))
+        };
+        self.terms().iter().fold(Expr::ZERO, |sum, term| sum + product(term))
+    }
+
     /// Replaces one variable.
     pub fn with(self, var: Var, value: Expr) -> Expr {
         self.substitute(&|v| (v == var).then_some(value))
@@ -317,8 +362,15 @@ impl Expr {
         self.eval(&|atom| if let Atom::Size { name, .. } = atom { size(name.0) } else { 0 })
     }
 
-    /// The value with every size at its bound: what costs are reckoned with.
+    /// The value with every size at its bound, or as near as a [`SharedBound`] lets them be at once:
+    /// what costs are reckoned with.
     pub fn at_bounds(self) -> i64 {
+        self.at_own_bounds().min(self.upper_bound())
+    }
+
+    /// The value with every size at its own bound. Unlike [`at_bounds`](Self::at_bounds), this
+    /// keeps sums and products: that of `B * T` is that of `B` times that of `T`.
+    pub fn at_own_bounds(self) -> i64 {
         self.eval(&|atom| if let Atom::Size { max, .. } = atom { max } else { 0 })
     }
 

@@ -232,18 +232,19 @@ impl LaidOut {
             ensure!(!node.op.is_simple_view(), "the view %{id} has a place");
             let buffer = &self.buffers[own.buffer];
             ensure!(buffer.dtype == node.dtype, "%{id} is in a buffer of {}", buffer.dtype);
-            let sizes = Vec::from_iter(own.shape.iter().map(|size| size.at_bounds()));
+            let sizes = Vec::from_iter(own.shape.iter().map(|size| size.at_own_bounds()));
             ensure!(
-                Expr::product(&own.shape).at_bounds() == node.count().at_bounds(),
+                Expr::product(&own.shape).at_own_bounds() == node.count().at_own_bounds(),
                 "%{id} does not fill its place"
             );
             let steps = sizes
                 .iter()
                 .zip(&own.strides)
-                .map(|(size, stride)| (size - 1) * stride.at_bounds());
-            let end = (own.offset.at_bounds() + steps.sum::<i64>() + 1) * node.dtype.size() as i64;
+                .map(|(size, stride)| (size - 1) * stride.at_own_bounds());
+            let end =
+                (own.offset.at_own_bounds() + steps.sum::<i64>() + 1) * node.dtype.size() as i64;
             ensure!(
-                sizes.iter().any(|&size| size <= 0) || end <= buffer.bytes.at_bounds(),
+                sizes.iter().any(|&size| size <= 0) || end <= buffer.bytes.at_own_bounds(),
                 "%{id} overruns its buffer"
             );
         }

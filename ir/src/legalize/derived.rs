@@ -4,6 +4,8 @@
 //! can write the other. Of weights that no entry point writes, a product's rearranged operand is
 //! kept too, such as a filter with its channels last or merged siblings, and
 //! a vector that is worked out only to be broadcast, such as a batch norm's scale.
+//!
+//! The entry points' own graphs decide what is kept. Their size classes share it, and add nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,6 +25,8 @@ pub struct Derived {
     pub sources: Vec<Vec<usize>>,
     /// The module's entries, reading the derived state and keeping it current.
     pub entries: Vec<Graph>,
+    /// The graphs of the size classes, likewise.
+    pub classes: Vec<Graph>,
     pub refresh: Graph,
 }
 
@@ -35,7 +39,7 @@ struct Recipe {
     is_transposed: bool,
 }
 
-pub fn derive(module: &Module, target: &dyn Target) -> Derived {
+pub fn derive(module: &Module, classes: &[Graph], target: &dyn Target) -> Derived {
     let written = module.entries.iter().flat_map(|graph| &graph.writes);
     let written: BTreeSet<usize> = written.map(|&(state, _)| state).collect();
     // A quantised weight must stay small, and forks share only what comes from the weights.
@@ -61,6 +65,18 @@ pub fn derive(module: &Module, target: &dyn Target) -> Derived {
             stale.map(|(recipe, &number)| (number, recipe.compute(&value_of))).collect()
         })
     };
+    let class = |graph: &Graph| {
+        let is_kept = |recipe: &Recipe| numbers.contains_key(recipe);
+        let merged = merge_siblings(graph, &is_invariant, target);
+        let wanted = worth_keeping(&merged, &is_invariant, target);
+        if wanted.values().all(is_kept) {
+            return entry((&merged, &wanted));
+        }
+        // Siblings that are not kept side by side would be joined on every call.
+        let mut wanted = worth_keeping(graph, &is_invariant, target);
+        wanted.retain(|_, recipe| is_kept(recipe));
+        entry((graph, &wanted))
+    };
     let refresh = rebuild(
         &Graph::default(),
         |_, _| None,
@@ -70,6 +86,7 @@ pub fn derive(module: &Module, target: &dyn Target) -> Derived {
         states: numbers.keys().map(|recipe| recipe.spec(module)).collect(),
         sources: numbers.keys().map(|recipe| recipe.sources().collect()).collect(),
         entries: entries.iter().zip(&kept).map(entry).collect(),
+        classes: classes.iter().map(class).collect(),
         refresh,
     }
 }

@@ -160,7 +160,7 @@ impl Term {
             Term::new(Type::Index, kind(op, dividend, divisor))
         };
         let factor = |&atom: &Atom| match atom {
-            Atom::Size { name, max } => Term::new(Type::Index, Kind::Size(name.0, max)),
+            Atom::Size { name, max, .. } => Term::new(Type::Index, Kind::Size(name.0, max)),
             Atom::Var(var, _) => variable(var),
             Atom::Div(a, b) => divided(BinaryOp::Div, a, b),
             Atom::Mod(a, b) => divided(BinaryOp::Rem, a, b),

@@ -183,7 +183,7 @@ impl Recording {
             size.for_each_leaf(&mut |atom| given.push(atom));
         }
         for &atom in &given {
-            if let Atom::Size { name, max } = atom
+            if let Atom::Size { name, max, .. } = atom
                 && *self.sizes.entry(name.0).or_insert(max) != max
             {
                 let problem =

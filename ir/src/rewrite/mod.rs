@@ -62,6 +62,11 @@ pub fn choose(module: &Module, target: &dyn Target, rules: &[Rules]) -> Module {
     Module { schema: module.schema.clone(), inits: module.inits.clone(), entries }
 }
 
+/// One graph, [simplified](rewrite) and then in its [cheapest form](choose).
+pub(crate) fn rewrite_graph(graph: &Graph, target: &dyn Target) -> Graph {
+    chosen(&simplified(graph, &Rules::ALL), target, &Rules::ALL)
+}
+
 fn rewriter(rules: &[Rules]) -> Rewriter {
     let simplifying = rules.iter().flat_map(|group| match group {
         Rules::Scalars => scalars::RULES,

@@ -12,16 +12,17 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::Literal;
 use crate::bufferize::bufferize;
+use crate::classes::classes;
 use crate::fuse::fuse;
 use crate::graph::{Graph, Module};
 use crate::kernel::Kernel;
 use crate::layout::lay_out;
 use crate::legalize::{derive, legalize, resolve_calls};
-use crate::plan::{Location, Plan, Routine, Wave};
+use crate::plan::{ClassRoutine, Location, Plan, Routine, Wave};
 use crate::select::{Selected, select};
 use crate::target::Target;
+use crate::{Literal, SizeClass};
 
 /// A module's distinct kernels and the plan that calls them.
 #[derive(Clone, Debug)]
@@ -45,7 +46,13 @@ pub fn stages(module: &Module, target: &dyn Target) -> String {
 pub type Show<'a> = &'a mut dyn FnMut(&str, &dyn Display);
 
 fn schedule_showing(module: &Module, target: &dyn Target, show: Show) -> Schedule {
-    let derived = derive(module, target);
+    let of_entry = |(entry, graph): (usize, &Graph)| {
+        let own = classes(&module.schema, entry, &graph.alone(), target);
+        own.into_iter().map(move |(class, graph)| ((entry, class), graph))
+    };
+    let (classes, class_graphs): (Vec<_>, Vec<_>) =
+        module.entries.iter().enumerate().flat_map(of_entry).unzip();
+    let derived = derive(module, &class_graphs, target);
     let mut catalog =
         Catalog { target, show, kernels: FxHashMap::default(), tables: FxHashMap::default() };
     let joint = Vec::from_iter(
@@ -64,9 +71,14 @@ fn schedule_showing(module: &Module, target: &dyn Target, show: Show) -> Schedul
         .collect();
     let inits = module.inits.iter().map(|graph| routine("init", graph)).collect();
     let refresh = routine("derived state", &derived.refresh);
+    let class_routine = |((entry, class), graph): ((usize, SizeClass), &Graph)| {
+        let name = format!("{} where {class}", module.schema.entries[entry].name);
+        ClassRoutine { entry, routine: routine(&name, graph), class }
+    };
+    let classes = classes.into_iter().zip(&derived.classes).map(class_routine).collect();
     let tables = in_order(catalog.tables).iter().map(|values| words(values)).collect();
     let (derived, sources) = (derived.states, derived.sources);
-    let plan = Plan { derived, sources, tables, inits, refresh, entries, joint };
+    let plan = Plan { derived, sources, tables, inits, refresh, entries, joint, classes };
     Schedule { kernels: in_order(catalog.kernels), plan }
 }
 

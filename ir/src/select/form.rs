@@ -42,7 +42,7 @@ impl Selected {
             for region in &call.cost.written {
                 let Location::Arena(offset) = region.location else { continue };
                 ensure!(
-                    (offset + region.bytes).at_bounds() <= arena_bytes.at_bounds(),
+                    (offset + region.bytes).at_own_bounds() <= arena_bytes.at_own_bounds(),
                     "wave {place} writes beyond the arena"
                 );
             }

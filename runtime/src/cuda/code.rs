@@ -130,9 +130,8 @@ fn embedded(driver: &dyn Driver, tier: &CudaCode) -> Vec<(Architecture, &'static
 
 /// Each kernel's unit and name, with the most dynamic shared memory that it is launched with.
 fn kernels(plan: &Plan<Launch>) -> BTreeMap<(usize, &str), u32> {
-    let routines = plan.inits.iter().chain([&plan.refresh]).chain(&plan.entries);
     let mut kernels = BTreeMap::new();
-    for launch in routines.flat_map(|routine| &routine.steps) {
+    for launch in plan.routines().flat_map(|routine| &routine.steps) {
         let most = kernels.entry((launch.unit, &*launch.function)).or_insert(0);
         *most = launch.shared_bytes.max(*most);
     }

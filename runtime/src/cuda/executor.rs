@@ -10,7 +10,7 @@ use super::replay::Replays;
 use super::staging::Staging;
 use super::stream::{Event, Stream};
 use crate::Result;
-use crate::backend::{Address, Executor, Frame, Queue, RoutineId};
+use crate::backend::{Address, EntryRoutine, Executor, Frame, Queue, RoutineId};
 use crate::memory::Memory;
 use crate::report::Summary;
 
@@ -48,7 +48,9 @@ impl Executor for CudaExecutor {
 
     unsafe fn run(&mut self, routine: RoutineId, frame: &Frame) -> Result<()> {
         let (own, driver) = (routine.of(&self.code.plan), &*self.stream.driver);
-        if let (RoutineId::Entry(entry), Some(replays)) = (routine, &mut self.replays) {
+        if let (RoutineId::Entry(EntryRoutine { entry, .. }), Some(replays)) =
+            (routine, &mut self.replays)
+        {
             let replays = &mut replays[usize::from(self.code.plan.joint.contains(&entry))];
             // SAFETY: the contract is the same.
             return unsafe { replays.run(&self.stream, entry, own, frame) };

@@ -21,7 +21,8 @@ pub(super) struct Replays {
     graphs_per_sizes: usize,
 }
 
-/// An entry point's graph for one set of sizes. The addresses of state never change.
+/// An entry point's graph for one set of sizes, and so for one size class. The addresses of state
+/// never change.
 struct Replay {
     entry: usize,
     sizes: Vec<i64>,

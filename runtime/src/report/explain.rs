@@ -8,7 +8,7 @@ use tensorweld_ir::plan::{Plan, Routine};
 
 use super::origin::{self, Origin};
 use super::{Summary, metric};
-use crate::backend::Sizes;
+use crate::backend::{EntryRoutine, Sizes};
 use crate::machine::Machine;
 
 pub(crate) fn explain(machine: &Machine) -> String {
@@ -23,18 +23,29 @@ pub(crate) fn explain(machine: &Machine) -> String {
     for (site, warning) in &schema.warnings {
         let _ = write!(text, "\nwarning: {warning}, at {}", schema.sites[*site as usize]);
     }
-    for (entry, (signature, routine)) in schema.entries.iter().zip(&plan.entries).enumerate() {
-        let [state, passed] = resident_bytes(plan, entry, sizes).map(|bytes| bytes as f64);
-        let arena = sizes.eval(routine.arena_bytes) as f64;
-        let [peak, state, arena] = [state + arena + passed, state, arena].map(|n| metric(n, "B"));
-        let (name, count) = (&signature.name, routine.steps.len());
-        let _ = write!(
-            text,
-            "\n\n{name}: {count} kernels, {peak} at its peak ({state} of state, {arena} of temporaries)"
-        );
-        text += &kernels(routine, plan, sizes);
-        origin::cliffs(routine, schema).iter().for_each(|cliff| _ = write!(text, "\n  {cliff}"));
+    for (entry, signature) in schema.entries.iter().enumerate() {
+        text += &section(&signature.name, plan, EntryRoutine { entry, class: None }, sizes);
+        for (place, own) in plan.classes.iter().enumerate().filter(|(_, own)| own.entry == entry) {
+            let largest = own.class.largest_call(schema.sizes.iter().rev());
+            let values = Vec::from_iter(largest.iter().rev().map(|size| size.max));
+            let name = format!("{} where {}", signature.name, own.class);
+            let call = EntryRoutine { entry, class: Some(place) };
+            text += &section(&name, plan, call, Sizes { schema, values: &values });
+        }
     }
+    text
+}
+
+fn section(name: &str, plan: &Plan<Summary>, call: EntryRoutine, sizes: Sizes) -> String {
+    let routine = call.of(plan);
+    let [state, passed] = resident_bytes(plan, call, sizes).map(|bytes| bytes as f64);
+    let (arena, count) = (sizes.eval(routine.arena_bytes) as f64, routine.steps.len());
+    let [peak, state, arena] = [state + arena + passed, state, arena].map(|n| metric(n, "B"));
+    let mut text = format!(
+        "\n\n{name}: {count} kernels, {peak} at its peak ({state} of state, {arena} of temporaries)"
+    );
+    text += &kernels(routine, plan, sizes);
+    origin::cliffs(routine, sizes.schema).iter().for_each(|cliff| _ = write!(text, "\n  {cliff}"));
     text
 }
 
@@ -84,8 +95,8 @@ fn longest_repetition(items: &[impl PartialEq]) -> (usize, usize) {
 }
 
 /// The bytes of the state that an entry point uses, and those of its arguments and results.
-pub(crate) fn resident_bytes(plan: &Plan<Summary>, entry: usize, sizes: Sizes) -> [i64; 2] {
-    let (routine, signature) = (&plan.entries[entry], &sizes.schema.entries[entry]);
+pub(crate) fn resident_bytes(plan: &Plan<Summary>, call: EntryRoutine, sizes: Sizes) -> [i64; 2] {
+    let (routine, signature) = (call.of(plan), &sizes.schema.entries[call.entry]);
     let states: Vec<&TensorSpec> =
         sizes.schema.states.iter().map(|state| &state.tensor).chain(&plan.derived).collect();
     let used: HashSet<usize> = routine.reads.iter().chain(&routine.writes).copied().collect();

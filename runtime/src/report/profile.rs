@@ -10,7 +10,7 @@ use tensorweld_ir::plan::Plan;
 use super::origin::{self, Origin};
 use super::{Limits, Summary, html, metric, resident_bytes};
 use crate::Device;
-use crate::backend::Sizes;
+use crate::backend::{EntryRoutine, Sizes};
 
 /// The launches of some calls, each timed by itself. It displays as a table for each entry point,
 /// slowest first, with the share of the device's roofline that each kernel reaches.
@@ -59,11 +59,11 @@ pub(super) struct Total<'a> {
 pub(crate) fn launches(
     timed: Vec<(Summary, f64)>,
     plan: &Plan<Summary>,
-    entry: usize,
+    call: EntryRoutine,
     sizes: Sizes,
 ) -> Vec<LaunchProfile> {
-    let (schema, resident_bytes) = (sizes.schema, resident_bytes(plan, entry, sizes).iter().sum());
-    let mut cliffs = origin::cliffs(&plan.entries[entry], schema);
+    let (schema, resident_bytes) = (sizes.schema, resident_bytes(plan, call, sizes).iter().sum());
+    let mut cliffs = origin::cliffs(call.of(plan), schema);
     let launch = |(step, microseconds): (Summary, f64)| LaunchProfile {
         microseconds,
         bytes: sizes.eval(step.cost.bytes),
@@ -72,7 +72,7 @@ pub(crate) fn launches(
         temporary_bytes: sizes.eval(step.cost.live_bytes),
         resident_bytes,
         precision: step.cost.precision,
-        entry: schema.entries[entry].name.clone(),
+        entry: schema.entries[call.entry].name.clone(),
         layers: origin::layers(&step, schema, plan).into_iter().map(str::to_owned).collect(),
         cliffs: std::mem::take(&mut cliffs),
         function: step.kernel,

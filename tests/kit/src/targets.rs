@@ -21,6 +21,7 @@ const fn device(alignment: Option<i64>, operations: f64, launch: f64) -> Device 
         bandwidth: 1.0,
         sector_bytes: 16,
         rates: Rates { scalar: operations, f32: operations, tf32: operations, half: operations },
+        largest_tile: 1 << 10,
         launch,
         alignment,
         overwrites_operands: alignment.is_some(),

@@ -65,11 +65,13 @@ static MODEL: LazyLock<(Schema, Program)> = LazyLock::new(|| {
     let mut schema = Schema::default();
     let mut plan = Plan {
         derived: vec![],
+        sources: vec![],
         tables: vec![],
         inits: vec![],
         refresh: routine(vec![]),
         entries: vec![],
         joint: vec![],
+        classes: vec![],
     };
     for (number, (body, _)) in KERNELS.iter().enumerate() {
         let name = format!("kernel{number}");

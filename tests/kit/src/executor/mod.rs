@@ -98,11 +98,14 @@ impl Subject for Executor<'_> {
         for (number, spec) in outputs() {
             self.memory.allocate(Location::Output(number), sizes.count(spec) * spec.dtype.size());
         }
-        self.run(&self.schedule.plan.entries[entry], sizes).then(|| {
-            outputs()
-                .map(|(at, spec)| self.memory.download(Location::Output(at), spec.dtype))
-                .collect()
-        })
+        let plan = &self.schedule.plan;
+        self.run(plan.routine(entry, plan.class_of(entry, &|name| sizes.get(name))), sizes).then(
+            || {
+                outputs()
+                    .map(|(at, spec)| self.memory.download(Location::Output(at), spec.dtype))
+                    .collect()
+            },
+        )
     }
 
     fn state(&mut self, state: usize) -> Elements {
