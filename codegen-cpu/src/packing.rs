@@ -70,6 +70,11 @@ pub fn pack_constants(schema: &Schema, schedule: Schedule) -> (Vec<Variant>, Pla
                 let (name, shape) =
                     (format!("{} packed", source.name), matrix.packed_shape().map(Expr::from));
                 plan.derived.push(TensorSpec { name, dtype: matrix.dtype, shape: shape.into() });
+                let sources = match matrix.state.checked_sub(schema.states.len()) {
+                    Some(derived) => plan.sources[derived].clone(),
+                    None => vec![matrix.state],
+                };
+                plan.sources.push(sources);
                 plan.refresh.reads.push(matrix.state);
                 plan.refresh.writes.push(copy);
                 copies.insert(matrix, copy);
