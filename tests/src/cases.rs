@@ -1,7 +1,10 @@
 //! Tensor functions that are compiled together, and compared with the reference interpreter.
 
 use tensorweld_ir::interpret::Interpreter;
-use tensorweld_ir::{DType, Literal, Module, Precision, Recording, Role, Shape, Slot, Tensor};
+use tensorweld_ir::{
+    DType, Literal, Module, Precision, Recording, Role, Schema, Shape, Slot, Tensor,
+};
+use tensorweld_runtime::embed::Program;
 
 use crate::{Backend, Recorded, Value, program};
 
@@ -71,25 +74,37 @@ impl Cases {
 
     /// Calls each case with its run-time sizes at their bounds, in between, at one and at zero, and
     /// compares results and state with the interpreter's.
-    pub fn check(mut self, backend: Backend) {
+    pub fn check(self, backend: Backend) {
+        self.check_at(backend, |schema, _, entry| {
+            let mut shapes = schema.entries[entry].inputs.iter().flat_map(|input| &input.shape);
+            let is_fixed = shapes.all(|size| size.as_const().is_some());
+            let choices: [fn(i64) -> i64; 4] =
+                [|max| max, |max| ((max * 2 / 3) | 1).min(max), |max| max.min(1), |_| 0];
+            let call = |choose: &fn(i64) -> i64| {
+                schema.sizes.iter().map(|size| choose(size.max)).collect()
+            };
+            choices[..if is_fixed { 1 } else { 4 }].iter().map(call).collect()
+        });
+    }
+
+    /// Like [`check`](Self::check), at the sizes that `calls` gives for each entry point of the
+    /// program. Each call has a value for every size of the schema.
+    pub fn check_at(
+        mut self,
+        backend: Backend,
+        calls: impl Fn(&Schema, &Program, usize) -> Vec<Vec<i64>>,
+    ) {
         let (precision, bounds) = (self.precision, std::mem::take(&mut self.bounds));
         let module = self.module();
-        let schema = &module.schema;
-        let mut model = backend.build(Recorded::builder(program(&module, backend)).seed(SEED));
+        let (schema, program) = (&module.schema, program(&module, backend));
+        let mut model = backend.build(Recorded::builder(program).seed(SEED));
         let mut reference = Interpreter::new(&module, SEED as i64).unwrap();
         let mut random = fastrand::Rng::with_seed(SEED);
         let mut failures = Vec::new();
         for (entry, signature) in schema.entries.iter().enumerate() {
-            let is_fixed = signature
-                .inputs
-                .iter()
-                .flat_map(|input| &input.shape)
-                .all(|size| size.as_const().is_some());
-            let choices: [fn(i64) -> i64; 4] =
-                [|max| max, |max| ((max * 2 / 3) | 1).min(max), |max| max.min(1), |_| 0];
-            for choose in &choices[..if is_fixed { 1 } else { 4 }] {
+            for call in calls(schema, program, entry) {
                 let size = |name: &str| {
-                    choose(schema.sizes.iter().find(|size| size.name == name).unwrap().max)
+                    call[schema.sizes.iter().position(|size| size.name == name).unwrap()]
                 };
                 if signature.requirements.iter().any(|needed| needed.value.eval_sizes(&size) < 0) {
                     continue;

@@ -7,11 +7,21 @@ use crate::analysis::{Lines, attention_shape, is_from_state, is_transposed, prod
 use crate::graph::{Graph, NodeId, Op};
 use crate::kernel::{AttentionShape, Product};
 use crate::target::{Candidate, Problem, Reduction, Target};
-use crate::{Expr, Name};
+use crate::{Atom, Expr, Name};
 
-/// How many times as long a kernel for many rows takes over one row, or over the few that a
-/// matvec can have. It cannot take on the norm before it, and pads its rows to a tile.
-const TILED_SLOWDOWN: f64 = 1.5;
+/// How many times as long an operation takes on a kernel for more [`Rows`]. That pads
+/// the rows, and fuses less of what is around it, such as norms, rotations and cache writes.
+const MISFIT_SLOWDOWN: f64 = 1.35;
+
+/// The kinds of kernel that a product or attention has, by how many rows they are for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Rows {
+    /// A matvec, an outer product, or attention of one query.
+    One,
+    /// A matvec of several vectors.
+    Few,
+    Tiles,
+}
 
 /// An operation whose kernel depends on its sizes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -36,8 +46,7 @@ pub(super) struct Choice {
     operation: Operation,
     time: f64,
     parts: i64,
-    /// It is a matvec, or attention of one query.
-    is_streamed: bool,
+    rows: Rows,
 }
 
 /// An entry point's work, on one target.
@@ -107,6 +116,29 @@ impl<'t> Estimator<'t> {
             Vec::from_iter(rows.map(Expr::size_names).filter(|names| !names.is_empty()))
         };
         Some(sets(&of_layer)).filter(|sets| !sets.is_empty()).unwrap_or_else(|| sets(&of_any))
+    }
+
+    /// The sizes that gain more by being one than by a bound on their product with others: the
+    /// queries of attention over a cache, a layer's whole rows, as in a recurrent network, and a batch
+    /// of downsampled images, whose rows no such bound reaches.
+    pub fn unit_sizes(&self) -> Vec<Name> {
+        let alone = |size: Expr| Some(size.size_names()).filter(|names| names.len() == 1);
+        let of = |&(operation, _): &(Operation, Expr)| match operation {
+            Operation::Attention(shape) if shape.queries != shape.keys => alone(shape.queries),
+            Operation::Product { product, .. } => alone(product.m).or_else(|| {
+                let factors = product.m.terms().into_iter().next()?.atoms.into_iter();
+                let name =
+                    |atom| if let Atom::Size { name, .. } = atom { Some(name) } else { None };
+                (product.m.divisions() > 0).then(|| factors.filter_map(name).collect())
+            }),
+            _ => None,
+        };
+        self.operations.iter().filter_map(of).flatten().collect()
+    }
+
+    /// How many distinct operations there are, which is about how many kernels a plan has to build.
+    pub fn distinct_operations(&self) -> usize {
+        self.operations.len()
     }
 
     /// The choice for each operation, when its sizes are as `value` says.
@@ -184,20 +216,25 @@ impl Operation {
     }
 
     fn choice(self, target: &dyn Target) -> Choice {
-        let is_streamed = match self {
-            Operation::Product { product, is_weight } => {
-                let matvec = Problem::Matvec { product, matrices: 1, reduces: false };
-                product.m == Expr::ONE
-                    || product.n == Expr::ONE
-                    || (is_weight && product.batch == Expr::ONE && target.best(&matvec).is_some())
+        let rows = match self {
+            Operation::Product { product, .. }
+                if [product.m, product.n, product.k].contains(&Expr::ONE) =>
+            {
+                Rows::One
             }
-            Operation::Attention(shape) => shape.queries == Expr::ONE && !shape.is_gradient,
-            Operation::Reduce { .. } => false,
+            Operation::Product { product, is_weight: true } if product.batch == Expr::ONE => {
+                let matvec = Problem::Matvec { product, matrices: 1, reduces: false };
+                if target.best(&matvec).is_some() { Rows::Few } else { Rows::Tiles }
+            }
+            Operation::Attention(shape) if shape.queries == Expr::ONE && !shape.is_gradient => {
+                Rows::One
+            }
+            _ => Rows::Tiles,
         };
-        let best = if is_streamed { None } else { target.best(&self.problem()) };
+        let best = if rows == Rows::Tiles { target.best(&self.problem()) } else { None };
         let Candidate { parts, time } =
             best.unwrap_or_else(|| target.device().candidate(&self.problem(), 1));
-        Choice { operation: self, time, parts: parts.at_bounds().max(1), is_streamed }
+        Choice { operation: self, time, parts: parts.at_bounds().max(1), rows }
     }
 }
 
@@ -205,12 +242,12 @@ impl Choice {
     /// The time of this operation on the kernel that was `planned` for a larger one.
     fn time_as(&self, planned: &Choice, target: &dyn Target) -> f64 {
         let device = target.device();
-        let tiled = if self.is_streamed && !planned.is_streamed { TILED_SLOWDOWN } else { 1.0 };
+        let misfit = if self.rows < planned.rows { MISFIT_SLOWDOWN } else { 1.0 };
         // Partial results that it has no need of are still stored and added up.
         let with_parts = device.candidate(&self.operation.problem(), planned.parts).time;
         // With too few blocks to fill the device, it takes as long as one block of the larger one.
         let one_block = match planned.operation {
-            _ if planned.is_streamed => 0.0,
+            _ if planned.rows < Rows::Tiles => 0.0,
             Operation::Product { product, .. } => {
                 let tile = device.largest_tile.min((product.m * product.n).at_bounds());
                 let results = (tile * device.processors) as f64;
@@ -223,6 +260,6 @@ impl Choice {
             }
             _ => 0.0,
         };
-        (self.time * tiled).max(with_parts.max(one_block).min(planned.time))
+        (self.time * misfit).max(with_parts.max(one_block).min(planned.time))
     }
 }

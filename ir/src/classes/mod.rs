@@ -16,6 +16,9 @@ use crate::target::Target;
 use crate::{Expr, Name, Schema, SizeClass, SizeSpec};
 
 const MOST_CLASSES: usize = 5;
+/// An entry point with many distinct operations has fewer classes, so that together they have about
+/// this many at most.
+const MOST_OPERATIONS: usize = 96;
 /// A class must make some call this many times as fast,
 const LEAST_SPEEDUP: f64 = 1.25;
 /// and save it this many microseconds, which is about what the host spends on any call.
@@ -35,7 +38,8 @@ pub fn classes(
         return Vec::new();
     }
     let mut estimator = Estimator::new(graph, target);
-    let mut candidates = candidates(&widest(estimator.row_sizes()), &schema.sizes);
+    let mut candidates =
+        candidates(&widest(estimator.row_sizes()), &estimator.unit_sizes(), &schema.sizes);
     let nodes = graph.with_bodies().into_iter().flat_map(|graph| &graph.nodes);
     let mut needs = Vec::from_iter(nodes.flat_map(|node| &node.shape).copied());
     needs.extend(signature.requirements.iter().map(|requirement| requirement.value));
@@ -64,8 +68,8 @@ fn widest(mut sets: Vec<Vec<Name>>) -> Vec<Vec<Name>> {
 }
 
 /// Smallest first. For each number of rows there is a class of any shape, and before it one for
-/// each size being one, as the length is in decoding, or the batch of a recurrent network.
-fn candidates(products: &[Vec<Name>], sizes: &[SizeSpec]) -> Vec<SizeClass> {
+/// each of the `units` being one.
+fn candidates(products: &[Vec<Name>], units: &[Name], sizes: &[SizeSpec]) -> Vec<SizeClass> {
     let bound = |name: &Name| sizes.iter().find(|size| size.name == name.0).map_or(1, |s| s.max);
     let most_rows = |products: &[Vec<Name>]| {
         let rows = |names: &Vec<Name>| names.iter().map(bound).fold(1, i64::saturating_mul);
@@ -80,7 +84,7 @@ fn candidates(products: &[Vec<Name>], sizes: &[SizeSpec]) -> Vec<SizeClass> {
     let mut all = vec![SizeClass { ones: names.clone(), products: Vec::new(), rows: 1 }];
     let ladder = std::iter::successors(Some(8), |rows: &i64| rows.checked_mul(4));
     for rows in ladder.take_while(|rows| rows / 4 < most_rows(products)) {
-        for &one in names.iter().filter(|_| names.len() > 1) {
+        for &one in names.iter().filter(|name| names.len() > 1 && units.contains(name)) {
             let others = |names: &Vec<Name>| names.iter().copied().filter(|&n| n != one).collect();
             let products = widest(products.iter().map(others).collect());
             if rows == 8 || rows / 4 < most_rows(&products) {
@@ -96,6 +100,8 @@ fn candidates(products: &[Vec<Name>], sizes: &[SizeSpec]) -> Vec<SizeClass> {
 
 /// A call that stands for those around it.
 struct Sample {
+    /// The samples of one rung of the ladder share a weight of one.
+    weight: f64,
     /// Its time in each candidate that contains it, and last with no class.
     times: Vec<Option<f64>>,
 }
@@ -116,14 +122,18 @@ fn worthwhile(
 ) -> Vec<SizeClass> {
     let samples = samples(&candidates, sizes, estimator);
     let mut taken = vec![false; candidates.len()];
-    for _ in 0..MOST_CLASSES {
+    let affordable = MOST_OPERATIONS / estimator.distinct_operations().max(1);
+    for _ in 0..affordable.clamp(1, MOST_CLASSES) {
         let gain = |candidate: usize| {
             let mut with_it = taken.clone();
             with_it[candidate] = true;
             let times =
                 || samples.iter().map(|sample| (sample.time(&taken), sample.time(&with_it)));
             let pays = |(old, new)| old >= new * LEAST_SPEEDUP && old >= new + LEAST_SAVING;
-            let total: f64 = times().map(|(old, new)| f64::ln(old / new)).sum();
+            let total: f64 = times()
+                .zip(&samples)
+                .map(|((old, new), own)| own.weight * f64::ln(old / new))
+                .sum();
             (total > 0.0 && times().any(pays)).then_some((candidate, total))
         };
         // Of equals this gives the last, which holds more calls.
@@ -136,12 +146,13 @@ fn worthwhile(
 
 /// The largest calls of each candidate, with the first size as large as can be, and with the last.
 fn samples(candidates: &[SizeClass], sizes: &[SizeSpec], estimator: &mut Estimator) -> Vec<Sample> {
-    let mut calls: Vec<Vec<SizeSpec>> = Vec::new();
+    let mut calls: Vec<(i64, Vec<SizeSpec>)> = Vec::new();
     for class in candidates {
         let mut backwards = class.largest_call(sizes.iter().rev());
         backwards.reverse();
         for call in [class.largest_call(sizes), backwards] {
-            calls.extend((!calls.contains(&call)).then_some(call));
+            let is_new = calls.iter().all(|(_, known)| *known != call);
+            calls.extend(is_new.then_some((class.rows, call)));
         }
     }
     let planned = |class: &SizeClass| {
@@ -150,13 +161,14 @@ fn samples(candidates: &[SizeClass], sizes: &[SizeSpec], estimator: &mut Estimat
     };
     let mut plans = Vec::from_iter(candidates.iter().map(planned));
     plans.push(estimator.choices(&Expr::at_bounds));
-    let sample = |call: &Vec<SizeSpec>| {
+    let sample = |(rows, call): &(i64, Vec<SizeSpec>)| {
         let size = |name: &str| call.iter().find(|own| own.name == name).map_or(0, |own| own.max);
         let work = estimator.call(&|expr| expr.eval_sizes(&size));
         let contains = candidates.iter().map(|class| class.contains(&size)).chain([true]);
         let times =
             contains.zip(&plans).map(|(is_in, plan)| is_in.then(|| estimator.time(&work, plan)));
-        Sample { times: times.collect() }
+        let weight = 1.0 / calls.iter().filter(|(own, _)| own == rows).count() as f64;
+        Sample { weight, times: times.collect() }
     };
     calls.iter().map(sample).collect()
 }

@@ -1,4 +1,4 @@
-use super::{Atom, Expr, Var};
+use super::{Atom, Expr, Name, SharedBound, Var};
 use crate::scalar::mix;
 
 #[test]
@@ -22,6 +22,17 @@ fn lanes_separate_from_aligned_divisions() {
     let (vector, lane) = (Expr::var(Var::Col, 960.into()), Expr::var(Var::Lane, 4.into()));
     assert_eq!((vector * 4 + lane) / 384, vector / 96);
     assert_eq!((vector * 4 + lane) % 384, vector % 96 * 4 + lane);
+}
+
+#[test]
+fn a_shared_bound_holds_for_products_of_distinct_sizes() {
+    let size = |name, max, products| {
+        Expr::size_sharing(Name::new(name), max, Some(SharedBound { products, max: 128 }))
+    };
+    // `B * S` and `B * T` are bounded, and `S * T` is not.
+    let (b, s, t) = (size("B", 64, 0b11), size("S", 100, 0b01), size("T", 128, 0b10));
+    let products = [b * t * 3, b * s, s * t, b * t * t, b * b, b * (t + 1), b * (t - 1)];
+    assert_eq!(products.map(Expr::at_bounds), [384, 128, 12800, 128 * 128, 64 * 64, 192, 128]);
 }
 
 #[test]

@@ -69,11 +69,11 @@ pub fn derive(module: &Module, classes: &[Graph], target: &dyn Target) -> Derive
         let is_kept = |recipe: &Recipe| numbers.contains_key(recipe);
         let merged = merge_siblings(graph, &is_invariant, target);
         let wanted = worth_keeping(&merged, &is_invariant, target);
-        if wanted.values().all(is_kept) {
-            return entry((&merged, &wanted));
-        }
         // Siblings that are not kept side by side would be joined on every call.
-        let mut wanted = worth_keeping(graph, &is_invariant, target);
+        let (graph, mut wanted) = match wanted.values().all(|own| is_kept(own) || !own.joins()) {
+            true => (&merged, wanted),
+            false => (graph, worth_keeping(graph, &is_invariant, target)),
+        };
         wanted.retain(|_, recipe| is_kept(recipe));
         entry((graph, &wanted))
     };
@@ -180,6 +180,10 @@ impl Recipe {
         let bytes = |node: &Node| node.bytes().at_bounds();
         let read = self.nodes.iter().filter(|node| matches!(node.op, Op::Read(_)));
         bytes(self.value()) <= read.map(bytes).sum()
+    }
+
+    fn joins(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node.op, Op::Concat { .. }))
     }
 
     fn sources(&self) -> impl Iterator<Item = usize> {

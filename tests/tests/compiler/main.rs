@@ -4,6 +4,7 @@ mod growth;
 mod imports;
 mod networks;
 mod rules;
+mod size_classes;
 mod stages;
 
 use tensorweld_codegen_cuda::Tier;

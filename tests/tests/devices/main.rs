@@ -20,4 +20,5 @@ mod quantised;
 mod ranks;
 #[cfg(feature = "remote")]
 mod remote;
+mod size_classes;
 mod training;
