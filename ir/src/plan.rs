@@ -6,7 +6,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Expr, Precision, SizeClass, TensorSpec};
+use crate::{DType, Expr, Precision, SizeClass, TensorSpec, Var};
 
 /// Every buffer, and every offset into the arena, is aligned to this many bytes.
 pub const ALIGNMENT: i64 = 256;
@@ -259,6 +259,18 @@ pub struct Launch {
     pub arguments: Vec<Argument>,
     pub exchange: Exchange,
     pub cost: Cost,
+}
+
+impl Launch {
+    /// Gives a persistent kernel its share of a GPU with this many multiprocessors.
+    pub fn fill_processors(&mut self, count: i64) {
+        self.blocks = self.blocks.with(Var::Processors, count.into());
+        for argument in &mut self.arguments {
+            if let Argument::Integer(value) = argument {
+                *value = value.with(Var::Processors, count.into());
+            }
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

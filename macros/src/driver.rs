@@ -54,7 +54,8 @@ pub fn compile(input: TokenStream) -> TokenStream {
         Err(error) => return error.into_compile_error(),
     };
     let mut errors = Errors::default();
-    let Options { precision, graph_only } = Options::parse(linked.options.clone(), &mut errors);
+    let Options { precision, tuning, graph_only } =
+        Options::parse(linked.options.clone(), &mut errors);
     let interface = Interface::parse(&linked.root.syntax, &mut errors);
     let (program, spans) = lower::program(&linked, &interface, &mut errors);
     if interface.is_library {
@@ -63,18 +64,29 @@ pub fn compile(input: TokenStream) -> TokenStream {
     }
 
     let name = linked.root.syntax.ident.span();
-    let mut warnings = TokenStream::new();
+    let mut beside = TokenStream::new();
     let module = isolated(|| eval::record(&program, precision))
         .map_err(|message| errors.at(name, message))
         .ok()
-        .and_then(|outcome| graph(outcome, &spans, &mut errors, &mut warnings));
+        .and_then(|outcome| graph(outcome, &spans, &mut errors, &mut beside));
     if let Some((module, _)) = module.as_ref().filter(|_| graph_only && errors.is_empty()) {
         let text = module.to_string();
         return quote!(pub const __GRAPH: &str = #text;);
     }
+    let tuning = tuning.and_then(|path| {
+        let (file, text) =
+            backend::read_tuning(&path.value()).map_err(|why| errors.at(path.span(), why)).ok()?;
+        // Makes cargo expand the model again when the file changes.
+        beside.extend(quote!(
+            const _: &[u8] = ::core::include_bytes!(#file);
+        ));
+        Some(text)
+    });
     let label = linked.root.syntax.ident.to_string();
     let compiled = module.filter(|_| errors.is_empty()).and_then(|(module, digest)| {
-        let compiled = isolated(|| backend::compile(&module, &label)).flatten();
+        let compiled =
+            isolated(|| backend::compile(&module, &label, tuning.as_deref().unwrap_or("")))
+                .flatten();
         Some((module.schema, digest, compiled.map_err(|message| errors.at(name, message)).ok()?))
     });
 
@@ -82,7 +94,7 @@ pub fn compile(input: TokenStream) -> TokenStream {
     match compiled {
         Some((schema, digest, code)) => {
             let code = code.as_ref().map(|code| (code, &digest));
-            [expand::model(&interface, &schema, code, &krate), warnings].into_iter().collect()
+            [expand::model(&interface, &schema, code, &krate), beside].into_iter().collect()
         }
         None => expand::failed_model(&interface, errors, &krate),
     }

@@ -27,7 +27,19 @@ pub(crate) trait Backend: Send + Sync {
     /// What it can do at best, if that is known. Finding out may take a fraction of a second.
     fn limits(&self) -> Option<Limits>;
 
+    #[cfg(feature = "tune")]
+    fn card(&self) -> Option<Card> {
+        None
+    }
+
     fn load(&self, program: &'static Program, options: &Options) -> Result<Loaded>;
+}
+
+/// What the tuner must know of a GPU.
+#[cfg(feature = "tune")]
+pub(crate) struct Card {
+    pub is_hopper: bool,
+    pub processors: i64,
 }
 
 /// A program that is ready to run, on a queue of its own.

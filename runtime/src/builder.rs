@@ -1,7 +1,7 @@
 //! Options for making a model.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
+use std::{env, fmt};
 
 use crate::backend::Options;
 use crate::checkpoint::{self, Contents};
@@ -9,7 +9,10 @@ use crate::device::Place;
 use crate::embed::Program;
 use crate::engine::Engine;
 use crate::machine::Machine;
-use crate::{Device, Instance, Mapping, Ranks, Result};
+use crate::{Device, Error, Instance, Mapping, Ranks, Result};
+
+/// Names the file that a model is tuned into when it is built.
+const TUNE: &str = "TENSORWELD_TUNE";
 
 /// Makes a model `M` with options. `Model::builder()` returns one.
 #[must_use]
@@ -107,18 +110,29 @@ impl<M> Builder<M> {
         if let Some(ranks) = &self.recipe.options.ranks {
             self.seed = ranks.agree(self.recipe.program.schema, device, self.seed)?;
         }
+        self.recipe.tune_if_asked(device)?;
         let engine = self.recipe.engine(device, self.seed)?;
         Ok((self.wrap)(Instance { engine, wrap: self.wrap }))
     }
 }
 
 impl Recipe {
+    #[cfg_attr(not(feature = "tune"), expect(unused_variables))]
+    fn tune_if_asked(&self, device: &Device) -> Result<()> {
+        let Some(path) = env::var_os(TUNE).filter(|path| !path.is_empty()) else { return Ok(()) };
+        #[cfg(feature = "tune")]
+        let tuned = crate::tuner::tune_once(self.program, device, &self.options, Path::new(&path));
+        #[cfg(not(feature = "tune"))]
+        let tuned = Err(Error::input("build the program with `--features tensorweld/tune`"));
+        tuned.map_err(|error: Error| error.during(TUNE))
+    }
+
     fn engine(&self, device: &Device, seed: u64) -> Result<Box<dyn Engine>> {
         Ok(match &device.0 {
             Place::Local(_) => Box::new(self.machine(device, seed)?),
             #[cfg(feature = "remote")]
             Place::Remote(_) if self.options.ranks.is_some() => {
-                return Err(crate::Error::input("a rank of a job needs a device of its machine"));
+                return Err(Error::input("a rank of a job needs a device of its machine"));
             }
             #[cfg(feature = "remote")]
             Place::Remote(connection) => {

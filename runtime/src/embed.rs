@@ -6,6 +6,8 @@ pub use crate::array::Untyped;
 pub use crate::input::Argument;
 pub use crate::ranks::Group;
 pub use crate::source::{Source, is_being_checked, run_outside};
+#[cfg(feature = "tune")]
+pub use crate::tuner::tune;
 use crate::{Builder, Element, Error, Input, Instance, Result};
 
 /// What generated CPU kernels are written against.

@@ -29,6 +29,8 @@ mod report;
 mod shapes;
 mod source;
 mod state;
+#[cfg(feature = "tune")]
+mod tuner;
 
 pub use array::Array;
 pub use builder::Builder;

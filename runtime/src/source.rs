@@ -64,6 +64,18 @@ impl Source {
         })
     }
 
+    /// The module's graphs, as compiled Rust records them.
+    #[cfg(feature = "tune")]
+    pub(crate) fn record(&self) -> Result<tensorweld_ir::Module> {
+        let recorded = on_deep_stack(|| {
+            IS_CHECKING.set(true);
+            let mut recording = Recording::begin(self.precision);
+            (self.run)(&mut recording);
+            recording.finish(vec![String::new()])
+        });
+        recorded?.map_err(|mistakes| Error::new(ErrorKind::Miscompiled, format!("{mistakes:?}")))
+    }
+
     fn check(&self, schema: &str) -> Result<()> {
         IS_CHECKING.set(true);
         keep_panics();
@@ -87,6 +99,17 @@ impl Source {
                     this with the module\n";
         Err(Error::new(ErrorKind::Miscompiled, message + SKIP))
     }
+}
+
+/// Runs `work` on a thread with a recorder of its own, and room for the compiler's recursion.
+#[cfg(feature = "tune")]
+pub(crate) fn on_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
+    thread::scope(|scope| {
+        let running = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
+        let running =
+            running.map_err(|why| Error::device(format!("cannot start a thread: {why}")))?;
+        running.join().map_err(|_| Error::device("the compiler panicked"))
+    })
 }
 
 /// Runs a model's code outside any model, and gives its first mistake or its panic as an error.

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use tensorweld_codegen_cuda::{Choice, HopperTile, Key};
+use tensorweld_codegen_cuda::{Choice, HopperTile, Key, Tile};
 
 use crate::job::Job;
 use crate::timing::{batch, median, step_time};
@@ -34,7 +34,7 @@ pub fn descend(mut job: Job) -> Result<()> {
                 [0, 1].map(|side| median(rounds.iter().skip(side).step_by(2).copied().collect()));
             eprintln!("{choice}: from {:.1} to {:.1} us", times[0], times[1]);
             if times[1] < times[0] * (1.0 - LEAST_GAIN) {
-                job.tuning.table.insert(0, choice);
+                job.tuning.table.choices.insert(0, choice);
                 current.insert(key, choice);
             }
         }
@@ -51,7 +51,10 @@ fn neighbours(choice: Choice, job: &Job) -> Vec<Choice> {
             && tile.m <= m.max(128)
             && tile.n <= n.max(64)
     };
-    let tiles = HopperTile::all().into_iter().filter(fits).map(|tile| Choice { tile, ..choice });
+    let tiles = HopperTile::all()
+        .into_iter()
+        .filter(fits)
+        .map(|tile| Choice { tile: Tile::Hopper(tile), ..choice });
     let splits = [choice.splits / 2, choice.splits * 2].into_iter();
     let splits = splits.filter(|&splits| splits > 1 && choice.splits > 1);
     tiles.chain(splits.map(|splits| Choice { splits, ..choice })).collect()
@@ -61,7 +64,7 @@ fn neighbours(choice: Choice, job: &Job) -> Vec<Choice> {
 fn times(job: &Job, choices: &[Choice]) -> Result<Vec<f64>> {
     let with = |&choice: &Choice| {
         let mut variant = job.clone();
-        variant.tuning.table.insert(0, choice);
+        variant.tuning.table.choices.insert(0, choice);
         variant
     };
     let mut times = vec![f64::INFINITY; choices.len()];

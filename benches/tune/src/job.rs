@@ -1,9 +1,10 @@
 //! A line of the sweep: a subject, then `name=value` settings. `use` gives a line of the table,
 //! with commas for its spaces, and `without` a group of rewrite rules to leave out.
+//! `processors` plans for a GPU with that many.
 
 use std::collections::BTreeMap;
 
-use tensorweld_codegen_cuda::{Choice, HopperTile, Tier, Tuning};
+use tensorweld_codegen_cuda::{Choice, HopperTile, Table, Tier, Tuning};
 use tensorweld_ir::rewrite::Rules;
 
 use crate::Result;
@@ -20,7 +21,7 @@ impl Job {
     pub fn parse(line: &str) -> Result<Job> {
         let mut words = line.split_whitespace();
         let subject = words.next().unwrap_or_default().to_owned();
-        let (mut tile, mut table, mut constants) = (None, Vec::new(), BTreeMap::new());
+        let (mut tile, mut table, mut constants) = (None, Table::default(), BTreeMap::new());
         let mut without = Vec::new();
         for word in words {
             let misfit = || format!("`{word}` in `{line}` is not a setting");
@@ -33,7 +34,10 @@ impl Job {
                         .ok_or_else(misfit)?,
                 );
             } else if name == "use" {
-                table.push(Choice::parse(value.replace(',', " ").leak()).ok_or_else(misfit)?);
+                table.choices.push(Choice::parse(&value.replace(',', " "))?);
+            } else if name == "processors" {
+                let count = value.parse().map_err(|_| misfit())?;
+                table.processors.extend(Tier::ALL.map(|tier| (tier, count)));
             } else if name == "without" {
                 let is_named = |rules: &Rules| format!("{rules:?}").eq_ignore_ascii_case(value);
                 without.push(Rules::ALL.into_iter().find(is_named).ok_or_else(misfit)?);

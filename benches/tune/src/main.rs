@@ -3,15 +3,13 @@
 //! A job names a subject and then settings, such as `gpt layers=1 tile=128x256x1x2x2x1 profile=1`.
 //! The subjects and their sizes are in `subjects.rs`; other settings go to the generator's
 //! `Tuning`. With `--dry FOLDER` nothing runs: each job's launches are listed, and its sources,
-//! cubins and compiler logs are left in the folder. With `--table` each job is tried with every
-//! tile, and the fastest for each product is printed as a line of the generator's `table.txt`.
-//! `--descend` prints such lines too, for short products: it judges by the whole step's time.
+//! cubins and compiler logs are left in the folder. `--descend` prints lines for the generator's
+//! `table.txt`, which it judges by the whole step's time.
 
 mod build;
 mod descent;
 mod job;
 mod subjects;
-mod table;
 mod timing;
 
 use std::path::Path;
@@ -19,6 +17,7 @@ use std::{env, fs, io};
 
 use build::Built;
 use job::Job;
+use tensorweld_ir::Var;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -31,14 +30,8 @@ fn main() -> Result<()> {
         ["--dry", folder] => build::each(&parse(&lines)?, &mut |number, built| {
             list(built, &Path::new(folder).join(number.to_string()))
         }),
-        ["--table"] => {
-            let mut table = table::Table::default();
-            build::each(&parse(&table::variants(&lines))?, &mut |_, built| table.measure(built))?;
-            table.print();
-            Ok(())
-        }
         ["--descend"] => parse(&lines)?.into_iter().try_for_each(descent::descend),
-        _ => Err("usage: tune [--table | --descend | --dry FOLDER] < JOBS".into()),
+        _ => Err("usage: tune [--descend | --dry FOLDER] < JOBS".into()),
     }
 }
 
@@ -56,8 +49,10 @@ fn list(built: &Built, folder: &Path) -> Result<()> {
         step.arena_bytes.at_bounds() >> 20
     );
     for launch in &step.steps {
-        let (blocks, megabytes) =
-            (launch.blocks.at_bounds(), launch.cost.bytes.at_bounds() as f64 / 1e6);
+        let (blocks, megabytes) = (
+            launch.blocks.with(Var::Processors, 132.into()).at_bounds(),
+            launch.cost.bytes.at_bounds() as f64 / 1e6,
+        );
         println!(
             "  {:<44} unit {:<2} {blocks:>6} x {:<4} {megabytes:>8.2} MB",
             launch.function, launch.unit, launch.threads

@@ -2,7 +2,7 @@
 
 use std::{env, panic, thread};
 
-use tensorweld_codegen_cuda::Tier;
+use tensorweld_codegen_cuda::{Table, Tier, Tuning};
 use tensorweld_ir::Module;
 use tensorweld_nvrtc::{Architecture, Cache, Nvrtc};
 
@@ -10,10 +10,15 @@ use super::{Code, CudaCode, json};
 use crate::driver::STACK_BYTES;
 use crate::error::with_help;
 
+pub fn tuning_from(text: &str) -> Tuning {
+    Tuning { table: Table::parse(text).expect("it was checked when read"), ..Tuning::default() }
+}
+
 /// What `rest` makes, with the tiers, which are made meanwhile.
-pub fn generate_beside(module: &Module, rest: impl FnOnce() -> Code) -> Code {
+pub fn generate_beside(module: &Module, tuning: &str, rest: impl FnOnce() -> Code) -> Code {
+    let tuning = &tuning_from(tuning);
     let cuda = |tier| {
-        let compiled = tensorweld_codegen_cuda::compile(module, tier);
+        let compiled = tensorweld_codegen_cuda::compile_tuned(module, tier, tuning);
         CudaCode { plan: json(&compiled.plan), units: compiled.units, images: Vec::new() }
     };
     thread::scope(|scope| {

@@ -38,20 +38,30 @@ pub struct CudaCode {
     pub images: Vec<(String, Vec<Vec<u8>>)>,
 }
 
-/// `None` where nothing will run and signatures are enough.
-pub fn compile(module: &Module, name: &str) -> Result<Option<Code>, String> {
+/// The whole path of a tuning file, and its text once that is known to be sound.
+pub fn read_tuning(path: &str) -> Result<(String, String), String> {
+    let file = Path::new(&env::var_os("CARGO_MANIFEST_DIR").unwrap_or_default()).join(path);
+    let failure = |why: &dyn std::fmt::Display| format!("cannot read {}: {why}", file.display());
+    let text = fs::read_to_string(&file).map_err(|why| failure(&why))?;
+    #[cfg(feature = "cuda")]
+    tensorweld_codegen_cuda::Table::parse(&text).map_err(|why| failure(&why))?;
+    Ok((file.to_string_lossy().into_owned(), text))
+}
+
+/// `None` where nothing will run and signatures are enough. `tuning` is empty, or from [`read_tuning`].
+pub fn compile(module: &Module, name: &str, tuning: &str) -> Result<Option<Code>, String> {
     let for_tools = ["RUST_ANALYZER_INTERNALS_DO_NOT_USE", "DOCS_RS"];
     if for_tools.iter().any(|variable| env::var_os(variable).is_some()) {
         return Ok(None);
     }
     let build = Build::find();
     let code = match &build {
-        Some(build) => build.cached(module, || generate(module)),
-        None => generate(module),
+        Some(build) => build.cached(&(module, tuning), || generate(module, tuning)),
+        None => generate(module, tuning),
     };
     if let Some(folder) = env::var_os(DUMP).filter(|folder| !folder.is_empty()) {
         let folder = Path::new(&folder).join(name);
-        dump(&folder, module, &code)
+        dump(&folder, module, tuning, &code)
             .map_err(|error| format!("{DUMP}: cannot write to {}: {error}", folder.display()))?;
     }
     #[cfg(feature = "cuda")]
@@ -59,7 +69,8 @@ pub fn compile(module: &Module, name: &str) -> Result<Option<Code>, String> {
     Ok(Some(code))
 }
 
-pub fn generate(module: &Module) -> Code {
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub fn generate(module: &Module, tuning: &str) -> Code {
     let fingerprint =
         if cfg!(feature = "fingerprint") { fingerprint(module) } else { String::new() };
     let alone = (!cfg!(feature = "ranks")).then(|| module.alone()).flatten();
@@ -70,7 +81,7 @@ pub fn generate(module: &Module) -> Code {
         Code { schema, fingerprint, cpu_plan, cpu_source: compiled.source, ..Code::default() }
     };
     #[cfg(feature = "cuda")]
-    return cuda::generate_beside(module, cpu);
+    return cuda::generate_beside(module, tuning, cpu);
     #[cfg(not(feature = "cuda"))]
     cpu()
 }
@@ -82,7 +93,8 @@ fn fingerprint(Module { schema, inits, entries }: &Module) -> String {
     Cache::key(&[json(&(schema, inits, entries)).as_bytes()]).to_string()
 }
 
-fn dump(folder: &Path, module: &Module, code: &Code) -> io::Result<()> {
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+fn dump(folder: &Path, module: &Module, tuning: &str, code: &Code) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     let write = |name: &str, text: &str| fs::write(folder.join(name), text);
     write("graph.txt", &module.to_string())?;
@@ -97,9 +109,9 @@ fn dump(folder: &Path, module: &Module, code: &Code) -> io::Result<()> {
     write_stages("cpu", &tensorweld_codegen_cpu::Cpu)?;
     #[cfg(feature = "cuda")]
     {
-        use tensorweld_codegen_cuda::{Gpu, Tier, Tuning};
-        write_stages("portable", &Gpu::new(Tier::Portable, &Tuning::default()))?;
-        write_stages("sm90a", &Gpu::new(Tier::Sm90a, &Tuning::default()))?;
+        use tensorweld_codegen_cuda::{Gpu, Tier};
+        write_stages("portable", &Gpu::new(Tier::Portable, &cuda::tuning_from(tuning)))?;
+        write_stages("sm90a", &Gpu::new(Tier::Sm90a, &cuda::tuning_from(tuning)))?;
     }
     write("cpu.plan.json", &code.cpu_plan)?;
     write("cpu.rs", &code.cpu_source)?;
@@ -154,8 +166,8 @@ impl Build {
         })
     }
 
-    fn cached(&self, module: &Module, generate: impl FnOnce() -> Code) -> Code {
-        let key = Cache::key(&[&self.compiler, &bytes_of(module)]);
+    fn cached(&self, model: &impl Hash, generate: impl FnOnce() -> Code) -> Code {
+        let key = Cache::key(&[&self.compiler, &bytes_of(model)]);
         let known = self.cache.get(&key).and_then(|bytes| serde_json::from_slice(&bytes).ok());
         known.unwrap_or_else(|| {
             let code = generate();

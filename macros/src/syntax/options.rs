@@ -1,4 +1,4 @@
-//! The arguments of the attribute: `#[model(precision = bf16)]`.
+//! The arguments of the attribute: `#[model(precision = bf16, tuning = "net.tuning")]`.
 
 use proc_macro2::TokenStream;
 use syn::parse::Parser;
@@ -8,20 +8,28 @@ use crate::error::Errors;
 
 pub struct Options {
     pub precision: Precision,
+    /// The path of a file of measured tiles, from the crate's folder.
+    pub tuning: Option<syn::LitStr>,
     /// For the compiler's own tests: emit the evaluated graph as `__GRAPH`, and no code.
     pub graph_only: bool,
 }
 
 impl Options {
     pub fn parse(arguments: TokenStream, errors: &mut Errors) -> Self {
-        let (mut precision, mut graph_only) = (Precision::F32, false);
+        let (mut precision, mut tuning, mut graph_only) = (Precision::F32, None, false);
         let parser = syn::meta::parser(|option| {
             if option.path.is_ident("__graph_only") {
                 graph_only = true;
                 return Ok(());
             }
+            if option.path.is_ident("tuning") {
+                tuning = Some(option.value()?.parse()?);
+                return Ok(());
+            }
             if !option.path.is_ident("precision") {
-                return Err(option.error("unknown option; `#[model]` takes `precision`"));
+                return Err(
+                    option.error("unknown option; `#[model]` takes `precision` and `tuning`")
+                );
             }
             let value: syn::Ident = option.value()?.parse()?;
             precision = match value.to_string().as_str() {
@@ -35,6 +43,6 @@ impl Options {
         if let Err(error) = parser.parse2(arguments) {
             errors.push(error);
         }
-        Self { precision, graph_only }
+        Self { precision, tuning, graph_only }
     }
 }

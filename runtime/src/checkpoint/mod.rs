@@ -5,7 +5,7 @@ mod files;
 mod mapping;
 mod quantize;
 mod read;
-mod replace;
+pub(crate) mod replace;
 mod shard;
 mod stored;
 mod write;

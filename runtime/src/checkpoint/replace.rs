@@ -23,7 +23,7 @@ static OWN_PREFIX: LazyLock<String> = LazyLock::new(|| {
 });
 
 /// A file that is being written. Dropping it unfinished leaves the old one.
-pub(super) struct Replacement {
+pub(crate) struct Replacement {
     /// Locked, which tells other saves that its writer is alive.
     pub file: File,
     /// Where it is meanwhile. A pipe or a device is written directly.

@@ -100,6 +100,7 @@ impl Code {
         };
         let step = |mut launch: Launch| {
             launch.dependent &= waits;
+            launch.fill_processors(driver.processors());
             Step { function: functions[&(launch.unit, launch.function.clone())], launch }
         };
         let outline = plan.clone().map_steps(|launches| launches.iter().map(summary).collect());

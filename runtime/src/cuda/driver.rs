@@ -55,6 +55,8 @@ pub(super) struct Tiling<'a> {
 pub(super) trait Driver: Send + Sync {
     /// 86 stands for compute capability 8.6.
     fn capability(&self) -> u32;
+    /// How many multiprocessors it has.
+    fn processors(&self) -> i64;
 
     fn limits(&self) -> Option<Limits> {
         None

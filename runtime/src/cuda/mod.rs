@@ -91,6 +91,12 @@ impl Backend for Gpu {
         self.driver.limits()
     }
 
+    #[cfg(feature = "tune")]
+    fn card(&self) -> Option<crate::backend::Card> {
+        let is_hopper = self.driver.runs(tensorweld_nvrtc::Architecture::Sm90a);
+        Some(crate::backend::Card { is_hopper, processors: self.driver.processors() })
+    }
+
     fn load(&self, program: &'static Program, options: &Options) -> Result<Loaded> {
         let (code, stream) = (self.code(program, options)?, Stream::new(&self.driver)?);
         options.ranks.iter().try_for_each(|ranks| self.driver.join(stream.id, ranks))?;

@@ -19,6 +19,8 @@ on_each_device!(
     limited_attention,
     decoding,
     convolutions,
+    narrow_convolutions,
+    transposes,
     state
 );
 
@@ -421,6 +423,50 @@ fn convolutions(backend: Backend) {
         }
         cases.check(backend);
     }
+}
+
+/// Channels first, or too few of them for a tile.
+fn narrow_convolutions(backend: Backend) {
+    for precision in [Precision::Tf32, Precision::Bf16] {
+        let mut cases = Cases::new(precision);
+        for (name, channels, outputs, groups, stride, dilation) in [
+            ("groups of four", 32, 32, 8, 1, 1),
+            ("strided groups of two", 16, 24, 8, 2, 1),
+            ("two filters for each channel", 8, 16, 8, 1, 2),
+            ("three outputs", 32, 3, 1, 1, 2),
+            ("three channels", 3, 8, 1, 2, 1),
+        ] {
+            cases.add(name, |inputs| {
+                let x = inputs.floats((2, channels, 7, 6));
+                let filter = inputs.floats((outputs, channels / groups, 3, 3));
+                with_gradients(x.conv2d(filter, None, stride, 1, dilation, groups), [x, filter])
+            });
+        }
+        cases.add("transposed and normalised", |inputs| {
+            let (x, filter) = (inputs.floats((2, 8, 5, 4)), inputs.floats((8, 8, 4, 4)));
+            let y = x.conv_transpose2d(filter, None, 2, 1, 0, 1).to_dtype(DType::F32);
+            [y.group_norm(8, None, None, 1e-5).tanh()]
+        });
+        cases.check(backend);
+    }
+}
+
+/// Large enough for threads to be dealt out in tiles.
+fn transposes(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    for dtype in [DType::F32, DType::BF16] {
+        cases.add(&format!("{dtype} matrices"), |inputs| {
+            [inputs.of(dtype, (2, 72, T)).transpose(1, 2) * inputs.of(dtype, (2, T, 72))]
+        });
+    }
+    cases.add("ragged", |inputs| [inputs.floats((45, 67)).t() + 1.0]);
+    cases.add("outer axes", |inputs| [inputs.floats((36, 3, 40)).permute([2, 1, 0]) + 1.0]);
+    cases.add("rows", |inputs| {
+        let (x, turned, scale) =
+            (inputs.floats((B, 256)), inputs.floats((256, B)), inputs.floats(256));
+        with_gradients((x + turned.t()).layer_norm(Some(scale), None, 1e-5), [x, scale])
+    });
+    cases.check(backend);
 }
 
 fn state(backend: Backend) {

@@ -22,3 +22,4 @@ mod ranks;
 mod remote;
 mod size_classes;
 mod training;
+mod tuning;

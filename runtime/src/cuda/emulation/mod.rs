@@ -136,6 +136,10 @@ impl Driver for Emulator {
         80
     }
 
+    fn processors(&self) -> i64 {
+        6
+    }
+
     fn runs(&self, _: Architecture) -> bool {
         false
     }

@@ -82,6 +82,10 @@ impl Driver for Nvidia {
         self.hardware.capability
     }
 
+    fn processors(&self) -> i64 {
+        self.hardware.processors
+    }
+
     fn limits(&self) -> Option<Limits> {
         self.hardware.limits().ok().filter(|limits| limits.bytes > 0.0 && limits.f32 > 0.0)
     }

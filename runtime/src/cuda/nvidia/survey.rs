@@ -15,6 +15,7 @@ pub(in crate::cuda) struct Hardware {
     pub device: c_int,
     pub name: String,
     pub capability: u32,
+    pub processors: i64,
     memory: usize,
 }
 
@@ -37,7 +38,8 @@ impl Hardware {
         let major = attribute(device, Attribute::CapabilityMajor)?;
         let minor = attribute(device, Attribute::CapabilityMinor)?;
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
-        Ok(Hardware { device, name, capability: (major * 10 + minor) as u32, memory })
+        let processors = attribute(device, Attribute::MultiprocessorCount)?.into();
+        Ok(Hardware { device, name, capability: (major * 10 + minor) as u32, processors, memory })
     }
 
     /// From its peak clocks, which a GPU under load does not hold for long.
@@ -45,7 +47,7 @@ impl Hardware {
         let value = |which| attribute(self.device, which).map(f64::from);
         let transfers = 2e3 * value(Attribute::MemoryClockRate)?;
         let bus_bits = value(Attribute::MemoryBusWidth)?;
-        let cycles = 1e3 * value(Attribute::ClockRate)? * value(Attribute::MultiprocessorCount)?;
+        let cycles = 1e3 * value(Attribute::ClockRate)? * self.processors as f64;
         // A multiprocessor's operations in a cycle: plain, and dense on tensor cores in bf16.
         let (plain, tensor) = match self.capability {
             80 => (128.0, 2048.0),

@@ -65,7 +65,7 @@ impl RemoteModel {
         let signature = &self.schema.entries[entry];
         let shapes = match self.shapes[entry].take().filter(|last| last.fit(arguments)) {
             Some(last) => last,
-            None => Arc::new(Shapes::infer(&self.schema, signature, 0i64.into(), arguments)?),
+            None => Arc::new(Shapes::infer(&self.schema, signature, arguments)?),
         };
         self.shapes[entry] = Some(shapes.clone());
 

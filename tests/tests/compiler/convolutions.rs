@@ -1,0 +1,35 @@
+//! What a GPU stores for convolutions of awkward shapes.
+
+use tensorweld::prelude::*;
+use tensorweld_codegen_cuda::{Tier, compile};
+use tensorweld_ir::Precision;
+use tensorweld_ir::rewrite::rewrite;
+use tensorweld_tests::Cases;
+
+#[test]
+fn neither_pass_stores_patches() {
+    const PLACES: i64 = 16 * 48 * 48;
+    for (precision, size) in [(Precision::Bf16, 2), (Precision::Tf32, 4)] {
+        for (channels, outputs, groups) in
+            [(64, 64, 1), (128, 128, 32), (96, 96, 2), (32, 64, 32), (64, 3, 1)]
+        {
+            let mut cases = Cases::new(precision);
+            cases.add("convolve", |inputs| {
+                let x = inputs.floats((16, channels, 48, 48));
+                let filter = inputs.floats((outputs, channels / groups, 7, 7));
+                let mirrored = x.pad_reflect(2, 3, 3).pad_reflect(3, 3, 3);
+                let y = mirrored.conv2d(filter, None, 1, 0, 1, groups as usize);
+                <[Tensor; 2]>::from(grad(y.square().sum_all(), (x, filter)))
+            });
+            let module = rewrite(&cases.module());
+            for tier in Tier::ALL {
+                let arena = compile(&module, tier).plan.entries[0].arena_bytes.at_bounds();
+                let patches = PLACES * channels * 49 * size;
+                assert!(
+                    arena < patches / 3,
+                    "{precision:?} {tier} {channels} {outputs} {groups}: {arena} of {patches}"
+                );
+            }
+        }
+    }
+}
