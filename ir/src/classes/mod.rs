@@ -18,7 +18,7 @@ use crate::{Expr, Name, Schema, SizeClass, SizeSpec};
 const MOST_CLASSES: usize = 5;
 /// An entry point with many distinct operations has fewer classes, so that together they have about
 /// this many at most.
-const MOST_OPERATIONS: usize = 96;
+const MOST_OPERATIONS: usize = 64;
 /// A class must make some call this many times as fast,
 const LEAST_SPEEDUP: f64 = 1.25;
 /// and save it this many microseconds, which is about what the host spends on any call.
