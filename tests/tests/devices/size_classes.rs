@@ -77,7 +77,7 @@ fn batches_of_sequences(backend: Backend) {
 fn prompts_that_fill_a_cache(backend: Backend) {
     let mut cases = Cases::new(Precision::F32);
     let (layer, cache) = (Linear::new(WIDTH, WIDTH), KvCache::new((1, 2, 30, WIDTH / 2)));
-    keep(&mut cases, &(layer.clone(), cache.clone()));
+    keep(&mut cases, &(layer.clone(), cache));
     cases.add("extend", |inputs| {
         let heads = split_heads(deep(&layer, inputs.floats((1, ROWS, WIDTH))), 2);
         let mixed = merge_heads(cache.attend(inputs.indices((), 10), heads * 0.1, heads, heads));
