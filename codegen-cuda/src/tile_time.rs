@@ -28,7 +28,7 @@ pub fn ranked(
     let apart = match problem.dtype {
         DType::F32 if is_short => -LAUNCH,
         _ if !has_hopper || problem.m.max(problem.n) < 512 => 0.0,
-        _ => LAUNCH,
+        _ => 2.0 * LAUNCH,
     };
     let timed = |&tile: &Tile| match tile {
         Tile::Portable(own) => (own.cycles(problem, splits, epilogue) + apart.max(0.0), tile),

@@ -21,7 +21,7 @@ pub fn group(laid: &LaidOut, target: &dyn Target) -> Fused {
     let mut fused =
         Fused { laid: laid.emptied(), groups: Vec::new(), homes: Vec::new(), reach: Vec::new() };
     let mut moved = vec![0; laid.graph.nodes.len()];
-    let (uses, mut shared) = (laid.graph.uses(), FxHashSet::default());
+    let (users, mut shared) = (laid.graph.users(), FxHashSet::default());
     for old in visiting_order(&laid.graph) {
         let partials = column_sum(&laid.graph, old).and_then(|lines| {
             sum_by_parts(
@@ -36,7 +36,8 @@ pub fn group(laid: &LaidOut, target: &dyn Target) -> Fused {
             None => fused.laid.copy_node(laid, old, &moved),
         };
         fused.make_room();
-        if laid.graph.nodes[old].count() == Expr::ONE && uses[old] > MOST_READERS_IN_TURN {
+        let readers = users[old].iter().filter(|&&user| laid.graph.nodes[user].op.is_elementwise());
+        if laid.graph.nodes[old].count() == Expr::ONE && readers.count() > MOST_READERS_IN_TURN {
             shared.insert(moved[old]);
         }
         give_home(

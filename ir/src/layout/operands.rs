@@ -3,8 +3,10 @@
 use super::access::{Demand, demands};
 use super::form::{LaidOut, Operand, Placement};
 use super::placer::Placer;
-use crate::analysis::{behind_views, can_unpack_operand, is_transposed, shown, under_windows};
-use crate::graph::{NodeId, Op};
+use crate::analysis::{
+    behind_views, can_unpack_operand, follow, is_transposed, shown, under_windows,
+};
+use crate::graph::{Graph, NodeId, Op};
 use crate::{DType, Expr};
 
 impl Placer {
@@ -44,7 +46,7 @@ impl Placer {
             let (node, placement) = match attempt {
                 0 => (base, self.laid.temporary(base, None)),
                 1 => (base, self.laid.temporary(base, last_axis)),
-                _ => (id, self.own_temporary(id, demand, is_transposed(&self.laid.graph, id))),
+                _ => (id, self.own_temporary(id, demand, lies_by_columns(&self.laid.graph, id))),
             };
             if let Some(placed) = self.place(node, placement) {
                 if let Some(operand) = self.laid.as_strided(id, demand) {
@@ -58,7 +60,8 @@ impl Placer {
             && let Some((base, operand)) = self.laid.as_gathered(id)
         {
             self.laid.store(base, None);
-            return (id, operand);
+            // It needs views of its own: padding that another reader has stored shows copies instead.
+            return (self.same_view(id, base, base), operand);
         }
         if side == Some(0)
             && let Some(found) = self.gathered_from_copy(id)
@@ -73,7 +76,7 @@ impl Placer {
             // Tensor cores take f32 only with k contiguous.
             let by_columns = match side.filter(|_| self.node(id).dtype == DType::F32) {
                 Some(1) => !is_transposition,
-                _ => is_transposed(&self.laid.graph, source),
+                _ => lies_by_columns(&self.laid.graph, source),
             };
             let placement = self.own_temporary(source, demand, by_columns);
             let copy = self.copy(source, placement);
@@ -171,4 +174,11 @@ impl Placer {
             self.laid.operands.entry(id).or_default().push(operand);
         }
     }
+}
+
+/// Whether a matrix's neighbours down a column are neighbours in what it is a view of.
+fn lies_by_columns(graph: &Graph, id: NodeId) -> bool {
+    let [_, rows, cols] = graph.nodes[id].shape[..] else { return false };
+    let at = |flat: Expr| follow(graph, id, flat).1.at_bounds();
+    rows != Expr::ONE && at(cols) - at(Expr::ZERO) == 1 && at(Expr::ONE) - at(Expr::ZERO) != 1
 }

@@ -7,7 +7,7 @@ use tensorweld_benches::zoo::transformers::Llama;
 use tensorweld_codegen_cuda::{Tier, compile};
 use tensorweld_ir::plan::{Exchange, Launch, Plan};
 use tensorweld_ir::rewrite::rewrite;
-use tensorweld_ir::{Module, Name, Precision, SizeClass};
+use tensorweld_ir::{Module, Name, Precision, SizeClass, Var};
 use tensorweld_tests::{Cases, Inputs};
 
 const B: Dim = Dim::up_to(64).named("B");
@@ -33,9 +33,8 @@ fn llama(precision: Precision, width: usize, shape: impl Into<Shape>) -> Module 
 fn launches(plan: &Plan<Launch>, batch: i64, length: i64) -> Vec<(&str, i64)> {
     let size = |name: &str| if name == "B" { batch } else { length };
     let steps = plan.routine(0, plan.class_of(0, &size)).steps.iter();
-    steps
-        .map(|own| (own.function.rsplit_once('_').unwrap().0, own.blocks.eval_sizes(&size)))
-        .collect()
+    let blocks = |own: &Launch| own.blocks.with(Var::Processors, 132.into()).eval_sizes(&size);
+    steps.map(|own| (own.function.rsplit_once('_').unwrap().0, blocks(own))).collect()
 }
 
 #[test]
