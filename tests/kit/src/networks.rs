@@ -411,7 +411,8 @@ impl Network {
 
     fn convolution(&mut self, x: Tensor, stride: usize) -> Tensor {
         let (inputs, size) = (x.size(1).bound(), self.choose(&[1, 3, 3, 5, 7], &[1, 3, 3]));
-        let (groups, dilation) = (self.among(&[1, 1, 1, 2, inputs]), self.among(&[1, 1, 1, 2]));
+        let (groups, dilation) =
+            (self.among(&[1, 1, 1, 2, inputs.div_ceil(4), inputs]), self.among(&[1, 1, 1, 2]));
         let groups = if inputs % groups == 0 { groups } else { 1 };
         let outputs =
             if groups == inputs { inputs } else { self.channels().next_multiple_of(groups) };
