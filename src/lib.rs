@@ -84,7 +84,8 @@ pub mod models {
 /// they do [`nn`] and [`optim`].
 ///
 /// `#[model(precision = ..)]` chooses how matrix products are computed: in `f32` (the default), in
-/// `tf32`, or in `bf16` with f32 weights.
+/// `tf32`, or in `bf16` with f32 weights. `#[model(tuning = "file")]` reads the tiles that a run with the
+/// `tune` feature and `TENSORWELD_TUNE=file` measured on a GPU.
 pub use tensorweld_macros::model;
 
 /// What the code inside a `#[model]` module is written in.

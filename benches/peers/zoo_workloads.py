@@ -29,6 +29,11 @@ def norm(w: Weights, name: str, x: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], w[f"{name}.weight"], w[f"{name}.bias"])
 
 
+def batch_norm(w: Weights, name: str, x: Tensor) -> Tensor:
+    state = (w[f"{name}.{part}"] for part in ("running_mean", "running_var", "weight", "bias"))
+    return F.batch_norm(x, *state, training=True)
+
+
 def split(x: Tensor, heads: int) -> Tensor:
     return x.unflatten(-1, (heads, -1)).transpose(1, 2)
 
@@ -55,8 +60,7 @@ def resnet50(w: Weights, _: list[Tensor]) -> Function:
         filters, own = (
             (f"{name}.conv{number}", f"{name}.bn{number}") if number else (f"{name}.0", f"{name}.1")
         )
-        state = (w[f"{own}.{part}"] for part in ("running_mean", "running_var", "weight", "bias"))
-        return F.batch_norm(conv(w, filters, x, stride, padding), *state, training=True)
+        return batch_norm(w, own, conv(w, filters, x, stride, padding))
 
     def loss(x: Tensor, y: Tensor) -> Tensor:
         x = F.max_pool2d(unit("net", "1", x, 2, 3).relu(), 3, 2, 1)
@@ -223,9 +227,8 @@ def convnext(w: Weights, _: list[Tensor]) -> Function:
 
 def normed_conv(w: Weights, name: str, x: Tensor, stride: int = 1) -> Tensor:
     _, inputs, size, _ = w[f"{name}.conv.weight"].shape
-    state = (w[f"{name}.norm.{part}"] for part in ("running_mean", "running_var", "weight", "bias"))
     x = conv(w, f"{name}.conv", x, stride, size // 2, x.shape[1] // inputs)
-    return F.batch_norm(x, *state, training=True)
+    return batch_norm(w, f"{name}.norm", x)
 
 
 def mobile(w: Weights, _: list[Tensor]) -> Function:
@@ -311,6 +314,54 @@ def volume(w: Weights, _: list[Tensor]) -> Function:
     return loss
 
 
+def preactivated(w: Weights, name: str, x: Tensor, dilation: int = 1) -> Tensor:
+    x, filters = batch_norm(w, f"{name}.norm", x).relu(), w[f"{name}.conv.weight"]
+    return F.conv2d(x, filters, w[f"{name}.conv.bias"], 1, filters.shape[-1] // 2 * dilation, dilation)
+
+
+def densenet(w: Weights, _: list[Tensor]) -> Function:
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        x = conv(w, "stem", x, 2, 2)
+        for stage in ("stages.0", "stages.1"):
+            for name in (f"{stage}.layers.{i}" for i in range(4)):
+                x = torch.cat([x, preactivated(w, f"{name}.1", preactivated(w, f"{name}.0", x))], 1)
+            x = F.avg_pool2d(preactivated(w, f"{stage}.transition", x), 2)
+        return F.cross_entropy(linear(w, "out", x.mean((2, 3))), y)
+
+    return loss
+
+
+def segmenter(w: Weights, _: list[Tensor]) -> Function:
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        for i in range(3):
+            x = conv(w, f"down.{i}", x, 2, 1).relu()
+        x = torch.cat([preactivated(w, f"branches.{i}", x, by) for i, by in enumerate((1, 4, 8))], 1)
+        scores = preactivated(w, "out", preactivated(w, "join", x))
+        return F.cross_entropy(F.interpolate(scores, y.shape[1:], mode="bilinear"), y)
+
+    return loss
+
+
+def upscaler(w: Weights, _: list[Tensor]) -> Function:
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        x = conv(w, "stem", x, 1, 1)
+        for i in range(4):
+            x = x + conv(w, f"blocks.{i}.1", conv(w, f"blocks.{i}.0", x, 1, 1).relu(), 1, 1) * 0.1
+        return F.l1_loss(conv(w, "out", F.pixel_shuffle(conv(w, "spread", x, 1, 1), 2), 1, 1), y)
+
+    return loss
+
+
+def tabular(w: Weights, _: list[Tensor]) -> Function:
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        x = linear(w, "stem", x)
+        for name in (f"blocks.{i}" for i in range(5)):
+            x = x + linear(w, f"{name}.down", F.glu(linear(w, f"{name}.up", batch_norm(w, f"{name}.norm", x))))
+        return F.cross_entropy(linear(w, "out", x), y)
+
+    return loss
+
+
 def gnn(w: Weights, _: list[Tensor]) -> Function:
     def loss(x: Tensor, edges: Tensor) -> Tensor:
         h = x
@@ -352,6 +403,10 @@ ZOO: dict[str, tuple[Callable[[Weights, list[Tensor]], Function], str | None]] =
     "mlp_mixer": (mlp_mixer, "bf16"),
     "wave": (wave, "bf16"),
     "volume": (volume, "bf16"),
+    "densenet": (densenet, "bf16"),
+    "segmenter": (segmenter, "tf32"),
+    "upscaler": (upscaler, "f32"),
+    "tabular": (tabular, "f32"),
     "serve": (serve, None),
     "nucleus": (nucleus, None),
     **{f"{kind}_{tokens}": (sized, None) for kind in ("fixed", "bounded") for tokens in (1, 100)},

@@ -1,11 +1,13 @@
 //! Networks as people write them. `peers/zoo_workloads.py` has the same ones in PyTorch.
 
 mod conv_nets;
+mod dense_nets;
 mod irregular_nets;
 mod transformer_nets;
 mod varied_nets;
 
 pub use conv_nets::convolutional;
+pub use dense_nets::dense;
 pub use irregular_nets::irregular;
 pub use transformer_nets::transformers;
 pub use varied_nets::varied;
@@ -35,6 +37,10 @@ macro_rules! with_zoo {
             mlp_mixer: bf16, varied::MlpMixer(512), [f32; 96, 3, 224, 224], [i64; 96], 1000;
             wave: bf16, varied::Wave(96), [f32; 12, 1, 16000], [f32; 12, 1, 16000], 0;
             volume: bf16, varied::Volume(32), [f32; 8, 1, 48, 64, 64], [i64; 8], 10;
+            densenet: bf16, dense::DenseNet(24), [f32; 96, 3, 96, 96], [i64; 96], 200;
+            segmenter: tf32, dense::Segmenter(192), [f32; 12, 3, 320, 320], [i64; 12, 320, 320], 21;
+            upscaler: f32, dense::Upscaler(64), [f32; 16, 3, 48, 48], [f32; 16, 3, 96, 96], 0;
+            tabular: f32, dense::Tabular(300), [f32; 3000, 213], [i64; 3000], 7;
         }
     };
     (cpu, $apply:ident) => {
