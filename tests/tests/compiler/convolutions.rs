@@ -3,6 +3,7 @@
 use tensorweld::prelude::*;
 use tensorweld_codegen_cuda::{Tier, compile};
 use tensorweld_ir::Precision;
+use tensorweld_ir::graph::Op;
 use tensorweld_ir::rewrite::rewrite;
 use tensorweld_tests::Cases;
 
@@ -32,4 +33,19 @@ fn neither_pass_stores_patches() {
             }
         }
     }
+}
+
+#[test]
+fn the_gradient_of_resizing_scatters_nothing() {
+    let module = crate::module(Precision::F32, |inputs| {
+        let x = inputs.floats((2, 8, 20, 30));
+        let resized = [
+            x.upsample_bilinear2d((40, 240), false),
+            x.upsample_bilinear2d((47, 11), false),
+            x.upsample_bilinear2d((40, 60), true),
+            x.upsample_nearest2d((33, 45)),
+        ];
+        resized.map(|y| grad(y.square().sum_all(), x))
+    });
+    assert!(module.entries[0].nodes.iter().all(|node| node.op != Op::ScatterAdd));
 }
