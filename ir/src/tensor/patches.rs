@@ -126,10 +126,15 @@ impl<const N: usize> Convolution<N> {
         let ((dtype, shape), filter) = (x.layout()?, weight.sizes()?);
         let (g, (patches, places)) = (g.to_dtype(dtype), self.patches(x)?);
         let rows = [Expr::product(&places), self.groups, filter[0] / self.groups];
-        let d_filters =
-            patches.t().product_with(g.movedim(1, -1).reshaped(&rows).transpose(0, 1))?;
+        let g_rows = g.movedim(1, -1).reshaped(&rows).transpose(0, 1);
+        // Only a left operand can be gathered. Without that, the gradient can lie as the weight does.
+        let is_pointwise = self.groups == Expr::ONE
+            && self.windows.iter().all(|own| (own.size, own.stride, own.padding) == (1, 1, 0));
+        let mut d_filters = match is_pointwise {
+            true => g_rows.t().product_with(patches)?.to_dtype(dtype),
+            false => patches.t().product_with(g_rows)?.to_dtype(dtype).t(),
+        };
         let channels_last = [&filter[..1], &filter[2..], &filter[1..2]].concat();
-        let mut d_filters = d_filters.to_dtype(dtype).t();
         if let Some(spare) = self.spare_channels(x)? {
             let used = filter[N + 1] * filter[1];
             let runs = [filter[0], Expr::product(&filter[2..=N]), used + spare.expr()];
