@@ -87,9 +87,15 @@ impl Teams {
         // Across rows, a warp still has to cover whole sectors.
         let largest = if across { THREADS / 8 } else { THREADS };
         let comfortable = gpu.tuning.constant("row_elements", 16);
+        // Short rows lie next to each other, so a warp reads a stretch of memory even in small teams. With
+        // a warp for each, there would be too few loads in flight.
+        let stretch = match kernel.partials {
+            Expr::ZERO => (groups * lanes / gpu.tuning.constant("short_row_items", 6)).clamp(4, 32),
+            _ => 32,
+        };
         let mut size = 1;
         while size < largest && size < groups {
-            let is_scattered = !across && size * lanes < 32;
+            let is_scattered = !across && size * lanes < stretch;
             let is_idle = rows * size < gpu.processors() * THREADS && kernel.partials == Expr::ZERO;
             if items(size) * lanes <= comfortable && !is_scattered && !is_idle {
                 break;
