@@ -1,4 +1,4 @@
-//! Shortens the lives of large operands by having a later product's epilogue make them again.
+//! Shortens the lives of large operands by having the epilogue of a later product or window make them again.
 //!
 //! An activation feeds one product going forward and another going back. The backward kernel that
 //! loads its input anyway can store it a second time, behind its own products, and the first copy
@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 
 use super::form::{Fused, GroupId, Kind};
-use crate::analysis::{bases, behind_views};
+use crate::analysis::{bases, shown};
 use crate::graph::{NodeId, Op};
 use crate::layout::{Placement, Storage};
 use crate::target::Device;
@@ -19,7 +19,9 @@ pub fn rematerialize(mut fused: Fused, device: &Device) -> Fused {
     let count = fused.homes.len();
     let products =
         fused.groups.iter().enumerate().filter_map(|(group, own)| match own.space.kind {
-            Kind::Epilogue(anchor) if matches!(fused.node(anchor).op, Op::Matmul { .. }) => {
+            Kind::Epilogue(anchor)
+                if matches!(fused.node(anchor).op, Op::Matmul { .. } | Op::Window(_)) =>
+            {
                 (!own.members.is_empty()).then_some((group, anchor))
             }
             _ => None,
@@ -37,8 +39,10 @@ pub fn rematerialize(mut fused: Fused, device: &Device) -> Fused {
     for (user, anchor, side) in
         products.iter().flat_map(|&(user, anchor)| [0, 1].map(|side| (user, anchor, side)))
     {
-        let operand = fused.node(anchor).inputs[side];
-        let base = behind_views(&fused.laid.graph, operand);
+        let Some(&operand) = fused.node(anchor).inputs.get(side) else { continue };
+        let mut views =
+            std::iter::successors(Some(operand), |&view| shown(&fused.laid.graph, view));
+        let Some(base) = views.find(|&id| fused.is_stored(id)) else { continue };
         let (Some(home), Some(placement)) =
             (fused.homes[base], fused.laid.placements[base].clone())
         else {
@@ -99,8 +103,9 @@ fn same_view(fused: &mut Fused, view: NodeId, old: NodeId, new: NodeId) -> NodeI
     if view == old {
         return new;
     }
-    let input = same_view(fused, fused.node(view).inputs[0], old, new);
-    fused.laid.push(fused.node(view).renumbered(|_| input), None)
+    let source = shown(&fused.laid.graph, view).expect("`old` lies behind it");
+    let own = same_view(fused, source, old, new);
+    fused.laid.push(fused.node(view).renumbered(|id| if id == source { own } else { id }), None)
 }
 
 /// The same in topological order, with each node from `count` on just ahead of its one user.
