@@ -42,10 +42,14 @@ pub fn lower(kernel: &Kernel) -> Block {
     block
 }
 
-/// Fills a tile's room with the last of the map's values.
-pub fn lower_unpacker(map: &Kernel) -> Block {
+/// Fills a tile's room with the last of the map's values. An accumulator is what the room held.
+pub fn lower_fill(map: &Kernel) -> Block {
     let lanes = Lanes::split(map, Var::Col);
-    let (runs, mut block) = (Runs::new(&lanes, false), Block::default());
+    let (mut runs, mut block) = (Runs::new(&lanes, false), Block::default());
+    let place = [Term::named("row"), Term::named("at")];
+    let first = Term::call("tile.accumulator_at", place, Type::Pointer(DType::F32));
+    runs.accumulators = vec![first.offset(Term::named("i")).load()];
+    block.define("batch", given("tile.batch"));
     let mut scope = prologue(&runs, &mut block);
     let sink = Sink { value: map.body.len() as ValueId - 1, action: Action::Fill };
     block.repeat(over_tile("row", "rows"), |block, _| {

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use tensorweld_ir::kernel::{
-    Attention, AttentionGradients, Kernel, Matmul, RowStart, Scalar, Skeleton, Store, StoredRows,
-    Strided,
+    Attention, AttentionGradients, Kernel, Matmul, Modifier, RowStart, Scalar, Skeleton, Store,
+    StoredRows, Strided,
 };
 use tensorweld_ir::loops::{Block, Term, Text};
 use tensorweld_ir::verify::verify;
@@ -53,8 +53,15 @@ pub fn write(text: &mut Text, printer: Printer, variant: &Variant, number: usize
     if let Skeleton::Matmul(Matmul { a, gathered: Some(gathered), .. }) = &kernel.skeleton {
         function("fill", gather::lower(kernel, a.buffer, gathered));
     } else if let Some(unpacker) = kernel.unpacker() {
-        function("fill", body::lower_unpacker(&unpacker));
+        function("fill", body::lower_fill(&unpacker));
     }
+    for (kind, map) in kernel.modifiers() {
+        function(&modifier_name(kind), body::lower_fill(&map));
+    }
+}
+
+fn modifier_name(kind: Modifier) -> String {
+    format!("{kind:?}").to_lowercase()
 }
 
 fn optional(value: Option<String>) -> String {
@@ -111,15 +118,16 @@ impl Describer<'_> {
                 )
             }
             Skeleton::Attention(attention) => {
-                format!("attention(call, &{})", self.attention(attention))
+                format!("attention(call, &{})", self.attention(attention, number))
             }
             Skeleton::AttentionBackward(attention, gradients) => {
-                let AttentionGradients { d_out, dq, dk, dv, .. } = &**gradients;
+                let AttentionGradients { d_out, dq, dk, dv, d_scores, .. } = &**gradients;
                 let tensors = self.heads(&[("d_out", d_out), ("dq", dq), ("dk", dk), ("dv", dv)]);
+                let d_scores = optional(d_scores.map(|buffer| self.operand(buffer)));
                 let is_spread = gradients.heads > attention.shape.kv_heads;
-                let attention = self.attention(attention);
+                let attention = self.attention(attention, number);
                 format!(
-                    "attention_backward(call, &{attention}, &AttentionGradients {{\n    is_spread: {is_spread},{tensors}\n}})"
+                    "attention_backward(call, &{attention}, &AttentionGradients {{\n    is_spread: {is_spread}, d_scores: {d_scores},{tensors}\n}})"
                 )
             }
         }
@@ -192,22 +200,29 @@ impl Describer<'_> {
         described.collect::<Vec<_>>().join(", ")
     }
 
-    fn attention(&self, Attention { shape: s, q, k, v, out, lse, limit }: &Attention) -> String {
+    fn attention(&self, attention: &Attention, number: usize) -> String {
+        let Attention { shape: s, q, k, v, out, lse, limit, modifiers } = attention;
+        let modifiers = modifiers.iter().map(|own| modifier_name(own.0));
+        let modifiers = String::from_iter(
+            modifiers.map(|name| format!("{name}: Some(body!(call, {name}_{number})), ")),
+        );
         let sizes = self.fields(&[
             ("batch", s.batch),
             ("heads", s.heads.into()),
             ("kv_heads", s.kv_heads.into()),
             ("queries", s.queries),
             ("keys", s.keys),
+            ("page", s.page.into()),
             ("width", s.width.into()),
+            ("value_width", s.value_width.into()),
         ]);
         let (causal, scale) = (s.causal, self.printer.term(&Term::literal(s.scale, DType::F32)));
         let limit =
             limit.as_ref().map(|limit| format!("({})", self.matrices(limit))).unwrap_or_default();
         let tensors = self.heads(&[("q", q), ("k", k), ("v", v), ("out", out)]);
         format!(
-            "Attention {{{sizes}\n    causal: {causal}, scale: {scale}, lse: {lse},{tensors}\n    limit: Limit::{:?}{limit},\n}}",
-            s.limit
+            "Attention {{{sizes}\n    causal: {causal}, scale: {scale}, is_strict: {}, lse: {lse},{tensors}\n    limit: Limit::{:?}{limit},\n    modifiers: Modifiers {{ {modifiers}..Modifiers::default() }},\n}}",
+            s.is_strict, s.limit
         )
     }
 

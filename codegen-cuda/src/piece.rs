@@ -1,6 +1,6 @@
 //! A piece: one kernel description as a C++ struct with a `run(block)` function.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use tensorweld_ir::kernel::{Access, Kernel, Scalar};
@@ -213,10 +213,14 @@ impl<'k> Members<'k> {
         }
         fields.push(("i64 is_reversed".into(), Field::Direction));
         fields.extend(is_persistent.then(|| ("i64 share".into(), Field::Share)));
-        for value in &kernel.body {
-            if let Scalar::Immediate(number) = value.op {
-                fields.push((format!("i64 immediate{number}"), Field::Immediate(number)));
-            }
+        let modifiers = kernel.modifiers();
+        let values = kernel.body.iter().chain(modifiers.iter().flat_map(|own| &own.1.body));
+        let immediates = BTreeSet::from_iter(values.filter_map(|value| match value.op {
+            Scalar::Immediate(number) => Some(number),
+            _ => None,
+        }));
+        for number in immediates {
+            fields.push((format!("i64 immediate{number}"), Field::Immediate(number)));
         }
         for (name, max) in self.printer.sizes {
             fields.push((format!("i64 {}", size_field(name)), Field::Size(Expr::size(name, max))));

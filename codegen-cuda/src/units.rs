@@ -162,9 +162,18 @@ fn skeletons(family: Family) -> Vec<&'static str> {
         Family::HopperMatmul => {
             files!("tile", "hopper", "epilogue_hopper", "floats_hopper", "matmul_hopper")
         }
-        Family::Attention => files!("tile", "attention_tile", "attention", "attention_step"),
+        Family::Attention => {
+            files!("tile", "attention_tile", "attention_scores", "attention", "attention_step")
+        }
         Family::HopperAttention => {
-            files!("tile", "hopper", "attention_tile", "attention", "attention_step")
+            files!(
+                "tile",
+                "hopper",
+                "attention_tile",
+                "attention_scores",
+                "attention",
+                "attention_step"
+            )
         }
     }
 }

@@ -201,9 +201,12 @@ pub struct Cost {
 /// Keys and values of which attention reads only the filled part.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cache {
-    /// The first query's position is the i64 at `offset` of this buffer.
+    /// The first query's position is the i64 at `offset` of this buffer, and `pitch` further on for
+    /// each further one of the `starts`. The costs are those of one of them.
     pub start: Location,
     pub offset: Expr,
+    pub pitch: Expr,
+    pub starts: Expr,
     pub queries: Expr,
     pub slots: Expr,
     pub bytes_per_slot: Expr,

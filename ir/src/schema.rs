@@ -20,6 +20,9 @@ pub struct Schema {
     pub hazards: Vec<(u32, String)>,
     /// Where the compiler does less than the model seems to ask, each with its site.
     pub warnings: Vec<(u32, String)>,
+    /// Where what the model asks is much slower than something like it, each with its site.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<(u32, String)>,
 }
 
 /// A run-time size, from zero to `max`.

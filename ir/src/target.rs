@@ -146,7 +146,11 @@ impl Device {
             Problem::Attention(shape) => {
                 let keys =
                     count(&[shape.batch, shape.kv_heads.into(), shape.keys, shape.width.into()]);
-                let rate = if shape.dtype == DType::F32 { self.rates.f32 } else { self.rates.half };
+                let rate = match shape.dtype {
+                    DType::F32 if shape.tf32 => self.rates.tf32,
+                    DType::F32 => self.rates.f32,
+                    _ => self.rates.half,
+                };
                 let bytes = 2.0 * keys * shape.dtype.size() as f64;
                 (self.roofline(bytes, count(&[shape.flops()]), rate), keys)
             }

@@ -379,6 +379,10 @@ LAYERS = [
     case("upsample_bilinear", "resize",
          "torch.stack([F.interpolate(x, (7, 3), mode='bilinear', align_corners=c) for c in (False, True)])",
          x=normal(1, 2, 3, 5)),
+    case("upsample_by_factors", "resize", "F.interpolate(x, (9, 16), mode='bilinear')", x=normal(2, 2, 3, 4)),
+    case("resize_far", "resize",
+         "torch.stack([F.interpolate(x, (3, 38), mode='bilinear', align_corners=c) for c in (False, True)]"
+         " + [F.interpolate(x, (3, 38))])", x=normal(1, 1, 11, 5)),
     case("lstm", "recurrence",
          "torch.lstm(x, (x.new_zeros(1, 2, 3),) * 2, (w, u, b, c), True, 1, 0.0, False, False, True)[0]",
          x=normal(2, 9, 4), w=normal(12, 4), u=normal(12, 3), b=normal(12), c=normal(12)),
@@ -389,8 +393,40 @@ LAYERS = [
          x=normal(12, 3), y=normal(12, 5), w=normal(5, 3, std=0.4), grad="", floor=BF16_STEPS),
 ]
 
+AGE = "(torch.arange(67)[:, None] - torch.arange(67))"
+FUTURE = "torch.ones(5, 5).triu().bool()"
+SQUARE: dict[str, Any] = dict(q=normal(2, 5, 4), k=normal(2, 5, 4), v=normal(2, 5, 4))
+CROSS: dict[str, Any] = dict(q=normal(2, 5, 4), k=normal(2, 6, 4), v=normal(2, 6, 4))
+
+VARIANTS = [
+    case("alibi", "attention", f"(q @ k.mT * 0.3 - m * {AGE}).masked_fill({AGE} < 0, -inf).softmax(-1) @ v",
+         q=normal(1, 2, 67, 8), k=normal(1, 1, 67, 8), v=normal(1, 1, 67, 8), m=uniform(2, 1, 1, low=0.01, high=0.2)),
+    case("relative_bias", "attention",
+         "(q @ k.mT + t[(torch.arange(9) - torch.arange(9)[:, None]).clamp(-3, 3) + 3].permute(2, 0, 1)).softmax(-1) @ v",
+         q=normal(2, 2, 9, 8), k=normal(2, 2, 9, 8), v=normal(2, 2, 9, 4), t=normal(7, 2)),
+    case("soft_cap", "attention", "((q @ k.mT / 3).tanh() * 3).softmax(-1) @ v",
+         q=normal(1, 2, 9, 8), k=normal(1, 2, 11, 8), v=normal(1, 2, 11, 8)),
+    case("prefix_and_padding", "attention",
+         f"{SDPA}(q, k, v, (({AGE} >= 0) | (torch.arange(67) < p)) & (torch.arange(67) < n))",
+         q=normal(2, 67, 4), k=normal(2, 67, 4), v=normal(2, 67, 4),
+         p=values([[[65]], [[7]]], I64), n=values([[[67]], [[40]]], I64)),
+    case("documents", "attention", f"{SDPA}(q, k, v, (d := torch.arange(131) // 65) == d[:, None])",
+         q=normal(1, 1, 131, 4), k=normal(1, 1, 131, 4), v=normal(1, 1, 131, 4)),
+    case("attention_sinks", "attention",
+         "torch.cat([q @ k.mT / 2, z[:, None, None].expand(2, 2, 5, 1)], -1).softmax(-1)[..., :-1] @ v",
+         q=normal(2, 2, 5, 4), k=normal(2, 2, 6, 4), v=normal(2, 2, 6, 4), z=normal(2)),
+    case("written_row_without_keys", "masked-row", f"(q @ k.mT).masked_fill({FUTURE}, -inf).softmax(-1) @ v",
+         **SQUARE, grad=""),
+    case("written_row_of_lowest_scores", "masked-row", f"(q @ k.mT).masked_fill({FUTURE}, -3.4e38).softmax(-1) @ v",
+         **SQUARE),
+    case("written_twice_differentiated", "attention",
+         "torch.func.grad(lambda q: ((q @ k.mT + b).tanh().softmax(-1) @ v).square().sum())(q)", **CROSS, b=normal(5, 6)),
+    case("gradient_of_probabilities", "attention",
+         "torch.func.grad(lambda p: (p @ v).square().sum())((q @ k.mT).softmax(-1))", **CROSS, grad=""),
+]
+
 CASES = [
     *ELEMENTWISE, *OVERFLOW, *SELECTION, *CASTS_AND_INTEGERS, *AUTODIFF, *REWRITES, *REDUCTIONS, *VIEWS,
     *MATMUL, *INDEXING, *SOFTMAX, *NORMS, *LOSSES, *ATTENTION, *CONVOLUTION, *OPTIMISERS,
-    *FUNCTIONS, *ORDERING, *LAYERS,
+    *FUNCTIONS, *ORDERING, *LAYERS, *VARIANTS,
 ]

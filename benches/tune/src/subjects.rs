@@ -125,17 +125,53 @@ fn product(job: &Job, state: &mut Setup) -> Step {
     (Box::new(step), results)
 }
 
+/// Causal unless `causal=0`. `window`, `documents`, `alibi`, `cap`, `bias`, `dropout` or `written` may be
+/// 1. With a `precision` of 0 or 1, it is of f32.
 fn attention(job: &Job, state: &mut Setup) -> Step {
-    let shape =
-        (job.get("batch", 16), job.get("length", 1024), job.get("heads", 12), job.get("width", 64));
-    let [q, k, v, upstream, results @ ..] = [(); 8].map(|()| state.normal(DType::BF16, shape));
-    let is_causal = job.get("causal", 1) == 1;
+    let [batch, length, heads, width] =
+        [("batch", 16), ("length", 1024), ("heads", 12), ("width", 64)]
+            .map(|(name, default)| job.get(name, default));
+    let dtype = if job.get("precision", 2) < 2 { DType::F32 } else { DType::BF16 };
+    let [q, k, v, upstream, results @ ..] =
+        [(); 8].map(|()| state.normal(dtype, (batch, length, heads, width)));
+    let variants = ["window", "documents", "alibi", "cap", "bias", "dropout", "written"];
+    let variant = variants.into_iter().find(|name| job.get(name, 0) == 1);
+    let side = if variant == Some("bias") { length } else { 1 };
+    let [bias, d_bias] = [(); 2].map(|()| state.normal(DType::F32, (heads, side, side)));
+    let document = Tensor::rand((batch, 1, length)).lt(1.0 / 512.0).cumsum(2);
+    let (document, is_causal) = (state.keep(Buffer::new(document)), job.get("causal", 1) == 1);
     let step = move || {
         let [q, k, v, upstream] = [q, k, v, upstream].map(|tensor| tensor.get().transpose(1, 2));
-        let out = if is_causal { q.causal_attention(k, v) } else { q.attention(k, v) };
-        let (dq, dk, dv) = grad((out * upstream).sum_all(), (q, k, v));
+        let (age, bias) =
+            (Tensor::arange(length).unsqueeze(1) - Tensor::arange(length), bias.get());
+        let score = |products: Tensor| {
+            let scores = products / (width as f64).sqrt();
+            let slopes = ((Tensor::arange(heads) + 1) * (-8.0 / heads as f64)).exp2();
+            let [own, other] = [3, 2].map(|axis| document.get().unsqueeze(axis));
+            let scores = match variant {
+                Some("window") => scores.masked_fill(age.ge(512), f64::NEG_INFINITY),
+                Some("documents") => scores.masked_fill(own.ne(other), f64::NEG_INFINITY),
+                Some("alibi") => scores - slopes.reshape((heads, 1, 1)) * age,
+                Some("cap") => (scores / 30.0).tanh() * 30.0,
+                Some("bias") => scores + bias,
+                _ => scores,
+            };
+            if is_causal { scores.masked_fill(age.lt(0), f64::NEG_INFINITY) } else { scores }
+        };
+        let out = match variant {
+            None if is_causal => q.causal_attention(k, v),
+            None => q.attention(k, v),
+            Some("written") => score(q.matmul(k.t())).softmax(-1).matmul(v),
+            Some(own) => {
+                q.attention_with(k, v, None, if own == "dropout" { 0.1 } else { 0.0 }, score)
+            }
+        };
+        let [dq, dk, dv, of_bias] = grad((out * upstream).sum_all(), [q, k, v, bias]);
         for (result, value) in results.iter().zip([out, dq, dk, dv]) {
             result.set(value.transpose(1, 2));
+        }
+        if variant == Some("bias") {
+            d_bias.set(of_bias);
         }
     };
     (Box::new(step), results.into())

@@ -6,13 +6,16 @@ template <class Kernel>
 struct Attention {
   using T = typename Kernel::Element;
   using Index = typename Kernel::Index;
-  static constexpr int WIDTH = Kernel::WIDTH, OWN = Kernel::OWN, STREAMED = Kernel::STREAMED, STAGES = Kernel::STAGES;
+  static constexpr int OWN = Kernel::OWN, STREAMED = Kernel::STREAMED, STAGES = Kernel::STAGES;
   static constexpr int THREADS = 2 * OWN, GROUP = Kernel::HEADS / Kernel::KV_HEADS;
-  static constexpr bool CAUSAL = Kernel::CAUSAL;
-  using OwnTile = HeadTile<T, OWN, WIDTH>;
-  using StreamedTile = HeadTile<T, STREAMED, WIDTH>;
+  static constexpr bool CAUSAL = Kernel::CAUSAL, HAS_SCORE = Kernel::HAS_SCORE;
+  static constexpr float TO_BASE_TWO = Modifiers<Kernel>::UNIT * LOG2_E;
+  template <int ROWS> using Keys = HeadTile<T, ROWS, Kernel::WIDTH, Kernel::EXACT>;
+  template <int ROWS> using Values = HeadTile<T, ROWS, Kernel::VALUE_WIDTH, Kernel::EXACT>;
+  template <class Tile> using Left = typename Tile::template Left<Kernel::HOLDS_OPERANDS>;
   using Scores = float[STREAMED / 8][4];
-  struct Pair { StreamedTile first, second; };
+  using Weights = typename Keys<STREAMED>::Weights;
+  struct Pair { Keys<STREAMED> first; Values<STREAMED> second; };
 
   struct Place { int batch, head, tile; };
 
@@ -22,22 +25,26 @@ struct Attention {
     return {at.m / heads, at.m % heads, at.n};
   }
 
-  // The thread's row, or with `half` the one eight below it, and the first of its warpgroup.
-  static TW_INLINE int own_row(int half) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
-  static TW_INLINE int group_row() { return __shfl_sync(~0u, threadIdx.x / 128 * 64, 0); }
-  static TW_INLINE int own_col(int j, int r) { return 8 * j + threadIdx.x % 4 * 2 + r % 2; }
+  // A score's exponential. `shift` is in base two, and includes the peak unless the score is the model's.
+  static TW_INLINE float weight(float score, float peak, float shift) {
+    return ptx::exp2_approx(fmaf(HAS_SCORE ? score - peak : score, TO_BASE_TWO, shift));
+  }
 
-  // Which of the streamed keys from `key` on the queries at `top` and after see.
-  struct Mask {
-    Index top, key, keys;
+  // The streamed keys, and which of them the block's queries see.
+  struct Sight {
+    Patch<Kernel, false> patch;
+    // The first query's position among the keys, and how many of those there are.
+    Index top, keys;
     // Each lane knows it for one key in 32.
-    bool kept[STREAMED / 32];
+    bool kept[(STREAMED + 31) / 32];
 
     TW_INLINE void hide(Scores& scores, float hidden) const {
-      if constexpr (Kernel::MASKED) {
-        EACH(w, STREAMED / 32) {
+      const Index key = patch.streamed;
+      patch.hide(scores, hidden);
+      if constexpr (Kernel::PADDED) {
+        EACH(w, (STREAMED + 31) / 32) {
           const unsigned dropped = ~__ballot_sync(~0u, kept[w]);
-          if (dropped) EACH(j, 4) EACH(r, 4) if (dropped >> own_col(j, r) & 1) scores[4 * w + j][r] = hidden;
+          if (dropped) EACH(j, least(4, STREAMED / 8)) EACH(r, 4) if (dropped >> own_col(j, r) & 1) scores[4 * w + j][r] = hidden;
         }
       } else if (key + STREAMED > keys || (CAUSAL && key + STREAMED - 1 > top + (int)threadIdx.x / 32 * 16)) {
         EACH(half, 2) {
@@ -48,20 +55,25 @@ struct Attention {
     }
   };
 
-  // Streams the keys and values that the queries from `top` see past `visit(pair, mask)`. `ready`
+  struct Stream {
+    Pair pairs[STAGES];
+    typename Walk<Kernel, false>::List list;
+  };
+
+  // Streams the keys and values that the queries from `top` see past `visit(pair, sight)`. `ready`
   // runs once what the caller has begun to load is there.
   template <class Ready, class Visit>
-  static TW_INLINE void stream_keys(const Kernel& kernel, Pair* pairs, Place at, Index top, Ready ready, Visit visit) {
-    auto k = kernel.k(at.batch, at.head / GROUP), v = kernel.v(at.batch, at.head / GROUP);
-    const Index start = kernel.start();
+  static TW_INLINE void stream_keys(const Kernel& kernel, Stream& stream, Place at, Index top, Ready ready, Visit visit) {
+    auto k = Attended<Kernel>::of(kernel, at.batch, at.head, false), v = Attended<Kernel>::of(kernel, at.batch, at.head, true);
+    const Index start = kernel.start(at.batch), position = top + start, head = at.batch * Kernel::HEADS + at.head;
     if (CAUSAL) k.count = v.count = greatest<Index>(least<Index>(k.count, start + kernel.queries()), 0);
-    // From here on, `top` is the first query's position among the keys.
-    top += start;
-    const int steps = count_of(CAUSAL ? greatest<Index>(least<Index>(k.count, top + OWN), 0) : k.count, STREAMED);
+    const Index end = CAUSAL ? greatest<Index>(least<Index>(k.count, position + OWN), 0) : k.count;
+    const auto walk = Walk<Kernel, false>::of(kernel, stream.list, head, 1, top, 0, end);
     const auto fetch = [&](int step) {
-      if (step < steps) {
-        pairs[step % STAGES].first.template fill<THREADS, Index>(k, step * STREAMED);
-        pairs[step % STAGES].second.template fill<THREADS, Index>(v, step * STREAMED);
+      if (step < walk.steps) {
+        const Index key = walk.row(step);
+        stream.pairs[step % STAGES].first.template fill<THREADS>(k, key);
+        stream.pairs[step % STAGES].second.template fill<THREADS>(v, key);
       }
       ptx::commit_copies();
     };
@@ -69,193 +81,270 @@ struct Attention {
     EACH(step, STAGES - 1) fetch(step);
     await_tiles<STAGES - 1>();
     ready();
-    const Index last_query = top + group_row() + 63;
-    _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
+    const Index last_query = position + group_row() + 63;
+    _Pragma("unroll 1") for (int step = 0; step < walk.steps; step++) {
       await_tiles<STAGES - 2>();
       fetch(step + STAGES - 1);
-      const Index key = step * STREAMED;
-      Mask mask{top, key, k.count};
-      EACH(w, STREAMED / 32) {
+      const Index key = walk.row(step);
+      if (CAUSAL && key > last_query) continue;
+      Sight sight{{{kernel, head}, top, key}, position, k.count};
+      EACH(w, (STREAMED + 31) / 32) {
         const Index own = key + 32 * w + threadIdx.x % 32;
-        mask.kept[w] = Kernel::MASKED && own < k.count && kernel.keeps(at.batch, own);
+        sight.kept[w] = Kernel::PADDED && own < k.count && kernel.keeps(at.batch, own);
       }
-      if (!CAUSAL || key <= last_query) visit(pairs[step % STAGES], mask);
+      if (walk.is_partial(step)) sight.patch.apply_mask();
+      visit(stream.pairs[step % STAGES], sight);
     }
   }
 
   static TW_INLINE void forward(const Kernel& kernel, int block) {
-    struct Shared { OwnTile q; Pair pairs[STAGES]; };
+    struct Shared {
+      union { Keys<OWN> q; Values<OWN> out; };
+      Stream stream;
+    };
     Shared& shared = *(Shared*)ptx::dynamic_shared();
     const int tiles = count_of(kernel.queries(), OWN);
     const Place at = place(kernel, block, Kernel::HEADS, tiles);
     // The last queries see the most keys, so they go first.
     const Index top = (tiles - 1 - at.tile) * OWN;
-    const float scale = Kernel::SCALE * LOG2_E;
     shared.q.template fill<THREADS>(kernel.q(at.batch, at.head), top);
 
-    typename OwnTile::Left q;
-    float out[WIDTH / 8][4] = {}, peaks[2] = {-0x1p100f, -0x1p100f}, totals[2] = {};
-    stream_keys(kernel, shared.pairs, at, top, [&] { q.take(shared.q); }, [&](Pair& pair, const Mask& mask) {
+    Left<Keys<OWN>> q;
+    typename Values<OWN>::Sums out = {};
+    float peaks[2] = {Modifiers<Kernel>::LOWEST, Modifiers<Kernel>::LOWEST}, totals[2] = {};
+    stream_keys(kernel, shared.stream, at, top, [&] { q.take(shared.q); }, [&](Pair& pair, const Sight& sight) {
+      const auto& patch = sight.patch;
       Scores scores;
       pair.first.score(scores, q);
       await<0>(scores);
-      mask.hide(scores, -TW_INFINITY);
+      patch.each([&](int j, int r, Index query, Index key) { scores[j][r] = patch.score(query, key, scores[j][r]); });
+      sight.hide(scores, -TW_INFINITY);
       EACH(half, 2) {
         float peak = peaks[half];
         EACH(j, STREAMED / 8) peak = Max::of(peak, Max::of(scores[j][2 * half], scores[j][2 * half + 1]));
         peak = over_row<Max>(peak);
-        const float decay = ptx::exp2_approx((peaks[half] - peak) * scale), shift = -peak * scale;
+        const float decay = ptx::exp2_approx((peaks[half] - peak) * TO_BASE_TWO), shift = HAS_SCORE ? 0 : -peak * TO_BASE_TWO;
         float total = totals[half] * decay;
-        EACH(j, STREAMED / 8) EACH(r, 2) total += scores[j][2 * half + r] = ptx::exp2_approx(fmaf(scores[j][2 * half + r], scale, shift));
-        EACH(j, WIDTH / 8) EACH(r, 2) out[j][2 * half + r] *= decay;
+        EACH(j, STREAMED / 8) EACH(r, 2) total += scores[j][2 * half + r] = weight(scores[j][2 * half + r], peak, shift);
+        EACH(j, Values<OWN>::GROUPS) EACH(r, 2) out[j][2 * half + r] *= decay;
         peaks[half] = peak, totals[half] = total;
       }
-      unsigned weights[STREAMED / 16][4];
-      as_left<T>(weights, scores);
+      if constexpr (Kernel::HAS_FACTOR) patch.each([&](int j, int r, Index query, Index key) { scores[j][r] *= patch.factor(query, key); });
+      Weights weights;
+      pair.second.as_left(weights, scores);
       pair.second.blend(out, weights);
       await<0>(out);
     });
 
-    float* lse = kernel.lse(at.batch, at.head);
+    const Modifiers<Kernel> modifiers{kernel, at.batch * Kernel::HEADS + at.head};
     EACH(half, 2) {
-      const float total = over_row<Sum>(totals[half]);
       const Index query = top + own_row(half);
-      if (threadIdx.x % 4 == 0 && query < kernel.queries()) lse[query] = total == 0 ? 0 : peaks[half] * Kernel::SCALE + logf(total);
-      totals[half] = total == 0 ? 0 : 1 / total;
+      float peak = peaks[half] * modifiers.UNIT, total = over_row<Sum>(totals[half]);
+      totals[half] = modifiers.finish(query, peak, total);
+      if (threadIdx.x % 4 == 0 && query < kernel.queries()) modifiers.write_lse(query, peak, total);
     }
-    shared.q.deliver(out, totals[0], totals[1], kernel.out(at.batch, at.head), top);
+    shared.out.deliver(out, totals[0], totals[1], kernel.out(at.batch, at.head), top);
   }
+
+  // What turns a query's scores into probabilities.
+  struct Scale {
+    float peak, shift;
+
+    static TW_INLINE Scale of(const Kernel& kernel, Index head, Index query) {
+      const float* lse = kernel.lse(head) + query * (1 + HAS_SCORE);
+      return {load(lse, HAS_SCORE && query < kernel.queries()), load(lse + HAS_SCORE, query < kernel.queries())};
+    }
+  };
 
   // Also leaves each query's result times its gradient in the scratch space, for `key_gradients`.
   static TW_INLINE void query_gradients(const Kernel& kernel, int block) {
-    struct Shared { OwnTile q, d_out, out; Pair pairs[STAGES]; };
+    struct Shared { Keys<OWN> q; Values<OWN> d_out; Stream stream; };
     Shared& shared = *(Shared*)ptx::dynamic_shared();
     const int tiles = count_of(kernel.queries(), OWN);
     const Place at = place(kernel, block, Kernel::HEADS, tiles);
-    const Index top = (tiles - 1 - at.tile) * OWN;
+    const Index top = (tiles - 1 - at.tile) * OWN, head = at.batch * Kernel::HEADS + at.head;
     shared.q.template fill<THREADS>(kernel.q(at.batch, at.head), top);
     shared.d_out.template fill<THREADS>(kernel.d_out(at.batch, at.head), top);
-    shared.out.template fill<THREADS>(kernel.out(at.batch, at.head), top);
 
-    typename OwnTile::Left q, d_out;
-    float dq[WIDTH / 8][4] = {}, shifts[2], expected[2] = {};
-    EACH(half, 2) shifts[half] = load(kernel.lse(at.batch, at.head) + top + own_row(half), top + own_row(half) < kernel.queries());
+    // The four threads of a row take turns at its units.
+    constexpr int LANES = Values<OWN>::LANES, UNITS = Values<OWN>::UNITS, TURNS = (UNITS + 3) / 4;
+    const auto unit = [](int turn) { return 4 * turn + (int)threadIdx.x % 4; };
+    Pack<T, LANES> results[2][TURNS];
+    Scale scales[2];
+    EACH(half, 2) {
+      const auto out = kernel.out(at.batch, at.head);
+      const Index query = top + own_row(half);
+      EACH(i, TURNS) if (query < out.count && unit(i) < UNITS) results[half][i].read(out.first + query * out.pitch + unit(i) * LANES);
+      scales[half] = Scale::of(kernel, head, query);
+    }
+    Left<Keys<OWN>> q;
+    Left<Values<OWN>> d_out;
+    typename Keys<OWN>::Sums dq = {};
+    float expected[2] = {};
     const auto ready = [&] {
-      unsigned out[WIDTH / 16][4], gradient[WIDTH / 16][4];
-      q.take(shared.q), d_out.take(shared.d_out), shared.out.fragments(out), shared.d_out.fragments(gradient);
-      EACH(k, WIDTH / 16) EACH(r, 4) {
-        const Pack<T, 2> a{{out[k][r]}}, b{{gradient[k][r]}};
-        EACH(l, 2) expected[r % 2] = fmaf(a[l], b[l], expected[r % 2]);
-      }
+      q.take(shared.q), d_out.take(shared.d_out);
       EACH(half, 2) {
-        expected[half] = over_row<Sum>(expected[half]), shifts[half] *= -LOG2_E;
+        EACH(i, TURNS) if (unit(i) < UNITS) {
+          Pack<T, LANES> gradient;
+          gradient.read(shared.d_out.at(own_row(half), unit(i)));
+          EACH(l, LANES) expected[half] = fmaf(results[half][i][l], gradient[l], expected[half]);
+        }
+        expected[half] = over_row<Sum>(expected[half]), scales[half].shift *= -LOG2_E;
         const Index query = top + own_row(half);
-        if (threadIdx.x % 4 == 0 && query < kernel.queries()) kernel.scratch(at.batch, at.head)[query] = expected[half];
+        if (threadIdx.x % 4 == 0 && query < kernel.queries()) kernel.scratch(head)[query] = expected[half];
       }
     };
-    stream_keys(kernel, shared.pairs, at, top, ready, [&](Pair& pair, const Mask& mask) {
-      Scores weights, d_weights;
+    stream_keys(kernel, shared.stream, at, top, ready, [&](Pair& pair, const Sight& sight) {
+      const auto& patch = sight.patch;
+      Scores weights, d_weights, slopes;
       pair.first.score(weights, q);
       pair.second.score(d_weights, d_out);
-      await<1>(weights);
-      EACH(j, STREAMED / 8) EACH(r, 4) weights[j][r] = ptx::exp2_approx(fmaf(weights[j][r], Kernel::SCALE * LOG2_E, shifts[r / 2]));
+      await<HAS_SCORE ? 0 : 1>(weights);
+      patch.each([&](int j, int r, Index query, Index key) {
+        slopes[j][r] = patch.slope(query, key, weights[j][r]);
+        weights[j][r] = weight(patch.score(query, key, weights[j][r]), scales[r / 2].peak, scales[r / 2].shift);
+        if constexpr (!Kernel::GIVES_SCORES) weights[j][r] *= slopes[j][r];
+      });
       await<0>(d_weights);
-      mask.hide(weights, 0);
-      EACH(j, STREAMED / 8) EACH(r, 4) weights[j][r] *= d_weights[j][r] - expected[r / 2];
-      unsigned d_scores[STREAMED / 16][4];
-      as_left<T>(d_scores, weights);
+      patch.each([&](int j, int r, Index query, Index key) { weights[j][r] *= d_weights[j][r] * patch.factor(query, key) - expected[r / 2]; });
+      if constexpr (Kernel::GIVES_SCORES) {
+        give_scores(kernel, patch, weights);
+        EACH(j, STREAMED / 8) EACH(r, 4) weights[j][r] *= slopes[j][r];
+      }
+      sight.hide(weights, 0);
+      Weights d_scores;
+      pair.first.as_left(d_scores, weights);
       pair.first.blend(dq, d_scores);
       await<0>(dq);
     });
     shared.q.deliver(dq, Kernel::SCALE, Kernel::SCALE, kernel.dq(at.batch, at.head), top);
   }
 
-  // Works on transposed scores, which then feed both gradients from registers.
+  static TW_INLINE void give_scores(const Kernel& kernel, const Patch<Kernel, false>& patch, const Scores& d_scores) {
+    const Index keys = kernel.keys();
+    EACH(j, STREAMED / 8) EACH(half, 2) {
+      const Index query = patch.top + own_row(half), key = patch.streamed + own_col(j, 0);
+      T* const to = kernel.d_scores(patch.head) + query * keys + key;
+      const float both[2] = {d_scores[j][2 * half], d_scores[j][2 * half + 1]};
+      if (query >= kernel.queries() || key >= keys) continue;
+      if (keys % 2 == 0) packed<T>(both).write(to);
+      else EACH(r, 2) if (key + r < keys) store(to + r, both[r]);
+    }
+  }
+
+  // Works on transposed scores, which then feed both gradients from registers. Wide heads have room
+  // for only one of the two at a time.
+  template <bool OF_KEYS, bool OF_VALUES>
   static TW_INLINE void key_gradients(const Kernel& kernel, int block) {
+    // A streamed query's shift, its expected gradient, and its peak.
+    enum { SHIFT, EXPECTED, PEAK, NOTES = 2 + HAS_SCORE };
     struct Shared {
-      OwnTile k, v;
+      Keys<OWN> k;
+      Values<OWN> v;
       Pair pairs[STAGES];
-      // Each streamed query's log-sum-exp in base two, negated, and its expected gradient.
-      float notes[STAGES][2][STREAMED];
+      float notes[STAGES][NOTES][STREAMED];
+      typename Walk<Kernel, true>::List list;
     };
-    static_assert(2 * STREAMED <= THREADS, "each note has a thread");
+    static_assert(2 * STREAMED <= THREADS, "a query's notes have two threads");
     Shared& shared = *(Shared*)ptx::dynamic_shared();
     const Place at = place(kernel, block, Kernel::GRADIENT_HEADS, count_of(kernel.keys(), OWN));
     // A block adds up the gradients from SUMMED query heads.
     constexpr int SUMMED = Kernel::HEADS / Kernel::GRADIENT_HEADS;
-    const Index top = at.tile * OWN, queries = kernel.queries();
+    const Index top = at.tile * OWN, queries = kernel.queries(), first_head = at.batch * Kernel::HEADS + at.head * SUMMED;
     shared.k.template fill<THREADS>(kernel.k(at.batch, at.head * SUMMED / GROUP), top);
     shared.v.template fill<THREADS>(kernel.v(at.batch, at.head * SUMMED / GROUP), top);
     ptx::commit_copies();
 
-    const int skipped = CAUSAL ? top / STREAMED : 0, per_head = greatest<int>(count_of(queries, STREAMED) - skipped, 0);
-    const int steps = SUMMED * per_head, kind = threadIdx.x / STREAMED;
-    const auto first_query = [&](int step) -> Index { return (skipped + (SUMMED > 1 ? remainder_of(step, per_head) : step)) * STREAMED; };
+    const auto walk = Walk<Kernel, true>::of(kernel, shared.list, first_head, SUMMED, top, CAUSAL ? top : 0, queries);
+    const int steps = SUMMED * walk.steps, kind = threadIdx.x / STREAMED;
+    const auto turn_of = [&](int step) { return SUMMED > 1 ? quotient(step, walk.steps) : 0; };
+    const auto within = [&](int step) { return step - turn_of(step) * walk.steps; };
     const auto fetch = [&](int step) {
-      float note = 0;
+      Scale note{0, 0};
       if (step < steps) {
-        const int head = at.head * SUMMED + (SUMMED > 1 ? quotient(step, per_head) : 0);
-        const Index query = first_query(step), own = query + threadIdx.x % STREAMED;
+        const int head = at.head * SUMMED + turn_of(step);
+        const Index query = walk.row(within(step)), own = query + threadIdx.x % STREAMED;
         shared.pairs[step % STAGES].first.template fill<THREADS>(kernel.q(at.batch, head), query);
         shared.pairs[step % STAGES].second.template fill<THREADS>(kernel.d_out(at.batch, head), query);
-        note = load((kind ? kernel.scratch(at.batch, head) : kernel.lse(at.batch, head)) + own, kind < 2 && own < queries);
+        const float* lse = kernel.lse(first_head + turn_of(step)) + own * (1 + HAS_SCORE);
+        note.shift = load(kind ? kernel.scratch(first_head + turn_of(step)) + own : lse + HAS_SCORE, kind < 2 && own < queries);
+        note.peak = load(lse, HAS_SCORE && kind == 0 && own < queries);
       }
       ptx::commit_copies();
       return note;
     };
-    const auto keep = [&](int step, float note) {
-      if (kind < 2) shared.notes[step % STAGES][kind][threadIdx.x % STREAMED] = kind ? note : note * -LOG2_E;
+    const auto keep = [&](int step, Scale note) {
+      if (kind < 2) shared.notes[step % STAGES][kind][threadIdx.x % STREAMED] = kind ? note.shift : note.shift * -LOG2_E;
+      if (HAS_SCORE && kind == 0) shared.notes[step % STAGES][NOTES - 1][threadIdx.x] = note.peak;
     };
-    float first_notes[STAGES - 1];
+    Scale first_notes[STAGES - 1];
     EACH(step, STAGES - 1) first_notes[step] = fetch(step);
     EACH(step, STAGES - 1) keep(step, first_notes[step]);
     await_tiles<STAGES - 1>();
 
-    typename OwnTile::Left k, v;
-    float dk[WIDTH / 8][4] = {}, dv[WIDTH / 8][4] = {};
-    if constexpr (Kernel::HOLDS_OPERANDS) k.take(shared.k), v.take(shared.v);
+    Left<Keys<OWN>> k;
+    Left<Values<OWN>> v;
+    typename Keys<OWN>::Sums dk = {};
+    typename Values<OWN>::Sums dv = {};
+    k.take(shared.k), v.take(shared.v);
     const Index first_key = top + group_row();
     _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
       await_tiles<STAGES - 2>();
-      const float note = fetch(step + STAGES - 1);
-      const Index query = first_query(step);
-      if (!CAUSAL || query + STREAMED > first_key) {
+      const Scale next = fetch(step + STAGES - 1);
+      const Index first = walk.row(within(step));
+      if (!CAUSAL || first + STREAMED > first_key) {
         Pair& pair = shared.pairs[step % STAGES];
-        const auto notes = [&](int which, int j) { return *(const float2*)&shared.notes[step % STAGES][which][own_col(j, 0)]; };
-        Scores weights, d_weights;
-        if constexpr (!Kernel::HOLDS_OPERANDS) k.take(shared.k), v.take(shared.v);
-        pair.first.score(weights, k);
-        pair.second.score(d_weights, v);
-        await<1>(weights);
-        EACH(j, STREAMED / 8) {
-          const float2 shift = notes(0, j);
-          EACH(r, 4) weights[j][r] = ptx::exp2_approx(fmaf(weights[j][r], Kernel::SCALE * LOG2_E, r % 2 ? shift.y : shift.x));
+        const auto note = [&](int which, int j, int r) {
+          const float2 both = *(const float2*)&shared.notes[step % STAGES][least<int>(which, NOTES - 1)][own_col(j, 0)];
+          return r % 2 ? both.y : both.x;
+        };
+        Patch<Kernel, true> patch{{kernel, first_head + turn_of(step)}, top, first};
+        if (walk.is_partial(within(step))) patch.apply_mask();
+        // Queries past the end are zeros with no gradient, so they need no mask unless the model scores them.
+        if (HAS_SCORE && Kernel::RAGGED_QUERIES && first + STREAMED > queries) {
+          EACH(j, STREAMED / 8) EACH(r, 4) patch.hidden |= (unsigned)(first + own_col(j, r) >= queries) << 4 * j + r;
         }
-        await<0>(d_weights);
-        // Queries past the end are zeros with no gradient, so they need no mask.
-        if (CAUSAL && query < top + threadIdx.x / 32 * 16 + 15) {
-          EACH(half, 2) {
-            const int blind = top + own_row(half) - query - own_col(0, 0);
-            EACH(j, STREAMED / 8) EACH(r, 2) if (8 * j + r < blind) weights[j][2 * half + r] = 0;
+        const auto hide = [&](Scores& scores) {
+          patch.hide(scores, 0);
+          if (CAUSAL && first < top + threadIdx.x / 32 * 16 + 15) {
+            EACH(half, 2) {
+              const int blind = top + own_row(half) - first - own_col(0, 0);
+              EACH(j, STREAMED / 8) EACH(r, 2) if (8 * j + r < blind) scores[j][2 * half + r] = 0;
+            }
           }
+        };
+        // These change the scores' gradient by more than the weight does, so it is made alongside that.
+        constexpr bool IS_EARLY = OF_KEYS && (Kernel::HAS_SLOPE || Kernel::HAS_FACTOR);
+        Scores weights, d_weights;
+        pair.first.score(weights, k);
+        if constexpr (OF_KEYS) pair.second.score(d_weights, v);
+        await<OF_KEYS && !HAS_SCORE && !IS_EARLY>(weights);
+        if constexpr (IS_EARLY) await<0>(d_weights);
+        patch.each([&](int j, int r, Index query, Index key) {
+          const float product = weights[j][r], factor = patch.factor(query, key);
+          const float own = weight(patch.score(query, key, product), note(PEAK, j, r), note(SHIFT, j, r));
+          if constexpr (IS_EARLY) d_weights[j][r] = own * patch.slope(query, key, product) * (d_weights[j][r] * factor - note(EXPECTED, j, r));
+          weights[j][r] = own * factor;
+        });
+        if constexpr (OF_KEYS) await<0>(d_weights);
+        hide(weights);
+        if constexpr (IS_EARLY) hide(d_weights);
+        Weights narrow_weights, d_scores;
+        if constexpr (OF_VALUES) pair.second.as_left(narrow_weights, weights), pair.second.blend(dv, narrow_weights);
+        if constexpr (OF_KEYS) {
+          EACH(j, STREAMED / 8) EACH(r, 4) weights[j][r] = IS_EARLY ? d_weights[j][r] : weights[j][r] * (d_weights[j][r] - note(EXPECTED, j, r));
+          pair.first.as_left(d_scores, weights), pair.first.blend(dk, d_scores);
+          await<0>(dk);
         }
-        unsigned narrow_weights[STREAMED / 16][4], d_scores[STREAMED / 16][4];
-        as_left<T>(narrow_weights, weights);
-        pair.second.blend(dv, narrow_weights);
-        EACH(j, STREAMED / 8) {
-          const float2 expected = notes(1, j);
-          EACH(r, 4) weights[j][r] *= d_weights[j][r] - (r % 2 ? expected.y : expected.x);
-        }
-        as_left<T>(d_scores, weights);
-        pair.first.blend(dk, d_scores);
-        await<0>(dv), await<0>(dk);
+        if constexpr (OF_VALUES) await<0>(dv);
       }
-      keep(step + STAGES - 1, note);
+      keep(step + STAGES - 1, next);
     }
-    EACH(half, 2) if (Kernel::MASKED && top + own_row(half) < kernel.keys() && !kernel.keeps(at.batch, top + own_row(half))) {
-      EACH(j, WIDTH / 8) EACH(r, 2) dk[j][2 * half + r] = dv[j][2 * half + r] = 0;
+    EACH(half, 2) if (Kernel::PADDED && top + own_row(half) < kernel.keys() && !kernel.keeps(at.batch, top + own_row(half))) {
+      EACH(j, Keys<OWN>::GROUPS) EACH(r, 2) dk[j][2 * half + r] = 0;
+      EACH(j, Values<OWN>::GROUPS) EACH(r, 2) dv[j][2 * half + r] = 0;
     }
-    shared.k.deliver(dk, Kernel::SCALE, Kernel::SCALE, kernel.dk(at.batch, at.head), top);
-    shared.v.deliver(dv, 1, 1, kernel.dv(at.batch, at.head), top);
+    if constexpr (OF_KEYS) shared.k.deliver(dk, Kernel::SCALE, Kernel::SCALE, kernel.dk(at.batch, at.head), top);
+    if constexpr (OF_VALUES) shared.v.deliver(dv, 1, 1, kernel.dv(at.batch, at.head), top);
   }
 };

@@ -3,12 +3,15 @@
 // Only the keys that the query sees are read.
 
 // A softmax-weighted sum over some keys: `values / total`, with weights relative to `peak`.
-template <int LANES>
+// Scores are in base two, unless they are the model's own, which may be too large to convert.
+template <int LANES, bool IS_NATURAL>
 struct Partial {
   float peak, total, values[LANES];
 
+  static TW_INLINE float weight(float difference) { return IS_NATURAL ? exponential(difference) : ptx::exp2_approx(difference); }
+
   TW_INLINE void rescale(float higher) {
-    const float decay = ptx::exp2_approx(peak - higher);
+    const float decay = weight(peak - higher);
     peak = higher, total *= decay;
     EACH(l, LANES) values[l] *= decay;
   }
@@ -40,12 +43,11 @@ TW_INLINE void attention_step(const Kernel& kernel, int block, Begin begin) {
   const Index query = remainder_of<Index>(problem / Kernel::HEADS, kernel.queries());
   const Index batch = quotient<Index>(problem / Kernel::HEADS, kernel.queries());
   const int col = threadIdx.x % TEAM * LANES, team = threadIdx.x / TEAM;
-  const auto k = kernel.k(batch, head / (Kernel::HEADS / Kernel::KV_HEADS));
-  const auto v = kernel.v(batch, head / (Kernel::HEADS / Kernel::KV_HEADS));
+  const auto k = Attended<Kernel>::of(kernel, batch, head, false), v = Attended<Kernel>::of(kernel, batch, head, true);
   const auto key_of = [&](Index base, int i) { return base + (i * SPLITS + split) * TEAMS + team; };
-  // Which keys are seen is not known yet, but the first ones usually are.
-  EACH(i, ITEMS) if (key_of(0, i) < k.count && col < WIDTH) {
-    ptx::prefetch_to_l2(k.first + key_of(0, i) * k.pitch + col), ptx::prefetch_to_l2(v.first + key_of(0, i) * v.pitch + col);
+  // Which keys are seen is not known yet, but the first ones usually are. A table of pages may not be ready.
+  EACH(i, ITEMS) if (!Kernel::HAS_PAGE && key_of(0, i) < k.count && col < WIDTH) {
+    ptx::prefetch_to_l2(k.row(key_of(0, i)) + col), ptx::prefetch_to_l2(v.row(key_of(0, i)) + col);
   }
 #ifdef TW_HOPPER
   if constexpr (SPLITS > 1) ptx::sync_cluster();
@@ -55,23 +57,30 @@ TW_INLINE void attention_step(const Kernel& kernel, int block, Begin begin) {
   const auto q = kernel.q(batch, head);
   Pack<T, LANES> own;
   if (col < WIDTH) own.read(q.first + query * q.pitch + col);
-  const Index start = kernel.start();
-  Partial<LANES> sum{-0x1p100f, 0, {}};
+  const Index start = kernel.start(batch);
+  const auto& modifiers = k.modifiers;
+  Partial<LANES, Kernel::HAS_SCORE> sum{Modifiers<Kernel>::LOWEST, 0, {}};
   Index base = 0, seen = k.count;
   do {
     // The first round is loaded alongside the start, whatever that turns out to be.
     Pack<T, LANES> keys[ITEMS], values[ITEMS];
-    EACH(i, ITEMS) if (key_of(base, i) < seen && col < WIDTH) {
-      keys[i].read(k.first + key_of(base, i) * k.pitch + col), values[i].read(v.first + key_of(base, i) * v.pitch + col);
+    bool is_kept[ITEMS];
+    EACH(i, ITEMS) is_kept[i] = !Kernel::HAS_MASK || key_of(base, i) < seen && modifiers.mask(query, key_of(base, i)) != 0;
+    const auto sees = [&](int i) { return is_kept[i] && key_of(base, i) < seen; };
+    EACH(i, ITEMS) if (sees(i) && col < WIDTH) {
+      keys[i].read(k.row(key_of(base, i)) + col), values[i].read(v.row(key_of(base, i)) + col);
     }
     if (Kernel::CAUSAL) seen = least<Index>(k.count, start + query + 1);
     float scores[ITEMS] = {}, peak = sum.peak;
     EACH(i, ITEMS) EACH(l, LANES) scores[i] = fmaf(own[l], keys[i][l], scores[i]);
     _Pragma("unroll") for (int step = 1; step < TEAM; step *= 2) EACH(i, ITEMS) scores[i] += __shfl_xor_sync(~0u, scores[i], step);
-    EACH(i, ITEMS) if (key_of(base, i) < seen) peak = Max::of(peak, scores[i] *= Kernel::SCALE * LOG2_E);
+    EACH(i, ITEMS) if (sees(i)) {
+      scores[i] = Kernel::HAS_SCORE ? modifiers.score(query, key_of(base, i), scores[i]) : scores[i] * (Kernel::SCALE * LOG2_E);
+      peak = Max::of(peak, scores[i]);
+    }
     sum.rescale(peak);
-    EACH(i, ITEMS) if (key_of(base, i) < seen) {
-      const float weight = ptx::exp2_approx(scores[i] - peak);
+    EACH(i, ITEMS) if (sees(i)) {
+      const float weight = sum.weight(scores[i] - peak);
       sum.total += weight;
       EACH(l, LANES) sum.values[l] = fmaf(weight, values[i][l], sum.values[l]);
     }
@@ -97,15 +106,17 @@ TW_INLINE void attention_step(const Kernel& kernel, int block, Begin begin) {
   for (int first = 0; first < WIDTH; first += THREADS / 4) {
     const int column = first + threadIdx.x / 4;
     const auto part = [&](int j) { return results[j * 4 + threadIdx.x % 4]; };
-    Partial<1> all{-0x1p100f, 0, {}};
+    Partial<1, Kernel::HAS_SCORE> all{Modifiers<Kernel>::LOWEST, 0, {}};
     EACH(j, SHARE) all.peak = Max::of(all.peak, part(j)[WIDTH]);
     EACH(j, SHARE) {
-      const float weight = ptx::exp2_approx(part(j)[WIDTH] - all.peak);
+      const float weight = all.weight(part(j)[WIDTH] - all.peak);
       all.total = fmaf(weight, part(j)[WIDTH + 1], all.total);
       all.values[0] = fmaf(weight, part(j)[least(column, WIDTH - 1)], all.values[0]);
     }
     all.template join_lanes<1, 4>();
-    if (threadIdx.x % 4 == 0 && column < WIDTH) store(out.first + query * out.pitch + column, all.total == 0 ? 0 : all.values[0] / all.total);
-    if (first + threadIdx.x == 0) kernel.lse(batch, head)[query] = all.total == 0 ? 0 : all.peak / LOG2_E + logf(all.total);
+    if (!Kernel::HAS_SCORE) all.peak *= 1 / LOG2_E;
+    const float share = modifiers.finish(query, all.peak, all.total);
+    if (threadIdx.x % 4 == 0 && column < WIDTH) store(out.first + query * out.pitch + column, all.values[0] * share);
+    if (first + threadIdx.x == 0) modifiers.write_lse(query, all.peak, all.total);
   }
 }

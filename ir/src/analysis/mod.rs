@@ -1,11 +1,13 @@
 //! Questions about a graph that several stages ask.
 
+mod modifiers;
 mod order;
 mod positions;
 mod sizes;
 mod strides;
 mod weights;
 
+pub(crate) use modifiers::*;
 pub(crate) use order::Order;
 pub(crate) use positions::*;
 pub(crate) use sizes::*;

@@ -2,7 +2,7 @@
 
 use super::positions::Lines;
 use crate::Expr;
-use crate::graph::{Graph, NodeId, Op};
+use crate::graph::{Graph, Modifier, NodeId, Op};
 use crate::kernel::{AttentionShape, Product};
 
 /// Of a matmul's first term, or of a matvec.
@@ -29,20 +29,24 @@ pub(crate) fn attention_shape(graph: &Graph, id: NodeId) -> Option<AttentionShap
     let (Op::Attention(own) | Op::AttentionGrad(own)) = &node.op else { return None };
     let operands = own.operands(&node.inputs);
     let [q, k, v] = [operands.q, operands.k, operands.v].map(|id| &graph.nodes[id]);
-    if own.score.is_some() || own.mask.is_some() || v.shape[3] != q.shape[3] {
-        return None;
-    }
+    let kinds = own.modifiers.iter().copied().chain(own.score.as_ref().map(|_| Modifier::Score));
+    let pages = operands.get(Modifier::Page);
     Some(AttentionShape {
         batch: q.shape[0],
         heads: q.shape[1].as_const()?,
         kv_heads: k.shape[1].as_const()?,
         queries: q.shape[2],
-        keys: k.shape[2],
+        keys: k.shape[2] * pages.map_or(Expr::ONE, |pages| graph.nodes[pages].shape[3]),
+        page: if pages.is_some() { k.shape[2].as_const()? } else { 0 },
         width: q.shape[3].as_const()?,
+        value_width: v.shape[3].as_const()?,
         dtype: q.dtype,
+        tf32: own.tf32,
         causal: own.causal,
         scale: own.scale,
         limit: own.limit,
+        modifiers: kinds.fold(0, |bits, kind| bits | 1 << kind as u8),
+        is_strict: own.is_strict,
         is_gradient: operands.forward.is_some(),
     })
 }

@@ -9,7 +9,7 @@ pub use grads::Grads;
 pub(crate) use grads::Presence;
 
 use crate::graph::{Node, NodeId, Op};
-use crate::record::{Outcome, mistake, set_site, try_attempt, with};
+use crate::record::{Outcome, mistake, set_site, try_attempt, undo_shortcuts_past, with};
 use crate::tensor::{flattened, refilled};
 use crate::{DType, Expr, Tensor, Tensors};
 
@@ -82,6 +82,7 @@ fn differentiate(of: Tensor, wrt: &[Tensor]) -> Outcome<Vec<Option<Tensor>>> {
 /// The gradient for each of `wrt`, given some results with their own gradients.
 pub(crate) fn pull(seeds: &[(Tensor, Tensor)], wrt: &[Tensor]) -> Outcome<Vec<Option<Tensor>>> {
     let targets = wrt.iter().map(|tensor| tensor.id()).collect::<Outcome<Vec<_>>>()?;
+    undo_shortcuts_past(&targets);
     let active = with(|recorder| dependents(&recorder.graph.nodes, &targets));
     with(|recorder| recorder.visits += active.len());
     let mut inflows = vec![Inflow::default(); active.len()];
@@ -119,7 +120,6 @@ pub(crate) fn pull(seeds: &[(Tensor, Tensor)], wrt: &[Tensor]) -> Outcome<Vec<Op
     Ok(targets.into_iter().map(|target| gradients[target]).collect())
 }
 
-#[cfg(feature = "compiler")]
 impl crate::graph::Region {
     /// The derivative of its one result with respect to each of its `count` arguments.
     pub fn slopes(&self, count: usize) -> Self {

@@ -62,8 +62,15 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
         Op::Attention(ref own) => return Attending::of(own, &inputs).gradients(&results(), g),
         Op::Window(ref own) => return own.gradients(&inputs, &results(), g),
         Op::Update { axis } => {
-            let positions = Tensor::arange(inputs[1].size(axis as i64)) + inputs[2];
-            vec![g.updated(axis, inputs[2], inputs[1].zeros_like())?, g.taken(axis, positions)?]
+            let (part, start) = (inputs[1], inputs[2]);
+            let of_part = match start.rank() {
+                0 => g.taken(axis, Tensor::arange(part.size(axis as i64)) + start)?,
+                _ => g
+                    .flatten(0, axis as i64 - 1)
+                    .taken(0, start.reshape(-1))?
+                    .reshaped(&part.sizes()?),
+            };
+            vec![g.updated(axis, start, part.zeros_like())?, of_part]
         }
         Op::Rule(rule) => with(|recorder| recorder.rules[rule].clone())(g),
         // Whoever records one gives it a rule. Without that, all before it would stop learning.

@@ -138,7 +138,7 @@ impl<'a> Builder<'a> {
             .collect()
     }
 
-    fn inline(
+    pub fn inline(
         &mut self,
         region: &Region,
         argument: &mut dyn FnMut(&mut Self, usize, DType) -> ValueId,
@@ -213,12 +213,17 @@ impl<'a> Builder<'a> {
             let shift = placement.offset * node.dtype.size() as i64;
             return (self.bind(buffer, shift, node.dtype, true), Expr::ZERO);
         }
-        let shift = placement.start.map_or(Expr::ZERO, |Start { node, extent, stride }| {
-            let index = self.value(node, Expr::ZERO);
-            Expr::var(Var::Value(self.push(Scalar::Position { index, extent }, DType::I64)), extent)
-                * stride
-        });
-        (self.bind(buffer, Expr::ZERO, node.dtype, writes), placement.offset_of(flat) + shift)
+        let mut offset = placement.offset_of(flat);
+        if let Some(Start { node, extent, stride }) = placement.start {
+            let (row, within) = match self.node(node).shape[..] {
+                [] => (Expr::ZERO, offset),
+                _ => (offset / stride, offset % stride),
+            };
+            let index = self.value(node, row);
+            let position = self.push(Scalar::Position { index, extent }, DType::I64);
+            offset = within + Expr::var(Var::Value(position), extent) * stride;
+        }
+        (self.bind(buffer, Expr::ZERO, node.dtype, writes), offset)
     }
 
     /// Where the rows of a matrix lie, if its element `flat` is in a row of `length` that is all in
@@ -264,7 +269,7 @@ impl<'a> Builder<'a> {
         self.fused.node(id)
     }
 
-    fn push(&mut self, op: Scalar, dtype: DType) -> ValueId {
+    pub fn push(&mut self, op: Scalar, dtype: DType) -> ValueId {
         *self.numbers.entry(Value { op, dtype }).or_insert_with_key(|value| {
             self.body.push(value.clone());
             self.body.len() as ValueId - 1

@@ -8,7 +8,7 @@ use super::work::{flops, name};
 use crate::analysis::{Lines, bases};
 use crate::fuse::{Fused, GroupId, Kind};
 use crate::graph::{NodeId, Op};
-use crate::kernel::{Kernel, Skeleton, Store};
+use crate::kernel::{Attention, Kernel, Skeleton, Store};
 use crate::layout::{Buffer, Storage};
 use crate::plan::Cost;
 use crate::{Expr, Var};
@@ -184,11 +184,24 @@ impl Describer<'_> {
         let ends = placements.flat_map(|own| {
             own.shape.iter().zip(&own.strides).map(|(&size, &stride)| size * stride + own.offset)
         });
-        let unpacked =
-            kernel.unpacker().map_or(Vec::new(), |unpacker| unpacker.expressions().collect());
+        let maps = kernel.modifiers().into_iter().map(|own| own.1).chain(kernel.unpacker());
+        let inlined = maps.flat_map(|map| Vec::from_iter(map.expressions()));
         let all =
-            ends.chain(kernel.expressions()).chain(unpacked).chain([kernel.rows * kernel.cols]);
+            ends.chain(kernel.expressions()).chain(inlined).chain([kernel.rows * kernel.cols]);
         all.fold(0, |most, e| most.max(e.range().1).max(-e.range().0))
+    }
+
+    /// The bytes of a cache's pages, less those that attention's tables have room for.
+    fn unread_pages(&self, kernel: &Kernel) -> Expr {
+        let (Skeleton::Attention(Attention { shape, .. }), Kind::Alone(anchor)) =
+            (&kernel.skeleton, self.fused.groups[self.group].space.kind)
+        else {
+            return Expr::ZERO;
+        };
+        let keys = &self.fused.node(self.fused.node(anchor).inputs[1]).shape;
+        let per_slot =
+            shape.kv_heads * (shape.width + shape.value_width) * shape.dtype.size() as i64;
+        (keys[0] * keys[2] - shape.batch * shape.keys) * per_slot
     }
 
     /// `operands` are the skeleton's, which it reads whole.
@@ -204,6 +217,7 @@ impl Describer<'_> {
                 || node.count().at_bounds() <= visited.at_bounds();
             bytes + if is_whole { node.bytes() } else { visited * node.dtype.size() as i64 }
         });
+        let bytes = bytes - self.unread_pages(kernel);
         let mut sites = builder.sites.clone();
         sites.extend(self.effects.iter().map(|&id| self.fused.node(id).site.0));
         let (flops, precision) = flops(kernel);

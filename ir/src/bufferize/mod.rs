@@ -7,6 +7,7 @@ mod body;
 mod describe;
 mod form;
 mod hazards;
+mod modifiers;
 mod skeletons;
 mod work;
 

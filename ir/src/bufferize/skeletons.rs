@@ -103,16 +103,18 @@ impl Builder<'_> {
         let forward =
             numbers.forward.map_or([first_result, first_result + 1], |own| [own.out, own.lse]);
         let [out, lse] = forward.map(|number| self.operand_of(anchor, number));
-        let attention = Attention { shape, q, k, v, out, lse: lse.buffer, limit };
+        let modifiers = self.modifiers(op, &node.inputs);
+        let attention = Attention { shape, q, k, v, out, lse: lse.buffer, limit, modifiers };
         let Some(forward) = numbers.forward else { return Skeleton::Attention(attention) };
 
         let numbers = [forward.d_out, first_result, first_result + 1, first_result + 2];
         let [d_out, dq, dk, dv] = numbers.map(|number| self.operand_of(anchor, number));
         let heads = self.fused.node(anchor + 2).shape[1].at_bounds();
         let scratch = self.scratch(self.fused.node(node.inputs[forward.lse]));
+        let d_scores = op.gives_scores.then(|| self.operand_of(anchor, first_result + 3).buffer);
         Skeleton::AttentionBackward(
             attention,
-            Box::new(AttentionGradients { d_out, dq, dk, dv, heads, scratch }),
+            Box::new(AttentionGradients { d_out, dq, dk, dv, heads, scratch, d_scores }),
         )
     }
 }

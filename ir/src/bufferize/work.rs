@@ -34,7 +34,7 @@ pub(super) fn flops(kernel: &Kernel) -> (Expr, Precision) {
             (terms * kernel.cols * window.operands.len() as i64, Precision::F32)
         }
         Skeleton::Attention(own) | Skeleton::AttentionBackward(own, _) => {
-            (own.shape.flops(), precision(own.shape.dtype, false))
+            (own.shape.flops(), precision(own.shape.dtype, own.shape.tf32))
         }
         _ => (dots, Precision::F32),
     }

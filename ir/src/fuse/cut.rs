@@ -11,6 +11,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use super::form::{Fused, GroupId, Kind};
 use super::min_cut::{Network, min_cut};
 use super::prologue::can_repeat;
+use super::quadratic::never_stored;
 use crate::analysis::{bases, follow, is_unpacked};
 use crate::graph::{Node, NodeId, Op};
 use crate::layout::Storage;
@@ -20,7 +21,7 @@ use crate::{Atom, BinaryOp, UnaryOp, Var};
 const UNCUTTABLE: u64 = 1 << 60;
 /// The cost of reading a state after it is overwritten, which forces a copy of it.
 const STALE_READ: u64 = 1 << 44;
-/// The cost of storing unpacked weights, which are kept narrow to save memory.
+/// The cost of storing what is computed to save memory: unpacked weights, and attention's masks.
 const WIDE_COPY: u64 = 1 << 44;
 /// However small the tensor, this many operations in a row take as long as a launch.
 const OPERATIONS_PER_LAUNCH: f64 = 256.0;
@@ -59,7 +60,8 @@ pub fn cut(fused: Fused, target: &dyn Target) -> Fused {
     let mut order: Vec<GroupId> = (0..fused.groups.len()).collect();
     order.sort_by_key(|&group| Reverse(fused.groups[group].level));
     let readers = vec![Readers::new(); fused.homes.len()];
-    let mut chooser = Chooser { fused, target, device: target.device(), readers, overwritten_at };
+    let (device, quadratic) = (target.device(), never_stored(&fused.laid.graph));
+    let mut chooser = Chooser { fused, target, device, readers, overwritten_at, quadratic };
     order.into_iter().for_each(|group| chooser.settle(group));
     chooser.fused
 }
@@ -72,6 +74,7 @@ struct Chooser<'a> {
     readers: Vec<Readers>,
     /// For each state, the level of the kernel that writes it.
     overwritten_at: FxHashMap<usize, usize>,
+    quadratic: FxHashSet<NodeId>,
 }
 
 impl Chooser<'_> {
@@ -302,6 +305,7 @@ impl Chooser<'_> {
             let store = match id {
                 _ if !is_member(id) || self.fused.is_stored(id) => 0,
                 _ if is_unpacked(&self.fused.laid.graph, id) => WIDE_COPY,
+                _ if self.quadratic.contains(&id) => WIDE_COPY,
                 _ => self.moving(id, i64::MAX, 1),
             };
             network.add_edge(made, read, load + store);

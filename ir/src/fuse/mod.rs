@@ -13,6 +13,7 @@ mod hosting;
 mod min_cut;
 mod pairs;
 mod prologue;
+mod quadratic;
 mod rematerialize;
 
 pub use cut::cut;

@@ -20,12 +20,38 @@ pub struct Attention {
     /// Query `i` sees the keys `0..=i`.
     pub causal: bool,
     pub limit: Limit,
-    /// How many tensors the regions read.
-    pub captured: usize,
-    /// The score, from the scaled product and the captured elements.
+    /// What each further operand is for.
+    pub modifiers: Vec<Modifier>,
+    /// The score, from the scaled product and the elements of the [`Modifier::Score`] operands.
     pub score: Option<Region>,
-    /// Whether the query sees the key, from the captured elements.
-    pub mask: Option<Region>,
+    /// A query that sees no key gives NaN, as a softmax does, and not zeros.
+    pub is_strict: bool,
+    /// The gradient has a fourth result: that of the scores, which is anything where they are hidden.
+    pub gives_scores: bool,
+}
+
+/// The side of a tile of [`Modifier::Tiles`].
+pub const MASK_TILE: i64 = 64;
+
+/// An operand of attention that a kernel computes element by element, so that it need not be stored.
+/// It is `[batch, head, query, key]` unless it says otherwise, and is usually made of broadcasts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub enum Modifier {
+    /// An argument of the score's region. In a kernel, the score.
+    Score,
+    /// Only in a kernel: the score's derivative by the scaled product, unless that is one.
+    Slope,
+    /// Whether the query sees the key.
+    Mask,
+    /// For each tile of the mask, 0 if it holds nowhere, 2 if it holds everywhere, or 1 for either or neither.
+    Tiles,
+    /// Multiplies the probability, as dropout does. It has no gradient.
+    Factor,
+    /// For each query, the score of one more key, whose value is zeros.
+    Sink,
+    /// Legalizing makes this. The keys and values are `[page, head, position, width]`, and for each
+    /// stretch of that many positions, this is its page.
+    Page,
 }
 
 /// An operand that decides which keys a query sees.
@@ -34,7 +60,7 @@ pub enum Limit {
     None,
     /// A bool `[batch, keys]`: whether to keep each.
     Mask,
-    /// An i64 `[1, 1]` that is added to each causal query's position.
+    /// An i64 `[1, 1]` or `[batch, 1]` that is added to each causal query's position.
     Start,
 }
 
@@ -46,8 +72,7 @@ pub struct AttentionOperands<T> {
     pub k: T,
     pub v: T,
     pub limit: Option<T>,
-    /// Each is `[batch, head, query, key]`, and is usually a broadcast.
-    pub captured: Vec<T>,
+    pub modifiers: Vec<(Modifier, T)>,
     /// For the gradient.
     pub forward: Option<Forward<T>>,
 }
@@ -56,6 +81,8 @@ pub struct AttentionOperands<T> {
 #[derive(Clone, Copy)]
 pub struct Forward<T> {
     pub out: T,
+    /// `[batch, head, query, parts]`, whose parts add up to the scores' log-sum-exp. With a score
+    /// region the largest score is a part of its own, since it may be too large to add to.
     pub lse: T,
     pub d_out: T,
 }
@@ -63,18 +90,34 @@ pub struct Forward<T> {
 impl Attention {
     pub fn operands<T: Copy>(&self, inputs: &[T]) -> AttentionOperands<T> {
         let (limit, rest) = inputs[3..].split_at(usize::from(self.limit != Limit::None));
-        let (captured, rest) = rest.split_at(self.captured);
+        let (modifiers, rest) = rest.split_at(self.modifiers.len());
         let forward = rest.first_chunk().map(|&[out, lse, d_out]| Forward { out, lse, d_out });
-        let (limit, captured) = (limit.first().copied(), captured.to_vec());
-        AttentionOperands { q: inputs[0], k: inputs[1], v: inputs[2], limit, captured, forward }
+        let modifiers = self.modifiers.iter().copied().zip(modifiers.iter().copied()).collect();
+        let limit = limit.first().copied();
+        AttentionOperands { q: inputs[0], k: inputs[1], v: inputs[2], limit, modifiers, forward }
+    }
+
+    /// How many parts each log-sum-exp has.
+    pub fn lse_parts(&self) -> i64 {
+        1 + i64::from(self.score.is_some())
     }
 }
 
 impl<T: Copy> AttentionOperands<T> {
     pub fn to_vec(&self) -> Vec<T> {
-        let forward = self.forward.iter().flat_map(|own| [own.out, own.lse, own.d_out]);
-        let optional = self.limit.iter().chain(&self.captured).copied().chain(forward);
-        [self.q, self.k, self.v].into_iter().chain(optional).collect()
+        let mut all = vec![self.q, self.k, self.v];
+        all.extend(self.limit);
+        all.extend(self.modifiers.iter().map(|own| own.1));
+        all.extend(self.forward.iter().flat_map(|own| [own.out, own.lse, own.d_out]));
+        all
+    }
+
+    pub fn all(&self, kind: Modifier) -> impl Iterator<Item = T> {
+        self.modifiers.iter().filter(move |own| own.0 == kind).map(|own| own.1)
+    }
+
+    pub fn get(&self, kind: Modifier) -> Option<T> {
+        self.all(kind).next()
     }
 }
 

@@ -65,6 +65,11 @@ impl Node {
         self.count() * self.dtype.size() as i64
     }
 
+    /// Whether only autodiff tells it from its first input.
+    pub fn is_mark(&self) -> bool {
+        matches!(self.op, Op::Detach | Op::Rule(_))
+    }
+
     /// The same node in a graph where its inputs have `moved`.
     pub fn renumbered(&self, moved: impl Fn(NodeId) -> NodeId) -> Node {
         let inputs = self.inputs.iter().map(|&input| moved(input)).collect();
@@ -156,21 +161,26 @@ impl Graph {
         wanted.with_nodes(used.into_iter().map(copy).collect(), |id| places[&id])
     }
 
-    /// The graph without dead nodes and without the marks that only autodiff reads.
-    pub fn pruned(&self) -> Graph {
-        let is_mark = |node: &Node| matches!(node.op, Op::Detach | Op::Rule(_));
+    /// For each node, whether a root's value depends on it.
+    pub fn live(&self) -> Vec<bool> {
         let mut live = vec![false; self.nodes.len()];
         self.roots().for_each(|root| live[root] = true);
         for (id, node) in self.nodes.iter().enumerate().rev() {
             if live[id] {
-                let used = if is_mark(node) { &node.inputs[..1] } else { &node.inputs };
+                let used = if node.is_mark() { &node.inputs[..1] } else { &node.inputs };
                 used.iter().for_each(|&input| live[input] = true);
                 live[self.results(id)].fill(true);
             }
         }
+        live
+    }
+
+    /// The graph without dead nodes and without marks.
+    pub fn pruned(&self) -> Graph {
+        let live = self.live();
         let (mut nodes, mut moved) = (Vec::new(), vec![0; self.nodes.len()]);
         for (id, node) in self.nodes.iter().enumerate().filter(|&(id, _)| live[id]) {
-            if is_mark(node) {
+            if node.is_mark() {
                 moved[id] = moved[node.inputs[0]];
             } else {
                 nodes.push(node.renumbered(|input| moved[input]));

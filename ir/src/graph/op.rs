@@ -66,7 +66,8 @@ pub enum Op {
     /// `source [g, n, c]` and `index [g, n]` give f32 `[g, v, c]`: the transpose of `Gather`.
     ScatterAdd,
     /// The first input with the second in place of its slices along `axis`, from the third, an
-    /// i64 scalar, on. That is clamped so that they fit.
+    /// i64 scalar, on. That is clamped so that they fit. If the third has axes, it numbers the row that
+    /// each of the second's replaces, where a row is what the axes from `axis` on hold.
     Update {
         axis: usize,
     },
@@ -83,8 +84,7 @@ pub enum Op {
     },
     /// Gives the result and the scores' log-sum-exp.
     Attention(Arc<Attention>),
-    /// Gives the gradients of the queries, keys and values, and then an f32 one for each captured
-    /// tensor.
+    /// Gives the gradients of the queries, keys and values, and perhaps that of the scores.
     AttentionGrad(Arc<Attention>),
     Window(Arc<Window>),
     PrefixScan(Arc<PrefixScan>),
@@ -149,7 +149,7 @@ impl Op {
     pub fn results(&self) -> Option<usize> {
         Some(match self {
             Op::Attention(_) => 2,
-            Op::AttentionGrad(attention) => 3 + attention.captured,
+            Op::AttentionGrad(attention) => 3 + usize::from(attention.gives_scores),
             Op::Window(window) => 1 + usize::from(window.reduction == WindowReduction::ArgMax),
             Op::PrefixScan(scan) => scan.identity.len(),
             Op::Foreign(kernel) => kernel.results.len(),
@@ -181,10 +181,7 @@ impl Op {
     pub fn subgraphs(&self) -> Vec<(&'static str, &Graph)> {
         match self {
             Op::Attention(own) | Op::AttentionGrad(own) => {
-                [("score", &own.score), ("mask", &own.mask)]
-                    .into_iter()
-                    .filter_map(|(name, region)| Some((name, &region.as_ref()?.0)))
-                    .collect()
+                Vec::from_iter(own.score.iter().map(|score| ("score", &score.0)))
             }
             Op::Window(window) => vec![("term", &window.term.0)],
             Op::PrefixScan(scan) => vec![("combine", &scan.combine.0)],

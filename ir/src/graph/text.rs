@@ -44,7 +44,10 @@ impl Display for Op {
                 let name = if let Op::Attention(_) = self { "attention" } else { "attention_grad" };
                 let limit = flag(own.limit != Limit::None, &format!("limit={}", word(own.limit)));
                 let [causal, tf32] = [flag(own.causal, "causal"), flag(own.tf32, "tf32")];
-                write!(f, "{name} scale={}{causal}{limit}{tf32}", own.scale)
+                let with =
+                    flag(!own.modifiers.is_empty(), &format!("with {}", word(&own.modifiers)));
+                let strict = flag(own.is_strict, "strict");
+                write!(f, "{name} scale={}{causal}{limit}{tf32}{strict}{with}", own.scale)
             }
             Op::Window(own) => {
                 let (reduction, result) = (word(own.reduction), word(own.result));

@@ -74,6 +74,11 @@ impl Graph {
                 agrees_outside(table, &[1]) && index.shape == node.shape[..2]
             }
             (Op::ScatterAdd, [source, index]) => is_f32 && index.shape == source.shape[..2],
+            (&Op::Update { axis }, [whole, part, rows]) if !rows.shape.is_empty() => {
+                is_same(whole)
+                    && part.dtype == node.dtype
+                    && part.shape == [&rows.shape, &node.shape[axis..]].concat()
+            }
             (Op::Update { axis }, [whole, part, start]) => {
                 is_same(whole) && agrees_outside(part, &[*axis]) && start.count() == Expr::ONE
             }
@@ -90,8 +95,8 @@ impl Graph {
             }
             (Op::Attention(own) | Op::AttentionGrad(own), _) => {
                 let forward = if let Op::Attention(_) = node.op { 0 } else { 3 };
-                inputs.len() == 3 + usize::from(own.limit != Limit::None) + own.captured + forward
-                    && own.score.iter().chain(&own.mask).all(Region::is_scalar)
+                let optional = usize::from(own.limit != Limit::None) + own.modifiers.len();
+                inputs.len() == 3 + optional + forward && own.score.iter().all(Region::is_scalar)
             }
             (Op::Window(window), _) => {
                 let fits = |(operand, &domain): (&&Node, &Domain)| {

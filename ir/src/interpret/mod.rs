@@ -4,7 +4,9 @@ mod attention;
 mod heavy;
 mod value;
 
+use std::ops::Range;
 pub use value::{Elements, apply};
+
 use value::{Value, coordinates};
 
 use crate::graph::{Graph, Loop, Module, Node, Op};
@@ -169,6 +171,18 @@ fn element_at(
                     at[axis] -= source.shape[axis];
                     source = next;
                 }
+            }
+        }
+        Op::Update { axis } if !operands[2].shape.is_empty() => {
+            let place = |axes: Range<usize>| axes.fold(0, |all, own| all * shape[own] + at[own]);
+            let (last, width) = (
+                shape[..axis].iter().product::<usize>() - 1,
+                shape[axis..].iter().product::<usize>(),
+            );
+            let is_here =
+                |row: &Literal| row.as_i64().clamp(0, last as i64) as usize == place(0..axis);
+            if let Some(row) = operands[2].elements.iter().rposition(is_here) {
+                return operands[1].elements[row * width + place(axis..shape.len())];
             }
         }
         Op::Update { axis } => {

@@ -15,7 +15,7 @@ mod verify;
 pub use body::*;
 pub use skeleton::*;
 
-pub use crate::graph::Limit;
+pub use crate::graph::{Limit, MASK_TILE, Modifier};
 use crate::{DType, Expr, Var};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -69,6 +69,26 @@ impl Kernel {
             stores: Vec::new(),
             ..self.clone()
         })
+    }
+
+    /// For each of attention's [modifiers](Attention::modifiers), a map without stores whose last
+    /// value is that.
+    pub fn modifiers(&self) -> Vec<(Modifier, Kernel)> {
+        let (Skeleton::Attention(own) | Skeleton::AttentionBackward(own, _)) = &self.skeleton
+        else {
+            return Vec::new();
+        };
+        let map = |body: &Vec<Value>| Kernel {
+            name: self.name.clone(),
+            skeleton: Skeleton::Map,
+            rows: own.shape.queries,
+            cols: own.shape.keys,
+            bindings: self.bindings.clone(),
+            body: body.clone(),
+            stores: Vec::new(),
+            ..*self
+        };
+        own.modifiers.iter().map(|(kind, body)| (*kind, map(body))).collect()
     }
 
     /// A map that copies `count` elements from binding 0 to binding 1.

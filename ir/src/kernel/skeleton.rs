@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::body::{Guard, StoredRows, Value, ValueId};
-use crate::graph::{Limit, UserKernel};
+use crate::graph::{Limit, Modifier, UserKernel};
 use crate::window::{Domain, WindowAxis, WindowReduction};
 use crate::{DType, Expr, Literal, Var};
 
@@ -190,23 +190,37 @@ pub struct AttentionShape {
     pub kv_heads: i64,
     pub queries: Expr,
     pub keys: Expr,
-    /// Of queries, keys and values alike.
+    /// With [`Modifier::Page`], how many keys a page has. Their first stride is then that of the pages.
+    pub page: i64,
+    /// Of queries and keys.
     pub width: i64,
+    pub value_width: i64,
     pub dtype: DType,
+    /// f32 operands may be rounded to tf32.
+    pub tf32: bool,
     /// Query `i` sees the keys `0..=i`.
     pub causal: bool,
     /// Multiplies the scores.
     pub scale: Literal,
     pub limit: Limit,
+    /// A bit for each [`Modifier`].
+    pub modifiers: u8,
+    /// A query that sees none of the keys gives NaN.
+    pub is_strict: bool,
     pub is_gradient: bool,
 }
 
 impl AttentionShape {
-    /// With a cache, those for a full one.
+    pub fn has(&self, modifier: Modifier) -> bool {
+        self.modifiers >> modifier as u8 & 1 == 1
+    }
+
+    /// With a cache, those for a full one. Scores that a mask hides are counted.
     pub fn flops(&self) -> Expr {
-        let products = if self.is_gradient { 5 } else { 2 };
-        let is_triangle = self.causal && self.limit == Limit::None;
-        let per_score = products * self.width * if is_triangle { 1 } else { 2 };
+        let (widths, is_triangle) =
+            (self.width + self.value_width, self.causal && self.limit == Limit::None);
+        let products = if self.is_gradient { 2 * widths + self.width } else { widths };
+        let per_score = products * if is_triangle { 1 } else { 2 };
         self.batch * self.heads * self.queries * self.keys * per_score
     }
 }
@@ -220,10 +234,13 @@ pub struct Attention {
     pub v: Strided,
     /// Written by the forward kernel and read by the backward one, like `lse`.
     pub out: Strided,
-    /// The binding of the scores' log-sum-exp: dense f32 `[batch, heads, queries]`.
+    /// The binding of the scores' log-sum-exp: dense f32 `[batch, heads, queries, parts]`.
     pub lse: usize,
-    /// `[keys]`, with an offset that may use [`Var::Batch`], or the one start.
+    /// `[keys]` or the start, with an offset that may use [`Var::Batch`].
     pub limit: Option<Strided>,
+    /// The last of each one's values is its f32 element. [`Var::Batch`] counts the heads of all batches,
+    /// [`Var::Row`] the queries and [`Var::Col`] the keys, or their tiles. Accumulator 0 is the product.
+    pub modifiers: Vec<(Modifier, Vec<Value>)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -236,4 +253,6 @@ pub struct AttentionGradients {
     pub heads: i64,
     /// The binding of scratch space as large as `lse`.
     pub scratch: usize,
+    /// The binding of the scores' gradient: dense `[batch, heads, queries, keys]`.
+    pub d_scores: Option<usize>,
 }

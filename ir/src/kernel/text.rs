@@ -122,7 +122,10 @@ impl fmt::Display for Skeleton {
                 values(f, "  term: ", &window.term)
             }
             Skeleton::Attention(own) | Skeleton::AttentionBackward(own, _) => {
-                writeln!(f, "  q: {}\n  k: {}\n  v: {}\n  out: {}", own.q, own.k, own.v, own.out)
+                writeln!(f, "  q: {}\n  k: {}\n  v: {}\n  out: {}", own.q, own.k, own.v, own.out)?;
+                own.modifiers.iter().try_for_each(|(kind, body)| {
+                    values(f, &format!("  {kind:?}: ").to_lowercase(), body)
+                })
             }
         }
     }

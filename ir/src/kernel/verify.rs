@@ -11,6 +11,7 @@ impl Kernel {
             Skeleton::Window(window) => self.verify_values(&window.term)?,
             _ => self.unpacker().map_or(Ok(()), |unpacker| unpacker.verify())?,
         }
+        self.modifiers().iter().try_for_each(|(_, map)| self.verify_values(&map.body))?;
         let (by_row, by_col) = (self.varies_with(Var::Row), self.varies_with(Var::Col));
         for (id, value) in self.body.iter().enumerate() {
             let is_offered = match (&value.op, &self.skeleton) {

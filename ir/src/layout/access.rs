@@ -18,11 +18,13 @@ pub(super) enum Demand {
     Any,
     /// Row-major, from the start of a buffer.
     Dense,
+    /// Nothing: the kernel computes the elements that it needs.
+    Computed,
 }
 
 /// What an operation's skeleton asks of each input, and of each result that it stores itself.
 pub(super) fn demands(node: &Node) -> Option<[Vec<Demand>; 2]> {
-    use Demand::{Any, Channels, Dense, Heads, Matrices};
+    use Demand::{Any, Channels, Computed, Dense, Heads, Matrices};
     let each = |demand| vec![demand; node.inputs.len()];
     Some(match &node.op {
         Op::Matmul { .. } => [each(Matrices), Vec::new()],
@@ -32,10 +34,16 @@ pub(super) fn demands(node: &Node) -> Option<[Vec<Demand>; 2]> {
         Op::Attention(own) | Op::AttentionGrad(own) => {
             let given = own.operands(&node.inputs);
             let forward = given.forward.map(|_| Forward { out: Heads, lse: Dense, d_out: Heads });
-            let (limit, captured) = (given.limit.map(|_| Any), Vec::new());
+            let limit = given.limit.map(|_| Any);
+            let modifiers = own.modifiers.iter().map(|&kind| (kind, Computed)).collect();
             let inputs =
-                AttentionOperands { q: Heads, k: Heads, v: Heads, limit, captured, forward };
-            [inputs.to_vec(), if forward.is_some() { vec![Heads; 3] } else { vec![Heads, Dense] }]
+                AttentionOperands { q: Heads, k: Heads, v: Heads, limit, modifiers, forward };
+            let results = if forward.is_some() {
+                vec![Heads, Heads, Heads, Dense]
+            } else {
+                vec![Heads, Dense]
+            };
+            [inputs.to_vec(), results]
         }
         _ => return None,
     })
@@ -78,7 +86,7 @@ impl LaidOut {
         let is_met = match demand {
             Demand::Heads => runs_along(last),
             Demand::Matrices if self.alignment.is_some() => runs_along(0) || runs_along(1),
-            Demand::Matrices | Demand::Any => true,
+            Demand::Matrices | Demand::Any | Demand::Computed => true,
             Demand::Channels => strides[last] == Expr::ONE,
             Demand::Dense => strides[last] == Expr::ONE && offset == Expr::ZERO,
         };

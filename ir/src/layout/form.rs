@@ -58,6 +58,7 @@ pub struct Placement {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Start {
+    /// A scalar, or else the row that each stretch of `stride` elements goes to.
     pub node: NodeId,
     /// The node is clamped to below this.
     pub extent: Expr,
@@ -244,7 +245,9 @@ impl LaidOut {
             let end =
                 (own.offset.at_own_bounds() + steps.sum::<i64>() + 1) * node.dtype.size() as i64;
             ensure!(
-                sizes.iter().any(|&size| size <= 0) || end <= buffer.bytes.at_own_bounds(),
+                own.start.is_some()
+                    || sizes.iter().any(|&size| size <= 0)
+                    || end <= buffer.bytes.at_own_bounds(),
                 "%{id} overruns its buffer"
             );
         }

@@ -14,6 +14,10 @@ impl Placer {
         let Some([demands, _]) = demands(self.node(id)) else { return };
         let mut operands = Vec::new();
         for (number, &demand) in demands.iter().enumerate() {
+            if demand == Demand::Computed {
+                operands.push(Operand::Unpacked { strides: Vec::new() });
+                continue;
+            }
             let input = self.node(id).inputs[number];
             let is_lone_product = demand == Demand::Matrices && demands.len() == 2;
             let follows_strided = matches!(operands[..], [Operand::Strided { .. }]);

@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::form::{LaidOut, Placement, Start, Storage};
 use super::placer::Placer;
+use crate::Expr;
 use crate::analysis::bases;
 use crate::graph::{Graph, NodeId, Op};
 use crate::target::Device;
@@ -91,7 +92,14 @@ impl Placer {
         }
         let Some(whole) = &self.laid.placements[id] else { return };
         let mut placement = whole.in_shape(&node.shape).expect("it was placed with strides");
-        if let Op::Update { axis } = node.op {
+        if let Op::Update { axis } = node.op
+            && !self.node(node.inputs[2]).shape.is_empty()
+        {
+            let [extent, stride] = [&node.shape[..axis], &node.shape[axis..]].map(Expr::product);
+            let start = Some(Start { node: node.inputs[2], extent, stride });
+            let (shape, strides) = (vec![self.node(node.inputs[1]).count()], vec![Expr::ONE]);
+            self.place_input(id, 1, Placement { shape, strides, start, ..placement });
+        } else if let Op::Update { axis } = node.op {
             let shape = self.node(node.inputs[1]).shape.clone();
             let (extent, stride) = (node.shape[axis] - shape[axis] + 1, placement.strides[axis]);
             let start = Some(Start { node: node.inputs[2], extent, stride });

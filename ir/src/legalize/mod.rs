@@ -11,11 +11,13 @@ mod calls;
 mod concatenations;
 mod derived;
 mod groups;
+mod pages;
 mod products;
 mod reductions;
 mod siblings;
 mod sort;
 mod sums;
+mod tiles;
 mod updates;
 
 use std::fmt;
@@ -42,12 +44,12 @@ pub fn legalize(graph: &Graph, target: &dyn Target) -> Legal {
     let graph = sums::sum_products(&buckets::fill_buckets(graph), target);
     let graph = axes::reorder(&groups::join_groups(&graph, target));
     let graph = concatenations::slice_paddings(&concatenations::narrow_parts(&graph));
-    let (mut cliffs, uses) = (Vec::new(), graph.uses());
+    let (mut cliffs, mut tiles, uses) = (Vec::new(), tiles::Known::default(), graph.uses());
     let graph = expanding(&graph, |id, inputs| {
         let node = &graph.nodes[id];
         match node.op {
             Op::Attention(_) | Op::AttentionGrad(_) => {
-                attention::legalize(&graph, id, inputs, target, &mut cliffs)
+                attention::legalize(&graph, id, inputs, &uses, target, &mut tiles, &mut cliffs)
             }
             Op::Update { .. } => {
                 Ok(Some(vec![updates::legalize(&graph, id, inputs, &uses, &mut cliffs)?]))

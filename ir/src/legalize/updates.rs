@@ -28,22 +28,30 @@ pub(super) fn legalize(
         let start = copied(graph, start, &mut FxHashMap::default());
         return Ok(emit(node.op.clone(), &[inputs[0], inputs[1], start], node.dtype, &node.shape));
     }
-    let message = "`write_at` copies the whole state. It writes in place if nothing else reads the \
-        old value, and the start is arithmetic on inputs and state";
-    cliffs.extend(is_replaced.then(|| Cliff { site: node.site.0, message: message.into() }));
+    let name = if graph.nodes[start].shape.is_empty() { "write_at" } else { "write_paged" };
+    let message = format!(
+        "`{name}` copies the whole state. It writes in place if nothing else reads the old value, and \
+         the start is arithmetic on inputs and state"
+    );
+    cliffs.extend(is_replaced.then_some(Cliff { site: node.site.0, message }));
     inputs[0].updated(axis, inputs[2], inputs[1])
 }
 
 /// Whether any kernel can work the value out for itself.
 fn is_simple(graph: &Graph, id: NodeId) -> bool {
-    const MOST_STEPS: usize = 16;
-    let mut steps = vec![id];
-    for next in 0..MOST_STEPS {
-        let Some(node) = steps.get(next).map(|&step| &graph.nodes[step]) else { return true };
-        if !(node.inputs.is_empty() || node.op.is_view() || node.op.is_elementwise()) {
+    const MOST_OPERANDS: usize = 96;
+    let (mut pending, mut operands) = (vec![id], 0);
+    while operands <= MOST_OPERANDS {
+        let Some(node) = pending.pop().map(|step| &graph.nodes[step]) else { return true };
+        if !(node.inputs.is_empty()
+            || node.op.is_view()
+            || node.op.is_elementwise()
+            || node.op == Op::Gather)
+        {
             break;
         }
-        steps.extend(&node.inputs);
+        operands += node.inputs.len().saturating_sub(usize::from(node.op.is_simple_view()));
+        pending.extend(&node.inputs);
     }
     false
 }

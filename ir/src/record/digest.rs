@@ -169,7 +169,7 @@ impl<'a> Hashed<'a> {
                 value = inner.roots().fold(value, |all, root| all.word(hashed.values[root]));
                 subgraphs.entry(id).or_default().push(hashed);
             }
-            if matches!(node.op, Op::Detach | Op::Rule(_)) {
+            if node.is_mark() {
                 (form.0, value.0) = (forms[node.inputs[0]], values[node.inputs[0]]);
             }
             forms.push(form.0);
@@ -270,8 +270,12 @@ fn operation(op: &Op, recorder: &Recorder) -> Mixer {
         Op::ScatterAdd => kind(20),
         Op::Update { axis } => kind(21).count(axis),
         Op::Matmul { tf32, splits } => kind(22).word(tf32.into()).word(splits as u64),
-        Op::Attention(ref own) => kind(23).word(own.causal.into()).word(own.limit as u64),
-        Op::AttentionGrad(ref own) => kind(24).word(own.causal.into()).word(own.limit as u64),
+        Op::Attention(ref own) | Op::AttentionGrad(ref own) => {
+            let kind = kind(if let Op::Attention(_) = op { 23 } else { 24 });
+            let plain = kind.word(own.causal.into()).word(own.limit as u64);
+            let modifiers = own.modifiers.iter().map(|&modifier| modifier as u64);
+            modifiers.chain(own.is_strict.then_some(u64::MAX)).fold(plain, Mixer::word)
+        }
         Op::Loop(ref own) => kind(25).size(own.length).count(own.carries).count(own.sequences),
         Op::Result(number) => kind(26).count(number),
         Op::Check { check, bound } => {

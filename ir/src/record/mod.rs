@@ -11,6 +11,7 @@ mod module;
 #[cfg(feature = "compiler")]
 mod rebuild;
 mod region;
+mod shortcut;
 mod tap;
 mod template;
 
@@ -21,6 +22,7 @@ pub use digest::{Difference, Digest};
 pub use module::{Recording, state_name};
 #[cfg(feature = "compiler")]
 pub(crate) use rebuild::{copied, expanding, rebuild, replacing};
+pub(crate) use shortcut::{Shortcut, note_stored_scores, undo_shortcuts_past};
 pub(crate) use template::{Substitution, placeholder};
 
 use crate::graph::{Graph, Node, NodeId, Op};
@@ -65,6 +67,11 @@ pub(crate) struct Recorder {
     pub diagnostics: Vec<Diagnostic>,
     pub slots: Vec<SlotData>,
     pub rules: Vec<GradientRule>,
+    /// The rules of the softmaxes that run along a last axis.
+    pub softmaxes: Vec<usize>,
+    pub shortcuts: Vec<Shortcut>,
+    /// For [`Schema::notes`](crate::Schema::notes).
+    pub notes: Vec<(u32, String)>,
     pub checks: Vec<CheckSpec>,
     pub requirements: Vec<Requirement>,
     pub taps: Vec<(String, Tensor)>,
@@ -199,6 +206,15 @@ pub(crate) fn emit(op: Op, inputs: &[Tensor], dtype: DType, shape: &[Expr]) -> T
             recorder.tensor(recorder.graph.nodes.len() - 1)
         }))
     })
+}
+
+/// A node of the graph that is being recorded.
+pub(crate) fn recorded(id: NodeId) -> Node {
+    with(|recorder| recorder.graph.nodes[id].clone())
+}
+
+pub(crate) fn tensor_at(id: NodeId) -> Tensor {
+    with(|recorder| recorder.tensor(id))
 }
 
 /// Appends an operation with results of these types and shapes. Gives its node, and theirs.

@@ -110,6 +110,8 @@ impl Recording {
             recorder.training = training;
             (recorder.random_key, recorder.streams) = (None, 0);
             recorder.rules.clear();
+            recorder.softmaxes.clear();
+            recorder.shortcuts.clear();
             recorder.requirements.clear();
             recorder.taps.clear();
             recorder.slots.iter_mut().for_each(|slot| slot.forget_values());
@@ -141,10 +143,9 @@ impl Recording {
             let written = recorder.slots.iter().enumerate().filter(|(_, slot)| slot.written);
             let writes =
                 written.filter_map(|(id, slot)| Some((id, slot.value?.node as usize))).collect();
-            (
-                Graph { outputs, writes, ..take(&mut recorder.graph) }.pruned(),
-                take(&mut recorder.requirements),
-            )
+            let graph = Graph { outputs, writes, ..take(&mut recorder.graph) };
+            recorder.end_shortcuts(&graph);
+            (graph.pruned(), take(&mut recorder.requirements))
         });
         signature.requirements = requirements;
         let numbers = (0..returned).map(|number| number.to_string());
@@ -309,6 +310,7 @@ impl Recording {
                 sites,
                 hazards,
                 warnings: unquantised(&recorder.slots),
+                notes: recorder.notes,
             },
         })
     }

@@ -9,13 +9,13 @@ use std::collections::BTreeSet;
 
 pub use form::Selected;
 
-use crate::Expr;
 use crate::bufferize::{Task, Tasks};
 use crate::kernel::{Attention, Limit, Skeleton};
 use crate::layout::{Buffer, Storage};
 use crate::plan::{Cache, Call, Cost, Exchange, Location, Region, Routine};
 use crate::target::Device;
 use crate::verify::verified;
+use crate::{Expr, Var};
 
 pub fn select(tasks: Tasks, device: &Device) -> Selected {
     let waves = order::waves(&tasks.tasks);
@@ -91,13 +91,20 @@ fn call(
 
 fn cache(Attention { shape, limit, .. }: &Attention, buffers: &[Location]) -> Option<Cache> {
     let start = limit.as_ref().filter(|_| shape.limit == Limit::Start)?;
+    let [offset, next] = [Expr::ZERO, Expr::ONE].map(|batch| start.offset.with(Var::Batch, batch));
+    let (starts, batch) =
+        if offset == next { (Expr::ONE, shape.batch) } else { (shape.batch, Expr::ONE) };
     Some(Cache {
         start: buffers[start.buffer],
-        offset: start.offset,
+        offset,
+        pitch: next - offset,
+        starts,
         queries: shape.queries,
         slots: shape.keys,
-        bytes_per_slot: shape.batch
-            * (2 * shape.kv_heads * shape.width * shape.dtype.size() as i64),
-        flops_per_slot: shape.batch * shape.queries * (4 * shape.heads * shape.width),
+        bytes_per_slot: batch
+            * (shape.kv_heads * (shape.width + shape.value_width) * shape.dtype.size() as i64),
+        flops_per_slot: batch
+            * shape.queries
+            * (2 * shape.heads * (shape.width + shape.value_width)),
     })
 }

@@ -1,4 +1,4 @@
-//! Activations and dropout.
+//! Activations.
 //!
 //! A smooth activation's gradient is the upstream gradient times one slope, so that the scheduler
 //! can choose between keeping the input and keeping the slope.
@@ -6,7 +6,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use crate::Tensor;
-use crate::record::{Outcome, attempt, is_training, mistake};
+use crate::record::{Outcome, attempt};
 
 impl Tensor {
     /// `max(x, 0)`.
@@ -95,23 +95,6 @@ impl Tensor {
             let (value, gate) = (halves[0], halves[1].sigmoid());
             let y = value * gate;
             y.with_rule(&halves, move |g| vec![g * gate, g * (y * (1.0 - gate))])
-        })
-    }
-
-    /// In a `#[train]` entry point, zeros each element with probability `p` and scales the others
-    /// by `1 / (1 - p)`. Elsewhere it changes nothing.
-    pub fn dropout(self, p: f64) -> Tensor {
-        attempt("dropout", || {
-            if !(0.0..=1.0).contains(&p) {
-                return Err(mistake(format!("the probability {p} is not between 0 and 1")));
-            }
-            if p == 0.0 || !is_training() {
-                return Ok(self);
-            }
-            let scale = if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 };
-            Ok(self.in_f32("dropout", |x| {
-                Ok(x * Tensor::rand(x.sizes()?).lt(p).where_cond(0.0, scale))
-            }))
         })
     }
 

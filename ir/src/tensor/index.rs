@@ -63,6 +63,20 @@ impl Tensor {
     /// [`Op::Update`] as a choice for each element.
     pub(crate) fn updated(self, axis: usize, start: Tensor, values: Tensor) -> Outcome {
         let (shape, length) = (self.sizes()?, values.sizes()?[axis]);
+        if start.rank() > 0 {
+            let (count, row) = (Expr::product(&shape[..axis]), Expr::product(&shape[axis..]));
+            let index =
+                start.reshaped(&[Expr::product(&start.sizes()?)]).clamp(0, Dim::from(count - 1));
+            let writers = index
+                .eq(Tensor::arange(count).unsqueeze(1))
+                .where_cond(Tensor::arange(index.size(0)), -1);
+            let last = writers.reduced(ReduceOp::Max, &[1])?;
+            let written = values.reshaped(&[index.sizes()?[0], row]).taken(0, last.squeeze(1))?;
+            return Ok(last
+                .ge(0)
+                .where_cond(written, self.reshaped(&[count, row]))
+                .reshaped(&shape));
+        }
         let position =
             Tensor::arange(shape[axis]) - start.minimum(Dim::from(shape[axis] - length)).maximum(0);
         let inside = position.ge(0) & position.lt(Dim::from(length));

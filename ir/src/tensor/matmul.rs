@@ -1,5 +1,6 @@
 //! Matrix products.
 
+use super::attention::as_attention;
 use super::broadcast_shapes;
 use crate::graph::Op;
 use crate::record::{Outcome, attempt, emit, mistake, with};
@@ -8,10 +9,14 @@ use crate::{DType, Expr, Precision, Tensor};
 impl Tensor {
     /// The matrix product over the last two axes, broadcast over the others. An operand with one
     /// axis is a vector.
+    ///
+    /// Attention that is written out, as in `f(q.matmul(k.t())).softmax(-1).matmul(v)`, is fused if
+    /// `f` works element by element.
     pub fn matmul(self, other: Tensor) -> Tensor {
         attempt("matmul", || {
             let dtype = product_dtype(&[self, other])?;
-            Ok(self.to_dtype(dtype).product_with(other.to_dtype(dtype))?.to_dtype(dtype))
+            let product = self.to_dtype(dtype).product_with(other.to_dtype(dtype))?;
+            as_attention(product.to_dtype(dtype))
         })
     }
 

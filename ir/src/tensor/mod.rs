@@ -5,6 +5,7 @@ pub(crate) mod attention;
 mod conv;
 mod create;
 mod cumulative;
+mod dropout;
 mod einsum;
 mod elementwise;
 mod group;

@@ -1,6 +1,6 @@
 //! Softmax and the norms. Each gradient is written as row sums that one pass can share.
 
-use crate::record::{Outcome, mistake};
+use crate::record::{Outcome, mistake, with};
 use crate::{DType, Expr, ReduceOp, Tensor};
 
 impl Tensor {
@@ -9,9 +9,13 @@ impl Tensor {
         self.in_f32("softmax", |x| {
             let weights = x.below_peak(axis)?.exp();
             let y = weights * weights.sum_keepdim(axis).reciprocal();
-            y.with_rule(&[x], move |gradient| {
+            let ruled = y.with_rule(&[x], move |gradient| {
                 vec![y * (gradient - (gradient * y).sum_keepdim(axis))]
-            })
+            })?;
+            if x.sizes()?[x.axis(axis)? + 1..].is_empty() {
+                with(|recorder| recorder.softmaxes.push(recorder.rules.len() - 1));
+            }
+            Ok(ruled)
         })
     }
 

@@ -20,8 +20,10 @@ pub(crate) fn explain(machine: &Machine) -> String {
     for size in &schema.sizes {
         let _ = write!(text, ", with {} at {}", size.name, size.max);
     }
-    for (site, warning) in &schema.warnings {
-        let _ = write!(text, "\nwarning: {warning}, at {}", schema.sites[*site as usize]);
+    for (kind, messages) in [("warning", &schema.warnings), ("note", &schema.notes)] {
+        for (site, message) in messages {
+            let _ = write!(text, "\n{kind}: {message}, at {}", schema.sites[*site as usize]);
+        }
     }
     for (entry, signature) in schema.entries.iter().enumerate() {
         text += &section(&signature.name, plan, EntryRoutine { entry, class: None }, sizes);

@@ -39,11 +39,14 @@ impl Summary {
         read: impl Fn(Address) -> Result<i64>,
     ) -> Result<Summary> {
         for cache in std::mem::take(&mut self.cost.caches) {
-            let start = read(
-                frame.address(cache.start) + frame.sizes.count(cache.offset) * size_of::<i64>(),
-            )?;
-            let [queries, slots] = [cache.queries, cache.slots].map(|size| frame.sizes.eval(size));
-            let empty = slots - start.saturating_add(queries).clamp(0, slots);
+            let [queries, slots, starts] =
+                [cache.queries, cache.slots, cache.starts].map(|size| frame.sizes.eval(size));
+            let mut empty = 0;
+            for sequence in 0..starts {
+                let offset = frame.sizes.count(cache.offset + cache.pitch * sequence);
+                let start = read(frame.address(cache.start) + offset * size_of::<i64>())?;
+                empty += slots - start.saturating_add(queries).clamp(0, slots);
+            }
             self.cost.bytes = self.cost.bytes - cache.bytes_per_slot * empty;
             self.cost.flops = self.cost.flops - cache.flops_per_slot * empty;
         }

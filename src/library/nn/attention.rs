@@ -101,7 +101,8 @@ pub mod attention {
             Tensor::full((), base).pow(Tensor::arange(width / 2) * 2.0 / width as f64).reciprocal()
         }
 
-        /// The rotations by `positions`, `[length]`, times each of `frequencies`.
+        /// The rotations by `positions`, `[length]`, times each of `frequencies`. For each sequence to
+        /// have its own, they are `[batch, 1, length]`.
         pub fn new(positions: Tensor, frequencies: Tensor) -> Self {
             let angles = positions.unsqueeze(-1) * frequencies;
             Self { cos: angles.cos(), sin: angles.sin() }
@@ -154,6 +155,24 @@ pub mod attention {
             self.keys.set(self.keys.get().write_at(2, start, keys));
             self.values.set(self.values.get().write_at(2, start, values));
             queries.cached_attention(self.keys.get(), self.values.get(), start)
+        }
+
+        /// [`attend`](Self::attend) for any batch of sequences that each have their own `start`,
+        /// `[batch]`. The cache's first axis counts pages, and a row of `pages`, `[batch, count]`,
+        /// lists a sequence's in order. With a page for each sequence, that is its slot.
+        pub fn attend_paged(
+            &self,
+            pages: Tensor,
+            start: Tensor,
+            queries: Tensor,
+            keys: Tensor,
+            values: Tensor,
+        ) -> Tensor {
+            self.keys.set(self.keys.get().write_paged(pages, start, keys));
+            self.values.set(self.values.get().write_paged(pages, start, values));
+            let scale = 1.0 / (queries.size(-1).bound() as f64).sqrt();
+            let (keys, values) = (self.keys.get(), self.values.get());
+            queries.paged_attention(keys, values, pages, start, None, |products| products * scale)
         }
     }
 }

@@ -349,6 +349,16 @@ impl Network {
             }
             (0, ..) => q.masked_attention(k, v, Tensor::arange(length).fmod(3).ne(1)),
             (1 | 2, ..) => q.attention(k, v),
+            (4, ..) if self.rng.bool() => {
+                let (sinks, dropout) = (self.weight(&[heads.into()]), self.among(&[0.0, 0.1]));
+                let document =
+                    Tensor::arange(length).floor_divide(self.choose(&[100, 512], &[3]) as i64);
+                q.attention_with(k, v, Some(sinks), dropout, |products| {
+                    document
+                        .eq(document.unsqueeze(1))
+                        .where_cond((products * 0.1).tanh(), f64::NEG_INFINITY)
+                })
+            }
             (4, ..) => q.sliding_attention(k, v, self.choose(&[64, 512], &[3])),
             (5, ..) => q.biased_attention(
                 k,
@@ -356,7 +366,9 @@ impl Network {
                 self.weight(&[heads.into(), 1.into(), 1.into()]) * Tensor::arange(length) * 0.1,
             ),
             (6, ..) if heads == kv_heads => {
-                (q.matmul(k.t()) / (width as f64).sqrt()).softmax(-1).matmul(v)
+                let scores = q.matmul(k.t()) / (width as f64).sqrt();
+                let mask = Tensor::full((length, length), f64::NEG_INFINITY).triu(1);
+                self.among(&[scores, scores + mask, scores.tanh() + mask]).softmax(-1).matmul(v)
             }
             _ => q.causal_attention(k, v),
         };

@@ -70,7 +70,10 @@ impl Target for ToyTarget {
             Problem::Attention(shape) => {
                 let row_bytes = shape.width * shape.dtype.size() as i64;
                 let is_aligned = row_bytes % self.device.alignment.unwrap_or(1) == 0;
-                (self.fuses_attention && shape.limit == Limit::None && is_aligned).then_some(1)
+                let is_plain = shape.limit == Limit::None
+                    && shape.modifiers == 0
+                    && shape.width == shape.value_width;
+                (self.fuses_attention && is_plain && is_aligned).then_some(1)
             }
             Problem::Reduce(lines) | Problem::PrefixScan(lines) => pieces(lines.length),
             Problem::Scatter { count, .. } => pieces(count),

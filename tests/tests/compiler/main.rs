@@ -1,5 +1,6 @@
 //! The compiler as a whole, on graphs that are recorded as the tests run. None of it needs a device.
 
+mod attention;
 mod convolutions;
 mod growth;
 mod imports;

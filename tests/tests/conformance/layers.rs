@@ -115,4 +115,7 @@ cases! {
     upsample_nearest(x: f32[1, 2, 3, 4]) -> [1, 2, 6, 7] for x => x.upsample_nearest2d((6, 7));
     upsample_bilinear(x: f32[1, 2, 3, 5]) -> [2, 1, 2, 7, 3] for x
         => stack([false, true].map(|aligned| x.upsample_bilinear2d((7, 3), aligned)));
+    upsample_by_factors(x: f32[2, 2, 3, 4]) -> [2, 2, 9, 16] for x => x.upsample_bilinear2d((9, 16), false);
+    resize_far(x: f32[1, 1, 11, 5]) -> [3, 1, 1, 3, 38] for x
+        => stack([x.upsample_bilinear2d((3, 38), false), x.upsample_bilinear2d((3, 38), true), x.upsample_nearest2d((3, 38))]);
 }

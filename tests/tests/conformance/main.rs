@@ -25,6 +25,7 @@ macro_rules! cases {
             use tensorweld::prelude::*;
             $($import)*
 
+            #[allow(dead_code)]
             fn stack(parts: impl IntoIterator<Item = Tensor>) -> Tensor {
                 Tensor::stack(parts, 0)
             }
@@ -73,6 +74,7 @@ macro_rules! cases {
 }
 
 mod arrangements;
+mod attention;
 mod case;
 mod edges;
 mod elementwise;
@@ -82,7 +84,9 @@ mod stateful;
 
 #[test]
 fn every_case_is_run() {
-    let run = [elementwise::NAMES, arrangements::NAMES, layers::NAMES, stateful::NAMES].concat();
+    let run =
+        [elementwise::NAMES, arrangements::NAMES, attention::NAMES, layers::NAMES, stateful::NAMES]
+            .concat();
     let missing: Vec<_> = case::names().filter(|name| !run.contains(name)).collect();
     assert!(missing.is_empty(), "no model has {missing:?}");
 }

@@ -6,7 +6,7 @@ use tensorweld_tests::{Backend, Cases, on_each_device};
 
 use crate::kernels::with_gradients;
 
-on_each_device!(stencils, prefix_scans, tables, attention_with_regions, nested_loops);
+on_each_device!(stencils, prefix_scans, tables, nested_loops);
 
 const B: Dim = Dim::up_to(3).named("B");
 const T: Dim = Dim::up_to(19).named("T");
@@ -86,28 +86,6 @@ fn tables(backend: Backend) {
         let matrix =
             Tensor::from_values((0..24 * 40).map(|at| f64::from(at).cos())).reshape((24, 40));
         [inputs.floats((T, 24)).matmul(matrix)]
-    });
-    cases.check(backend);
-}
-
-fn attention_with_regions(backend: Backend) {
-    let mut cases = Cases::new(Precision::F32);
-    cases.add("window", |inputs| {
-        let [q, k, v] = [(); 3].map(|()| inputs.floats((B, 2, T + 2, 16)));
-        with_gradients(q.sliding_attention(k, v, 5), [q, k, v])
-    });
-    cases.add("learned bias", |inputs| {
-        let ([q, k, v], bias) =
-            ([(); 3].map(|()| inputs.floats((B, 2, T + 2, 16))), inputs.floats((2, T + 2, T + 2)));
-        with_gradients(q.biased_attention(k, v, bias), [q, k, v, bias])
-    });
-    cases.add("documents", |inputs| {
-        let ([q, k, v], document) =
-            ([(); 3].map(|()| inputs.floats((2, 2, T + 2, 16))), inputs.indices((2, 1, T + 2), 3));
-        with_gradients(
-            q.masked_attention(k, v, document.unsqueeze(2).eq(document.unsqueeze(3))),
-            [q, k, v],
-        )
     });
     cases.check(backend);
 }

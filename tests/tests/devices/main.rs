@@ -1,6 +1,7 @@
 //! What must hold on every device: the CPU, emulated CUDA and a GPU.
 
 mod accuracy;
+mod attention;
 mod budgets;
 mod calls;
 mod checkpoints;
@@ -16,6 +17,7 @@ mod models;
 mod mpirun;
 #[cfg(unix)]
 mod network;
+mod pages;
 mod quantised;
 mod ranks;
 #[cfg(feature = "remote")]

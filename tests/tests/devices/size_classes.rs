@@ -50,7 +50,7 @@ fn edges(schema: &Schema, program: &Program, entry: usize) -> Vec<Vec<i64>> {
     calls
 }
 
-fn keep(cases: &mut Cases, state: &impl State) {
+pub fn keep(cases: &mut Cases, state: &impl State) {
     cases.weights(named_slots(0, "w", state).into_iter().map(|(_, slot)| slot));
 }
 

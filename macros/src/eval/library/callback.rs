@@ -57,6 +57,10 @@ impl Callback<'_, '_> {
         self.attempt(closure, arguments).unwrap_or(POISON)
     }
 
+    pub fn call_for_tensor(&mut self, closure: &Value, argument: Tensor) -> Tensor {
+        self.attempt(closure, vec![argument.into()]).unwrap_or(Tensor::POISON)
+    }
+
     pub fn call_for_pair(&mut self, closure: &Value, arguments: Vec<Value>) -> (Group, Group) {
         self.attempt(closure, arguments).unwrap_or((POISON, POISON))
     }

@@ -163,11 +163,18 @@ table!(TENSOR for Tensor, |evaluator, x| {
     index_add(axis: i64, index: Tensor, source: Tensor);
     narrow_at(axis: i64, start: Tensor, length: Dim);
     write_at(axis: i64, start: Tensor, values: Tensor);
+    write_paged(pages: Tensor, start: Tensor, values: Tensor);
     one_hot(classes: Dim);
 
     linear(weight: Tensor, bias: Option<Tensor>);
     matmul(other: Tensor);
     attention(keys: Tensor, values: Tensor);
+    attention_with(keys: Tensor, values: Tensor, sinks: Option<Tensor>, dropout: f64, score: Value) => evaluator.calling_back(|back| {
+        x.attention_with(keys, values, sinks, dropout, |products| back.call_for_tensor(&score, products))
+    })?;
+    paged_attention(keys: Tensor, values: Tensor, pages: Tensor, start: Tensor, sinks: Option<Tensor>, score: Value) => evaluator.calling_back(|back| {
+        x.paged_attention(keys, values, pages, start, sinks, |products| back.call_for_tensor(&score, products))
+    })?;
     causal_attention(keys: Tensor, values: Tensor);
     masked_attention(keys: Tensor, values: Tensor, keep: Tensor);
     biased_attention(keys: Tensor, values: Tensor, bias: Tensor);

@@ -229,7 +229,7 @@ pub(super) fn sized(scratch: &mut Vec<f32>, length: usize) -> &mut [f32] {
 }
 
 /// Lends this thread's scratch vectors, which keep their memory from one task to the next.
-pub(super) fn with_scratch(task: impl FnOnce(&mut [Vec<f32>; 10])) {
-    thread_local!(static SCRATCH: RefCell<[Vec<f32>; 10]> = RefCell::default());
+pub(super) fn with_scratch(task: impl FnOnce(&mut [Vec<f32>; 12])) {
+    thread_local!(static SCRATCH: RefCell<[Vec<f32>; 12]> = RefCell::default());
     SCRATCH.with_borrow_mut(task);
 }

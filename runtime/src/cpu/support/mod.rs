@@ -17,6 +17,7 @@ mod math;
 mod matmul;
 mod matrix;
 mod matvec;
+mod modifiers;
 mod precise;
 mod prefetch;
 mod quantised;
@@ -38,6 +39,7 @@ pub use matmul::{Gather, Matmul, matmul};
 pub use matrix::{Matrices, Operand};
 use matvec::spread;
 pub use matvec::together;
+pub use modifiers::Modifiers;
 pub use precise::{cos, pow, sin};
 pub use quantised::Quantised;
 pub use reduce::{RowScratch, Run, fold, or_zeros};
@@ -79,7 +81,7 @@ pub struct Tile {
     pub cols: Range<i64>,
     /// Which partial column sums these rows go to.
     pub partial: i64,
-    /// Which of a batch of products is being gathered for.
+    /// Which of a batch of products is being gathered for, or which head attention is at.
     pub batch: i64,
     /// A matmul's or scatter's results for the tile, or room for what is gathered: dense and
     /// row-major.

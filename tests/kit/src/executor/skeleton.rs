@@ -179,9 +179,10 @@ impl Launch<'_> {
             tf32: false,
             causal,
             limit,
-            captured: 0,
+            modifiers: Vec::new(),
             score: None,
-            mask: None,
+            is_strict: shape.is_strict,
+            gives_scores: false,
         }
         .into();
         let mut operands = vec![(q, own), (k, other), (v, other)];

@@ -1,7 +1,10 @@
 //! Specialises `attention.cuh` and `attention_step.cuh`.
 
+mod modifiers;
+mod passes;
+
 use tensorweld_ir::kernel::{
-    Attention, AttentionGradients, AttentionShape, Kernel, Limit, Strided,
+    Attention, AttentionGradients, AttentionShape, Kernel, Limit, MASK_TILE, Modifier, Strided,
 };
 use tensorweld_ir::loops::{Term, Type};
 use tensorweld_ir::{DType, Expr};
@@ -10,78 +13,13 @@ use crate::gpu::Gpu;
 use crate::names::{address, binding, given, skeleton};
 use crate::piece::{Family, Geometry, Members, Piece};
 use crate::print::{BRACES, stored_type};
-
-/// One of the functions of `attention.cuh`.
-#[derive(Clone, Copy, PartialEq)]
-enum Pass {
-    Forward,
-    QueryGradients,
-    KeyGradients,
-}
-
-/// How a pass is cut.
-#[derive(Clone, Copy)]
-struct Tiles {
-    /// The rows that a block keeps, and those of each tile that it streams past them.
-    own: i64,
-    streamed: i64,
-    stages: i64,
-    resident: i64,
-}
-
-impl Pass {
-    fn function(self) -> &'static str {
-        match self {
-            Pass::Forward => "forward",
-            Pass::QueryGradients => "query_gradients",
-            Pass::KeyGradients => "key_gradients",
-        }
-    }
-
-    /// How many tiles of its own rows a block keeps.
-    fn own_tiles(self) -> i64 {
-        match self {
-            Pass::Forward => 1,
-            Pass::QueryGradients => 3,
-            Pass::KeyGradients => 2,
-        }
-    }
-
-    fn tiles(self, shape: &AttentionShape, gpu: Gpu) -> Tiles {
-        // With few blocks, time is the longest block's; with many, what fits on a multiprocessor counts.
-        let is_sparse = (shape.batch * shape.heads * shape.queries.div_ceil(64)).at_bounds()
-            <= 3 * gpu.processors();
-        let usual = Tiles { own: 64, streamed: 64, stages: 2, resident: 2 };
-        let tiles = match (self, shape.width, gpu.is_hopper()) {
-            (Pass::Forward, 65.., true) => Tiles { own: 128, ..usual },
-            (Pass::QueryGradients, 65.., true) => Tiles { own: 128, resident: 1, ..usual },
-            (Pass::KeyGradients, 65.., true) | (Pass::Forward, 65.., false) => usual,
-            (_, 65.., false) => Tiles { streamed: 32, ..usual },
-            (Pass::Forward, _, false) => Tiles { resident: 3, ..usual },
-            (_, _, false) => usual,
-            (Pass::Forward, ..) if is_sparse => Tiles { stages: 3, resident: 3, ..usual },
-            (Pass::Forward, ..=32, _) => Tiles { own: 128, resident: 3, ..usual },
-            (Pass::Forward, ..) => Tiles { resident: 5, ..usual },
-            (Pass::KeyGradients, ..) if !is_sparse => Tiles { stages: 3, resident: 3, ..usual },
-            _ => Tiles { resident: 3, ..usual },
-        };
-        let tuned = |name: &str, default| {
-            gpu.tuning.constant(&format!("{}.{name}", self.function()), default)
-        };
-        Tiles {
-            own: tuned("own", tiles.own),
-            streamed: tuned("streamed", tiles.streamed),
-            stages: tuned("stages", tiles.stages),
-            resident: tuned("resident", tiles.resident),
-        }
-    }
-}
+use passes::{Pass, Tiles, has_warpgroups, padded_widths, passes};
 
 /// If there are kernels for this attention, how many partial sums its key gradients are left in.
 pub fn partials(shape: &AttentionShape, gpu: Gpu) -> Option<i64> {
-    let is_flash = shape.dtype.size() == 2 && shape.width % 16 == 0 && shape.width <= 128;
-    let is_fused =
-        is_step(shape) || (is_flash && !(shape.is_gradient && shape.limit == Limit::Start));
+    let is_flash =
+        passes(shape, gpu).is_some() && !(shape.is_gradient && shape.limit == Limit::Start);
+    let is_fused = is_step(shape) || is_flash;
     let blocks = (shape.batch * shape.kv_heads * shape.keys.div_ceil(64)).at_bounds();
     is_fused.then_some(if shape.is_gradient && blocks < 4 * gpu.processors() {
         shape.heads / shape.kv_heads
@@ -96,19 +34,19 @@ pub fn pieces(
     gradients: Option<&AttentionGradients>,
     gpu: Gpu,
 ) -> Vec<Piece> {
-    let passes = match gradients {
-        None if is_step(&attention.shape) => return vec![step(kernel, attention, gpu)],
-        None => &[Pass::Forward][..],
-        Some(_) => &[Pass::QueryGradients, Pass::KeyGradients],
-    };
-    passes.iter().map(|&pass| piece(kernel, attention, gradients, pass, gpu)).collect()
+    if is_step(&attention.shape) {
+        return vec![step(kernel, attention, gpu)];
+    }
+    let passes = passes(&attention.shape, gpu).expect("the target offered it");
+    passes.into_iter().map(|pass| piece(kernel, attention, gradients, pass, gpu)).collect()
 }
 
 /// Whether there are so few queries that each gets blocks of its own.
 fn is_step(shape: &AttentionShape) -> bool {
     let row_bytes = shape.width * shape.dtype.size() as i64;
     let is_few = shape.queries.at_bounds() <= 4 && !shape.is_gradient && shape.limit != Limit::Mask;
-    is_few && row_bytes % 16 == 0 && row_bytes <= 512
+    let is_plain = shape.width == shape.value_width && !shape.has(Modifier::Factor);
+    is_few && is_plain && row_bytes % 16 == 0 && row_bytes <= 512
 }
 
 /// The members that say where the tensors are.
@@ -125,17 +63,26 @@ fn operands<'k>(
         ("HEADS", shape.heads),
         ("KV_HEADS", shape.kv_heads),
         ("WIDTH", shape.width),
+        ("VALUE_WIDTH", shape.value_width),
     ]);
     members.constants(&[
         ("CAUSAL", shape.causal.into()),
-        ("MASKED", (shape.limit == Limit::Mask).into()),
+        ("PADDED", (shape.limit == Limit::Mask).into()),
+        ("IS_STRICT", shape.is_strict.into()),
     ]);
+    modifiers::write(&mut members, kernel);
     for (name, size) in [("batch", shape.batch), ("queries", shape.queries), ("keys", shape.keys)] {
         members.function(format_args!("Index {name}()"), size);
     }
 
+    members.constants(&[("PAGE", shape.page.max(1))]);
+    for (name, tensor) in [("key", &attention.k), ("value", &attention.v)] {
+        members.function(format_args!("Index per_{name}_page()"), tensor.strides[0]);
+    }
     let mut rows = |name: &str, tensor: &Strided, count: Expr, is_written: bool| {
-        let steps = given("batch") * tensor.strides[0] + given("head") * tensor.strides[1];
+        let is_paged = shape.has(Modifier::Page) && ["k", "v"].contains(&name);
+        let per_batch = if is_paged { Expr::ZERO } else { tensor.strides[0] };
+        let steps = given("batch") * per_batch + given("head") * tensor.strides[1];
         let fields = [
             address(kernel, tensor.buffer, tensor.offset).offset(steps),
             tensor.strides[2].into(),
@@ -155,11 +102,14 @@ fn operands<'k>(
         rows("dk", &gradients.dk, shape.keys, true);
         rows("dv", &gradients.dv, shape.keys, true);
     }
-    let scratch = gradients.map(|gradients| ("scratch", gradients.scratch));
-    for (name, buffer) in [("lse", attention.lse)].into_iter().chain(scratch) {
-        let first = binding(kernel, buffer)
-            .offset((given("batch") * shape.heads + given("head")) * shape.queries);
-        members.function(format_args!("auto {name}(Index batch, Index head)"), first);
+    let lse = (attention.lse, (1 + i64::from(shape.has(Modifier::Score))).into());
+    let scratch = gradients.map(|own| (own.scratch, Expr::ONE));
+    let d_scores = gradients.and_then(|own| Some((own.d_scores?, shape.keys)));
+    members.constants(&[("GIVES_SCORES", d_scores.is_some().into())]);
+    for (name, dense) in [("lse", Some(lse)), ("scratch", scratch), ("d_scores", d_scores)] {
+        let Some((buffer, per_query)) = dense else { continue };
+        let first = binding(kernel, buffer).offset(given("head") * (shape.queries * per_query));
+        members.function(format_args!("auto {name}(Index head)"), first);
     }
     let (mut keeps, mut start) = (Term::all([]), Term::from(0));
     if let Some(limit) = &attention.limit {
@@ -172,12 +122,12 @@ fn operands<'k>(
         }
     }
     members.function("bool keeps(Index batch, Index key)", keeps);
-    members.function("Index start()", start);
+    members.function("Index start(Index batch)", start);
     members
 }
 
-fn family(gpu: Gpu) -> Family {
-    if gpu.is_hopper() { Family::HopperAttention } else { Family::Attention }
+fn family(has_hopper: bool) -> Family {
+    if has_hopper { Family::HopperAttention } else { Family::Attention }
 }
 
 fn step(kernel: &Kernel, attention: &Attention, gpu: Gpu) -> Piece {
@@ -210,7 +160,7 @@ fn step(kernel: &Kernel, attention: &Attention, gpu: Gpu) -> Piece {
         is_sociable: false,
         starts_early: true,
     };
-    let mut piece = members.finish(family(gpu), geometry);
+    let mut piece = members.finish(family(gpu.is_hopper()), geometry);
     piece.name = "attention_step".into();
     piece
 }
@@ -219,51 +169,52 @@ fn piece(
     kernel: &Kernel,
     attention: &Attention,
     gradients: Option<&AttentionGradients>,
-    pass: Pass,
+    (pass, tiles): (Pass, Tiles),
     gpu: Gpu,
 ) -> Piece {
-    let shape = attention.shape;
-    let (mut members, tiles) = (operands(kernel, attention, gradients), pass.tiles(&shape, gpu));
+    let (shape, mut members) = (attention.shape, operands(kernel, attention, gradients));
+    let [queries, keys] =
+        if pass.owns_keys() { [MASK_TILE, tiles.own] } else { [tiles.own, MASK_TILE] };
     members.constants(&[
         ("OWN", tiles.own),
         ("STREAMED", tiles.streamed),
         ("STAGES", tiles.stages),
+        ("MASK_TILE", MASK_TILE),
+        ("MOST_TILES", pass.most_tiles(&shape)),
+        ("RAGGED_QUERIES", (!shape.queries.is_multiple_of(queries)).into()),
+        ("RAGGED_KEYS", (!shape.keys.is_multiple_of(keys)).into()),
     ]);
     // The heads in flight together should fit in L2.
-    let band = ((16 << 20) / (4 * shape.width * (shape.queries + shape.keys).at_bounds().max(1)))
-        .clamp(1, 1024);
-    let holds = shape.width <= 64 || gpu.is_hopper();
+    let row_bytes = (shape.width + shape.value_width) * shape.dtype.size() as i64;
+    let band =
+        ((16 << 20) / (row_bytes * (shape.queries + shape.keys).at_bounds().max(1))).clamp(1, 1024);
+    let held_bytes = if pass.owns_keys() { 256 } else { 512 };
     let gradient_heads = gradients.map_or(shape.kv_heads, |own| own.heads);
     members.constants(&[
         ("BAND", band),
         ("GRADIENT_HEADS", gradient_heads),
-        ("HOLDS_OPERANDS", holds.into()),
+        ("HOLDS_OPERANDS", (shape.dtype.size() == 2 && row_bytes <= held_bytes).into()),
+        ("EXACT", (shape.dtype == DType::F32 && !shape.tf32).into()),
     ]);
     members.function(
         "void run(int block)",
         skeleton(&format!("Attention<Self>::{}", pass.function()), false),
     );
 
-    let (heads, length) = if pass == Pass::KeyGradients {
-        (gradient_heads, shape.keys)
-    } else {
-        (shape.heads, shape.queries)
-    };
-    let row_bytes = (shape.width + 63) / 64 * 128;
-    let tile_bytes = (pass.own_tiles() * tiles.own + 2 * tiles.stages * tiles.streamed) * row_bytes;
-    let notes = 8 * tiles.stages * tiles.streamed;
+    let (heads, length) =
+        if pass.owns_keys() { (gradient_heads, shape.keys) } else { (shape.heads, shape.queries) };
     let geometry = Geometry {
         threads: 2 * tiles.own,
-        shared_bytes: tile_bytes + notes,
+        shared_bytes: pass.shared_bytes(&shape, tiles),
         resident: tiles.resident,
         is_sociable: false,
         ..Geometry::light(shape.batch * heads * length.div_ceil(tiles.own))
     };
-    let mut piece = members.finish(family(gpu), geometry);
-    piece.name = format!("attention_{}", pass.function());
-    if gpu.is_hopper() {
-        piece.products =
-            vec![(shape.dtype, tiles.streamed, false), (shape.dtype, shape.width, true)];
+    let mut piece = members.finish(family(has_warpgroups(&shape, gpu)), geometry);
+    piece.name = format!("attention_{}", pass.name());
+    if has_warpgroups(&shape, gpu) {
+        let blends = padded_widths(&shape).map(|width| (shape.dtype, width, true));
+        piece.products = [&[(shape.dtype, tiles.streamed, false)], &blends[..]].concat();
     }
     piece
 }

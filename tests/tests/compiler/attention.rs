@@ -1,0 +1,238 @@
+//! Which attention is fused, what it stores, and which tiles it skips.
+
+use tensorweld::prelude::*;
+use tensorweld_codegen_cpu::Cpu;
+use tensorweld_codegen_cuda::{Tier, compile};
+use tensorweld_ir::graph::{Attention, Graph, Limit, Modifier, Op};
+use tensorweld_ir::interpret::{Interpreter, evaluate};
+use tensorweld_ir::legalize::legalize;
+use tensorweld_ir::rewrite::rewrite;
+use tensorweld_ir::{Literal, Module, Precision};
+use tensorweld_tests::assert_close;
+
+use crate::module;
+
+const HIDDEN: f64 = f64::NEG_INFINITY;
+
+/// Attention of `[batch, heads, length, width]` with this softmax.
+type Spelling = fn([Tensor; 3], fn(Tensor) -> Tensor) -> Tensor;
+
+fn age(x: Tensor) -> Tensor {
+    Tensor::arange(x.size(-2)).unsqueeze(1) - Tensor::arange(x.size(-2))
+}
+
+/// Each with whether it needs a score region, and a mask.
+const SPELLINGS: [(Spelling, [bool; 2]); 10] = [
+    (|[q, k, v], softmax| softmax(q.matmul(k.t()) / 4.0).matmul(v), [false, false]),
+    (|[q, k, v], softmax| softmax((q * 0.25).matmul(k.t())).dropout(0.1).matmul(v), [false, false]),
+    (
+        |[q, k, v], softmax| {
+            let scores = q.matmul(k.t()).masked_fill(age(q).lt(0), HIDDEN) * 0.25;
+            softmax(scores.to_dtype(DType::F32)).to_dtype(v.dtype()).matmul(v)
+        },
+        [false, true],
+    ),
+    (
+        |[q, k, v], softmax| {
+            let mask = Tensor::full((q.size(2), q.size(2)), HIDDEN).triu(1);
+            softmax(q.matmul(k.t()) / Tensor::full((), 16.0).sqrt() + mask).matmul(v)
+        },
+        [false, true],
+    ),
+    (
+        |[q, k, v], softmax| {
+            let [q, k, v] = [q, k, v].map(|x| x.transpose(1, 2));
+            let weights = softmax(Tensor::einsum("bqhd,bkhd->bhqk", [q, k]) * 0.25);
+            Tensor::einsum("bhqk,bkhd->bqhd", [weights, v]).transpose(1, 2)
+        },
+        [false, false],
+    ),
+    (
+        |[q, k, v], softmax| {
+            let scores = q.flatten(0, 1).matmul(k.flatten(0, 1).t()).unflatten(0, (2, 2));
+            let slopes = Tensor::from_values([0.5, 0.25]).reshape((2, 1, 1));
+            let weights = softmax(scores - slopes * age(q).abs()).flatten(0, 1);
+            weights.matmul(v.flatten(0, 1)).unflatten(0, (2, 2))
+        },
+        [true, false],
+    ),
+    (
+        |[q, k, v], softmax| {
+            let capped = (q.matmul(k.t()) * 0.25 / 5.0).tanh() * 5.0;
+            softmax(age(q).abs().lt(3).where_cond(capped, HIDDEN)).matmul(v)
+        },
+        [true, true],
+    ),
+    (
+        |[q, k, v], softmax| softmax(q.matmul(k.t()).masked_fill(age(q).le(0), -1e9)).matmul(v),
+        [true, false],
+    ),
+    (
+        |[q, k, v], softmax| {
+            let products = q.matmul(k.t());
+            softmax(products * -0.5 + (products * 0.25).sin() + products / 3.0).matmul(v)
+        },
+        [true, false],
+    ),
+    (
+        |[q, k, v], softmax| {
+            let [k, v] = [k, v].map(|x| x.narrow(1, 0, 1).unsqueeze(2));
+            softmax(q.unsqueeze(1).matmul(k.t())).matmul(v).squeeze(1)
+        },
+        [false, false],
+    ),
+];
+
+fn trained(precision: Precision, length: usize, mix: impl Fn([Tensor; 3]) -> Tensor) -> Module {
+    module(precision, |inputs| {
+        let qkv = [(); 3].map(|()| inputs.floats((2, 2, length, 16)));
+        let result = mix(qkv).to_dtype(DType::F32);
+        let [dq, dk, dv] = grad(result.square().sum_all(), qkv);
+        [result, dq, dk, dv]
+    })
+}
+
+fn attention_of(graph: &Graph) -> Option<&Attention> {
+    graph
+        .nodes
+        .iter()
+        .find_map(|node| if let Op::Attention(own) = &node.op { Some(&**own) } else { None })
+}
+
+#[test]
+fn written_attention_is_fused_and_keeps_its_results() {
+    let mut random = fastrand::Rng::with_seed(3);
+    let inputs =
+        [(); 3].map(|()| Vec::from_iter((0..448).map(|_| Literal::Float(random.f32() - 0.5))));
+    let results = |module: &Module| {
+        let mut interpreter = Interpreter::new(module, 1).unwrap();
+        let results = interpreter.call(0, &|_| 0, &inputs).unwrap();
+        Vec::from_iter(results.iter().map(|own| Vec::from_iter(own.iter().map(|x| x.as_f32()))))
+    };
+    for (number, (spelling, needs)) in SPELLINGS.into_iter().enumerate() {
+        let [fused, narrow] = [Precision::F32, Precision::Bf16]
+            .map(|precision| trained(precision, 7, |qkv| spelling(qkv, |x| x.softmax(-1))));
+        for module in [&fused, &narrow] {
+            let own =
+                attention_of(&module.entries[0]).unwrap_or_else(|| panic!("{number} is not fused"));
+            assert_eq!(
+                [own.score.is_some(), own.modifiers.contains(&Modifier::Mask)],
+                needs,
+                "{number}"
+            );
+        }
+        // Nothing is recognised through a flip.
+        let plain =
+            trained(Precision::F32, 7, |qkv| spelling(qkv, |x| x.flip(0).flip(0).softmax(-1)));
+        assert!(attention_of(&plain.entries[0]).is_none());
+        for (got, wanted) in results(&fused).iter().zip(results(&plain)) {
+            assert_close(&format!("spelling {number}"), got, &wanted, 2e-5);
+        }
+    }
+}
+
+#[test]
+fn memory_grows_as_the_length_does() {
+    for (number, (spelling, _)) in SPELLINGS.into_iter().enumerate() {
+        let precision = [Precision::Bf16, Precision::F32][number % 2];
+        let arenas = [3000, 30000].map(|length| {
+            let module =
+                rewrite(&trained(precision, length, |qkv| spelling(qkv, |x| x.softmax(-1))));
+            let on_cpu = tensorweld_codegen_cpu::compile(&module).plan.entries[0].arena_bytes;
+            let on_gpu = Tier::ALL.map(|tier| compile(&module, tier).plan.entries[0].arena_bytes);
+            [on_cpu, on_gpu[0], on_gpu[1]].map(|bytes| bytes.at_bounds())
+        });
+        assert!((0..3).all(|at| arenas[1][at] < 11 * arenas[0][at]), "{number}: {arenas:?}");
+    }
+}
+
+#[test]
+fn explain_says_why_scores_are_stored() {
+    let notes = |mix: fn([Tensor; 3]) -> Tensor| trained(Precision::F32, 600, mix).schema.notes;
+    assert_eq!(notes(|[q, k, v]| q.matmul(k.t()).softmax(-1).matmul(v)), []);
+    let shared = notes(|[q, k, v]| {
+        let weights = q.matmul(k.t()).softmax(-1);
+        weights.matmul(v) + weights.amax(-1).unsqueeze(-1)
+    });
+    assert!(shared[0].1.contains("another reader"), "{shared:?}");
+    let mixed = notes(|[q, k, v]| q.attention_with(k, v, None, 0.0, |s| s + s.flip(1)));
+    assert!(mixed[0].1.contains("other products than its own"), "{mixed:?}");
+}
+
+/// Each tile's kind must be true of the mask, and is the best one for masks that are `is_exact`.
+#[test]
+fn tiles_say_where_a_mask_holds() {
+    const LENGTH: usize = 300;
+    type Mask = fn(Tensor, Tensor, Tensor) -> Tensor;
+    let masks: [(Mask, bool); 9] = [
+        (|i, j, _| (i - j).abs().lt(130), true),
+        (|i, j, _| i.ge(j) | j.lt(100), true),
+        (|i, j, _| i.floor_divide(128).eq(j.floor_divide(128)), true),
+        (|i, j, _| (i - j).fmod(200).eq(0), true),
+        (|i, j, _| i.lt(j).where_cond(HIDDEN, 0.0).ne(HIDDEN), true),
+        (|i, j, _| ((i - j) * 0.5).lt(70.0), true),
+        (|i, j, _| (i + i64::MAX - 150 - j).gt(0), false),
+        (|i, j, data| !(data + i).maximum(j).ne(data.t() + j), false),
+        (|i, j, data| i.gt(150).where_cond(data, 70).le(j.minimum(i)) ^ j.gt(260), false),
+    ];
+    let data = Vec::from_iter((0..LENGTH as i64).map(|at| Literal::Int(at * 37 % 90)));
+    for (number, (mask, is_exact)) in masks.into_iter().enumerate() {
+        let module = module(Precision::F32, |inputs| {
+            let (x, place) = (Tensor::ones((1, 1, LENGTH, 8)), Tensor::arange(LENGTH));
+            [x.masked_attention(
+                x,
+                x,
+                mask(place.unsqueeze(1), place, inputs.indices((LENGTH, 1), 90)),
+            )]
+        });
+        let graph = legalize(&rewrite(&module).entries[0], &Cpu).graph;
+        let (own, node) = (
+            attention_of(&graph).unwrap(),
+            graph.nodes.iter().find(|node| node.op.results().is_some()),
+        );
+        assert_eq!(own.limit, Limit::None);
+        let operands = own.operands(&node.unwrap().inputs);
+        let outputs =
+            [Modifier::Mask, Modifier::Tiles].map(|kind| operands.get(kind).unwrap()).into();
+        let graph = Graph { outputs, ..graph }.pruned();
+        let values = evaluate(&graph, &|_| 0, std::slice::from_ref(&data), &mut []).unwrap();
+        let mut best = [[true, false]; 25];
+        for (at, holds) in values[0].iter().map(|own| own.as_i64() != 0).enumerate() {
+            let [all, any] = &mut best[at / LENGTH / 64 * 5 + at % LENGTH / 64];
+            (*all, *any) = (*all && holds, *any || holds);
+        }
+        for (tile, (kind, [all, any])) in values[1].iter().zip(best).enumerate() {
+            // Bounds on the last tiles count positions past the end.
+            let may_be_unsure = !is_exact || tile / 5 == 4 || tile % 5 == 4;
+            let is_right = kind.as_i64() == i64::from(all) + i64::from(any);
+            assert!(
+                is_right || may_be_unsure && kind.as_i64() == 1,
+                "mask {number}, tile {tile}: {kind:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn dropout_of_probabilities_is_even_and_uncorrelated() {
+    const SIDE: usize = 256;
+    let module =
+        module(Precision::F32, |_| [Tensor::zeros((2, SIDE, SIDE)).softmax(-1).dropout(0.25)]);
+    let values = Interpreter::new(&module, 5).unwrap().call(0, &|_| 0, &[]).unwrap().remove(0);
+    // Mean zero and variance one, if a quarter are dropped.
+    let standard =
+        Vec::from_iter(values.iter().map(|x| (x.as_f32() * SIDE as f32 - 1.0) * 3f32.sqrt()));
+    let sigmas = |offsets: &[usize], places: &mut dyn Iterator<Item = usize>| {
+        let product =
+            |at: usize| offsets.iter().map(|by| standard[(at + by) % standard.len()]).product();
+        let terms: Vec<f32> = places.map(product).collect();
+        terms.iter().sum::<f32>().abs() / (terms.len() as f32).sqrt()
+    };
+    for offsets in [&[0][..], &[0, 1], &[0, SIDE], &[0, SIDE * SIDE], &[0, 1, SIDE, SIDE + 1]] {
+        assert!(sigmas(offsets, &mut (0..standard.len())) < 5.0, "{offsets:?}");
+    }
+    for line in 0..SIDE {
+        assert!(sigmas(&[0], &mut (0..SIDE).map(|at| line * SIDE + at)) < 5.0, "row {line}");
+        assert!(sigmas(&[0], &mut (0..SIDE).map(|at| at * SIDE + line)) < 5.0, "column {line}");
+    }
+}
