@@ -173,12 +173,15 @@ fn piece(
     gpu: Gpu,
 ) -> Piece {
     let (shape, mut members) = (attention.shape, operands(kernel, attention, gradients));
+    let streamed = tiles.streamed.max(MASK_TILE);
     let [queries, keys] =
-        if pass.owns_keys() { [MASK_TILE, tiles.own] } else { [tiles.own, MASK_TILE] };
+        if pass.owns_keys() { [streamed, tiles.own] } else { [tiles.own, streamed] };
     members.constants(&[
         ("OWN", tiles.own),
         ("STREAMED", tiles.streamed),
         ("STAGES", tiles.stages),
+        ("DRIFT", tiles.drift.into()),
+        ("LAZY", gpu.tuning.constant("lazy_rescaling", 0)),
         ("MASK_TILE", MASK_TILE),
         ("MOST_TILES", pass.most_tiles(&shape)),
         ("RAGGED_QUERIES", (!shape.queries.is_multiple_of(queries)).into()),

@@ -4,8 +4,6 @@ use tensorweld_ir::kernel::{AttentionShape, MASK_TILE, Modifier};
 
 use crate::gpu::Gpu;
 
-/// A block's list of tiles numbers them in 15 bits.
-const MOST_TILES: i64 = 1 << 15;
 const WIDEST: i64 = 256;
 
 /// One of the functions of `attention.cuh`.
@@ -23,6 +21,8 @@ pub struct Tiles {
     pub streamed: i64,
     pub stages: i64,
     pub resident: i64,
+    /// The warpgroups do not wait for each other at each step, which takes one of the stages.
+    pub drift: bool,
 }
 
 /// Whether the products are `wgmma`s.
@@ -39,12 +39,7 @@ pub fn padded_widths(shape: &AttentionShape) -> [i64; 2] {
 /// In their order, if there are kernels for this attention.
 pub fn passes(shape: &AttentionShape, gpu: Gpu) -> Option<Vec<(Pass, Tiles)>> {
     let fits = |width: i64| width <= WIDEST && width * shape.dtype.size() as i64 % 16 == 0;
-    let is_listable =
-        shape.queries.at_bounds().max(shape.keys.at_bounds()) <= MOST_TILES * MASK_TILE;
-    if !(fits(shape.width)
-        && fits(shape.value_width)
-        && (is_listable || !shape.has(Modifier::Mask)))
-    {
+    if !fits(shape.width) || !fits(shape.value_width) {
         return None;
     }
     let of = |of_keys, of_values| Pass::KeyGradients { of_keys, of_values };
@@ -90,19 +85,19 @@ impl Pass {
             padded_widths(shape).map(|width| (width * shape.dtype.size() as i64 + 127) / 128 * 128);
         let own = if self == Pass::Forward { key.max(value) } else { key + value };
         let notes = if self.owns_keys() { 12 } else { 0 };
-        let list = 16 + 2 * self.most_tiles(shape);
-        tiles.own * own + tiles.stages * tiles.streamed * (key + value + notes) + list / 8 * 8
+        let (barriers, list) = (16 * tiles.stages, 8 + 4 * self.most_tiles(shape));
+        tiles.own * own + tiles.stages * tiles.streamed * (key + value + notes) + barriers + list
     }
 
     fn tiles(self, shape: &AttentionShape, gpu: Gpu) -> Option<Tiles> {
         let mut tiles = self.fastest(shape, gpu);
         while self.shared_bytes(shape, tiles) > gpu.device.shared_bytes {
             tiles = match tiles {
-                Tiles { stages: 3.., .. } => Tiles { stages: 2, ..tiles },
+                Tiles { stages: 3.., .. } => Tiles { stages: 2, drift: false, ..tiles },
                 Tiles { streamed: 64, .. } | Tiles { streamed: 32, own: 64, .. } => {
                     Tiles { streamed: tiles.streamed / 2, ..tiles }
                 }
-                Tiles { own: 128, .. } => Tiles { own: 64, ..tiles },
+                Tiles { own: 128.., .. } => Tiles { own: 64, ..tiles },
                 _ => return None,
             };
         }
@@ -115,6 +110,7 @@ impl Pass {
             streamed: tuned("streamed", tiles.streamed),
             stages: tuned("stages", tiles.stages),
             resident: tuned("resident", tiles.resident.min(room)),
+            drift: tuned("drift", tiles.drift.into()) == 1,
         })
     }
 
@@ -123,7 +119,7 @@ impl Pass {
         // With few blocks, time is the longest block's; with many, what fits on a multiprocessor counts.
         let is_sparse = (shape.batch * shape.heads * shape.queries.div_ceil(64)).at_bounds()
             <= 3 * gpu.processors();
-        let usual = Tiles { own: 64, streamed: 64, stages: 2, resident: 2 };
+        let usual = Tiles { own: 64, streamed: 64, stages: 2, resident: 2, drift: false };
         let width = shape.width.max(shape.value_width);
         let plain = match (self, width, has_warpgroups(shape, gpu)) {
             (_, ..=64, _) if shape.dtype.size() == 4 => {

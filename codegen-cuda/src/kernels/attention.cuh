@@ -17,6 +17,9 @@ struct Attention {
   using Weights = typename Keys<STREAMED>::Weights;
   struct Pair { Keys<STREAMED> first; Values<STREAMED> second; };
 
+  using Stages = Ring<STAGES, Kernel::DRIFT>;
+  static constexpr int AHEAD = Stages::AHEAD;
+
   struct Place { int batch, head, tile; };
 
   // Blocks take a few heads at a time, which then stay in L2, and those heads' tiles in order.
@@ -57,6 +60,7 @@ struct Attention {
 
   struct Stream {
     Pair pairs[STAGES];
+    Stages ring;
     typename Walk<Kernel, false>::List list;
   };
 
@@ -70,30 +74,33 @@ struct Attention {
     const Index end = CAUSAL ? greatest<Index>(least<Index>(k.count, position + OWN), 0) : k.count;
     const auto walk = Walk<Kernel, false>::of(kernel, stream.list, head, 1, top, 0, end);
     const auto fetch = [&](int step) {
-      if (step < walk.steps) {
+      stream.ring.fill(step, step < walk.steps, [&] {
         const Index key = walk.row(step);
         stream.pairs[step % STAGES].first.template fill<THREADS>(k, key);
         stream.pairs[step % STAGES].second.template fill<THREADS>(v, key);
-      }
-      ptx::commit_copies();
+      });
     };
     ptx::commit_copies();
-    EACH(step, STAGES - 1) fetch(step);
-    await_tiles<STAGES - 1>();
+    stream.ring.open(THREADS);
+    EACH(step, AHEAD) fetch(step);
+    await_tiles<AHEAD>();
     ready();
     const Index last_query = position + group_row() + 63;
+    const bool has_rows = OWN == 64 || top + group_row() < kernel.queries();
     _Pragma("unroll 1") for (int step = 0; step < walk.steps; step++) {
-      await_tiles<STAGES - 2>();
-      fetch(step + STAGES - 1);
+      stream.ring.await(step);
+      fetch(step + AHEAD);
       const Index key = walk.row(step);
-      if (CAUSAL && key > last_query) continue;
-      Sight sight{{{kernel, head}, top, key}, position, k.count};
-      EACH(w, (STREAMED + 31) / 32) {
-        const Index own = key + 32 * w + threadIdx.x % 32;
-        sight.kept[w] = Kernel::PADDED && own < k.count && kernel.keeps(at.batch, own);
+      if (has_rows && walk.kind(step) & walk.SEEN && (!CAUSAL || key <= last_query)) {
+        Sight sight{{{kernel, head}, top, key}, position, k.count};
+        EACH(w, (STREAMED + 31) / 32) {
+          const Index own = key + 32 * w + threadIdx.x % 32;
+          sight.kept[w] = Kernel::PADDED && own < k.count && kernel.keeps(at.batch, own);
+        }
+        if (walk.kind(step) & walk.PARTIAL) sight.patch.apply_mask();
+        visit(stream.pairs[step % STAGES], sight);
       }
-      if (walk.is_partial(step)) sight.patch.apply_mask();
-      visit(stream.pairs[step % STAGES], sight);
+      stream.ring.release(step);
     }
   }
 
@@ -119,15 +126,24 @@ struct Attention {
       await<0>(scores);
       patch.each([&](int j, int r, Index query, Index key) { scores[j][r] = patch.score(query, key, scores[j][r]); });
       sight.hide(scores, -TW_INFINITY);
+      float highest[2];
+      bool has_grown = !Kernel::LAZY;
       EACH(half, 2) {
         float peak = peaks[half];
         EACH(j, STREAMED / 8) peak = Max::of(peak, Max::of(scores[j][2 * half], scores[j][2 * half + 1]));
-        peak = over_row<Max>(peak);
-        const float decay = ptx::exp2_approx((peaks[half] - peak) * TO_BASE_TWO), shift = HAS_SCORE ? 0 : -peak * TO_BASE_TWO;
-        float total = totals[half] * decay;
-        EACH(j, STREAMED / 8) EACH(r, 2) total += scores[j][2 * half + r] = weight(scores[j][2 * half + r], peak, shift);
+        highest[half] = over_row<Max>(peak);
+        // A peak that is a little low does no harm, and spares rescaling.
+        if (Kernel::LAZY && (highest[half] - peaks[half]) * TO_BASE_TWO <= 6) highest[half] = peaks[half];
+        else has_grown = true;
+      }
+      if (!Kernel::LAZY || __any_sync(~0u, has_grown)) EACH(half, 2) {
+        const float decay = ptx::exp2_approx((peaks[half] - highest[half]) * TO_BASE_TWO);
         EACH(j, Values<OWN>::GROUPS) EACH(r, 2) out[j][2 * half + r] *= decay;
-        peaks[half] = peak, totals[half] = total;
+        peaks[half] = highest[half], totals[half] *= decay;
+      }
+      EACH(half, 2) {
+        const float shift = HAS_SCORE ? 0 : -peaks[half] * TO_BASE_TWO;
+        EACH(j, STREAMED / 8) EACH(r, 2) totals[half] += scores[j][2 * half + r] = weight(scores[j][2 * half + r], peaks[half], shift);
       }
       if constexpr (Kernel::HAS_FACTOR) patch.each([&](int j, int r, Index query, Index key) { scores[j][r] *= patch.factor(query, key); });
       Weights weights;
@@ -243,6 +259,7 @@ struct Attention {
       Values<OWN> v;
       Pair pairs[STAGES];
       float notes[STAGES][NOTES][STREAMED];
+      Stages ring;
       typename Walk<Kernel, true>::List list;
     };
     static_assert(2 * STREAMED <= THREADS, "a query's notes have two threads");
@@ -261,7 +278,7 @@ struct Attention {
     const auto within = [&](int step) { return step - turn_of(step) * walk.steps; };
     const auto fetch = [&](int step) {
       Scale note{0, 0};
-      if (step < steps) {
+      shared.ring.fill(step, step < steps, [&] {
         const int head = at.head * SUMMED + turn_of(step);
         const Index query = walk.row(within(step)), own = query + threadIdx.x % STREAMED;
         shared.pairs[step % STAGES].first.template fill<THREADS>(kernel.q(at.batch, head), query);
@@ -269,18 +286,20 @@ struct Attention {
         const float* lse = kernel.lse(first_head + turn_of(step)) + own * (1 + HAS_SCORE);
         note.shift = load(kind ? kernel.scratch(first_head + turn_of(step)) + own : lse + HAS_SCORE, kind < 2 && own < queries);
         note.peak = load(lse, HAS_SCORE && kind == 0 && own < queries);
-      }
-      ptx::commit_copies();
+      });
       return note;
     };
     const auto keep = [&](int step, Scale note) {
-      if (kind < 2) shared.notes[step % STAGES][kind][threadIdx.x % STREAMED] = kind ? note.shift : note.shift * -LOG2_E;
+      if (kind >= 2 || step >= steps) return;
+      shared.notes[step % STAGES][kind][threadIdx.x % STREAMED] = kind ? note.shift : note.shift * -LOG2_E;
       if (HAS_SCORE && kind == 0) shared.notes[step % STAGES][NOTES - 1][threadIdx.x] = note.peak;
+      shared.ring.add(step);
     };
-    Scale first_notes[STAGES - 1];
-    EACH(step, STAGES - 1) first_notes[step] = fetch(step);
-    EACH(step, STAGES - 1) keep(step, first_notes[step]);
-    await_tiles<STAGES - 1>();
+    Scale first_notes[AHEAD];
+    shared.ring.open(THREADS + 2 * STREAMED);
+    EACH(step, AHEAD) first_notes[step] = fetch(step);
+    EACH(step, AHEAD) keep(step, first_notes[step]);
+    await_tiles<AHEAD>();
 
     Left<Keys<OWN>> k;
     Left<Values<OWN>> v;
@@ -288,18 +307,19 @@ struct Attention {
     typename Values<OWN>::Sums dv = {};
     k.take(shared.k), v.take(shared.v);
     const Index first_key = top + group_row();
+    const bool has_rows = OWN == 64 || first_key < kernel.keys();
     _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
-      await_tiles<STAGES - 2>();
-      const Scale next = fetch(step + STAGES - 1);
+      shared.ring.await(step);
+      const Scale next = fetch(step + AHEAD);
       const Index first = walk.row(within(step));
-      if (!CAUSAL || first + STREAMED > first_key) {
+      if (has_rows && walk.kind(within(step)) & walk.SEEN && (!CAUSAL || first + STREAMED > first_key)) {
         Pair& pair = shared.pairs[step % STAGES];
         const auto note = [&](int which, int j, int r) {
           const float2 both = *(const float2*)&shared.notes[step % STAGES][least<int>(which, NOTES - 1)][own_col(j, 0)];
           return r % 2 ? both.y : both.x;
         };
         Patch<Kernel, true> patch{{kernel, first_head + turn_of(step)}, top, first};
-        if (walk.is_partial(within(step))) patch.apply_mask();
+        if (walk.kind(within(step)) & walk.PARTIAL) patch.apply_mask();
         // Queries past the end are zeros with no gradient, so they need no mask unless the model scores them.
         if (HAS_SCORE && Kernel::RAGGED_QUERIES && first + STREAMED > queries) {
           EACH(j, STREAMED / 8) EACH(r, 4) patch.hidden |= (unsigned)(first + own_col(j, r) >= queries) << 4 * j + r;
@@ -338,7 +358,8 @@ struct Attention {
         }
         if constexpr (OF_VALUES) await<0>(dv);
       }
-      keep(step + STAGES - 1, next);
+      shared.ring.release(step);
+      keep(step + AHEAD, next);
     }
     EACH(half, 2) if (Kernel::PADDED && top + own_row(half) < kernel.keys() && !kernel.keeps(at.batch, top + own_row(half))) {
       EACH(j, Keys<OWN>::GROUPS) EACH(r, 2) dk[j][2 * half + r] = 0;

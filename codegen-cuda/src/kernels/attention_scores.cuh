@@ -71,10 +71,13 @@ template <class Kernel, bool ACROSS>
 struct Walk {
   using Index = typename Kernel::Index;
   static constexpr int STREAMED = Kernel::STREAMED, TILE = Kernel::MASK_TILE, PARTS = TILE / STREAMED;
+  static constexpr int WARPGROUPS = Kernel::OWN / TILE;
+  // What a tile is to a warpgroup, as bits.
+  enum { SEEN = 1, PARTIAL = 2 };
   struct List {
     int count;
-    // Twice a tile's number, and one more if some of it may be hidden.
-    unsigned short tiles[Kernel::MOST_TILES];
+    // A tile's number, and then two bits for each warpgroup.
+    unsigned tiles[Kernel::MOST_TILES];
   };
   const List& list;
   int first, steps;
@@ -87,14 +90,15 @@ struct Walk {
       int count = 0;
       for (int base = from / TILE; base < tiles; base += 32) {
         const int tile = base + threadIdx.x;
-        bool is_seen = false, is_partial = false;
-        if (tile < tiles) EACH(h, heads) EACH(part, Kernel::OWN / TILE) {
-          const int own = least<int>(top / TILE + part, last);
+        unsigned kinds = 0;
+        bool is_seen = false;
+        if (tile < tiles) EACH(h, heads) EACH(group, WARPGROUPS) {
+          const int own = least<int>(top / TILE + group, last);
           const float kind = Modifiers<Kernel>{kernel, head + h}.tiles(ACROSS ? tile : own, ACROSS ? own : tile);
-          is_seen |= kind > 0, is_partial |= kind < 2;
+          is_seen |= kind > 0, kinds |= ((kind > 0) * SEEN | (kind < 2) * PARTIAL) << 2 * group;
         }
         const unsigned seen = __ballot_sync(~0u, is_seen);
-        if (is_seen) list.tiles[count + __popc(seen & (1u << threadIdx.x) - 1)] = 2 * tile + is_partial;
+        if (is_seen) list.tiles[count + __popc(seen & (1u << threadIdx.x) - 1)] = tile << 2 * WARPGROUPS | kinds;
         count += __popc(seen);
       }
       if (threadIdx.x == 0) list.count = count;
@@ -107,13 +111,13 @@ struct Walk {
   TW_INLINE int entry(int step) const { return __shfl_sync(~0u, (int)list.tiles[step / PARTS], 0); }
 
   TW_INLINE Index row(int step) const {
-    if constexpr (Kernel::HAS_TILES) return (Index)(entry(step) / 2) * TILE + step % PARTS * STREAMED;
+    if constexpr (Kernel::HAS_TILES) return (Index)(entry(step) >> 2 * WARPGROUPS) * TILE + step % PARTS * STREAMED;
     else return (Index)(first + step) * STREAMED;
   }
 
-  TW_INLINE bool is_partial(int step) const {
-    if constexpr (Kernel::HAS_TILES) return entry(step) % 2;
-    else return Kernel::HAS_MASK;
+  TW_INLINE int kind(int step) const {
+    if constexpr (Kernel::HAS_TILES) return entry(step) >> (WARPGROUPS > 1 ? group_row() / TILE * 2 : 0) & (SEEN | PARTIAL);
+    else return SEEN | Kernel::HAS_MASK * PARTIAL;
   }
 };
 

@@ -199,6 +199,65 @@ TW_INLINE void await_tiles() {
   __syncthreads();
 }
 
+// Says when each of STAGES places for streamed tiles may be filled and read. Every thread does both. The
+// warpgroups meet at each step unless they DRIFT, and then one's products hide another's softmax.
+template <int STAGES, bool DRIFT>
+struct Ring {
+  // How many steps early a tile is fetched.
+  static constexpr int AHEAD = STAGES - 1 - DRIFT;
+#ifdef TW_HOPPER
+  ptx::Barrier full[DRIFT ? STAGES : 1], empty[DRIFT ? STAGES : 1];
+#endif
+
+  // A stage is full after `arrivals`.
+  TW_INLINE void open(int arrivals) {
+#ifdef TW_HOPPER
+    if constexpr (DRIFT) {
+      if (threadIdx.x < STAGES) full[threadIdx.x].expect(arrivals), empty[threadIdx.x].expect(blockDim.x / 32);
+      __syncthreads();
+    }
+#endif
+  }
+
+  // Has `copy` start the thread's share of a step's tiles, if the step `exists`.
+  template <class Copy>
+  TW_INLINE void fill(int step, bool exists, Copy copy) {
+    if (exists) {
+#ifdef TW_HOPPER
+      if constexpr (DRIFT) empty[step % STAGES].wait(step / STAGES % 2 ^ 1);
+#endif
+      copy();
+#ifdef TW_HOPPER
+      if constexpr (DRIFT) full[step % STAGES].arrive_after_copies();
+#endif
+    }
+    ptx::commit_copies();
+  }
+
+  // The thread has stored something more for the step.
+  TW_INLINE void add(int step) {
+#ifdef TW_HOPPER
+    if constexpr (DRIFT) full[step % STAGES].arrive();
+#endif
+  }
+
+  TW_INLINE void await(int step) {
+    if constexpr (!DRIFT) await_tiles<AHEAD - 1>();
+#ifdef TW_HOPPER
+    else full[step % STAGES].wait(step / STAGES % 2), ptx::publish_shared();
+#endif
+  }
+
+  TW_INLINE void release(int step) {
+#ifdef TW_HOPPER
+    if constexpr (DRIFT) {
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) empty[step % STAGES].arrive();
+    }
+#endif
+  }
+};
+
 // Reduces over the four threads that hold a row.
 template <class Op>
 TW_INLINE float over_row(float value) {
