@@ -356,7 +356,8 @@ def tabular(w: Weights, _: list[Tensor]) -> Function:
     def loss(x: Tensor, y: Tensor) -> Tensor:
         x = linear(w, "stem", x)
         for name in (f"blocks.{i}" for i in range(5)):
-            x = x + linear(w, f"{name}.down", F.glu(linear(w, f"{name}.up", batch_norm(w, f"{name}.norm", x))))
+            hidden = F.glu(linear(w, f"{name}.up", batch_norm(w, f"{name}.norm", x)))
+            x = x + linear(w, f"{name}.down", hidden)
         return F.cross_entropy(linear(w, "out", x), y)
 
     return loss

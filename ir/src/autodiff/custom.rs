@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use crate::record::{Outcome, Substitution, mistake, placeholder, try_attempt, with};
+use crate::record::{Outcome, Substitution, as_template, mistake, placeholder, try_attempt, with};
 use crate::tensor::flattened;
 use crate::{Tensor, Tensors};
 
@@ -18,7 +18,7 @@ impl Tensor {
         };
         let gradient = placeholder(dtype, &shape);
         let taps = with(|recorder| recorder.taps.len());
-        let (operands, flows) = (flattened(&operands), flattened(&rule(gradient)));
+        let (operands, flows) = (flattened(&operands), flattened(&as_template(|| rule(gradient))));
         let result = try_attempt("with_gradient", || {
             if with(|recorder| recorder.taps.len()) > taps {
                 return Err(mistake("a rule is only a pattern, and has no values to tap")

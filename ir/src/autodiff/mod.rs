@@ -4,6 +4,8 @@ mod custom;
 mod grads;
 mod rules;
 
+use std::ops::Range;
+
 pub(crate) use custom::with_joint_rule;
 pub use grads::Grads;
 pub(crate) use grads::Presence;
@@ -83,41 +85,62 @@ fn differentiate(of: Tensor, wrt: &[Tensor]) -> Outcome<Vec<Option<Tensor>>> {
 pub(crate) fn pull(seeds: &[(Tensor, Tensor)], wrt: &[Tensor]) -> Outcome<Vec<Option<Tensor>>> {
     let targets = wrt.iter().map(|tensor| tensor.id()).collect::<Outcome<Vec<_>>>()?;
     undo_shortcuts_past(&targets);
-    let active = with(|recorder| dependents(&recorder.graph.nodes, &targets));
+    pull_within(seeds, &targets, true)
+}
+
+/// [`pull`] that goes no further than `wrt`, so that each gradient counts only that one's own uses.
+pub(crate) fn pull_until(
+    seeds: &[(Tensor, Tensor)],
+    wrt: &[NodeId],
+) -> Outcome<Vec<Option<Tensor>>> {
+    pull_within(seeds, wrt, false)
+}
+
+fn pull_within(
+    seeds: &[(Tensor, Tensor)],
+    targets: &[NodeId],
+    passes_targets: bool,
+) -> Outcome<Vec<Option<Tensor>>> {
+    let ends = seeds.iter().map(|seed| seed.0.id()).collect::<Outcome<Vec<_>>>()?;
+    // Only the nodes between the first target and the last seed are looked at.
+    let all = || targets.iter().chain(&ends).copied();
+    let span = all().min().unwrap_or(0)..all().max().map_or(0, |last| last + 1);
+    let (first, active) =
+        (span.start, with(|recorder| dependents(&recorder.graph.nodes, span.clone(), targets)));
+    let is_active = |id: NodeId| id >= first && active[id - first];
     with(|recorder| recorder.visits += active.len());
     let mut inflows = vec![Inflow::default(); active.len()];
     let mut gradients = vec![None; active.len()];
-    for &(result, gradient) in seeds {
-        inflows[result.id()?].whole.push(gradient);
+    for (end, &(_, gradient)) in ends.iter().zip(seeds) {
+        inflows[end - first].whole.push(gradient);
     }
 
     let caller = with(|recorder| recorder.site);
-    for id in (0..active.len()).rev().filter(|&id| active[id]) {
+    for id in span.rev().filter(|&id| is_active(id)) {
         let (node, result) =
             with(|recorder| (recorder.graph.nodes[id].clone(), recorder.tensor(id)));
         set_site(node.site);
-        gradients[id] = std::mem::take(&mut inflows[id]).total(&node);
-        let (Some(gradient), true) =
-            (gradients[id], sources(&node).iter().any(|&input| active[input]))
-        else {
-            continue;
-        };
+        gradients[id - first] = std::mem::take(&mut inflows[id - first]).total(&node);
+        let goes_on = sources(&node).iter().any(|&input| is_active(input))
+            && (passes_targets || !targets.contains(&id));
+        let Some(gradient) = gradients[id - first].filter(|_| goes_on) else { continue };
         if let Op::Slice { axis, start } = node.op {
-            inflows[node.inputs[0]].slices.push((axis, start, gradient));
+            inflows[node.inputs[0] - first].slices.push((axis, start, gradient));
             continue;
         }
         if node.op == Op::Result(0) {
-            inflows[node.inputs[0]].first_result = Some(gradient);
+            inflows[node.inputs[0] - first].first_result = Some(gradient);
             continue;
         }
         let flows = rules::pull_back(&node, result, gradient).inspect_err(|_| set_site(caller))?;
-        for (&input, flow) in sources(&node).iter().zip(flows).filter(|&(&input, _)| active[input])
+        for (&input, flow) in
+            sources(&node).iter().zip(flows).filter(|&(&input, _)| is_active(input))
         {
-            inflows[input].whole.extend(flow);
+            inflows[input - first].whole.extend(flow);
         }
     }
     set_site(caller);
-    Ok(targets.into_iter().map(|target| gradients[target]).collect())
+    Ok(targets.iter().map(|target| gradients[target - first]).collect())
 }
 
 impl crate::graph::Region {
@@ -146,13 +169,14 @@ pub(crate) fn sources(node: &Node) -> &[NodeId] {
     }
 }
 
-/// Which nodes vary smoothly with one of `targets`.
-fn dependents(nodes: &[Node], targets: &[NodeId]) -> Vec<bool> {
-    let mut active = vec![false; nodes.len()];
-    targets.iter().for_each(|&target| active[target] = true);
-    for (id, node) in nodes.iter().enumerate() {
+/// Which of the nodes of `span` vary smoothly with one of `targets`.
+fn dependents(nodes: &[Node], span: Range<NodeId>, targets: &[NodeId]) -> Vec<bool> {
+    let (first, mut active) = (span.start, vec![false; span.len()]);
+    targets.iter().for_each(|&target| active[target - first] = true);
+    for (at, node) in nodes[span].iter().enumerate() {
         let is_smooth = node.dtype.is_float() || node.op.results().is_some();
-        active[id] |= is_smooth && sources(node).iter().any(|&input| active[input]);
+        active[at] |=
+            is_smooth && sources(node).iter().any(|&input| input >= first && active[input - first]);
     }
     active
 }

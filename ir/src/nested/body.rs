@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 
 use crate::autodiff::{or_zeros, pull, sources};
 use crate::graph::{Graph, NodeId, Op};
-use crate::record::{Outcome, Substitution, placeholder, with};
+use crate::record::{Outcome, Substitution, as_template, placeholder, with};
 use crate::{Expr, Tensor};
 
 pub(super) struct Body {
@@ -48,7 +48,7 @@ impl Body {
             recorder.turn = Some(turn);
             recorder.placeholders.extend(body.iter().flat_map(|body| &body.placeholders));
         });
-        let result = closure();
+        let result = as_template(closure);
         with(|recorder| {
             recorder.turn = outer;
             recorder.placeholders.truncate(open);

@@ -22,7 +22,9 @@ pub use digest::{Difference, Digest};
 pub use module::{Recording, state_name};
 #[cfg(feature = "compiler")]
 pub(crate) use rebuild::{copied, expanding, rebuild, replacing};
-pub(crate) use shortcut::{Shortcut, note_stored_scores, undo_shortcuts_past};
+pub(crate) use shortcut::{
+    Shortcut, as_template, can_bypass, note_stored_scores, undo_shortcuts_past,
+};
 pub(crate) use template::{Substitution, placeholder};
 
 use crate::graph::{Graph, Node, NodeId, Op};
@@ -70,6 +72,8 @@ pub(crate) struct Recorder {
     /// The rules of the softmaxes that run along a last axis.
     pub softmaxes: Vec<usize>,
     pub shortcuts: Vec<Shortcut>,
+    /// The first node of the innermost body or gradient rule that is being recorded.
+    pub template_start: NodeId,
     /// For [`Schema::notes`](crate::Schema::notes).
     pub notes: Vec<(u32, String)>,
     pub checks: Vec<CheckSpec>,

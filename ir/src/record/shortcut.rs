@@ -1,7 +1,10 @@
 //! Fused attention that stands for attention as it was written.
 
-use super::{Outcome, Recorder, emit, with};
+use std::mem::replace;
+
+use super::{Outcome, Recorder, emit, tensor_at, try_attempt, with};
 use crate::Tensor;
+use crate::autodiff::pull_until;
 use crate::graph::{Graph, Node, NodeId, Op, Site};
 
 /// Fewer scores than this are not worth a note.
@@ -19,15 +22,37 @@ pub(crate) struct Shortcut {
 }
 
 impl Shortcut {
-    /// `fused` in place of `written`.
+    /// `fused` in place of `written`. Every gradient of either passes through one of `operands`, unless
+    /// it is for something `bypassed`.
     pub fn take(
-        fused: Tensor,
-        written: Tensor,
+        [fused, written]: [Tensor; 2],
         products: NodeId,
+        mut operands: Vec<NodeId>,
         bypassed: Vec<NodeId>,
     ) -> Outcome {
         let (dtype, shape) = written.layout()?;
-        let result = emit(Op::Reshape, &[fused.to_dtype(dtype)], dtype, &shape);
+        let fused = fused.to_dtype(dtype).reshaped(&shape);
+        operands.sort_unstable();
+        operands.dedup();
+        let tensors = Vec::from_iter(operands.iter().map(|&id| tensor_at(id)));
+        let count = tensors.len();
+        // The gradients have the fused values, and those as written have any gradients of theirs.
+        let gradients = move |gradient: Tensor| {
+            let [fast, plain] =
+                [fused, written].map(|own| pull_until(&[(own, gradient)], &operands));
+            let each = |((fast, plain), &operand): ((Option<Tensor>, Option<Tensor>), _)| match fast
+                .zip(plain)
+            {
+                Some((fast, plain)) => fast.with_rule(&[plain], |second| vec![second]),
+                None => Ok(tensor_at(operand).zeros_like()),
+            };
+            fast?.into_iter().zip(plain?).zip(&operands).map(each).collect()
+        };
+        let ruled = fused.with_rule(&tensors, move |gradient| {
+            try_attempt("backward", || gradients(gradient))
+                .unwrap_or_else(|| vec![Tensor::POISON; count])
+        })?;
+        let result = emit(Op::Reshape, &[ruled], dtype, &shape);
         let shortcut =
             Shortcut { result: result.id()?, written: written.id()?, products, bypassed };
         with(|recorder| recorder.shortcuts.push(shortcut));
@@ -45,6 +70,19 @@ pub(crate) fn undo_shortcuts_past(targets: &[NodeId]) {
             graph.nodes[own.result].inputs[0] = own.written;
         }
     });
+}
+
+/// Runs a model's closure whose nodes may be copied. A shortcut in a copy cannot be undone, so one in
+/// there bypasses nothing from outside, where a gradient could still be asked for.
+pub(crate) fn as_template<T>(closure: impl FnOnce() -> T) -> T {
+    let outer = with(|recorder| replace(&mut recorder.template_start, recorder.graph.nodes.len()));
+    let result = closure();
+    with(|recorder| recorder.template_start = outer);
+    result
+}
+
+pub(crate) fn can_bypass(nodes: &[NodeId]) -> bool {
+    with(|recorder| nodes.iter().all(|&id| id >= recorder.template_start))
 }
 
 /// Has `explain` say that attention at this site stores `scores`, and why.

@@ -4,6 +4,7 @@
 //! Graph ─legalize→ Legal ─lay out→ LaidOut ─fuse→ Fused ─bufferize→ Tasks ─select→ Selected
 //! ```
 
+mod masks;
 mod nested;
 
 use std::borrow::Cow;

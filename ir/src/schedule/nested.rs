@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
+use super::masks::moved_into_bodies;
 use crate::graph::{Call, Graph, Loop, NodeId, Op};
 use crate::plan::{ALIGNMENT, Location, Repeat, Routine, Wave};
 use crate::record::{emit_results, rebuild};
@@ -16,7 +17,7 @@ pub(super) fn routine(
     graph: &Graph,
     schedule: &mut dyn FnMut(&Graph) -> Routine<Wave>,
 ) -> Routine<Wave> {
-    let graph = &prepared(graph);
+    let graph = &prepared(&moved_into_bodies(graph));
     let bodies: Vec<NodeId> =
         graph.ids().filter(|&id| graph.nodes[id].op.body().is_some()).collect();
     let mut cutter = Cutter::new(graph, &bodies);

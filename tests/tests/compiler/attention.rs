@@ -99,16 +99,17 @@ fn attention_of(graph: &Graph) -> Option<&Attention> {
         .find_map(|node| if let Op::Attention(own) = &node.op { Some(&**own) } else { None })
 }
 
-#[test]
-fn written_attention_is_fused_and_keeps_its_results() {
+/// For three random inputs of `[2, 2, 7, 16]`.
+fn results(module: &Module) -> Vec<Vec<f32>> {
     let mut random = fastrand::Rng::with_seed(3);
     let inputs =
         [(); 3].map(|()| Vec::from_iter((0..448).map(|_| Literal::Float(random.f32() - 0.5))));
-    let results = |module: &Module| {
-        let mut interpreter = Interpreter::new(module, 1).unwrap();
-        let results = interpreter.call(0, &|_| 0, &inputs).unwrap();
-        Vec::from_iter(results.iter().map(|own| Vec::from_iter(own.iter().map(|x| x.as_f32()))))
-    };
+    let results = Interpreter::new(module, 1).unwrap().call(0, &|_| 0, &inputs).unwrap();
+    Vec::from_iter(results.iter().map(|own| Vec::from_iter(own.iter().map(|x| x.as_f32()))))
+}
+
+#[test]
+fn written_attention_is_fused_and_keeps_its_results() {
     for (number, (spelling, needs)) in SPELLINGS.into_iter().enumerate() {
         let [fused, narrow] = [Precision::F32, Precision::Bf16]
             .map(|precision| trained(precision, 7, |qkv| spelling(qkv, |x| x.softmax(-1))));
@@ -235,4 +236,66 @@ fn dropout_of_probabilities_is_even_and_uncorrelated() {
         assert!(sigmas(&[0], &mut (0..SIDE).map(|at| line * SIDE + at)) < 5.0, "row {line}");
         assert!(sigmas(&[0], &mut (0..SIDE).map(|at| at * SIDE + line)) < 5.0, "column {line}");
     }
+}
+
+#[test]
+fn gradients_reach_what_fusing_bypasses() {
+    /// Gives a result, and what to differentiate it by.
+    type Case = fn([Tensor; 3], fn(Tensor) -> Tensor) -> [Tensor; 2];
+    let cases: [Case; 7] = [
+        |[q, k, v], softmax| {
+            let scale = Tensor::full((), 0.5);
+            [checkpoint(q, |q| softmax(q.matmul(k.t()) * scale).matmul(v)), scale]
+        },
+        |[q, k, v], softmax| {
+            let weights = softmax(q.matmul(k.t()));
+            [checkpoint(v, |v| weights.matmul(v)), weights]
+        },
+        |[q, k, v], softmax| {
+            let probe = Tensor::zeros((7, 7));
+            let turn = |h: Tensor, _: Tensor| (softmax(h.matmul(k.t()) + probe).matmul(v), ());
+            [scan(q, Tensor::zeros(2), turn).0, probe]
+        },
+        |[q, k, v], softmax| {
+            let scale = Tensor::full((), 0.5);
+            [grad(softmax(q.matmul(k.t()) * scale).matmul(v).square().sum_all(), v), scale]
+        },
+        |[q, k, v], softmax| {
+            let weights = softmax(q.matmul(k.t()));
+            [grad(weights.matmul(v).square().sum_all(), q), weights]
+        },
+        |[q, ..], softmax| {
+            let x = q.flatten(0, 1);
+            let bias = x.matmul(x.t()).sin();
+            [softmax(x.matmul(x.t()) + bias).matmul(x), x]
+        },
+        |[q, k, v], softmax| {
+            let block = |q: Tensor| softmax(q.matmul(k.t())).matmul(v);
+            [grad(checkpoint(q, block).square().sum_all(), k), v]
+        },
+    ];
+    for (number, case) in cases.into_iter().enumerate() {
+        let softmaxes: [fn(Tensor) -> Tensor; 2] =
+            [|x| x.softmax(-1), |x| x.flip(0).flip(0).softmax(-1)];
+        let [fused, plain] = softmaxes.map(|softmax| {
+            results(&module(Precision::F32, |inputs| {
+                let [result, target] =
+                    case([(); 3].map(|()| inputs.floats((2, 2, 7, 16))), softmax);
+                [grad(result.square().sum_all(), target)]
+            }))
+        });
+        assert!(plain[0].iter().any(|x| x.abs() > 1e-4), "case {number} has no gradient");
+        assert_close(&format!("case {number}"), &fused[0], &plain[0], 1e-4);
+    }
+}
+
+#[test]
+fn a_checkpoint_under_a_shared_mask_stores_no_scores() {
+    const LENGTH: usize = 8192;
+    let module = trained(Precision::Bf16, LENGTH, |[q, k, v]| {
+        let mask = Tensor::full((LENGTH, LENGTH), HIDDEN).triu(1);
+        checkpoint(q, |q| (q.matmul(k.t()) + mask).softmax(-1).matmul(v))
+    });
+    let arena = compile(&rewrite(&module), Tier::Sm90a).plan.entries[0].arena_bytes.at_bounds();
+    assert!(arena < (LENGTH * LENGTH) as i64 / 2, "{arena}");
 }

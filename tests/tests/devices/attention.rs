@@ -57,6 +57,15 @@ fn masks(backend: Backend) {
             let keep = inputs.of(DType::Bool, (2, T, T + 70)) & Tensor::arange(T + 70).lt(last);
             with_gradients(inputs, q.masked_attention(k, v, keep), [q, k, v])
         });
+        cases.add("made outside a checkpoint", |inputs| {
+            let [q, k, v] = [(); 3].map(|()| heads(inputs, (1, 1, 150, 16)));
+            let is_near = Tensor::arange(150)
+                .unsqueeze(1)
+                .gt(Tensor::arange(150) - inputs.indices((), 30) - 40);
+            let mask = is_near.where_cond(0.0, HIDDEN);
+            let result = checkpoint(q, |q| (q.matmul(k.t()) * 0.25 + mask).softmax(-1).matmul(v));
+            with_gradients(inputs, result, [q, k, v])
+        });
         cases.check(backend);
     }
 }

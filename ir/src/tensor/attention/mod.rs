@@ -39,7 +39,9 @@ impl Tensor {
                 return Err(mistake(format!("the mask is {dtype}, not bool"))
                     .help("compare it first, or add it to the scores with `biased_attention`"));
             }
-            if shape.iter().rev().skip(1).take(2).any(|&size| size != Expr::ONE) {
+            let is_padding = shape.len() <= 4
+                && shape.iter().rev().skip(1).take(2).all(|&size| size == Expr::ONE);
+            if !is_padding {
                 return attention.modified(Modifier::Mask, keep)?.whole();
             }
             let keep = keep.expand(vec![sizes[0], Expr::ONE, Expr::ONE, sizes[2]]);
@@ -48,9 +50,12 @@ impl Tensor {
     }
 
     /// [`attention`](Self::attention) with `bias`, which broadcasts to `[batch, heads, queries,
-    /// keys]`, added to the scores. Minus infinity hides a key.
+    /// keys]`, added to the scores. Minus infinity hides a key. As in PyTorch, bools are a mask.
     pub fn biased_attention(self, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor {
         attempt("biased_attention", || {
+            if bias.layout()?.0 == DType::Bool {
+                return Ok(self.masked_attention(keys, values, bias));
+            }
             let attention = Attending::new(self, keys, values, false)?;
             let (products, scale) = (attention.products()?, attention.scale());
             let scores = products * scale + bias.expand(products.sizes()?);
@@ -179,6 +184,10 @@ impl Attending {
                     "the products are {shape:?} but the scores {given:?}"
                 )));
             }
+            if !scores.dtype().is_float() {
+                return Err(mistake(format!("the scores are {}, not floats", scores.dtype()))
+                    .help("to hide keys, use `masked_fill` with `f64::NEG_INFINITY`"));
+            }
             if let Some(sinks) = sinks {
                 if sinks.sizes()? != shape[1..2] {
                     return Err(mistake(format!("the sinks are {sinks:?}, not [{}]", shape[1]))
@@ -218,7 +227,13 @@ impl Attending {
     fn with_scores(self, products: Tensor, scores: Tensor) -> Outcome {
         let written = self.weigh(self.hidden(scores, f64::NEG_INFINITY)?)?[0];
         match Scoring::of(products.id()?, scores.id()?) {
-            Ok(scoring) => self.in_place_of(written, scoring),
+            Ok(mut scoring) => {
+                let AttentionOperands { q, k, v, .. } = self.operands;
+                for operand in [q, k, v].into_iter().chain(self.operands.get(Modifier::Sink)) {
+                    scoring.operands.push(operand.id()?);
+                }
+                self.in_place_of(written, scoring)
+            }
             Err(why) => {
                 note_stored_scores(&recorded(products.id()?), why);
                 Ok(written)
@@ -233,7 +248,12 @@ impl Attending {
         self.operands.modifiers.extend(mask.map(|mask| (Modifier::Mask, mask)));
         let captured = scoring.captured.iter().map(|own| (Modifier::Score, own.reshaped(&shape)));
         self.operands.modifiers.extend(captured);
-        Shortcut::take(self.whole()?, written, scoring.products, scoring.bypassed)
+        Shortcut::take(
+            [self.whole()?, written],
+            scoring.products,
+            scoring.operands,
+            scoring.bypassed,
+        )
     }
 
     fn whole(self) -> Outcome {

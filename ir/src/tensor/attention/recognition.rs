@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 use super::Attending;
 use super::scoring::{Scoring, choices};
 use crate::graph::{Modifier, NodeId, Op};
-use crate::record::{Outcome, note_stored_scores, recorded, tensor_at, with};
+use crate::record::{Outcome, can_bypass, note_stored_scores, recorded, tensor_at, with};
 use crate::{BinaryOp, Expr, Tensor};
 
 /// No kernel holds wider heads, so products over more are taken to be something else.
@@ -51,6 +51,7 @@ pub(in crate::tensor) fn as_attention(written: Tensor) -> Outcome {
         }
     };
     scoring.bypassed.extend(weights.steps);
+    scoring.operands.extend([factors[0], factors[1], blend.inputs[1]]);
 
     // Heads stay an axis of their own, so that the operands can be read where they lie.
     let heads = shape.get(1..shape.len().saturating_sub(2)).map_or(Expr::ONE, Expr::product);
@@ -85,7 +86,8 @@ fn weights(id: NodeId) -> Option<Weights> {
     let node = recorded(last);
     if node.op == Op::Binary(BinaryOp::Mul) {
         let (values, choosing) = choices(node.inputs[1]);
-        factor = Some(values.iter().all(Option::is_some).then_some(node.inputs[1])?);
+        let is_constant = values.iter().all(Option::is_some) && can_bypass(&choosing);
+        factor = Some(is_constant.then_some(node.inputs[1])?);
         steps.extend(choosing);
         last = behind_casts(node.inputs[0], &mut steps);
     }

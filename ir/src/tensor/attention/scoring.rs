@@ -4,7 +4,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::graph::{Graph, Node, NodeId, Op, Region, Site};
-use crate::record::{recorded, tensor_at, with};
+use crate::record::{can_bypass, recorded, tensor_at, with};
 use crate::{BinaryOp, DType, Literal, Tensor};
 
 /// A scale within this factor of one is applied after the largest product is found.
@@ -21,6 +21,8 @@ pub(super) struct Scoring {
     pub captured: Vec<Tensor>,
     /// A query sees a key where they all hold.
     pub masks: Vec<Tensor>,
+    /// The nodes that `captured` are made from.
+    pub operands: Vec<NodeId>,
     /// The nodes that it stands for.
     pub bypassed: Vec<NodeId>,
 }
@@ -32,9 +34,13 @@ impl Scoring {
     /// An error says why the scores are no function of the products, element by element.
     pub fn of(products: NodeId, scores: NodeId) -> Result<Scoring, &'static str> {
         let path = path(products, scores)?;
+        if !can_bypass(&[products]) {
+            return Err("they are made outside the loop or the checkpoint that uses them");
+        }
         let bypassed = Vec::from_iter([products].into_iter().chain(path.iter().map(|own| own.0)));
-        let (captured, masks) = Default::default();
-        let mut scoring = Scoring { products, scale: 1.0, region: None, captured, masks, bypassed };
+        let (captured, masks, operands) = Default::default();
+        let mut scoring =
+            Scoring { products, scale: 1.0, region: None, captured, masks, operands, bypassed };
         let kept = scoring.take_masks(&path);
         scoring.take_rest(&path, &kept, scores);
         Ok(scoring)
@@ -65,7 +71,8 @@ impl Scoring {
                     if values.contains(&Some(f32::NEG_INFINITY)) {
                         self.masks.push(tensor_at(addend).ne(f64::NEG_INFINITY));
                     }
-                    if values.iter().all(|&own| matches!(own, Some(0.0 | f32::NEG_INFINITY))) {
+                    let only_hides = |&own| matches!(own, Some(0.0 | f32::NEG_INFINITY));
+                    if values.iter().all(only_hides) && can_bypass(&steps) {
                         kept.insert(*id, node.inputs[side]);
                         self.bypassed.extend(steps);
                     }
@@ -128,6 +135,7 @@ impl Scoring {
     fn capture(&mut self, region: &mut Graph, id: NodeId) -> NodeId {
         let dtype = widened(recorded(id).dtype);
         let op = self.constant(id).map(Op::Const).unwrap_or_else(|| {
+            self.operands.extend(dtype.is_float().then_some(id));
             self.captured.push(tensor_at(id).to_dtype(dtype));
             Op::Input(self.captured.len())
         });
@@ -165,7 +173,7 @@ impl Scoring {
                 _ => value.cast(node.dtype),
             };
         }
-        self.bypassed.extend(steps);
+        can_bypass(&steps).then(|| self.bypassed.extend(steps))?;
         Some(value)
     }
 }
