@@ -188,7 +188,7 @@ impl Describer<'_> {
         let inlined = maps.flat_map(|map| Vec::from_iter(map.expressions()));
         let all =
             ends.chain(kernel.expressions()).chain(inlined).chain([kernel.rows * kernel.cols]);
-        all.fold(0, |most, e| most.max(e.range().1).max(-e.range().0))
+        all.fold(0, |most, e| most.max(e.range().1).max(e.range().0.saturating_neg()))
     }
 
     /// The bytes of a cache's pages, less those that attention's tables have room for.

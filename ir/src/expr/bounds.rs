@@ -47,6 +47,11 @@ fn atom_range(atom: Atom) -> (i64, i64) {
         Atom::Var(_, extent) | Atom::Mod(_, extent) => (0, (extent.range().1 - 1).max(0)),
         Atom::Div(a, divisor) => match (a.range(), divisor.as_const()) {
             ((low, high), Some(d)) if d > 0 => (low.div_euclid(d), high.div_euclid(d)),
+            ((0.., high), _) if a.has_vars() && a.divisions() == 0 => {
+                // As for a position's outermost coordinate, when the inner axes have run-time sizes.
+                let count = a.ceiling().and_then(|most| (most + 1).exact_div(divisor));
+                (0, count.map_or(high, |count| high.min(count.range().1 - 1).max(0)))
+            }
             ((low, high), _) => (low.min(0), high.max(0)),
         },
         Atom::Min(a, b) => (a.range().0.min(b.range().0), a.range().1.min(b.range().1)),

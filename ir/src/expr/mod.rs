@@ -202,14 +202,19 @@ impl Expr {
         }
         let hash = terms.iter().fold(Mixer(0), |all, term| term.mixed_into(all)).0;
         let mut poly = Poly { terms, hash, range: (0, 0), has_vars: false, divisions: 0 };
-        let mut polys = POLYS.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = polys.get(&poly) {
+        let polys = || POLYS.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = polys().get(&poly) {
             return Expr(Repr::Poly(known));
         }
+        // This may make other expressions, so the lock is not held.
         poly.range = bounds::range_of(&poly.terms);
         for &atom in poly.terms.iter().flat_map(|term| &term.atoms) {
             poly.has_vars |= atom.has_vars();
             poly.divisions += atom.divisions();
+        }
+        let mut polys = polys();
+        if let Some(known) = polys.get(&poly) {
+            return Expr(Repr::Poly(known));
         }
         let poly = &*Box::leak(Box::new(poly));
         polys.insert(poly);

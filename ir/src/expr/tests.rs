@@ -18,6 +18,12 @@ fn flattening_undoes_unflattening() {
 }
 
 #[test]
+fn an_outer_coordinate_is_bounded_whatever_the_inner_sizes() {
+    let inner = Expr::size("H", 224) * 2150;
+    assert_eq!((Expr::var(Var::Col, inner * 6) / inner).range(), (0, 5));
+}
+
+#[test]
 fn lanes_separate_from_aligned_divisions() {
     let (vector, lane) = (Expr::var(Var::Col, 960.into()), Expr::var(Var::Lane, 4.into()));
     assert_eq!((vector * 4 + lane) / 384, vector / 96);
