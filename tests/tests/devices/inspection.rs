@@ -224,9 +224,11 @@ fn reports_speak_of_layers_and_real_work(backend: Backend) {
     let short = |comment| line(comment).replace("tests/tests/devices/", "");
     let stack = format!("layers.0-4 {} (in linear.rs:", short("the stack"));
     let cliff = format!("slow: {}, attention stores all its scores", line("the cliff"));
-    for part in ["5 times:", &stack, &cliff] {
+    for part in ["5 times:", &stack] {
         assert!(explanation.contains(part), "`{part}` is not in:\n{explanation}");
     }
+    // The CPU has a kernel for any width.
+    assert_eq!(explanation.contains(&cliff), backend != Backend::Cpu, "{explanation}");
 
     let mut flops = |start: i64| {
         model.start_profile();
