@@ -1,6 +1,6 @@
 //! A kernel's body: the loops over one tile.
 
-use tensorweld_ir::kernel::{Carry, Kernel, Skeleton, ValueId, Window};
+use tensorweld_ir::kernel::{Kernel, Skeleton, ValueId, Window};
 use tensorweld_ir::loops::window::{Channels, Tiling};
 use tensorweld_ir::loops::{Block, Loop, Term, Type};
 use tensorweld_ir::{DType, Expr, Var};
@@ -9,7 +9,7 @@ use crate::lanes::Lanes;
 use crate::names::{Variables, given, over_tile};
 use crate::passes::{self, Action, Scope, Sink};
 use crate::runs::{Level, Runs, each_lane};
-use crate::{direct, dots};
+use crate::{direct, dots, scan};
 
 /// The runtime never cuts a map's rows of this length, so the compiler can be told their bounds.
 const UNCUT: i64 = 256;
@@ -30,12 +30,13 @@ pub fn lower(kernel: &Kernel) -> Block {
     let lanes = Lanes::split(kernel, if across { Var::Row } else { Var::Col });
     let (runs, mut block) = (Runs::new(&lanes, across), Block::default());
     let scope = prologue(&runs, &mut block);
-    let carries = if let Skeleton::Scan(scan) = &kernel.skeleton { &scan.carries[..] } else { &[] };
     match &kernel.skeleton {
-        _ if across => side_by_side(&runs, &mut block, carries, scope),
-        Skeleton::Row { .. } | Skeleton::Matvec { .. } | Skeleton::Scan(_) => {
-            row_by_row(runs, &mut block, carries, scope)
+        Skeleton::Scan(own) if across => {
+            scan::across(&runs, &mut block, own, tile_bounds("rows"), scope)
         }
+        Skeleton::Scan(own) => scan::along(&runs, &mut block, own, scope),
+        _ if across => side_by_side(&runs, &mut block, scope),
+        Skeleton::Row { .. } | Skeleton::Matvec { .. } => row_by_row(runs, &mut block, scope),
         Skeleton::Window(window) => windowed(runs, &mut block, window, scope),
         _ => pointwise(runs, &mut block, &passes::stores(&lanes.kernel, false), scope),
     }
@@ -111,22 +112,6 @@ fn pointwise(mut runs: Runs, block: &mut Block, sinks: &[Sink], mut scope: Scope
     });
 }
 
-/// The last pass, which stores and hands on the carries.
-fn last_pass(kernel: &Kernel, carries: &[Carry]) -> Vec<Sink> {
-    let handed = carries
-        .iter()
-        .enumerate()
-        .map(|(number, carry)| Sink { value: carry.next, action: Action::Carry(number) });
-    passes::stores(kernel, false).into_iter().chain(handed).collect()
-}
-
-fn start_carries(runs: &Runs, block: &mut Block, carries: &[Carry]) {
-    for (number, carry) in carries.iter().enumerate() {
-        let dtype = runs.kernel.dtype(carry.next);
-        runs.start(block, &runs.carry(number, dtype), Term::literal(carry.initial, dtype));
-    }
-}
-
 fn start_totals(runs: &Runs, block: &mut Block, sinks: &[Sink]) {
     for (op, total) in passes::totals(sinks) {
         let dtype = runs.kernel.dtype(total);
@@ -135,11 +120,11 @@ fn start_totals(runs: &Runs, block: &mut Block, sinks: &[Sink]) {
 }
 
 /// For each row, a pass over its columns for each stage of reductions, and one to store.
-fn row_by_row(mut runs: Runs, block: &mut Block, carries: &[Carry], mut scope: Scope) {
+fn row_by_row(mut runs: Runs, block: &mut Block, mut scope: Scope) {
     let (kernel, dots) = (runs.kernel, dots::with_routines(runs.kernel));
     let mut all = passes::reductions(kernel, &Vec::from_iter(dots.iter().map(|dot| dot.total)));
     dots::share_vectors(&runs, block, &dots, &mut scope);
-    all.push(last_pass(kernel, carries));
+    all.push(passes::stores(kernel, false));
     let slots =
         passes::plan_keeping(kernel, &mut all, |id| runs.levels[id as usize] == Level::Lane);
     if slots > 0 {
@@ -154,7 +139,6 @@ fn row_by_row(mut runs: Runs, block: &mut Block, carries: &[Carry], mut scope: S
     }
     dots::each_row(runs.variables, block, &dots, |block| {
         scope.extend(dots.iter().map(|dot| dot.total));
-        start_carries(&runs, block, carries);
         for sinks in all.iter().filter(|sinks| !sinks.is_empty()) {
             start_totals(&runs, block, sinks);
             runs.pass(block, sinks, [0.into(), kernel.cols.into()], &mut scope);
@@ -169,11 +153,11 @@ fn row_by_row(mut runs: Runs, block: &mut Block, carries: &[Carry], mut scope: S
 }
 
 /// For each run of rows, the same passes, with one total for each lane.
-fn side_by_side(runs: &Runs, block: &mut Block, carries: &[Carry], mut scope: Scope) {
+fn side_by_side(runs: &Runs, block: &mut Block, mut scope: Scope) {
     let kernel = runs.kernel;
     runs.each_run(block, tile_bounds("rows"), |block| {
-        start_carries(runs, block, carries);
-        let all = passes::reductions(kernel, &[]).into_iter().chain([last_pass(kernel, carries)]);
+        let all =
+            passes::reductions(kernel, &[]).into_iter().chain([passes::stores(kernel, false)]);
         for sinks in all.filter(|sinks| !sinks.is_empty()) {
             start_totals(runs, block, &sinks);
             block.repeat(Loop::new("col", 0, kernel.cols), |block, _| {

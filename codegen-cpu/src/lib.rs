@@ -15,6 +15,7 @@ mod packing;
 mod passes;
 mod print;
 mod runs;
+mod scan;
 mod target;
 
 use tensorweld_ir::Module;

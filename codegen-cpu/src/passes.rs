@@ -37,8 +37,6 @@ pub enum Action {
         total: ValueId,
         factor: Option<ValueId>,
     },
-    /// The next point gets it as this carry.
-    Carry(usize),
     /// It goes to the row's scratch space.
     Keep {
         slot: usize,

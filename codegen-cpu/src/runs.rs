@@ -50,7 +50,7 @@ impl<'k> Runs<'k> {
         for value in &kernel.body {
             levels.push(match &value.op {
                 op if op.is_reduction() && !across => Level::Outer,
-                Scalar::RowReduce(..) | Scalar::Accumulator(_) | Scalar::Carry(_) => Level::Lane,
+                Scalar::RowReduce(..) | Scalar::Accumulator(_) => Level::Lane,
                 op => {
                     let used = loops
                         .iter()
@@ -83,10 +83,6 @@ impl<'k> Runs<'k> {
             if self.across { format!("total{id}") } else { format!("v{id}") },
             self.kernel.dtype(id),
         )
-    }
-
-    pub fn carry(&self, number: usize, dtype: DType) -> Place {
-        self.running(format!("carry{number}"), dtype)
     }
 
     /// Declares something that is [running](Self::running).
@@ -154,7 +150,7 @@ impl<'k> Runs<'k> {
                     is_plain && direct::can_store(kernel, buffer, offset)
                 }
                 Action::Reduce { .. } => self.across,
-                action => matches!(action, Action::Carry(_)),
+                _ => false,
             });
         let stage =
             |(number, sink): (usize, &&Sink)| run_of(format!("run{number}"), self.term(sink).ty);
@@ -174,7 +170,7 @@ impl<'k> Runs<'k> {
     }
 
     /// A loop over a run's points, which computes `roots` at each.
-    fn lanes(
+    pub fn lanes(
         &self,
         block: &mut Block,
         roots: &[ValueId],
@@ -207,8 +203,6 @@ impl<'k> Runs<'k> {
                 let total = self.in_lane(self.total(total));
                 block.assign(&total, total.get().binary(op.combiner(), value));
             }
-            Action::Carry(number) => block
-                .assign(&self.in_lane(self.carry(number, self.kernel.dtype(sink.value))), value),
             _ => unreachable!("the others take whole runs"),
         }
     }
@@ -265,7 +259,6 @@ impl<'k> Runs<'k> {
             }
             Action::Share => keep(block, format!("factor{}", sink.value), None),
             Action::Keep { slot } => keep(block, "scratch".into(), Some((slot as i64).into())),
-            Action::Carry(_) => unreachable!("a carry goes from one point to the next"),
         }
     }
 
@@ -310,7 +303,6 @@ impl<'k> Runs<'k> {
                     .load_if(variables.holds(guard))
             }
             Scalar::Accumulator(number) => self.accumulators[number].clone(),
-            Scalar::Carry(number) => self.in_lane(self.carry(number, value.dtype)).get(),
             Scalar::RowReduce(..) => self.in_lane(self.total(id)).get(),
             _ => {
                 let exact = evaluate(value, &variables)

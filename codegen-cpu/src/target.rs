@@ -59,7 +59,10 @@ impl Target for Cpu {
             }
             Problem::Attention(_) | Problem::Scatter { .. } => 1,
             Problem::Reduce(lines) => pieces(lines),
-            Problem::PrefixScan(lines) => (lines.length + LONGEST_SUM - 1) / LONGEST_SUM,
+            Problem::PrefixScan(lines) => {
+                // Along a row, totals are carried from one run of 256 to the next.
+                (lines.length - 1) / (LONGEST_SUM * if lines.across { 1 } else { 256 }) + 1
+            }
             Problem::Window { window, .. } => {
                 let windows = window
                     .axes

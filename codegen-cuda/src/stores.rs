@@ -20,13 +20,14 @@ impl Thread<'_> {
         .get()
     }
 
-    fn may_store(&self, buffer: usize, id: ValueId, has_lane: Term) -> Term {
+    /// Whether a binding may be written, which state may not after a failed check.
+    pub fn is_allowed(&self, buffer: usize) -> Term {
         let is_state = self.vectors.kernel.bindings[buffer].access == Access::WriteState;
-        Term::all(
-            [self.owns_row(id), has_lane]
-                .into_iter()
-                .chain(is_state.then(|| Place::flag("is_sound").get())),
-        )
+        Term::all(is_state.then(|| Place::flag("is_sound").get()))
+    }
+
+    fn may_store(&self, buffer: usize, id: ValueId, has_lane: Term) -> Term {
+        Term::all([self.owns_row(id), has_lane, self.is_allowed(buffer)])
     }
 
     /// Computes and makes each item's stores. Column sum `n` is added to the vector `sums(n)`.

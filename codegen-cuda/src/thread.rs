@@ -183,8 +183,7 @@ impl<'v> Thread<'v> {
     pub fn fetch(&mut self, block: &mut Block, roots: &[ValueId], streams_only: bool) {
         let vectors = self.vectors;
         let waits = |&id: &ValueId| {
-            vectors.op(id).is_reduction()
-                || matches!(vectors.op(id), Scalar::Accumulator(_) | Scalar::Carry(_))
+            vectors.op(id).is_reduction() || matches!(vectors.op(id), Scalar::Accumulator(_))
         };
         let mut loads = self.needed(roots);
         loads.retain(|&id| {
@@ -291,7 +290,6 @@ impl<'v> Thread<'v> {
                     );
                 }
             },
-            Scalar::Carry(number) => Place::new(format!("carry{number}"), whole.ty).get(),
             Scalar::Load { .. } if let Some(pack) = self.pack(id) => pack.get().lane(&lane),
             Scalar::Load { buffer, offset, ref guard } => binding(&vectors.kernel, buffer)
                 .offset(at.index(offset))

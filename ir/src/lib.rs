@@ -33,6 +33,8 @@ pub mod classes;
 #[cfg(feature = "compiler")]
 pub mod fuse;
 #[cfg(feature = "compiler")]
+pub mod hoist;
+#[cfg(feature = "compiler")]
 pub mod interpret;
 #[cfg(feature = "compiler")]
 pub mod kernel;

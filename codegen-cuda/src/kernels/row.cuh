@@ -62,6 +62,45 @@ TW_INLINE auto& shared_sums(int at) {
 template <class T> TW_INLINE void assign(T& to, const T& from) { to = from; }
 template <class T, int N> TW_INLINE void assign(T (&to)[N], const T (&from)[N]) { EACH(i, N) assign(to[i], from[i]); }
 
+// A team's members each have the totals of one stretch of some lines, in the order of their ranks.
+// Turns those into the carries that each stretch starts from, and moves `carries` past them all.
+template <int THREADS, int SIZE, bool ACROSS, class Kernel, class T, int LINES, int N>
+TW_INLINE void join_stretches(const Kernel& kernel, T (&totals)[LINES][N], T (&carries)[LINES][N]) {
+  using Threads = Team<THREADS, SIZE, ACROSS>;
+  constexpr int NEAREST = ACROSS ? Threads::ROWS : 1, ROOM = NEAREST < 32 ? 32 / NEAREST : 1;
+  // How many members a warp has, and how many warps have some.
+  constexpr int MEMBERS = SIZE < ROOM ? SIZE : ROOM, WARPS = SIZE / MEMBERS;
+  const int member = Threads::rank() % MEMBERS, warp = Threads::rank() / MEMBERS;
+  T within[LINES][N];
+  if constexpr (MEMBERS > 1) {
+    EACH(line, LINES) {
+      _Pragma("unroll") for (int step = 1; step < MEMBERS; step *= 2) {
+        T earlier[N];
+        EACH(n, N) earlier[n] = __shfl_up_sync(~0u, totals[line][n], step * NEAREST);
+        kernel.join(earlier, totals[line]);
+        if (member >= step) assign(totals[line], earlier);
+      }
+      EACH(n, N) within[line][n] = __shfl_up_sync(~0u, totals[line][n], NEAREST);
+    }
+  }
+  T* shared = (T*)ptx::dynamic_shared() + Threads::row();
+  const auto place = [](int warp, int line, int n) { return ((warp * LINES + line) * N + n) * Threads::ROWS; };
+  __syncthreads();
+  if (member == MEMBERS - 1) EACH(line, LINES) EACH(n, N) shared[place(warp, line, n)] = totals[line][n];
+  __syncthreads();
+  EACH(line, LINES) {
+    EACH(other, WARPS) {
+      if (other == warp) assign(totals[line], carries[line]);
+      T later[N];
+      EACH(n, N) later[n] = shared[place(other, line, n)];
+      kernel.join(carries[line], later);
+    }
+    if constexpr (MEMBERS > 1) {
+      if (member > 0) kernel.join(totals[line], within[line]);
+    }
+  }
+}
+
 // Puts a value at the front of its earlier rows', latest first.
 template <class T, int DEPTH>
 TW_INLINE void remember(T (&earlier)[DEPTH], const T& value) {

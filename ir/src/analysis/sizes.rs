@@ -20,7 +20,8 @@ pub(crate) fn product(graph: &Graph, id: NodeId) -> Product {
 
 /// The lines that a legal reduction or prefix scan runs along.
 pub(crate) fn lines_of(graph: &Graph, id: NodeId) -> Lines {
-    Lines::of(&graph.nodes[graph.nodes[id].inputs[0]].shape, 1, 2)
+    let inputs = &graph.nodes[id].inputs;
+    Lines::of(&graph.nodes[inputs[inputs.len() - 1]].shape, 1, 2)
 }
 
 /// Of attention or its gradient, if a kernel can be described for it.

@@ -7,7 +7,9 @@ use rustc_hash::FxHashMap;
 use crate::analysis::{follow, lines_of, parts, through_padding};
 use crate::fuse::{Fused, GroupId, Kind, Space, matvec_operands};
 use crate::graph::{Graph, Node, NodeId, Op, Region};
-use crate::kernel::{Access, Binding, Carry, Guard, RowStart, Scalar, StoredRows, Value, ValueId};
+use crate::kernel::{
+    Access, Binding, Function, Guard, RowStart, Scalar, StoredRows, Value, ValueId,
+};
 use crate::layout::{Buffer, Placement, Start, Storage};
 use crate::{BinaryOp, DType, Expr, INT4_GROUP, Literal, Quantization, UnaryOp, Var};
 
@@ -43,8 +45,6 @@ pub(super) struct Builder<'a> {
     /// A buffer that no node has, and the number that it will get.
     pub scratch: Option<Buffer>,
     next_buffer: usize,
-    /// A prefix scan's results at the point.
-    totals: Vec<ValueId>,
     built: FxHashMap<Element, ValueId>,
     numbers: FxHashMap<Value, ValueId>,
 }
@@ -57,7 +57,7 @@ impl<'a> Builder<'a> {
         point: Expr,
         next_buffer: usize,
     ) -> Builder<'a> {
-        let (body, bindings, buffers, immediates, loads, sites, scratch, totals, built, numbers) =
+        let (body, bindings, buffers, immediates, loads, sites, scratch, built, numbers) =
             Default::default();
         Builder {
             fused,
@@ -72,7 +72,6 @@ impl<'a> Builder<'a> {
             sites,
             scratch,
             next_buffer,
-            totals,
             built,
             numbers,
         }
@@ -111,31 +110,15 @@ impl<'a> Builder<'a> {
         std::mem::take(&mut self.body)
     }
 
-    /// Builds a region whose arguments the skeleton supplies. Its result is the last value.
-    pub fn with_arguments(&mut self, region: &Region) {
-        let result = self.inline(region, &mut |builder, number, dtype| {
-            builder.push(Scalar::Argument(number), dtype)
-        })[0];
-        debug_assert_eq!(result as usize + 1, self.body.len());
-    }
-
-    /// Builds a prefix scan's step, whose totals are then its results.
-    pub fn carries(&mut self, id: NodeId) -> Vec<Carry> {
-        let node = self.node(id);
-        let Op::PrefixScan(scan) = &node.op else { unreachable!("%{id} anchors a scan") };
-        let totals = self.inline(&scan.combine, &mut |builder, number, dtype| match number
-            .checked_sub(node.inputs.len())
-        {
-            None => builder.push(Scalar::Carry(number), dtype),
-            Some(operand) => builder.value(node.inputs[operand], builder.point),
+    /// A region whose arguments the skeleton supplies, apart from the body. That must still be empty.
+    pub fn function(&mut self, region: &Region) -> Function {
+        let mut results = Vec::new();
+        let values = self.apart(|builder| {
+            let argument =
+                &mut |own: &mut Self, number, dtype| own.push(Scalar::Argument(number), dtype);
+            results = builder.inline(region, argument);
         });
-        self.sites.insert(node.site.0);
-        self.totals = totals;
-        scan.identity
-            .iter()
-            .zip(&self.totals)
-            .map(|(&initial, &next)| Carry { initial, next })
-            .collect()
+        Function { values, results }
     }
 
     pub fn inline(
@@ -334,7 +317,6 @@ impl<'a> Builder<'a> {
             Op::Matmul { .. } | Op::ScatterAdd => {
                 Scalar::Accumulator(usize::from(space.kind != Kind::Epilogue(id)))
             }
-            Op::Result(number) if let Some(&total) = self.totals.get(number) => return Ok(total),
             Op::Result(number) => Scalar::Accumulator(number),
             Op::Matvec if let Kind::Matvec(product) = space.kind => {
                 let [at_vector, at_matrix] = matvec_operands(product);

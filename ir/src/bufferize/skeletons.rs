@@ -2,12 +2,12 @@
 
 use super::body::Builder;
 use crate::Expr;
-use crate::analysis::attention_shape;
+use crate::analysis::{Lines, attention_shape};
 use crate::fuse::Kind;
 use crate::graph::{NodeId, Op};
 use crate::kernel::{
-    Attention, AttentionGradients, AttentionShape, Scan, Scatter, Skeleton, Strided, Unpacked,
-    Window,
+    Attention, AttentionGradients, AttentionShape, Join, Scan, Scatter, Skeleton, Strided,
+    Unpacked, Window,
 };
 
 impl Builder<'_> {
@@ -17,12 +17,7 @@ impl Builder<'_> {
             Kind::Map => return Skeleton::Map,
             Kind::Row(lines) => return Skeleton::Row { across: lines.is_across() },
             Kind::Matvec(product) => return Skeleton::Matvec { vectors: product.m },
-            Kind::Scan(anchor, lines) => {
-                return Skeleton::Scan(Scan {
-                    across: lines.is_across(),
-                    carries: self.carries(anchor),
-                });
-            }
+            Kind::Scan(anchor, lines) => return Skeleton::Scan(self.scan(anchor, lines)),
             Kind::Epilogue(anchor) | Kind::Alone(anchor) => anchor,
         };
         let (laid, node) = (&self.fused.laid, self.fused.node(anchor));
@@ -64,7 +59,7 @@ impl Builder<'_> {
                     .map(|(number, &domain)| (domain, self.operand_of(anchor, number)))
                     .collect(),
                 result: window.result,
-                term: self.apart(|builder| builder.with_arguments(&window.term)),
+                term: self.function(&window.term).values,
                 reduction: window.reduction,
                 splits: window.splits,
             }),
@@ -82,6 +77,21 @@ impl Builder<'_> {
             }
             _ => Skeleton::Map,
         }
+    }
+
+    fn scan(&mut self, anchor: NodeId, lines: Lines) -> Scan {
+        let node = self.fused.node(anchor);
+        let Op::PrefixScan(scan) = &node.op else { unreachable!("%{anchor} anchors a scan") };
+        let step = self.function(&scan.step);
+        let join = scan.join.as_ref().map(|join| Join {
+            identity: join.identity.clone(),
+            combine: self.function(&join.combine),
+        });
+        self.sites.insert(node.site.0);
+        let (first, operands) = node.inputs.split_at(scan.carries);
+        let [first, operands] = [(first, lines.row()), (operands, self.point)]
+            .map(|(inputs, flat)| inputs.iter().map(|&input| self.value(input, flat)).collect());
+        Scan { across: lines.is_across(), first, operands, step, join }
     }
 
     /// An input of the operation, or after those a result.

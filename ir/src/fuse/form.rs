@@ -207,7 +207,7 @@ impl Fused {
             let Group { space, members, level, .. } = &self.groups[home];
             ensure!(members.contains(&id), "%{id} is not a member of its home");
             let has_no_position = node.op.results().is_some()
-                || node.op == Op::PartialSums
+                || matches!(node.op, Op::PartialSums | Op::Result(_))
                 || matches!(space.kind, Kind::Alone(_));
             ensure!(
                 has_no_position || space.position(node.count()).is_some(),

@@ -82,7 +82,11 @@ fn give_home(
         Op::Result(_) => return fused.admit(id, fused.producers(id)[0], 0),
         Op::Matmul { .. } | Op::ScatterAdd | Op::Window(_) => Kind::Epilogue(id),
         Op::Matvec => Kind::Matvec(product(graph, id)),
-        Op::PrefixScan(_) => Kind::Scan(id, lines_of(graph, id)),
+        Op::PrefixScan(_) => {
+            let lines = lines_of(graph, id);
+            return fused
+                .found(id, Space { kind: Kind::Scan(id, lines), ..Space::of_lines(lines) });
+        }
         Op::Attention(_)
         | Op::AttentionGrad(_)
         | Op::Foreign(_)

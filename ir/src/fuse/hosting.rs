@@ -41,6 +41,7 @@ impl Fused {
             let wanted = match (&node.op, number) {
                 (Op::Gather, 1) => own().map(|flat| flat / node.shape[2]),
                 (Op::Random { .. }, _) => Some(Expr::ZERO),
+                (Op::PrefixScan(scan), _) if number < scan.carries => None,
                 (Op::Reduce { .. } | Op::PartialSums | Op::PrefixScan(_), _) => {
                     space.position(space.points)
                 }

@@ -147,15 +147,28 @@ impl Window {
     }
 }
 
-/// The running totals of some tensors of one shape, each of which includes its own position.
+/// Walks along an axis, and hands carries from each position to the next.
+///
+/// The operands are the first carries, which are one long along the axis, and then one or more
+/// sequences. The results are the last carries, and then the step's other results at each position.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub struct PrefixScan {
     pub axis: usize,
     /// From the last position to the first.
     pub reverse: bool,
-    /// One for each operand.
+    pub carries: usize,
+    /// From the carries and the sequences' elements to the next carries and any other results.
+    pub step: Region,
+    /// Without it, each line is walked in order.
+    pub join: Option<Join>,
+}
+
+/// How a scan's stretches can be run apart. Its carries then have one type.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub struct Join {
+    /// What the steps of a stretch make of these carries is its totals.
     pub identity: Vec<Literal>,
-    /// Joins an earlier total of each operand with a later one of each. It is associative.
+    /// From the carries before a stretch and its totals to the carries after it. It is associative.
     pub combine: Region,
 }
 
@@ -169,6 +182,8 @@ pub struct Loop {
     /// It has no state.
     pub body: Graph,
     pub length: Expr,
+    /// From the last slice to the first. Results lie in the slices' order all the same.
+    pub reverse: bool,
     pub carries: usize,
     pub sequences: usize,
 }

@@ -151,7 +151,7 @@ impl Op {
             Op::Attention(_) => 2,
             Op::AttentionGrad(attention) => 3 + usize::from(attention.gives_scores),
             Op::Window(window) => 1 + usize::from(window.reduction == WindowReduction::ArgMax),
-            Op::PrefixScan(scan) => scan.identity.len(),
+            Op::PrefixScan(scan) => scan.step.0.outputs.len(),
             Op::Foreign(kernel) => kernel.results.len(),
             _ => self.body()?.outputs.len(),
         })
@@ -184,7 +184,10 @@ impl Op {
                 Vec::from_iter(own.score.iter().map(|score| ("score", &score.0)))
             }
             Op::Window(window) => vec![("term", &window.term.0)],
-            Op::PrefixScan(scan) => vec![("combine", &scan.combine.0)],
+            Op::PrefixScan(scan) => {
+                let combine = scan.join.iter().map(|join| ("combine", &join.combine.0));
+                [("step", &scan.step.0)].into_iter().chain(combine).collect()
+            }
             _ => Vec::from_iter(self.body().map(|body| ("body", body))),
         }
     }

@@ -56,11 +56,12 @@ impl Display for Op {
             }
             Op::PrefixScan(own) => {
                 let reverse = flag(own.reverse, "reverse");
-                write!(f, "prefix_scan axis={}{reverse} from {:?}", own.axis, own.identity)
+                write!(f, "prefix_scan axis={}{reverse} carries={}", own.axis, own.carries)
             }
             Op::Loop(own) => {
                 let (length, carries, sequences) = (own.length, own.carries, own.sequences);
-                write!(f, "loop turns={length} carries={carries} sequences={sequences}")
+                let reverse = flag(own.reverse, "reverse");
+                write!(f, "loop turns={length}{reverse} carries={carries} sequences={sequences}")
             }
             Op::Call(own) => match &own.kernel {
                 Some(kernel) => write!(f, "call {kernel:?}"),

@@ -110,12 +110,21 @@ impl Graph {
                     && inputs.iter().zip(&window.operands).all(fits)
                     && window.term.is_scalar()
             }
-            (Op::PrefixScan(scan), _) => {
-                let results = self.nodes[self.results(id)].iter();
-                results
-                    .map(|own| (own.dtype, &own.shape))
-                    .eq(inputs.iter().map(|x| (x.dtype, &x.shape)))
-                    && scan.combine.is_scalar()
+            (Op::PrefixScan(scan), [.., sequence]) => {
+                let mut carried = sequence.shape.clone();
+                carried[scan.axis] = Expr::ONE;
+                let is_shaped = |(number, own): (usize, &Node)| {
+                    own.shape == *if number < scan.carries { &carried } else { &sequence.shape }
+                };
+                let (step, results) = (&scan.step.0, &self.nodes[self.results(id)]);
+                let dtypes = step.outputs.iter().map(|&output| step.nodes[output].dtype);
+                inputs.len() > scan.carries
+                    && inputs.iter().copied().enumerate().all(is_shaped)
+                    && results.iter().enumerate().all(is_shaped)
+                    && results.iter().map(|own| own.dtype).eq(dtypes)
+                    && (0..scan.carries).all(|own| inputs[own].dtype == results[own].dtype)
+                    && scan.step.is_scalar()
+                    && scan.join.iter().all(|join| join.combine.is_scalar())
             }
             (Op::Loop(_) | Op::Call(_), _) => {
                 let nodes = node.op.body().into_iter().flat_map(|body| &body.nodes);

@@ -53,21 +53,24 @@ pub(super) fn sort(keys: &Value, descending: bool, count: usize) -> Elements {
 }
 
 pub(super) fn prefix_scan(scan: &PrefixScan, operands: &[&Value]) -> Vec<Elements> {
-    let shape = &operands[0].shape;
+    let (first, sequences) = operands.split_at(scan.carries);
+    let shape = &sequences[0].shape;
     let (length, inner) = (shape[scan.axis], shape[scan.axis + 1..].iter().product::<usize>());
-    let mut results = Vec::from_iter(operands.iter().map(|operand| operand.elements.clone()));
+    let mut last = Vec::from_iter(first.iter().map(|carry| carry.elements.clone()));
+    let mut results = vec![sequences[0].elements.clone(); scan.step.0.outputs.len() - scan.carries];
     for line in 0..shape[..scan.axis].iter().product::<usize>() * inner {
-        let mut totals = scan.identity.clone();
         for step in 0..length {
             let at = (line / inner * length + if scan.reverse { length - 1 - step } else { step })
                 * inner
                 + line % inner;
-            totals.extend(operands.iter().map(|operand| operand.elements[at]));
-            totals = apply(&scan.combine, &totals);
-            results.iter_mut().zip(&totals).for_each(|(result, &total)| result[at] = total);
+            let elements = sequences.iter().map(|sequence| sequence.elements[at]);
+            let arguments = Vec::from_iter(last.iter().map(|carry| carry[line]).chain(elements));
+            let mut made = apply(&scan.step, &arguments).into_iter();
+            last.iter_mut().zip(&mut made).for_each(|(carry, next)| carry[line] = next);
+            results.iter_mut().zip(made).for_each(|(result, value)| result[at] = value);
         }
     }
-    results
+    [last, results].concat()
 }
 
 /// `shape` is the result's. All of a sum goes to the first split.

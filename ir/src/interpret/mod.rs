@@ -110,17 +110,21 @@ fn run_loop(
     let length = scan.length.eval_sizes(sizes) as usize;
     let mut inputs: Vec<Elements> = operands.iter().map(|x| x.elements.clone()).collect();
     let mut stacked = vec![Vec::new(); scan.body.outputs.len() - scan.carries];
-    for turn in 0..length {
+    for step in 0..length {
+        let turn = if scan.reverse { length - 1 - step } else { step };
         for number in scan.carries..scan.carries + scan.sequences {
             let count = operands[number].elements.len() / length;
             inputs[number] = operands[number].elements[turn * count..][..count].to_vec();
         }
         let mut outputs = evaluate(&scan.body, sizes, &inputs, &mut [])?;
-        stacked.iter_mut().zip(outputs.drain(scan.carries..)).for_each(|(all, y)| all.extend(y));
+        stacked.iter_mut().zip(outputs.drain(scan.carries..)).for_each(|(all, y)| all.push(y));
         inputs.splice(..scan.carries, outputs);
     }
     inputs.truncate(scan.carries);
-    Ok([inputs, stacked].concat())
+    if scan.reverse {
+        stacked.iter_mut().for_each(|all| all.reverse());
+    }
+    Ok(inputs.into_iter().chain(stacked.iter().map(|all| all.concat())).collect())
 }
 
 fn element(

@@ -49,12 +49,10 @@ pub enum Scalar {
     },
     /// [`uniform`](crate::scalar::uniform) of a key, a stream and a counter.
     Random(ValueId, ValueId, ValueId),
-    /// A result of a matmul, scatter or window skeleton.
+    /// A result of a matmul, scatter, scan or window skeleton.
     Accumulator(usize),
     /// An operand of a region that a skeleton inlines.
     Argument(usize),
-    /// What a scan carries into this point from the one before.
-    Carry(usize),
     /// The operand reduced over the row's columns, in an order that is the same on every run.
     RowReduce(ReduceOp, ValueId),
     /// The f32 sum of `matrix * vector` over the columns of a matvec.
@@ -87,7 +85,7 @@ pub struct RowStart {
 pub enum Store {
     /// Once for each point.
     Point { buffer: usize, offset: Expr, value: ValueId },
-    /// Once for each row, even if there are no columns. Row and matvec kernels only.
+    /// Once for each row, even if there are no columns. Row, matvec and scan kernels only.
     Row { buffer: usize, offset: Expr, value: ValueId },
     /// Fills dense f32 `[segments, partials, cols]` with rows that add up to the value's sum over
     /// the segment's rows. The generator deals the rows out, the same way on every run.

@@ -131,6 +131,14 @@ impl Kernel {
         0..self.body.len() as ValueId
     }
 
+    /// Which of a scan's carries a row's store is of.
+    pub fn last_carry(&self, stored: ValueId) -> usize {
+        let &Scalar::Accumulator(number) = self.op(stored) else {
+            unreachable!("a scan stores only carries once for a row")
+        };
+        number
+    }
+
     pub fn segment_rows(&self) -> Expr {
         self.rows.exact_div(self.segments).expect("segments are equal")
     }
@@ -166,7 +174,7 @@ impl Kernel {
         let mut varies: Vec<bool> = Vec::with_capacity(self.body.len());
         for value in &self.body {
             varies.push(match &value.op {
-                Scalar::Accumulator(_) | Scalar::Carry(_) => var != Var::Batch,
+                Scalar::Accumulator(_) => var != Var::Batch,
                 op if op.is_reduction() && is_along_row => false,
                 op => {
                     op.expressions().iter().any(|e| e.uses(var))

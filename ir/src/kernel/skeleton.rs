@@ -150,20 +150,42 @@ pub struct Scatter {
     pub source: Strided,
 }
 
-/// Each row's points are evaluated one after another, and hand values on.
+/// A [prefix scan](crate::graph::PrefixScan) along each row, from its first column to its last.
+///
+/// At a point, the accumulators after the carries are the step's other results. Those before are
+/// the last carries, which are only ever stored as they are, once for a row.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Scan {
     /// As in [`Skeleton::Row`].
     pub across: bool,
-    pub carries: Vec<Carry>,
+    /// The first carries, which do not vary along the row.
+    pub first: Vec<ValueId>,
+    /// The step's arguments after the carries. They use no accumulator.
+    pub operands: Vec<ValueId>,
+    pub step: Function,
+    pub join: Option<Join>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Carry {
-    /// What the first point is given.
-    pub initial: Literal,
-    /// The value that the next point is given.
-    pub next: ValueId,
+/// As in the [graph](crate::graph::Join).
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Join {
+    pub identity: Vec<Literal>,
+    pub combine: Function,
+}
+
+/// Scalar arithmetic on arguments.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Function {
+    pub values: Vec<Value>,
+    pub results: Vec<ValueId>,
+}
+
+impl Scan {
+    /// If each of a point's results is a next carry, which those are.
+    pub fn totals(&self) -> Option<Vec<usize>> {
+        let (next, others) = self.step.results.split_at(self.first.len());
+        others.iter().map(|result| next.iter().position(|own| own == result)).collect()
+    }
 }
 
 /// A [window operation](crate::graph::Window). The columns are the channels. The rows are the

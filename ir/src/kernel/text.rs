@@ -57,7 +57,6 @@ impl fmt::Display for Scalar {
             Scalar::Immediate(number) => format!("immediate {number}"),
             Scalar::Accumulator(number) => format!("accumulator {number}"),
             Scalar::Argument(number) => format!("argument {number}"),
-            Scalar::Carry(number) => format!("carry {number}"),
             Scalar::Position { extent, .. } => format!("clamp below {extent}"),
             Scalar::Unary(op, _) => lower(op),
             Scalar::Binary(op, ..) => lower(op),
@@ -111,9 +110,12 @@ impl fmt::Display for Skeleton {
             Skeleton::Scatter(scatter) => {
                 writeln!(f, "  source: {}\n  index: {}", scatter.source, scatter.index)
             }
-            Skeleton::Scan(scan) => (0..).zip(&scan.carries).try_for_each(|(number, carry)| {
-                writeln!(f, "  carry {number}: {} and then v{}", carry.initial, carry.next)
-            }),
+            Skeleton::Scan(scan) => {
+                let names = |ids: &[u32]| String::from_iter(ids.iter().map(|id| format!(" v{id}")));
+                writeln!(f, "  from{} over{}", names(&scan.first), names(&scan.operands))?;
+                values(f, "  step: ", &scan.step.values)?;
+                writeln!(f, "  step: return{}", names(&scan.step.results))
+            }
             Skeleton::Window(window) => {
                 window
                     .operands

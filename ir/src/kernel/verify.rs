@@ -9,6 +9,7 @@ impl Kernel {
         self.verify_values(&self.body)?;
         match &self.skeleton {
             Skeleton::Window(window) => self.verify_values(&window.term)?,
+            Skeleton::Scan(scan) => self.verify_values(&scan.step.values)?,
             _ => self.unpacker().map_or(Ok(()), |unpacker| unpacker.verify())?,
         }
         self.modifiers().iter().try_for_each(|(_, map)| self.verify_values(&map.body))?;
@@ -18,11 +19,13 @@ impl Kernel {
                 (Scalar::RowReduce(..), Skeleton::Matvec { .. }) => !by_row[id],
                 (Scalar::Dot { vector, .. }, Skeleton::Matvec { .. }) => !by_row[*vector as usize],
                 (Scalar::RowReduce(..) | Scalar::Shifted(..), Skeleton::Row { .. }) => true,
-                (Scalar::Carry(number), Skeleton::Scan(scan)) => *number < scan.carries.len(),
+                (Scalar::Accumulator(number), Skeleton::Scan(scan)) => {
+                    *number < scan.step.results.len()
+                }
                 (Scalar::Accumulator(_), own) => {
                     matches!(own, Skeleton::Matmul(_) | Skeleton::Scatter(_) | Skeleton::Window(_))
                 }
-                (Scalar::Shifted(..) | Scalar::Carry(_) | Scalar::Argument(_), _) => false,
+                (Scalar::Shifted(..) | Scalar::Argument(_), _) => false,
                 (op, _) => !op.is_reduction(),
             };
             ensure!(is_offered, "v{id} is `{}`, which the skeleton does not offer", value.op);
@@ -50,6 +53,9 @@ impl Kernel {
             }
             let is_offered = match store {
                 Store::Point { .. } => !is_matvec,
+                Store::Row { .. } if let Skeleton::Scan(scan) = &self.skeleton => {
+                    matches!(*self.op(value), Scalar::Accumulator(own) if own < scan.first.len())
+                }
                 Store::Row { .. } => {
                     (is_matvec || matches!(self.skeleton, Skeleton::Row { .. }))
                         && !by_col[value as usize]

@@ -8,7 +8,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::analysis::{self, Order, behind_views};
-use crate::graph::{Graph, Node, NodeId, Op, inverse};
+use crate::graph::{Graph, Node, NodeId, Op, PrefixScan, inverse};
 use crate::record::{emit, rebuild};
 use crate::{Expr, Tensor};
 
@@ -61,8 +61,24 @@ fn shown(graph: &Graph, id: NodeId) -> Option<NodeId> {
 fn is_free(graph: &Graph, id: NodeId) -> bool {
     let op = &graph.nodes[id].op;
     op.is_elementwise()
+        || is_scanned(graph, id)
         || matches!(op, Op::Reduce { .. })
         || (matches!(op, Op::Concat { .. }) && shown(graph, id).is_none())
+}
+
+/// Whether the node is a result that a prefix scan has for each position.
+fn is_scanned(graph: &Graph, id: NodeId) -> bool {
+    let Node { op: Op::Result(number), inputs, .. } = &graph.nodes[id] else { return false };
+    matches!(&graph.nodes[inputs[0]].op, Op::PrefixScan(scan) if *number >= scan.carries)
+}
+
+/// The inputs that the node's order concerns.
+fn operands(graph: &Graph, id: NodeId) -> &[NodeId] {
+    match &graph.nodes[id] {
+        Node { op: Op::PrefixScan(scan), inputs, .. } => &inputs[scan.carries..],
+        Node { op: Op::Result(_), .. } => &[],
+        node => &node.inputs,
+    }
 }
 
 /// The order of a node's own elements, if it is computed in `order`.
@@ -85,7 +101,20 @@ impl Chooser<'_> {
                 continue;
             }
             let node = &graph.nodes[id];
-            if is_free(graph, id) && !matches!(node.op, Op::Reduce { .. }) {
+            if let Op::PrefixScan(scan) = &node.op {
+                let shape = &graph.nodes[operands(graph, id)[0]].shape;
+                if order.resized(shape, scan.axis, Expr::ONE).is_some() {
+                    let results = graph.results(id).skip(scan.carries);
+                    region.extend(results.clone().chain([id]).map(|own| (own, order.clone())));
+                    let sequences = operands(graph, id).iter().filter(|&&own| self.conducts(own));
+                    pending
+                        .extend(results.chain(sequences.copied()).map(|own| (own, order.clone())));
+                }
+                continue;
+            }
+            if is_scanned(graph, id) {
+                pending.push((node.inputs[0], order.clone()));
+            } else if is_free(graph, id) && !matches!(node.op, Op::Reduce { .. }) {
                 region.insert(id, order.clone());
             }
             for &input in node.inputs.iter().filter(|&&input| self.conducts(input)) {
@@ -105,6 +134,7 @@ impl Chooser<'_> {
                         region.extend(result.is_some().then(|| (user, order.clone())));
                         result.filter(|own| !own.is_row_major())
                     }
+                    Op::PrefixScan(_) => operands(graph, user).contains(&id).then(|| order.clone()),
                     ref op if op.is_elementwise() => Some(order.clone()),
                     _ => order.through(graph, user, id, false),
                 };
@@ -117,7 +147,8 @@ impl Chooser<'_> {
     /// Whether an order spreads to the node from a user. A constant's users have nothing in common.
     fn conducts(&self, id: NodeId) -> bool {
         let op = &self.graph.nodes[id].op;
-        (op.is_elementwise() || op.is_view()) && !is_constant(self.graph, id)
+        (op.is_elementwise() || op.is_view() || is_scanned(self.graph, id))
+            && !is_constant(self.graph, id)
     }
 
     /// The node behind `id`'s views, and how `id`'s elements lie, if they lie anywhere.
@@ -148,7 +179,7 @@ impl Chooser<'_> {
         };
         for &id in region.keys() {
             let stride = orders.get(&id).map_or(Expr::ONE, Order::inner_stride);
-            graph.nodes[id].inputs.iter().for_each(|&input| expect(input, stride));
+            operands(graph, id).iter().for_each(|&input| expect(input, stride));
             let mut pending = vec![id];
             while let Some(id) = pending.pop() {
                 if self.roots.contains(&id) {
@@ -176,17 +207,24 @@ fn apply(graph: &Graph, orders: &Orders) -> Graph {
                     let (order, tensor) = arranged.lying(input, moved);
                     (order.through(graph, id, input, false)?, tensor)
                 }
+                (Op::PrefixScan(scan), Some(order)) => {
+                    return arranged.scanned(id, scan, order, moved);
+                }
                 (_, Some(order)) => arranged.computed(id, order, moved)?,
                 _ => return None,
             };
         let is_untouched =
             node.op.is_simple_view() && !orders.contains_key(&behind_views(graph, id));
-        let shown =
-            tensor.reshaped(&order.shape()).permuted(&inverse(&order.digits)).reshaped(&node.shape);
+        let shown = as_written(tensor, &order, &node.shape);
         arranged.lying.insert(id, (order, tensor));
         (!is_untouched).then(|| vec![shown])
     };
     rebuild(graph, replace, |_| Vec::new())
+}
+
+/// A view of `shape` of the elements that `tensor` has in `order`.
+fn as_written(tensor: Tensor, order: &Order, shape: &[Expr]) -> Tensor {
+    tensor.reshaped(&order.shape()).permuted(&inverse(&order.digits)).reshaped(shape)
 }
 
 struct Arranged<'g> {
@@ -223,6 +261,33 @@ impl Arranged<'_> {
             _ => moved[id].reshaped(&order.sizes).permuted(&order.digits),
         };
         tensor.reshaped(&order.shape())
+    }
+
+    /// A prefix scan that works in `order`, and then its results.
+    fn scanned(
+        &mut self,
+        id: NodeId,
+        scan: &PrefixScan,
+        order: &Order,
+        moved: &[Tensor],
+    ) -> Option<Vec<Tensor>> {
+        let graph = self.graph;
+        let shape = &graph.nodes[operands(graph, id)[0]].shape;
+        let (whole, digit) = order.resized(shape, scan.axis, shape[scan.axis])?;
+        let (carried, _) = order.resized(shape, scan.axis, Expr::ONE)?;
+        let order_of = |number: usize| if number < scan.carries { &carried } else { &whole };
+        let inputs = graph.nodes[id].inputs.iter().enumerate();
+        let inputs = inputs.map(|(number, &input)| self.in_order(input, order_of(number), moved));
+        let (inputs, axis) = (Vec::from_iter(inputs), inverse(&whole.digits)[digit]);
+        let (first, sequences) = inputs.split_at(scan.carries);
+        let results = PrefixScan { axis, ..scan.clone() }.emit(first, sequences).ok()?;
+        // Nothing but its results reads the scan itself.
+        let mut shown = vec![results[0]];
+        for (number, (old, new)) in graph.results(id).zip(results).enumerate() {
+            shown.push(as_written(new, order_of(number), &graph.nodes[old].shape));
+            self.lying.insert(old, (order_of(number).simplified(), new));
+        }
+        Some(shown)
     }
 
     /// The node, computed in `order`, with the order of its result.

@@ -14,6 +14,7 @@ mod groups;
 mod pages;
 mod products;
 mod reductions;
+mod scans;
 mod siblings;
 mod sort;
 mod sums;
@@ -87,7 +88,7 @@ fn split(
         }
         Op::ScatterAdd => vec![reductions::scatter(inputs[0], inputs[1], node.shape[1], target)?],
         Op::Reduce { op, axes } => vec![reductions::over_axes(*op, inputs[0], axes, target)?],
-        Op::PrefixScan(scan) => reductions::prefix_scan(scan, inputs, target)?,
+        Op::PrefixScan(scan) => scans::legalize(scan, inputs, target)?,
         Op::Window(window) => match reductions::window(window, inputs, &values[0].shape, target)? {
             Some(sum) => vec![sum],
             None => return Ok(None),

@@ -1,9 +1,9 @@
-//! Splits reductions, prefix scans and scatters that have too few lines to fill the device.
+//! Splits reductions and scatters that have too few lines to fill the device.
 //!
 //! Each result has the right elements, in any shape.
 
 use crate::analysis::Lines;
-use crate::graph::{Op, PrefixScan, Window};
+use crate::graph::{Op, Window};
 use crate::record::{Outcome, emit, emit_results};
 use crate::target::{Problem, Target};
 use crate::window::Domain;
@@ -78,7 +78,7 @@ pub(super) fn unrolled(op: ReduceOp, x: Tensor, lines: Lines, count: i64) -> Ten
 }
 
 /// `[outer, length, inner]` as `[outer * count, piece, inner]`, filled up with `padding`.
-fn in_pieces(x: Tensor, count: Expr, piece: Expr, padding: Literal) -> Outcome {
+pub(super) fn in_pieces(x: Tensor, count: Expr, piece: Expr, padding: Literal) -> Outcome {
     let (dtype, shape) = x.layout()?;
     let (outer, length, inner) = (shape[0], shape[1], shape[2]);
     let padded = if piece * count == length {
@@ -109,58 +109,6 @@ pub(super) fn scatter(source: Tensor, index: Tensor, slots: Expr, target: &dyn T
         Lines { outer: batch, length: splits, inner: slots * cols },
         target,
     )
-}
-
-/// Scans each piece of a line, then the pieces' totals, and joins the two.
-pub(super) fn prefix_scan(
-    scan: &PrefixScan,
-    operands: &[Tensor],
-    target: &dyn Target,
-) -> Outcome<Vec<Tensor>> {
-    let lines @ Lines { outer, length, inner } =
-        Lines::of(&operands[0].sizes()?, scan.axis, scan.axis + 1);
-    let scan = PrefixScan { axis: 1, ..scan.clone() };
-    let whole = |operands: &[Tensor]| {
-        let layouts = operands.iter().map(|x| x.layout()).collect::<Outcome<Vec<_>>>()?;
-        Ok(emit_results(Op::PrefixScan(scan.clone().into()), operands, &layouts)?.1)
-    };
-    let operands = Vec::from_iter(operands.iter().map(|x| x.reshaped(&lines.shape())));
-    let parts = target.parts(&Problem::PrefixScan(lines.at_bounds()));
-    let piece = Expr::from(length.upper_bound()).div_ceil(parts);
-    if parts <= 1 || piece.at_bounds() <= 1 {
-        return whole(&operands);
-    }
-    let count = length.div_ceil(piece);
-    let with_identities = |tensors: &[Tensor], action: &dyn Fn(Tensor, Literal) -> Outcome| {
-        tensors
-            .iter()
-            .zip(&scan.identity)
-            .map(|(&x, &own)| action(x, own))
-            .collect::<Outcome<Vec<_>>>()
-    };
-    let local =
-        whole(&with_identities(&operands, &|x, identity| in_pieces(x, count, piece, identity))?)?;
-    let last = if scan.reverse { Expr::ZERO } else { piece - 1 };
-    let totals =
-        local.iter().map(|x| x.sliced(1, last, Expr::ONE).reshaped(&[outer, count, inner]));
-    let earlier = with_identities(
-        &prefix_scan(&scan, &Vec::from_iter(totals), target)?,
-        &|totals, identity| {
-            let none = emit(Op::Const(identity), &[], totals.dtype(), &[outer, Expr::ONE, inner]);
-            let shifted =
-                Tensor::cat(if scan.reverse { [totals, none] } else { [none, totals] }, 1);
-            let each = shifted.sliced(1, i64::from(scan.reverse).into(), count);
-            Ok(each.reshaped(&[outer * count, Expr::ONE, inner]).broadcast(&[
-                outer * count,
-                piece,
-                inner,
-            ]))
-        },
-    )?;
-    let joined = scan.combine.apply(&[earlier, local].concat())?.into_iter();
-    Ok(joined
-        .map(|x| x.reshaped(&[outer, count * piece, inner]).sliced(1, Expr::ZERO, length))
-        .collect())
 }
 
 /// A filter's gradient as partial sums, if the target wants those.

@@ -1,7 +1,8 @@
 //! A kernel's scalar values as terms, which is the same for every target.
 
+use super::block::Block;
 use super::term::{Kind, Term, Type};
-use crate::kernel::{Guard, Scalar, Value, ValueId};
+use crate::kernel::{Function, Guard, Scalar, Value, ValueId};
 use crate::{BinaryOp, DType, Expr, Literal, Var};
 
 /// What a target has at hand at one point of a kernel.
@@ -54,7 +55,6 @@ pub fn evaluate(Value { op, dtype }: &Value, at: &(impl Point + ?Sized)) -> Opti
         Scalar::Load { .. }
         | Scalar::Accumulator(_)
         | Scalar::Argument(_)
-        | Scalar::Carry(_)
         | Scalar::RowReduce(..)
         | Scalar::Dot { .. }
         | Scalar::Shifted(..) => return None,
@@ -65,4 +65,39 @@ pub fn evaluate(Value { op, dtype }: &Value, at: &(impl Point + ?Sized)) -> Opti
 pub fn is_rounded(Value { op, dtype }: &Value) -> bool {
     matches!(dtype, DType::BF16 | DType::F16)
         && matches!(op, Scalar::Unary(..) | Scalar::Binary(..) | Scalar::Cast(_))
+}
+
+impl Function {
+    /// Gives each of its values a variable whose name starts with `prefix`, and gives the results.
+    pub fn inline(&self, block: &mut Block, prefix: &str, arguments: &[Term]) -> Vec<Term> {
+        let mut made = Values(Vec::new());
+        for (id, value) in self.values.iter().enumerate() {
+            let term = made.next(value, arguments);
+            made.0.push(block.define(format!("{prefix}{id}"), term));
+        }
+        self.results.iter().map(|&id| made.value(id)).collect()
+    }
+}
+
+/// The values of a region so far.
+pub(super) struct Values(pub Vec<Term>);
+
+impl Values {
+    pub fn next(&self, value: &Value, arguments: &[Term]) -> Term {
+        let exact = match value.op {
+            Scalar::Argument(number) => arguments[number].clone(),
+            _ => evaluate(value, self).expect("a region is scalar arithmetic"),
+        };
+        if is_rounded(value) { exact.rounded(value.dtype) } else { exact }
+    }
+}
+
+impl Point for Values {
+    fn value(&self, id: ValueId) -> Term {
+        self.0[id as usize].clone()
+    }
+
+    fn coordinate(&self, var: Var) -> Term {
+        unreachable!("a region does not have {var:?}")
+    }
 }

@@ -6,11 +6,11 @@
 use std::collections::BTreeMap;
 
 use super::block::{Block, Loop};
-use super::scalar::{Point, evaluate, is_rounded};
+use super::scalar::Values;
 use super::term::{Kind, Place, Term, Type};
-use crate::kernel::{Kernel, Scalar, Strided, ValueId, Window};
+use crate::kernel::{Kernel, Scalar, Strided, Window};
 use crate::window::{Domain, WindowAxis, WindowReduction};
-use crate::{BinaryOp, DType, Expr, Literal, ReduceOp, Var};
+use crate::{BinaryOp, DType, Expr, Literal, ReduceOp};
 
 /// A last axis with more taps, or a longer stride, is looped over like the others.
 const MOST_UNROLLED: i64 = 16;
@@ -357,11 +357,7 @@ impl<'a> Tiling<'a> {
     fn combine(&self, block: &mut Block, totals: &[Place], arguments: &[Term], guard: Term) {
         let mut values = Values(Vec::new());
         for value in &self.window.term {
-            let exact = match value.op {
-                Scalar::Argument(number) => arguments[number].clone(),
-                _ => evaluate(value, &values).expect("a region is scalar arithmetic"),
-            };
-            values.0.push(if is_rounded(value) { exact.rounded(value.dtype) } else { exact });
+            values.0.push(values.next(value, arguments));
         }
         let (term, total) = (values.0[values.0.len() - 1].clone(), totals[0].get());
         let [total_place, tap] = totals else {
@@ -402,19 +398,6 @@ impl Meeting {
             Domain::Windows => &self.window,
             Domain::Taps => &self.tap,
         }
-    }
-}
-
-/// The values of a region so far.
-struct Values(Vec<Term>);
-
-impl Point for Values {
-    fn value(&self, id: ValueId) -> Term {
-        self.0[id as usize].clone()
-    }
-
-    fn coordinate(&self, var: Var) -> Term {
-        unreachable!("a region does not have {var:?}")
     }
 }
 

@@ -3,14 +3,15 @@
 //! The body is recorded once, on placeholders. What depends on them moves into a graph of its own,
 //! and the rest stays outside, as further operands.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::autodiff::{or_zeros, pull, sources};
-use crate::graph::{Graph, NodeId, Op};
+use crate::graph::{Graph, Node, NodeId, Op};
 use crate::record::{Outcome, Substitution, as_template, placeholder, with};
-use crate::{Expr, Tensor};
+use crate::{BinaryOp, Expr, Tensor};
 
 pub(super) struct Body {
     /// One for each placeholder, and then what the body captures from outside.
@@ -18,6 +19,8 @@ pub(super) struct Body {
     pub placeholders: Vec<Tensor>,
     template: Range<NodeId>,
     outputs: Vec<Tensor>,
+    /// Values that follow its outputs, so that the gradient need not compute them again.
+    pub kept: Vec<Tensor>,
 }
 
 impl Body {
@@ -29,7 +32,8 @@ impl Body {
             Ok(placeholder(dtype, &shape[usize::from(place >= whole)..]))
         };
         let placeholders = operands.iter().enumerate().map(stand_in).collect::<Outcome<_>>()?;
-        Ok(Body { operands, placeholders, template: start..start, outputs: Vec::new() })
+        let (outputs, kept) = Default::default();
+        Ok(Body { operands, placeholders, template: start..start, outputs, kept })
     }
 
     /// Runs the user's closure. `turn` is the number of a loop's turn, with how many there are.
@@ -60,9 +64,27 @@ impl Body {
         &self.operands[self.placeholders.len()..]
     }
 
+    /// Keeps the products that depend on the first `carries` placeholders, if together they are no
+    /// larger than all the placeholders.
+    pub fn keep_products(&mut self, outputs: &[Tensor], carries: usize) -> Outcome<()> {
+        let outputs = outputs.iter().map(|x| x.id()).collect::<Outcome<Vec<_>>>()?;
+        let inputs = Vec::from_iter(self.placeholders.iter().map(|x| x.node as NodeId));
+        self.kept = with(|recorder| {
+            let nodes = &recorder.graph.nodes;
+            let found = products(nodes, self.template.start, &inputs[..carries], &outputs);
+            let bytes = |ids: &[NodeId]| {
+                ids.iter().map(|&id| nodes[id].bytes().at_bounds()).fold(0, i64::saturating_add)
+            };
+            let fits = bytes(&found) <= bytes(&inputs);
+            found.into_iter().filter(|_| fits).map(|id| recorder.tensor(id)).collect()
+        });
+        Ok(())
+    }
+
     /// The nodes that belong inside. What they use from outside joins the operands.
     pub fn close(&mut self, outputs: Vec<Tensor>) -> Outcome<Graph> {
-        let roots = outputs.iter().map(|x| x.id()).collect::<Outcome<Vec<_>>>()?;
+        let roots =
+            outputs.iter().chain(&self.kept).map(|x| x.id()).collect::<Outcome<Vec<_>>>()?;
         self.outputs = outputs;
         let number_of = |id| self.placeholders.iter().position(|x| x.node as NodeId == id);
         Ok(with(|recorder| {
@@ -130,20 +152,61 @@ impl Body {
         })
     }
 
-    /// Runs the body again on `inputs`, and gives each operand's gradient from the outputs'.
+    /// Runs the body again on `inputs`, which end with what it kept, and gives each operand's
+    /// gradient from the outputs'.
     pub fn pull_back(
         &self,
-        inputs: Vec<Tensor>,
+        mut inputs: Vec<Tensor>,
         gradients: impl IntoIterator<Item = Option<Tensor>>,
     ) -> Outcome<Vec<Tensor>> {
+        let kept = inputs.split_off(self.placeholders.len());
         let aliases = self.captured().iter().map(|x| x.alias());
         let fresh: Vec<Tensor> = inputs.into_iter().chain(aliases).collect();
         let pairs = self.placeholders.iter().chain(self.captured()).copied().zip(fresh.clone());
-        let outputs = Substitution::new(self.template.clone(), pairs).apply(&self.outputs)?;
+        let substitution = Substitution::new(self.template.clone(), pairs);
+        for (&old, value) in self.kept.iter().zip(kept) {
+            // The gradient goes the way that the value was computed, which is then dead code.
+            let computed = substitution.apply(&[old])?;
+            substitution.replace(old, value.with_rule(&computed, |gradient| vec![gradient])?);
+        }
+        let outputs = substitution.apply(&self.outputs)?;
         let seeds = outputs.into_iter().zip(gradients);
         let seeds = seeds.filter_map(|(y, g)| Some((y, g.filter(|_| y.dtype().is_float())?)));
         Ok(or_zeros(pull(&seeds.collect::<Vec<_>>(), &fresh)?, &fresh))
     }
+}
+
+/// The products from `start` on that lie between `carries` and `outputs`. Each is followed through
+/// what is only added to it, so that its addends need not be kept too.
+fn products(nodes: &[Node], start: NodeId, carries: &[NodeId], outputs: &[NodeId]) -> Vec<NodeId> {
+    let read = |id: NodeId| {
+        let node = &nodes[id];
+        node.inputs.iter().copied().take(if node.is_mark() { 1 } else { usize::MAX })
+    };
+    let mut users = FxHashMap::from_iter(outputs.iter().map(|&id| (id, vec![None])));
+    for id in (start..nodes.len()).rev() {
+        if users.contains_key(&id) {
+            read(id).for_each(|input| users.entry(input).or_default().push(Some(id)));
+        }
+    }
+    let (mut carried, mut found) = (FxHashSet::from_iter(carries.iter().copied()), BTreeSet::new());
+    for id in (start..nodes.len()).filter(|id| users.contains_key(id)) {
+        if !read(id).any(|input| carried.contains(&input)) {
+            continue;
+        }
+        carried.insert(id);
+        let onward = |id: &NodeId| match users[id][..] {
+            [Some(user)] => {
+                matches!(nodes[user].op, Op::Reshape | Op::Cast | Op::Binary(BinaryOp::Add))
+                    .then_some(user)
+            }
+            _ => None,
+        };
+        if let Op::Matmul { .. } = nodes[id].op {
+            found.extend(std::iter::successors(Some(id), onward).last());
+        }
+    }
+    Vec::from_iter(found)
 }
 
 /// Keeps a loop or a call whose body has checks, even if none of its results is used.

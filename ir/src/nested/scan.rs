@@ -1,5 +1,5 @@
 //! Loops that are not unrolled. The gradient is a second loop, run backwards, that recomputes each
-//! turn from the carries that the first one kept.
+//! turn from the carries that the first one kept, and from its products if those are as small.
 
 use std::cell::OnceCell;
 use std::rc::Rc;
@@ -16,22 +16,24 @@ use crate::{DType, Expr, Tensor, Tensors};
 /// `body` maps the carry and one slice of `xs` to the next carry and a result. `scan` gives the
 /// last carry, and the results stacked along a new first axis. Each of the three is a tensor, or a
 /// tuple, array or `Vec` of them. The body is compiled once however long the loop is. It may read
-/// state but not `set` it.
+/// state but not `set` it. Where a carry's elements do not depend on each other, the loop is one
+/// kernel. If it is also linear in them, its steps are regrouped, which rounds differently.
 pub fn scan<C: Tensors, X: Tensors, Y: Tensors>(
     carry: C,
     xs: X,
     body: impl FnOnce(C, X) -> (C, Y),
 ) -> (C, Y) {
-    run("scan", carry, xs, body)
+    run("scan", false, carry, xs, body)
 }
 
 fn run<C: Tensors, X: Tensors, Y: Tensors>(
     name: &'static str,
+    reverse: bool,
     carry: C,
     xs: X,
     turn: impl FnOnce(C, X) -> (C, Y),
 ) -> (C, Y) {
-    let open = try_attempt(name, || Recurrence::open(flattened(&carry), flattened(&xs)));
+    let open = try_attempt(name, || Recurrence::open(flattened(&carry), flattened(&xs), reverse));
     let (carries, slices) = open.as_ref().map(Recurrence::stand_ins).unwrap_or_default();
     let number = slices.last().copied().zip(open.as_ref().map(|own| own.length));
     let (next, ys) = Body::record(open.as_ref().map(|own| &own.body), number, || {
@@ -46,14 +48,19 @@ fn run<C: Tensors, X: Tensors, Y: Tensors>(
 /// A loop whose body is being recorded, or has been.
 struct Recurrence {
     length: Expr,
+    reverse: bool,
     carries: usize,
     /// Its placeholders are the carries and the slices, with the turn's number last. Its outputs are
-    /// the next carries, the results, and then the carries as they came in.
+    /// the next carries, the results, the carries as they came in, and then its kept products.
     body: Body,
 }
 
 impl Recurrence {
-    fn open(carries: Vec<Tensor>, mut sequences: Vec<Tensor>) -> Outcome<Recurrence> {
+    fn open(
+        carries: Vec<Tensor>,
+        mut sequences: Vec<Tensor>,
+        reverse: bool,
+    ) -> Outcome<Recurrence> {
         let shapes = sequences.iter().map(|x| x.sizes()).collect::<Outcome<Vec<_>>>()?;
         let length = shapes.first().and_then(|shape| shape.first());
         let Some(&length) = length.filter(|_| shapes.iter().all(|s| s.first() == length)) else {
@@ -64,6 +71,7 @@ impl Recurrence {
         let count = carries.len();
         Ok(Recurrence {
             length,
+            reverse,
             carries: count,
             body: Body::open([carries, sequences].concat(), count)?,
         })
@@ -92,18 +100,22 @@ impl Recurrence {
             outputs.push(new.to_dtype(dtype));
         }
         outputs.extend(ys.into_iter().chain(carried));
+        self.body.keep_products(&outputs, self.carries)?;
         let body = self.body.close(outputs)?;
-        let own =
-            Loop { body, length: self.length, carries: self.carries, sequences: slices.len() };
-        let (node, results) = own.emit(&self.body.operands, |count, _| count)?;
+        let Recurrence { length, reverse, carries, .. } = self;
+        let own = Loop { body, length, reverse, carries, sequences: slices.len() };
+        let (node, mut results) = own.emit(&self.body.operands, |count, _| count)?;
         keep_for_checks(node);
+        let products = results.split_off(results.len() - self.body.kept.len());
+        let products = Vec::from_iter(products.into_iter().map(Tensor::detach));
         let kept = results.len() - self.carries;
         // The history has a gradient too, in a second derivative, so the rule needs its final form.
         let history = Rc::new(OnceCell::<Vec<Tensor>>::new());
         let shared = history.clone();
         let mut results =
             with_joint_rule(&results, &self.body.smooth_operands(), move |gradients| {
-                Ok(self.backward(shared.get().map_or(&[], Vec::as_slice), gradients))
+                let history = shared.get().map_or(&[][..], Vec::as_slice);
+                Ok(self.backward(history, &products, gradients))
             })?;
         history.get_or_init(|| results.split_off(kept));
         results.truncate(kept);
@@ -111,12 +123,16 @@ impl Recurrence {
     }
 
     /// The operands' gradients, from those of the last carries, the results and the history.
-    fn backward(&self, history: &[Tensor], given: Vec<Option<Tensor>>) -> Vec<Tensor> {
+    fn backward(
+        &self,
+        history: &[Tensor],
+        products: &[Tensor],
+        given: Vec<Option<Tensor>>,
+    ) -> Vec<Tensor> {
         let (carries, varying) = (self.carries, self.body.placeholders.len());
         let (operands, captured) = (&self.body.operands, self.body.captured());
-        let reversed = |tensors: &[Tensor]| tensors.iter().map(|x| x.flip(0)).collect::<Vec<_>>();
-        let inputs = reversed(&[history, &operands[carries..varying]].concat());
-        let stacked = Vec::from_iter(given[carries..].iter().map(|g| g.map(|g| g.flip(0))));
+        let inputs = [history, &operands[carries..varying], products].concat();
+        let stacked = given[carries..].to_vec();
         let sums = Vec::from_iter(captured.iter().map(|x| x.zeros_like().to_dtype(DType::F32)));
         let last = or_zeros(given[..carries].to_vec(), operands);
 
@@ -128,9 +144,10 @@ impl Recurrence {
             let slices = flows.split_off(carries);
             ((flows, sums), slices)
         };
-        let ((first, sums), sequences) = run("backward", (last, sums), (inputs, stacked), turn);
+        let ((first, sums), sequences) =
+            run("backward", !self.reverse, (last, sums), (inputs, stacked), turn);
         let totals = sums.iter().zip(captured).map(|(g, x)| g.to_dtype(x.dtype())).collect();
-        [first, reversed(&sequences), totals].concat()
+        [first, sequences, totals].concat()
     }
 }
 

@@ -276,7 +276,10 @@ fn operation(op: &Op, recorder: &Recorder) -> Mixer {
             let modifiers = own.modifiers.iter().map(|&modifier| modifier as u64);
             modifiers.chain(own.is_strict.then_some(u64::MAX)).fold(plain, Mixer::word)
         }
-        Op::Loop(ref own) => kind(25).size(own.length).count(own.carries).count(own.sequences),
+        Op::Loop(ref own) => {
+            let turns = kind(25).size(own.length).word(own.reverse.into());
+            turns.count(own.carries).count(own.sequences)
+        }
         Op::Result(number) => kind(26).count(number),
         Op::Check { check, bound } => {
             kind(27).text(&recorder.checks[check as usize].subject).size(bound)

@@ -35,6 +35,11 @@ impl Substitution {
         Substitution { template, moved: Rc::new(RefCell::new(moved)) }
     }
 
+    /// Has `new` stand for `old` in what is copied from now on.
+    pub fn replace(&self, old: Tensor, new: Tensor) {
+        self.moved.borrow_mut().insert(old.node as NodeId, new);
+    }
+
     /// What `results` become. Nodes that depend on nothing replaced are shared.
     pub fn apply(&self, results: &[Tensor]) -> Outcome<Vec<Tensor>> {
         let roots = results.iter().map(|result| result.id()).collect::<Outcome<Vec<_>>>()?;

@@ -17,6 +17,7 @@ use crate::bufferize::bufferize;
 use crate::classes::classes;
 use crate::fuse::fuse;
 use crate::graph::{Graph, Module};
+use crate::hoist::hoist;
 use crate::kernel::Kernel;
 use crate::layout::lay_out;
 use crate::legalize::{derive, legalize, resolve_calls};
@@ -47,6 +48,7 @@ pub fn stages(module: &Module, target: &dyn Target) -> String {
 pub type Show<'a> = &'a mut dyn FnMut(&str, &dyn Display);
 
 fn schedule_showing(module: &Module, target: &dyn Target, show: Show) -> Schedule {
+    let module = &*hoist(module, target);
     let of_entry = |(entry, graph): (usize, &Graph)| {
         let own = classes(&module.schema, entry, &graph.alone(), target);
         own.into_iter().map(move |(class, graph)| ((entry, class), graph))

@@ -1,15 +1,18 @@
 //! Graphs with loops and calls. Such a graph is cut into straight stages with a body between each
 //! two, and each stage and each body is scheduled as a graph of its own. What passes between them has
-//! a slot in the arena, and a loop's body finds its turn's part of a slot by the offset it is given.
+//! a slot in the arena for as long as it is needed, and a loop's body finds its turn's part of a slot
+//! by the offset it is given.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
 use super::masks::moved_into_bodies;
-use crate::graph::{Call, Graph, Loop, NodeId, Op};
+use crate::graph::{Graph, Loop, NodeId, Op};
+use crate::hoist::trimmed;
 use crate::plan::{ALIGNMENT, Location, Repeat, Routine, Wave};
-use crate::record::{emit_results, rebuild};
+use crate::record::rebuild;
+use crate::select::pack_by_lifetime;
 use crate::{DType, Expr, Tensor, Var};
 
 /// The routine for such a graph, given the means to schedule its pieces.
@@ -17,31 +20,31 @@ pub(super) fn routine(
     graph: &Graph,
     schedule: &mut dyn FnMut(&Graph) -> Routine<Wave>,
 ) -> Routine<Wave> {
-    let graph = &prepared(&moved_into_bodies(graph));
+    let graph = &with_aligned_rows(&trimmed(&moved_into_bodies(graph)));
     let bodies: Vec<NodeId> =
         graph.ids().filter(|&id| graph.nodes[id].op.body().is_some()).collect();
     let mut cutter = Cutter::new(graph, &bodies);
-    let mut pieces = Vec::new();
-    for (stage, &id) in bodies.iter().enumerate() {
-        cutter.place_results(id);
-        pieces.push((stage, cutter.body(id, stage)));
-    }
+    let pieces =
+        Vec::from_iter((0..).zip(&bodies).map(|(stage, &id)| (stage, cutter.body(id, stage))));
     // A stage learns from the later ones what it must leave for them.
     let mut ordered = vec![cutter.stage(bodies.len())];
     for (stage, body) in pieces.into_iter().rev() {
         ordered.extend([body, cutter.stage(stage)]);
     }
+    ordered.reverse();
 
-    let (slots, mut scratch) = (cutter.slot_bytes, BTreeSet::new());
+    let routines = Vec::from_iter(ordered.iter().map(|piece| schedule(&piece.graph)));
+    let arena = Arena::of(cutter.slot_bytes, &ordered, &routines);
     let (mut steps, mut repeats, mut cliffs) = (Vec::new(), Vec::new(), Vec::new());
     let (mut reads, mut writes) = (BTreeSet::new(), BTreeSet::new());
-    for piece in ordered.into_iter().rev() {
-        let own = piece.relocated(schedule(&piece.graph), slots);
-        let is_state =
-            |at: &Location| if let Location::State(state) = *at { Some(state) } else { None };
+    for (number, (piece, own)) in ordered.iter().zip(routines).enumerate() {
+        let own = piece.relocated(own, &arena, number);
+        let is_state = |at: &Spot| match *at {
+            Spot::Given(Location::State(state)) => Some(state),
+            _ => None,
+        };
         reads.extend(own.reads.into_iter().chain(piece.inputs.iter().filter_map(is_state)));
         writes.extend(own.writes);
-        scratch.insert(own.arena_bytes);
         cliffs.extend(own.cliffs);
         let whole = Repeat { steps: 0..own.steps.len(), count: piece.turns };
         let all = (piece.turns != Expr::ONE && !own.steps.is_empty())
@@ -55,13 +58,43 @@ pub(super) fn routine(
         steps.extend(own.steps);
     }
     let (reads, writes) = (Vec::from_iter(reads), Vec::from_iter(writes));
-    Routine {
-        steps,
-        repeats,
-        arena_bytes: slots + largest(&Vec::from_iter(scratch)),
-        reads,
-        writes,
-        cliffs,
+    Routine { steps, repeats, arena_bytes: arena.bytes, reads, writes, cliffs }
+}
+
+/// Where the slots lie, and the pieces' own temporaries.
+struct Arena {
+    slots: Vec<Expr>,
+    /// For each piece, where its temporaries start and how many bytes of slots are in use meanwhile.
+    pieces: Vec<(Expr, Expr)>,
+    bytes: Expr,
+}
+
+impl Arena {
+    fn of(slot_bytes: Vec<Expr>, pieces: &[Piece], routines: &[Routine<Wave>]) -> Arena {
+        let mut lives = BTreeMap::new();
+        for (number, piece) in pieces.iter().enumerate() {
+            for spot in piece.inputs.iter().chain(&piece.outputs) {
+                if let Spot::Slot(slot, _) = *spot {
+                    lives.entry(slot).or_insert((number, number)).1 = number;
+                }
+            }
+        }
+        let slots = || lives.iter().map(|(&slot, &life)| (slot, slot_bytes[slot], life));
+        // Temporaries of a constant size fit between slots. The others share a stretch after them.
+        let (fixed, varying): (Vec<_>, Vec<_>) = (routines.iter().enumerate())
+            .map(|(number, own)| (slot_bytes.len() + number, own.arena_bytes, (number, number)))
+            .partition(|(_, bytes, _)| bytes.as_const().is_some());
+        let (mut starts, end) =
+            pack_by_lifetime(slot_bytes.len() + pieces.len(), slots().chain(fixed));
+        varying.iter().for_each(|&(place, ..)| starts[place] = end);
+        let sizes = BTreeSet::from_iter(varying.into_iter().map(|(_, bytes, _)| bytes));
+        let in_use = |number: usize| {
+            let live = slots().filter(|(.., (first, last))| (*first..=*last).contains(&number));
+            live.fold(Expr::ZERO, |sum, (_, bytes, _)| sum + bytes)
+        };
+        let pieces =
+            starts.split_off(slot_bytes.len()).into_iter().zip((0..).map(in_use)).collect();
+        Arena { slots: starts, pieces, bytes: end + largest(&Vec::from_iter(sizes)) }
     }
 }
 
@@ -74,137 +107,81 @@ fn largest(sizes: &[Expr]) -> Expr {
     }
 }
 
-/// The turns, carries and sequences of a loop, or of a call as one that has a single turn.
-fn header(op: &Op) -> (Expr, usize, usize) {
-    if let Op::Loop(own) = op {
-        (own.length, own.carries, own.sequences)
-    } else {
-        (Expr::ONE, 0, 0)
-    }
-}
-
 fn aligned(bytes: Expr) -> Expr {
     bytes.div_ceil(ALIGNMENT) * ALIGNMENT
 }
 
-/// The graph with bodies that do only what is needed, and loops whose sequences are aligned rows.
-fn prepared(graph: &Graph) -> Graph {
-    let mut is_live = vec![false; graph.nodes.len()];
-    graph.roots().for_each(|root| is_live[root] = true);
-    let mut trimmed = FxHashMap::default();
-    for (id, node) in graph.nodes.iter().enumerate().rev() {
-        match node.op.body() {
-            _ if !is_live[id] => {}
-            None => node.inputs.iter().for_each(|&input| is_live[input] = true),
-            Some(body) => {
-                let wanted =
-                    (0..body.outputs.len()).filter(|number| is_live[id + 1 + number]).collect();
-                let own = Trimmed::of(body, header(&node.op).1, wanted);
-                own.operands.iter().for_each(|&number| is_live[node.inputs[number]] = true);
-                trimmed.insert(id, own);
+/// The graph with loops whose sequences and results are aligned rows.
+fn with_aligned_rows(graph: &Graph) -> Graph {
+    let replace = |id: NodeId, moved: &[Tensor]| {
+        let node = &graph.nodes[id];
+        let Op::Loop(own) = &node.op else { return None };
+        let pitch = |count: Expr, dtype: DType| match own.length {
+            Expr::ONE => count,
+            _ => aligned(count * dtype.size() as i64) / dtype.size() as i64,
+        };
+        let mut operands = Vec::from_iter(node.inputs.iter().map(|&input| moved[input]));
+        for sequence in &mut operands[own.carries..][..own.sequences] {
+            let count = Expr::product(&sequence.sizes().ok()?[1..]);
+            *sequence = sequence.reshaped(&[own.length, count]);
+            let spare = pitch(count, sequence.dtype()) - count;
+            if spare != Expr::ZERO {
+                *sequence = sequence.pad(1, 0, spare, 0);
             }
         }
-    }
-
-    let replace = |id: NodeId, moved: &[Tensor]| {
-        let Trimmed { body, operands: kept, results: wanted } = trimmed.remove(&id)?;
-        let node = &graph.nodes[id];
-        let mut operands: Vec<Tensor> =
-            kept.iter().map(|&number| moved[node.inputs[number]]).collect();
-        let (own, results) = if let Op::Loop(old) = &node.op {
-            let (length, carries) = (old.length, kept.range(..old.carries).count());
-            let sequences = kept.range(old.carries..old.carries + old.sequences).count();
-            let pitch = |count: Expr, dtype: DType| match length {
-                Expr::ONE => count,
-                _ => aligned(count * dtype.size() as i64) / dtype.size() as i64,
-            };
-            for sequence in &mut operands[carries..][..sequences] {
-                let count = Expr::product(&sequence.sizes().ok()?[1..]);
-                let spare = pitch(count, sequence.dtype()) - count;
-                *sequence = sequence.reshaped(&[length, count]).pad(1, 0, spare, 0);
-            }
-            Loop { body, length, carries, sequences }.emit(&operands, pitch).ok()?
-        } else {
-            let layouts = Vec::from_iter(
-                body.outputs.iter().map(|&id| (body.nodes[id].dtype, body.nodes[id].shape.clone())),
-            );
-            emit_results(Op::Call(Call { body, kernel: None }.into()), &operands, &layouts).ok()?
-        };
-        let made: FxHashMap<usize, Tensor> = wanted.into_iter().zip(results).collect();
-        let result = |(number, old): (usize, NodeId)| {
-            let old = &graph.nodes[old];
-            made.get(&number).map_or_else(
-                || Tensor::splat(0.0, old.dtype, &old.shape),
-                |new| new.reshaped(&old.shape),
-            )
-        };
-        Some([own].into_iter().chain(graph.results(id).enumerate().map(result)).collect())
+        let (own, results) = Loop::clone(own).emit(&operands, pitch).ok()?;
+        let results = results.into_iter().zip(&graph.nodes[graph.results(id)]);
+        Some([own].into_iter().chain(results.map(|(new, old)| new.reshaped(&old.shape))).collect())
     };
     rebuild(graph, replace, |_| Vec::new())
 }
 
-/// A body with some of its results, and the operands that it still has.
-struct Trimmed {
-    body: Graph,
-    operands: BTreeSet<usize>,
-    results: BTreeSet<usize>,
+fn behind_reshapes(graph: &Graph, mut id: NodeId) -> NodeId {
+    while graph.nodes[id].op == Op::Reshape {
+        id = graph.nodes[id].inputs[0];
+    }
+    id
 }
 
-impl Trimmed {
-    /// The carries that the `results` depend on are kept too.
-    fn of(whole: &Graph, carries: usize, mut results: BTreeSet<usize>) -> Trimmed {
-        loop {
-            let outputs = results.iter().map(|&number| whole.outputs[number]).collect();
-            let mut body = Graph { outputs, ..whole.clone() }.pruned();
-            let inputs = body.nodes.iter().filter_map(|node| {
-                if let Op::Input(number) = node.op { Some(number) } else { None }
-            });
-            let mut operands: BTreeSet<usize> = inputs.collect();
-            let count = results.len();
-            results.extend(operands.range(..carries));
-            if results.len() > count {
-                continue;
-            }
-            operands.extend(results.range(..carries));
-            for node in &mut body.nodes {
-                if let Op::Input(number) = &mut node.op {
-                    *number = operands.range(..*number).count();
-                }
-            }
-            return Trimmed { body, operands, results };
-        }
-    }
+/// Where a value lies before the slots have been packed.
+#[derive(Clone, Copy)]
+enum Spot {
+    Given(Location),
+    /// This many bytes into a slot.
+    Slot(usize, Expr),
 }
 
 /// A stage or a body, and where its inputs and outputs really are.
 struct Piece {
     graph: Graph,
-    inputs: Vec<Location>,
-    outputs: Vec<Location>,
+    inputs: Vec<Spot>,
+    outputs: Vec<Spot>,
     turns: Expr,
 }
 
 impl Piece {
-    /// The piece's routine as part of the whole one, whose arena starts with `slots` bytes.
-    fn relocated(&self, mut routine: Routine<Wave>, slots: Expr) -> Routine<Wave> {
+    /// The piece's routine as part of the whole one, in which it has this `number`.
+    fn relocated(&self, mut routine: Routine<Wave>, arena: &Arena, number: usize) -> Routine<Wave> {
+        let (start, slot_bytes) = arena.pieces[number];
         for place in 0..routine.steps.len() {
             // A step counts its own loops' turns and this one's together.
             let inner = routine.turns(place);
             let turn = Expr::var(Var::Turn, self.turns * inner);
-            let given = |location: Location| match location {
-                Location::Arena(offset) if inner != Expr::ONE => {
-                    Location::Arena(offset.with(Var::Turn, turn / inner))
+            let given = |spot: Spot| match spot {
+                Spot::Slot(slot, offset) if inner != Expr::ONE => {
+                    Location::Arena(arena.slots[slot] + offset.with(Var::Turn, turn / inner))
                 }
-                _ => location,
+                Spot::Slot(slot, offset) => Location::Arena(arena.slots[slot] + offset),
+                Spot::Given(location) => location,
             };
             for call in &mut routine.steps[place] {
-                call.cost.live_bytes = call.cost.live_bytes + slots;
+                call.cost.live_bytes = call.cost.live_bytes + slot_bytes;
                 for location in call.locations_mut() {
                     *location = match *location {
                         Location::Input(number) => given(self.inputs[number]),
                         Location::Output(number) => given(self.outputs[number]),
                         Location::Arena(offset) => {
-                            Location::Arena(slots + offset.with(Var::Turn, turn % inner))
+                            Location::Arena(start + offset.with(Var::Turn, turn % inner))
                         }
                         fixed @ (Location::State(_) | Location::Table(_)) => fixed,
                     };
@@ -220,12 +197,10 @@ struct Cutter<'g> {
     /// The first stage that needs each node, which is the one that computes it.
     stages: Vec<usize>,
     /// For each stage, the values that it leaves and where.
-    exports: Vec<Vec<(NodeId, Location)>>,
+    exports: Vec<Vec<(NodeId, Spot)>>,
     /// Where values lie that later pieces may read.
-    slots: FxHashMap<NodeId, Location>,
-    /// For each result of a loop or a call, the start of its slot.
-    starts: FxHashMap<NodeId, Expr>,
-    slot_bytes: Expr,
+    spots: FxHashMap<NodeId, Spot>,
+    slot_bytes: Vec<Expr>,
 }
 
 impl<'g> Cutter<'g> {
@@ -237,83 +212,97 @@ impl<'g> Cutter<'g> {
             graph.results(id).for_each(|result| stages[result] = stages[id]);
         }
         let mut exports = vec![Vec::new(); bodies.len()];
-        exports.push(graph.outputs.iter().copied().zip((0..).map(Location::Output)).collect());
-        let (slots, starts) = Default::default();
-        Cutter { graph, stages, exports, slots, starts, slot_bytes: Expr::ZERO }
+        let outputs = (0..).map(|number| Spot::Given(Location::Output(number)));
+        exports.push(graph.outputs.iter().copied().zip(outputs).collect());
+        Cutter { graph, stages, exports, spots: FxHashMap::default(), slot_bytes: Vec::new() }
     }
 
-    fn allocate(&mut self, bytes: Expr) -> Expr {
-        let start = self.slot_bytes;
-        self.slot_bytes = start + aligned(bytes);
-        start
+    fn allocate(&mut self, bytes: Expr) -> usize {
+        self.slot_bytes.push(aligned(bytes));
+        self.slot_bytes.len() - 1
     }
 
     /// Where a later piece finds the node, which the stage that computes it is told to leave there.
-    fn export(&mut self, id: NodeId) -> Location {
+    fn export(&mut self, id: NodeId) -> Spot {
+        let id = behind_reshapes(self.graph, id);
         let node = &self.graph.nodes[id];
-        match (&node.op, self.slots.get(&id)) {
+        match (&node.op, self.spots.get(&id)) {
             (_, Some(&known)) => known,
-            (Op::Reshape, _) => self.export(node.inputs[0]),
-            (&Op::Input(number), _) => Location::Input(number),
-            (&Op::Read(state), _) => Location::State(state),
+            (&Op::Input(number), _) => Spot::Given(Location::Input(number)),
+            (&Op::Read(state), _) => Spot::Given(Location::State(state)),
             _ => {
-                let location = Location::Arena(self.allocate(node.bytes()));
-                self.exports[self.stages[id]].push((id, location));
-                self.slots.insert(id, location);
-                location
+                let spot = Spot::Slot(self.allocate(node.bytes()), Expr::ZERO);
+                self.exports[self.stages[id]].push((id, spot));
+                self.spots.insert(id, spot);
+                spot
             }
         }
     }
 
-    /// The bytes that each of a body's outputs takes up.
-    fn output_bytes(&self, id: NodeId) -> Vec<Expr> {
-        let body = self.graph.nodes[id].op.body().into_iter();
-        body.flat_map(|body| body.outputs.iter().map(|&output| aligned(body.nodes[output].bytes())))
-            .collect()
-    }
-
-    /// A carry has two places, which the turns read and write alternately.
-    fn place_results(&mut self, id: NodeId) {
-        let (turns, carries, _) = header(&self.graph.nodes[id].op);
-        for (number, (result, size)) in
-            self.graph.results(id).zip(self.output_bytes(id)).enumerate()
-        {
-            let is_carry = number < carries;
-            let start = self.allocate(if is_carry { size * 2 } else { size * turns });
-            self.starts.insert(result, start);
-            self.slots.insert(
-                result,
-                Location::Arena(if is_carry { start + size * (turns % 2) } else { start }),
-            );
+    /// Where a turn finds this `row` of a sequence. Only a place in the arena can have an offset.
+    fn export_row(&mut self, id: NodeId, row: Expr, stage: usize) -> Spot {
+        let node = &self.graph.nodes[id];
+        let offset = node.shape[1] * node.dtype.size() as i64 * row;
+        match self.export(id) {
+            Spot::Slot(slot, start) => Spot::Slot(slot, start + offset),
+            given if node.shape[0] == Expr::ONE => given,
+            Spot::Given(_) => {
+                let slot = self.allocate(node.bytes());
+                self.exports[stage].push((id, Spot::Slot(slot, Expr::ZERO)));
+                Spot::Slot(slot, offset)
+            }
         }
     }
 
+    /// The piece for a loop, or for a call as one that has a single turn.
     fn body(&mut self, id: NodeId, stage: usize) -> Piece {
         let node = &self.graph.nodes[id];
-        let (turns, carries, sequences) = header(&node.op);
-        let turn = Expr::var(Var::Turn, turns);
-        let mut inputs = Vec::new();
-        for (number, &operand) in node.inputs.iter().enumerate() {
-            let own = &self.graph.nodes[operand];
-            inputs.push(if number < carries {
-                let start = self.starts[&(id + 1 + number)];
-                self.exports[stage].push((operand, Location::Arena(start)));
-                Location::Arena(start + aligned(own.bytes()) * (turn % 2))
-            } else if number < carries + sequences && turns != Expr::ONE {
-                // Only a place in the arena can have an offset.
-                let start = self.allocate(own.bytes());
-                self.exports[stage].push((operand, Location::Arena(start)));
-                Location::Arena(start + own.shape[1] * own.dtype.size() as i64 * turn)
-            } else {
-                self.export(operand)
-            });
-        }
-        let output = |(number, size): (usize, Expr)| {
-            let place = if number < carries { (turn + 1) % 2 } else { turn };
-            Location::Arena(self.starts[&(id + 1 + number)] + size * place)
+        let body = node.op.body().expect("it is a loop or a call");
+        let (turns, reverse, carries, sequences) = match &node.op {
+            Op::Loop(own) => (own.length, own.reverse, own.carries, own.sequences),
+            _ => (Expr::ONE, false, 0, 0),
         };
-        let outputs = self.output_bytes(id).into_iter().enumerate().map(output).collect();
-        Piece { graph: node.op.body().cloned().unwrap_or_default(), inputs, outputs, turns }
+        let turn = Expr::var(Var::Turn, turns);
+        let row = if reverse { turns - 1 - turn } else { turn };
+        let size = |number: usize| aligned(body.nodes[body.outputs[number]].bytes());
+        let value = |number: usize| behind_reshapes(body, body.outputs[number]);
+        let mut stacked = Vec::from_iter(carries..body.outputs.len());
+        let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
+        for carry in 0..carries {
+            let is_before = |number| body.nodes[value(number)].op == Op::Input(carry);
+            let is_it = |number: &mut usize| is_before(*number) || value(*number) == value(carry);
+            let kept = Vec::from_iter(stacked.extract_if(.., is_it));
+            // A carry that is also a result has a row for each of its values. Any other has two
+            // places, which the turns read and write alternately.
+            let slot =
+                self.allocate(size(carry) * if kept.is_empty() { 2.into() } else { turns + 1 });
+            let after = |done: Expr| {
+                let place = match reverse {
+                    _ if kept.is_empty() => done % 2,
+                    true => turns - done,
+                    false => done,
+                };
+                Spot::Slot(slot, size(carry) * place)
+            };
+            self.exports[stage].push((node.inputs[carry], after(Expr::ZERO)));
+            inputs.push(after(turn));
+            outputs.push((body.outputs[carry], after(turn + 1)));
+            self.spots.insert(id + 1 + carry, after(turns));
+            for &number in &kept {
+                let first_row = i64::from(is_before(number) == reverse);
+                self.spots.insert(id + 1 + number, Spot::Slot(slot, size(carry) * first_row));
+            }
+        }
+        for number in stacked {
+            let slot = self.allocate(size(number) * turns);
+            outputs.push((body.outputs[number], Spot::Slot(slot, size(number) * row)));
+            self.spots.insert(id + 1 + number, Spot::Slot(slot, Expr::ZERO));
+        }
+        let (sliced, whole) = node.inputs[carries..].split_at(sequences);
+        inputs.extend(sliced.iter().map(|&operand| self.export_row(operand, row, stage)));
+        inputs.extend(whole.iter().map(|&operand| self.export(operand)));
+        let (roots, outputs) = outputs.into_iter().unzip();
+        Piece { graph: Graph { outputs: roots, ..body.clone() }, inputs, outputs, turns }
     }
 
     fn stage(&mut self, stage: usize) -> Piece {

@@ -49,8 +49,16 @@ pub(super) fn live_bytes(tasks: &Tasks, waves: &[Vec<usize>]) -> Vec<Expr> {
 
 /// Each buffer's offset, and the arena's size, in bytes.
 pub(super) fn pack(tasks: &Tasks, waves: &[Vec<usize>]) -> (Vec<Expr>, Expr) {
+    pack_by_lifetime(tasks.buffers.len(), lifetimes(tasks, waves))
+}
+
+/// The same for `count` buffers, of which those in use have their bytes, a first time and a last.
+pub(crate) fn pack_by_lifetime(
+    count: usize,
+    lifetimes: impl Iterator<Item = (usize, Expr, (usize, usize))>,
+) -> (Vec<Expr>, Expr) {
     let mut classes: BTreeMap<Expr, Vec<Tenant>> = BTreeMap::new();
-    for (buffer, bytes, (first, last)) in lifetimes(tasks, waves) {
+    for (buffer, bytes, (first, last)) in lifetimes {
         let size = bytes.terms().iter().fold(0, |common, term| gcd(common, term.coefficient));
         let (unit, size) = match bytes.as_const() {
             Some(bytes) => (Expr::ONE, (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT),
@@ -59,7 +67,7 @@ pub(super) fn pack(tasks: &Tasks, waves: &[Vec<usize>]) -> (Vec<Expr>, Expr) {
         classes.entry(unit).or_default().push(Tenant { buffer, size, waves: first..=last });
     }
 
-    let (mut offsets, mut end) = (vec![Expr::ZERO; tasks.buffers.len()], Expr::ZERO);
+    let (mut offsets, mut end) = (vec![Expr::ZERO; count], Expr::ZERO);
     for (unit, mut tenants) in classes {
         let common = tenants.iter().fold(0, |common, tenant| gcd(common, tenant.size)).max(1);
         let step = (unit * common).div_ceil(ALIGNMENT) * ALIGNMENT;

@@ -7,6 +7,7 @@ mod overwrite;
 
 use std::collections::BTreeSet;
 
+pub(crate) use arena::pack_by_lifetime;
 pub use form::Selected;
 
 use crate::bufferize::{Task, Tasks};

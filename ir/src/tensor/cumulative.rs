@@ -1,7 +1,7 @@
 //! Running totals and products.
 
 use crate::autodiff::{or_zeros, pull};
-use crate::graph::{Op, PrefixScan, Region};
+use crate::graph::{Join, Op, PrefixScan, Region};
 use crate::record::{Outcome, attempt, emit_results, try_attempt};
 use crate::{DType, Expr, Literal, ReduceOp, Tensor};
 
@@ -28,6 +28,11 @@ impl Tensor {
                 x.as_product(products, places, direction.axis, move |x| direction.products(x))
             })
         })
+    }
+
+    /// The logarithm of the running sum of exponentials along `axis`, which does not overflow.
+    pub fn logcumsumexp(self, axis: i64) -> Tensor {
+        self.in_f32("logcumsumexp", |x| Direction::along(x, axis)?.log_sums(x))
     }
 
     /// The product along `axis`.
@@ -93,16 +98,18 @@ impl Direction {
         identity: &[f64],
         combine: fn(&[Tensor], &[Tensor]) -> Vec<Tensor>,
     ) -> Outcome<Vec<Tensor>> {
-        let (layout, count) = (operands[0].layout()?, operands.len());
-        let scan = PrefixScan {
-            axis: self.axis,
-            reverse: self.reverse,
-            identity: identity.iter().map(|&value| Literal::of(value, layout.0)).collect(),
-            combine: Region::record(&vec![layout.0; 2 * count], |totals| {
-                Ok(combine(&totals[..count], &totals[count..]))
-            })?,
-        };
-        Ok(emit_results(Op::PrefixScan(scan.into()), operands, &vec![layout; count])?.1)
+        let ((dtype, mut shape), count) = (operands[0].layout()?, operands.len());
+        shape[self.axis] = Expr::ONE;
+        let first = Vec::from_iter(identity.iter().map(|&own| Tensor::splat(own, dtype, &shape)));
+        let combine = Region::record(&vec![dtype; 2 * count], |totals| {
+            Ok(combine(&totals[..count], &totals[count..]))
+        })?;
+        let mut step = combine.clone();
+        step.0.outputs.extend_from_within(..);
+        let identity = identity.iter().map(|&value| Literal::of(value, dtype)).collect();
+        let (Direction { axis, reverse }, join) = (self, Some(Join { identity, combine }));
+        let scan = PrefixScan { axis, reverse, carries: count, step, join };
+        Ok(scan.emit(&first, operands)?.split_off(count))
     }
 
     /// At each position, the element at the one before it, or `fill`.
@@ -118,6 +125,22 @@ impl Direction {
     fn sums(self, x: Tensor) -> Outcome {
         let sums = self.scan(&[x], &[0.0], |a, b| vec![a[0] + b[0]])?[0];
         sums.with_rule(&[x], move |g| vec![attempt("backward", || self.opposite().sums(g))])
+    }
+
+    fn log_sums(self, x: Tensor) -> Outcome {
+        let sums = self.scan(&[x], &[f64::NEG_INFINITY], |a, b| vec![a[0].logaddexp(b[0])])?[0];
+        sums.with_rule(&[x], move |g| {
+            let share = |part: Tensor, whole: Tensor| {
+                let is_nothing = part.eq(f64::NEG_INFINITY);
+                (part - whole).masked_fill(is_nothing, f64::NEG_INFINITY).exp()
+            };
+            vec![attempt("backward", || {
+                // Each sum is a share of the next, so no gain is above one.
+                let sums = self.log_sums(x)?;
+                let gains = share(sums, self.opposite().previous(sums, f64::INFINITY));
+                Ok(share(x, sums) * self.opposite().recurrence(gains, g)?)
+            })]
+        })
     }
 
     /// The running [`absorbing_product`].
@@ -145,6 +168,18 @@ impl Direction {
     /// The whole gradient of each total of a recurrence, which flows back through the later ones.
     fn adjoint(self, gains: Tensor, gradient: Tensor) -> Outcome {
         self.opposite().recurrence(self.opposite().previous(gains, 0.0), gradient)
+    }
+}
+
+impl PrefixScan {
+    /// Records the scan, and gives its results.
+    pub(crate) fn emit(self, first: &[Tensor], sequences: &[Tensor]) -> Outcome<Vec<Tensor>> {
+        let (shapes, step) = ([first[0].sizes()?, sequences[0].sizes()?], &self.step.0);
+        let layout = |(number, &id): (usize, &usize)| {
+            (step.nodes[id].dtype, shapes[usize::from(number >= self.carries)].clone())
+        };
+        let layouts = Vec::from_iter(step.outputs.iter().enumerate().map(layout));
+        Ok(emit_results(Op::PrefixScan(self.into()), &[first, sequences].concat(), &layouts)?.1)
     }
 }
 

@@ -5,11 +5,12 @@ use std::fs;
 use std::path::Path;
 
 /// Each stage may import those before it.
-const STAGES: [&str; 11] = [
+const STAGES: [&str; 12] = [
     "kernel",
     "target",
     "analysis",
     "rewrite",
+    "hoist",
     "classes",
     "legalize",
     "layout",

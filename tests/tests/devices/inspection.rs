@@ -61,8 +61,8 @@ mod probed {
 
     #[forward]
     fn descending(x: Tensor![f32; GRÖẞE]) -> Tensor {
-        scan(Tensor::full((), 4.0), x, |rest, step| {
-            let rest = rest - step;
+        scan(Tensor::full(2, 4.0), x, |rest, step| {
+            let rest = rest.flip(0) - step;
             (rest, rest.sqrt()) // the root
         })
         .1

@@ -20,6 +20,7 @@ mod network;
 mod pages;
 mod quantised;
 mod ranks;
+mod recurrences;
 #[cfg(feature = "remote")]
 mod remote;
 mod size_classes;

@@ -123,6 +123,7 @@ table!(TENSOR for Tensor, |evaluator, x| {
     prod(axis: i64);
     cumprod(axis: i64);
     cumsum(axis: i64);
+    logcumsumexp(axis: i64);
     argsort(axis: i64, descending: bool);
     sort(axis: i64, descending: bool);
     topk(count: usize, axis: i64);

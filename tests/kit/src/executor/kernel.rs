@@ -1,7 +1,7 @@
 //! One call of one kernel, a row at a time.
 
 use tensorweld_ir::interpret::Elements;
-use tensorweld_ir::kernel::{Access, Kernel, Scalar, Skeleton, Store, Value, ValueId};
+use tensorweld_ir::kernel::{Access, Kernel, Scalar, Scan, Skeleton, Store, Value, ValueId};
 use tensorweld_ir::scalar::uniform;
 use tensorweld_ir::{Atom, DType, Expr, Literal, Var};
 
@@ -25,7 +25,7 @@ pub(super) struct Row {
     pub index: i64,
     pub cols: i64,
     pub batch: i64,
-    /// A region's arguments, or a scan's carries.
+    /// A region's arguments.
     pub given: Vec<Literal>,
     pub values: Vec<Elements>,
 }
@@ -63,24 +63,46 @@ impl Launch<'_> {
     fn row(&mut self, mut row: Row, count: usize) -> Row {
         let kernel = self.kernel;
         if let Skeleton::Scan(scan) = &kernel.skeleton {
-            let mut given = Vec::from_iter(scan.carries.iter().map(|carry| carry.initial));
-            row.values = vec![Vec::new(); count];
-            for col in 0..row.cols {
-                let point = self.point(
-                    &kernel.body,
-                    Row { index: row.index, given, ..Row::default() },
-                    col,
-                );
-                given = scan.carries.iter().map(|carry| point[carry.next as usize]).collect();
-                row.values.iter_mut().zip(point).for_each(|(all, value)| all.push(value));
-            }
-            return row;
+            return self.scanned(scan, row);
         }
         for (value, varies) in kernel.body[..count].iter().zip(kernel.varies_with(Var::Col)) {
             let cols = 0..if varies { row.cols } else { 1 };
             let elements = cols.map(|col| self.value(value, &row, col)).collect();
             row.values.push(elements);
         }
+        row
+    }
+
+    /// A scan's row, whose last carries are the same in every column.
+    fn scanned(&mut self, scan: &Scan, mut row: Row) -> Row {
+        let kernel = self.kernel;
+        let evaluated = |own: &mut Self, roots: &[ValueId], given: &[Literal], col: i64| {
+            let values = vec![vec![Literal::Int(0)]; kernel.body.len()];
+            let mut point = Row { index: row.index, values, ..Row::default() };
+            for id in kernel.needed_for(roots.iter().copied(), |_| false) {
+                point.values[id as usize][0] = match *kernel.op(id) {
+                    Scalar::Accumulator(number) => given[number],
+                    _ => own.value(&kernel.body[id as usize], &point, col),
+                };
+            }
+            point.values.concat()
+        };
+        let pick =
+            |all: Elements, ids: &[ValueId]| Vec::from_iter(ids.iter().map(|&id| all[id as usize]));
+        let mut carries = pick(evaluated(self, &scan.first, &[], 0), &scan.first);
+        let mut values = vec![Vec::new(); kernel.body.len()];
+        for col in 0..row.cols {
+            let operands = pick(evaluated(self, &scan.operands, &[], col), &scan.operands);
+            let arguments = Row { given: [carries, operands].concat(), ..Row::default() };
+            let results = pick(self.point(&scan.step.values, arguments, 0), &scan.step.results);
+            carries = results[..scan.first.len()].to_vec();
+            let point = evaluated(self, &kernel.point_roots(), &results, col);
+            values.iter_mut().zip(point).for_each(|(all, value)| all.push(value));
+        }
+        for store in kernel.stores.iter().filter(|store| store.is_per_row()) {
+            values[store.value() as usize] = vec![carries[kernel.last_carry(store.value())]];
+        }
+        row.values = values;
         row
     }
 
@@ -135,7 +157,10 @@ impl Launch<'_> {
     }
 
     fn is_by_rows(&self) -> bool {
-        matches!(self.kernel.skeleton, Skeleton::Row { .. } | Skeleton::Matvec { .. })
+        matches!(
+            self.kernel.skeleton,
+            Skeleton::Row { .. } | Skeleton::Matvec { .. } | Skeleton::Scan(_)
+        )
     }
 
     fn worker(&self, row: &Row, col: i64) -> Worker {
@@ -204,7 +229,7 @@ impl Launch<'_> {
                 Literal::Float((code - i64::from(*bias)) as f32)
             }
             Scalar::Accumulator(number) => self.accumulator(*number, row.index, col).cast(dtype),
-            Scalar::Argument(number) | Scalar::Carry(number) => row.given[*number],
+            Scalar::Argument(number) => row.given[*number],
             Scalar::Shifted(x, rows)
                 if (0..self.sizes.eval(self.kernel.rows)).contains(&(row.index + rows)) =>
             {
