@@ -354,6 +354,18 @@ ORDERING = [
 SDPA = "F.scaled_dot_product_attention"
 QKV: dict[str, Any] = dict(q=normal(1, 4, 6, 8), k=normal(1, 2, 6, 8), v=normal(1, 2, 6, 8))
 
+
+def packed(kind: str, gates: int, state: str) -> str:
+    """The results and last states of two bidirectional layers, over sequences of lengths 7, 4 and 1."""
+    return (
+        "(r := torch.nn.utils.rnn, p := r.pack_padded_sequence(x, [7, 4, 1], True), "
+        f"y := torch.{kind}(p.data, p.batch_sizes, {state}, [part.view({gates}, -1).squeeze(1) for row in w "
+        f"for part in row.split([{6 * gates}, {3 * gates}, {gates}, {gates}])], True, 2, 0.0, False, True), "
+        "torch.cat([r.pad_packed_sequence(r.PackedSequence(y[0], p.batch_sizes), True)[0].flatten()]"
+        " + [last.flatten() for last in y[1:]]))[-1]"
+    )
+
+
 LAYERS = [
     case("attention_bias", "attention", f"{SDPA}(q, k, v, b, enable_gqa=True)", **QKV, b=normal(4, 1, 6)),
     case("attention_window", "attention",
@@ -388,6 +400,11 @@ LAYERS = [
          x=normal(2, 9, 4), w=normal(12, 4), u=normal(12, 3), b=normal(12), c=normal(12)),
     case("gru", "recurrence", "torch.gru(x, x.new_zeros(1, 2, 3), (w, u, b, c), True, 1, 0.0, False, False, True)[0]",
          x=normal(2, 9, 4), w=normal(9, 4), u=normal(9, 3), b=normal(9), c=normal(9)),
+    case("stacked_lstm", "recurrence", packed("lstm", 12, "(h, h * 0.5)"),
+         x=normal(3, 7, 6), h=normal(4, 3, 3), w=normal(4, 132, std=0.5)),
+    case("stacked_gru", "recurrence", packed("gru", 9, "h"),
+         x=normal(3, 7, 6), h=normal(4, 3, 3), w=normal(4, 99, std=0.5)),
+    case("logcumsumexp", "reduction", "x.logcumsumexp(1)", x=normal(2, 41, 3, std=30.0)),
     case("muon", "optimiser",
          "train(lambda w: F.mse_loss(F.linear(x, w).tanh(), y), [w], torch.optim.Muon, lr=0.02)",
          x=normal(12, 3), y=normal(12, 5), w=normal(5, 3, std=0.4), grad="", floor=BF16_STEPS),

@@ -19,6 +19,7 @@ cases! {
     logsumexp_extremes(x: f32[4, 3]) -> [4] for x => x.logsumexp(1);
     logsumexp_infinite_rows(x: f32[3, 2]) => x.logsumexp(1);
     cumsum_middle_axis(x: f32[2, 9, 3]) -> [2, 9, 3] for x => x.cumsum(1);
+    logcumsumexp(x: f32[2, 41, 3]) -> [2, 41, 3] for x => x.logcumsumexp(1);
     cumsum_long(x: f32[1031]) -> [1031] for x => x.cumsum(0);
     bf16_sum_long(x: bf16[2, 2051]) => stack([x.sum(1), x.mean(1)]);
     bf16_broadcast_gradient(x: bf16[1200, 2], b: bf16[2]) -> [] for b

@@ -1,11 +1,11 @@
 //! The cases that need state: optimizers, running statistics and recurrent layers.
 
-use tensorweld::model;
+use tensorweld::{Array, model};
 use tensorweld_tests::{Backend, on_each_device};
 
 use crate::case::Case;
 
-on_each_device!(optimizers, running_statistics, recurrent_layers);
+on_each_device!(optimizers, running_statistics, recurrent_layers, stacked_layers);
 
 pub const NAMES: &[&str] = &[
     "sgd_momentum_clipped",
@@ -16,6 +16,8 @@ pub const NAMES: &[&str] = &[
     "batch_norm_running_stats",
     "lstm",
     "gru",
+    "stacked_lstm",
+    "stacked_gru",
 ];
 
 #[model]
@@ -202,5 +204,89 @@ fn recurrent_layers(backend: Backend) {
         let (result, gradients) = results.unwrap();
         case.check_result(&result).unwrap();
         case.check_gradients(&gradients.to_vec().unwrap()).unwrap();
+    }
+}
+
+#[model]
+mod stacks {
+    use tensorweld::nn::{StackedGru, StackedLstm};
+    use tensorweld::prelude::*;
+
+    struct Stacks {
+        lstm: StackedLstm,
+        gru: StackedGru,
+    }
+
+    #[init]
+    fn init() -> Stacks {
+        let lstm = StackedLstm::new(6, 3, 2, true).dropout(0.5);
+        Stacks { lstm, gru: StackedGru::new(6, 3, 2, true) }
+    }
+
+    fn joined(parts: Vec<Tensor>) -> Tensor {
+        Tensor::cat(parts.iter().map(|part| part.reshape(-1)), 0)
+    }
+
+    fn gradients(product: Tensor, mut wrt: Vec<Tensor>, weights: Vec<Param>) -> Tensor {
+        wrt.extend(weights.into_iter().map(Param::get));
+        joined(grad(product.sum_all(), wrt))
+    }
+
+    #[forward]
+    fn lstm(
+        stacks: &Stacks,
+        x: Tensor![f32; 3, 7, 6],
+        h: Tensor![f32; 4, 3, 3],
+        lengths: Tensor![i64; 3],
+        cotangent: Tensor![f32; 198],
+    ) -> (Tensor, Tensor) {
+        let (all, (hidden, cell)) = stacks.lstm.resume(x, Some((h, h * 0.5)), Some(lengths));
+        let result = joined(vec![all, hidden, cell]);
+        (result, gradients(result * cotangent, vec![x, h], stacks.lstm.params()))
+    }
+
+    #[forward]
+    fn gru(
+        stacks: &Stacks,
+        x: Tensor![f32; 3, 7, 6],
+        h: Tensor![f32; 4, 3, 3],
+        lengths: Tensor![i64; 3],
+        cotangent: Tensor![f32; 162],
+    ) -> (Tensor, Tensor) {
+        let (all, hidden) = stacks.gru.resume(x, Some(h), Some(lengths));
+        let result = joined(vec![all, hidden]);
+        (result, gradients(result * cotangent, vec![x, h], stacks.gru.params()))
+    }
+}
+
+fn stacked_layers(backend: Backend) {
+    let mut model = backend.build(stacks::Model::builder());
+    for (kind, gates, count, case) in
+        [("lstm", 12, 198, case!(stacked_lstm)), ("gru", 9, 162, case!(stacked_gru))]
+    {
+        let mut weights = case.input::<f32>("w").into_iter();
+        for layer in ["0.0", "0.1", "1.0", "1.1"] {
+            for (name, cols) in [("weight_ih", 6), ("weight_hh", 3), ("bias_ih", 1), ("bias_hh", 1)]
+            {
+                let values = Vec::from_iter(weights.by_ref().take(gates * cols));
+                model.set::<f32>(&format!("{kind}.layers.{layer}.gates.{name}"), values).unwrap();
+            }
+        }
+        let (mut x, h) = (case.input::<f32>("x"), case.input::<f32>("h"));
+        // The last sequence has one position.
+        x[15 * 6..].fill(f32::NAN);
+        let mut call = |lengths: [i64; 3]| -> tensorweld::Result<(Array<f32>, Vec<f32>)> {
+            let cotangent = case.cotangent(&[count]);
+            let (result, gradients) = match kind {
+                "lstm" => model.lstm(&x, &h, lengths, cotangent),
+                _ => model.gru(&x, &h, lengths, cotangent),
+            }?;
+            Ok((result, gradients.to_vec()?))
+        };
+        let (result, gradients) = call([7, 4, 1]).unwrap();
+        case.check_result(&result).unwrap();
+        case.check_gradients(&gradients).unwrap();
+        let error = call([7, 8, 1]).unwrap_err().to_string();
+        assert!(error.contains("index_select") && error.contains('8'), "{error}");
     }
 }
