@@ -1,7 +1,7 @@
 //! The body of a matmul or scatter, as the functions that `tile.cuh` describes.
 
 use tensorweld_ir::kernel::{Kernel, Scalar, Store, Value, ValueId};
-use tensorweld_ir::loops::{Block, Place, Point, Term, Type};
+use tensorweld_ir::loops::{Block, Place, Term, Type};
 use tensorweld_ir::{Expr, Var};
 
 use crate::names::{binding, by_number, given};
@@ -187,23 +187,9 @@ fn begin<'k, 'v>(
 ) -> (Members<'k>, Thread<'v>, Vec<Place>) {
     let (mut members, mut thread) = (Members::new(kernel), thread_for(vectors));
     let streams = Vec::from_iter(vectors.plain_streams());
-    let by_row = || streams.iter().copied().filter(|&id| vectors.varies(id).row);
     members.constants(&[("LANES", vectors.lanes), ("SUMS", kernel.column_sums().len() as i64)]);
     members
         .function("Sizes<Index> sizes()", Term::call(BRACES, sizes.map(Term::from), Type::Opaque));
-
-    let mut prefetch = Block::default();
-    for id in by_row() {
-        let Scalar::Load { guard, .. } = vectors.op(id) else { continue };
-        let at = thread.at(0);
-        prefetch
-            .when(at.holds(guard), |block| block.call("ptx::prefetch_to_l2", [at.first_of(id).0]));
-    }
-    members.procedure(
-        "prefetch(Index row, Index group)",
-        &["row", "group"].map(Place::index),
-        &prefetch,
-    );
 
     let parameters = write_rooms(&mut members, &mut thread, ["Loads", "loads"], &streams);
     let mut fetch = counted(vectors);

@@ -85,6 +85,15 @@ pub fn piece(
         .map(|steps| stages / steps * steps)
         .filter(|&kept| kept >= gpu.tuning.constant("kept_stages", 4));
     members.constants(&[("KEEPS_B", kept.is_some().into())]);
+    let rights = [
+        Some(Operand::pair(matmul)[1].strided.buffer),
+        Operand::paired(matmul).map(|own| own.strided.buffer),
+    ];
+    let primes = rights.into_iter().flatten().all(|buffer| kernel.bindings[buffer].is_invariant)
+        && matmul.addends.is_empty()
+        && tile.cluster_m * tile.cluster_n == 1
+        && !problem.has_busy_producer();
+    members.constants(&[("PRIMES", i64::from(primes) * gpu.tuning.constant("primes", 1))]);
     let columns = tile.n / matmul.accumulators();
     // Where a few rows of tiles fill the GPU, going straight across reads the left operand once.
     let band = if product.n.div_ceil(columns).at_bounds() <= 32 { 1 } else { 8 / tile.cluster_m };

@@ -37,13 +37,8 @@ struct RowEpilogue {
     kernel.fetch(loads, base + patch.top + part % SLABS * 64 + lane / WIDTH, STEP, base + rows, (patch.left + part / SLABS * CHUNK) / LANES + lane % WIDTH);
   }
 
+  // Bringing the rest into L2 this early only pushes out the operands.
   TW_INLINE void prepare(const Kernel& kernel, Patch<Index> patch) {
-    const int lane = threadIdx.x % 32;
-    const Sizes<Index> size = kernel.sizes();
-    EACH(slab, SLABS) EACH(j, (N + 63) / 64) {
-      const Index row = patch.top + slab * 64 + lane / 2, col = patch.left + j * 64 + lane % 2 * 32;
-      if (row < size.m && col < least<Index>(size.n, patch.left + N)) kernel.prefetch(patch.matrix * size.m + row, col / LANES);
-    }
     next = {};
     if constexpr (LOADS_AHEAD) fetch(kernel, next, patch, 0);
   }

@@ -41,20 +41,26 @@ struct HopperMatmul {
   // Its steps are counted through all the terms.
   struct Work : TilePlace { int first, steps; };
 
-  // Calls `visit` with each of this block's tiles.
-  template <class Visit>
-  static TW_INLINE void for_each_tile(const Kernel& kernel, int block, Visit visit) {
+  static TW_INLINE int down(const Kernel& kernel) { return count_of(kernel.sizes().m, M * CLUSTER_M); }
+  static TW_INLINE int across(const Kernel& kernel) { return count_of(kernel.sizes().n, COLS * CLUSTER_N); }
+
+  // This block's tile among those of a cluster.
+  static TW_INLINE Work numbered(const Kernel& kernel, int number) {
     const Sizes<Index> size = kernel.sizes();
-    const int down = count_of(size.m, M * CLUSTER_M), across = count_of(size.n, COLS * CLUSTER_N);
     const int rank = blockIdx.x % CLUSTER;
     int steps = 0;
     EACH(t, Kernel::TERMS) steps += kernel.term(t).steps;
-    _Pragma("unroll 1") for (int number = block / CLUSTER; number < down * across * size.batch * size.splits; number += kernel.blocks() / CLUSTER) {
-      TilePlace tile = place_tile<Kernel::BAND>(number, down, across, size.batch, kernel.is_reversed);
-      tile.m = tile.m * CLUSTER_M + rank % CLUSTER_M, tile.n = tile.n * CLUSTER_N + rank % CLUSTER_N;
-      const int first = first_step(steps, tile.split, size.splits);
-      visit(Work{tile, first, first_step(steps, tile.split + 1, size.splits) - first});
-    }
+    TilePlace tile = place_tile<Kernel::BAND>(number, down(kernel), across(kernel), size.batch, kernel.is_reversed);
+    tile.m = tile.m * CLUSTER_M + rank % CLUSTER_M, tile.n = tile.n * CLUSTER_N + rank % CLUSTER_N;
+    const int first = first_step(steps, tile.split, size.splits);
+    return {tile, first, first_step(steps, tile.split + 1, size.splits) - first};
+  }
+
+  // Calls `visit` with each of this block's tiles, of which it has at least one.
+  template <class Visit>
+  static TW_INLINE void for_each_tile(const Kernel& kernel, int block, Visit visit) {
+    const int count = down(kernel) * across(kernel) * kernel.sizes().batch * kernel.sizes().splits;
+    _Pragma("unroll 1") for (int number = block / CLUSTER; number < count; number += kernel.blocks() / CLUSTER) visit(numbered(kernel, number));
   }
 
   // With KEEPS_B, each stage always has the same step of k. It then still holds the right operand
@@ -88,6 +94,7 @@ struct HopperMatmul {
   static TW_INLINE void run(const Kernel& kernel, int block, Begin begin) {
     kernel.prefetch_weights(block);
     prepare(kernel);
+    const int primed = Kernel::PRIMES && threadIdx.x == 128 * CONSUMERS ? prime(kernel, block) : 0;
     begin();
     // Through a shuffle, the compiler knows it to be uniform.
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
@@ -96,7 +103,7 @@ struct HopperMatmul {
       if constexpr (ARRANGES) load_floats(kernel, block);
       else if constexpr (Kernel::GATHERS) gather(kernel, block);
       else if constexpr (Kernel::UNPACKS) unpack(kernel, block);
-      else if (threadIdx.x == 128 * CONSUMERS) produce(kernel, block);
+      else if (threadIdx.x == 128 * CONSUMERS) produce(kernel, block, primed);
     } else {
       ptx::grow_registers<Kernel::REGISTERS>();
       consume(kernel, block, group / GROUPS, group % GROUPS);
@@ -111,7 +118,25 @@ struct HopperMatmul {
     else EACH(slab, ROWS / 64) ptx::copy_box<SHARERS>(tile + (slab * K + line) * 64, map, row + slab * 64, k + line, batch, done);
   }
 
-  static TW_INLINE void produce(const Kernel& kernel, int block) {
+  static TW_INLINE void fill_b(const Kernel& kernel, const Term& term, Work tile, int step, int stage) {
+    T* const b = shared().stages[stage].b;
+    ptx::Barrier& full = shared().full[stage];
+    fill<B_ROWS, CLUSTER_M>(b, *term.b, term.b_k_major, tile.n * COLS, step * K, tile.batch * Kernel::B_BATCHED, full);
+    if constexpr (Kernel::ACCUMULATORS > 1) fill<B_ROWS, CLUSTER_M>(b + B_ROWS * K, kernel.paired_map, term.b_k_major, tile.n * COLS, step * K, 0, full);
+  }
+
+  // Weights do not come from the kernel before, so the first steps' can load while that ends. Gives their number.
+  static TW_INLINE int prime(const Kernel& kernel, int block) {
+    const Work tile = numbered(kernel, block);
+    const int steps = least(tile.steps, STAGES);
+    _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
+      shared().full[step].arrive_expecting(sizeof(Stage));
+      fill_b(kernel, kernel.term(0), tile, tile.first + step, step);
+    }
+    return steps;
+  }
+
+  static TW_INLINE void produce(const Kernel& kernel, int block, int primed) {
     Shared& own = shared();
     Cursor at;
     Kept kept;
@@ -122,12 +147,11 @@ struct HopperMatmul {
         _Pragma("unroll 1") for (int step = tile.first; step < end; step++, at.advance()) {
           ptx::Barrier& full = own.full[at.stage];
           own.empty[at.stage].wait(at.parity ^ 1);
-          const bool needs_b = kept.needs_b(tile);
-          full.arrive_expecting(needs_b ? sizeof(Stage) : sizeof(Stage::a));
+          const bool needs_b = kept.needs_b(tile), is_primed = Kernel::PRIMES && primed > 0;
+          primed -= is_primed;
+          if (!is_primed) full.arrive_expecting(needs_b ? sizeof(Stage) : sizeof(Stage::a));
           fill<M, CLUSTER_N>(own.stages[at.stage].a, *term.a, term.a_k_major, tile.m * M, step * K, tile.batch * Kernel::A_BATCHED, full);
-          if (!needs_b) continue;
-          fill<B_ROWS, CLUSTER_M>(own.stages[at.stage].b, *term.b, term.b_k_major, tile.n * COLS, step * K, tile.batch * Kernel::B_BATCHED, full);
-          if constexpr (Kernel::ACCUMULATORS > 1) fill<B_ROWS, CLUSTER_M>(own.stages[at.stage].b + B_ROWS * K, kernel.paired_map, term.b_k_major, tile.n * COLS, step * K, 0, full);
+          if (needs_b && !is_primed) fill_b(kernel, term, tile, step, at.stage);
         }
       }
     });

@@ -5,8 +5,7 @@
 //     first + i * step that lie before `end`;
 //   finish(loads, first, step, end, group, accumulator, sums) does those rows, asking
 //     accumulator(number, i, values) for each;
-//   partial_sums(number) is where a column sum's rows of partial sums go;
-//   prefetch(row, group) brings what `fetch` will load into L2.
+//   partial_sums(number) is where a column sum's rows of partial sums go.
 //
 // A product that UNPACKS its right operand has these, where `group` counts runs along its lines:
 //   fetch_codes(codes, first, step, end, group) starts to fill a Codes<ITEMS> for such lines;
