@@ -53,7 +53,9 @@ impl<'a> Linker<'a> {
                     .flat_map(|calls| self.unless_slower(calls, step));
                 for (number, calls) in shared.collect::<Vec<_>>().into_iter().enumerate() {
                     let is_dependent = !bundles.is_empty() && self.is_dependent(&calls, step);
-                    let overlaps = is_dependent && number > 0;
+                    let overlaps = is_dependent
+                        && number > 0
+                        && !self.piece((calls[0].kernel, step)).draws_tickets;
                     bundles.push(Bundle { calls, step, is_dependent, overlaps });
                 }
             }
@@ -69,13 +71,18 @@ impl<'a> Linker<'a> {
     }
 
     /// Whether the launch may start before the one ahead of it ends. That hides a short kernel's
-    /// start and a matvec's weights. Long kernels, and those that fill a multiprocessor as flash
-    /// attention does, measure slower with it.
+    /// start, and the first weights of a product with few rows. Long kernels measure slower with it.
     fn is_dependent(&self, calls: &[&Call], step: usize) -> bool {
         let piece = self.piece((calls[0].kernel, step));
         let (name, megabytes) = match piece.family {
             Family::Light if piece.geometry.starts_early => return self.gpu.is_hopper(),
             Family::Foreign => return false,
+            Family::HopperMatmul
+                if flops(calls)
+                    < self.gpu.tuning.constant("streaming_intensity", 64) * bytes(calls) =>
+            {
+                return true;
+            }
             Family::HopperMatmul => ("dependent_product_megabytes", 18),
             Family::HopperAttention if !piece.geometry.starts_early => return false,
             _ => ("dependent_megabytes", 24),
@@ -97,6 +104,7 @@ impl<'a> Linker<'a> {
             let is_long = call.cost.bytes.at_bounds()
                 >= self.gpu.tuning.constant("grouped_megabytes", 100) << 20;
             let is_alone = piece.family == Family::Foreign
+                || piece.draws_tickets
                 || (piece.choice.is_some() && is_long)
                 || (piece.work.is_some() && !piece.geometry.is_sociable);
             let class = (
@@ -143,8 +151,11 @@ impl<'a> Linker<'a> {
         for (call, blocks) in calls.iter().zip(self.shares(calls, step)) {
             let (piece, steps) =
                 (self.piece((call.kernel, step)), self.pieces[call.kernel].len() as i64);
-            let blocks =
-                if piece.work.is_some() { self.on_the_card(piece, blocks) } else { blocks };
+            let blocks = if piece.work.is_some() || piece.draws_tickets {
+                self.on_the_card(piece, blocks)
+            } else {
+                blocks
+            };
             launch.blocks = launch.blocks + blocks;
             launch.shared_bytes = launch.shared_bytes.max(piece.geometry.shared_bytes as u32);
             launch.arguments.extend(piece.arguments(call, is_reversed, blocks));
@@ -188,7 +199,9 @@ impl<'a> Linker<'a> {
     /// Each call's blocks. Persistent pieces divide the multiprocessors so as to end together.
     fn shares(&self, calls: &[&Call], step: usize) -> Vec<Expr> {
         let piece = |call: &Call| self.piece((call.kernel, step));
-        if piece(calls[0]).work.is_none() {
+        if piece(calls[0]).draws_tickets {
+            return vec![(self.gpu.processors() * piece(calls[0]).geometry.resident).into()];
+        } else if piece(calls[0]).work.is_none() {
             return calls.iter().map(|call| piece(call).geometry.blocks).collect();
         } else if calls.len() == 1 {
             return vec![self.gpu.processors().into()];
@@ -219,4 +232,8 @@ impl<'a> Linker<'a> {
 
 fn bytes(calls: &[&Call]) -> i64 {
     calls.iter().map(|call| call.cost.bytes.at_bounds()).sum()
+}
+
+fn flops(calls: &[&Call]) -> i64 {
+    calls.iter().map(|call| call.cost.flops.at_bounds()).sum()
 }

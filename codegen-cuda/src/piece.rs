@@ -78,6 +78,9 @@ pub struct Piece {
     pub choice: Option<Choice>,
     /// For a persistent piece, its tiles and the cycles that each takes.
     pub work: Option<(i64, f64)>,
+    /// Its blocks are persistent, and draw their work from the counter after the fault word. There is
+    /// one of those, so it has its launch to itself and never runs beside an earlier one.
+    pub draws_tickets: bool,
     pub fields: Vec<Field>,
 }
 
@@ -97,6 +100,7 @@ impl Piece {
             products: Vec::new(),
             choice: None,
             work: None,
+            draws_tickets: false,
             fields,
         }
     }
@@ -128,12 +132,13 @@ pub struct Members<'k> {
     text: Text,
     printer: Printer,
     maps: Vec<(String, Field)>,
+    pub draws_tickets: bool,
 }
 
 impl<'k> Members<'k> {
     pub fn new(kernel: &'k Kernel) -> Members<'k> {
         let printer = Printer { sizes: BTreeMap::new(), is_wide: kernel.wide };
-        Members { kernel, text: Text::new(2, 1), printer, maps: Vec::new() }
+        Members { kernel, text: Text::new(2, 1), printer, maps: Vec::new(), draws_tickets: false }
     }
 
     pub fn alias(&mut self, name: &str, ty: impl Display) {
@@ -197,7 +202,7 @@ impl<'k> Members<'k> {
         );
         // The runtime pads before a map but not after a piece, so a launch's pieces all have one or none.
         debug_assert!(!is_persistent || !self.maps.is_empty(), "a persistent product has no map");
-        let kernel = self.kernel;
+        let (kernel, draws_tickets) = (self.kernel, self.draws_tickets);
         let mut fields = Vec::from_iter(
             self.maps.into_iter().map(|(name, map)| (format!("ptx::TensorMap {name}"), map)),
         );
@@ -208,7 +213,7 @@ impl<'k> Members<'k> {
                 Field::Buffer(number),
             ));
         }
-        if kernel.writes_state() || kernel.is_check() {
+        if kernel.writes_state() || kernel.is_check() || draws_tickets {
             fields.push(("u64* fault".into(), Field::Fault));
         }
         fields.push(("i64 is_reversed".into(), Field::Direction));
@@ -228,6 +233,9 @@ impl<'k> Members<'k> {
         let mut members = format!("  using Index = {};\n", if kernel.wide { "i64" } else { "int" });
         fields.iter().for_each(|(declaration, _)| members += &format!("  {declaration};\n"));
         let fields = fields.into_iter().map(|(_, field)| field).collect();
-        Piece::new(kernel, family, members + &self.text.finish(), geometry, fields)
+        Piece {
+            draws_tickets,
+            ..Piece::new(kernel, family, members + &self.text.finish(), geometry, fields)
+        }
     }
 }

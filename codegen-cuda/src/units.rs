@@ -162,15 +162,23 @@ fn skeletons(family: Family) -> Vec<&'static str> {
         Family::HopperMatmul => {
             files!("tile", "hopper", "epilogue_hopper", "floats_hopper", "matmul_hopper")
         }
-        Family::Attention => {
-            files!("tile", "attention_tile", "attention_scores", "attention", "attention_step")
-        }
+        Family::Attention => files!(
+            "tile",
+            "attention_tile",
+            "attention_scores",
+            "attention_task",
+            "attention_feed",
+            "attention",
+            "attention_step"
+        ),
         Family::HopperAttention => {
             files!(
                 "tile",
                 "hopper",
                 "attention_tile",
                 "attention_scores",
+                "attention_task",
+                "attention_feed_hopper",
                 "attention",
                 "attention_step"
             )

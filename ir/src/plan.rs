@@ -279,7 +279,8 @@ impl Launch {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Argument {
     Pointer(Location),
-    /// A pointer to the model's fault word.
+    /// A pointer to the model's fault word. The word after it is a counter, which a kernel may use if it
+    /// leaves it at zero.
     Fault,
     /// An i64.
     Integer(Expr),

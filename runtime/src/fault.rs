@@ -8,7 +8,9 @@ use crate::backend::{Address, Sizes};
 use crate::memory::{Buffer, Memory};
 use crate::{Error, ErrorKind, Result, lock};
 
-/// A model's fault word.
+const CLEARED: [u8; 16] = [0; 16];
+
+/// A model's fault word, and after it a counter that kernels deal out work by and leave at zero.
 pub(crate) struct Faults {
     word: Buffer,
     schema: Arc<Schema>,
@@ -35,8 +37,8 @@ pub(crate) struct Verdict {
 
 impl Faults {
     pub fn new(memory: &Arc<Memory>, schema: Arc<Schema>) -> Result<Arc<Faults>> {
-        let word = memory.allocate(size_of::<u64>())?;
-        word.write(&0u64.to_ne_bytes())?;
+        let word = memory.allocate(CLEARED.len())?;
+        word.write(&CLEARED)?;
         Ok(Arc::new(Faults { word, schema, unchecked: Mutex::default() }))
     }
 
@@ -67,11 +69,11 @@ impl Faults {
         if unchecked.calls == 0 || self.schema.checks.is_empty() {
             return Ok(());
         }
-        let word = self.word.read()?.try_into().map_or(0, u64::from_ne_bytes);
+        let word = self.word.read()?.first_chunk().copied().map_or(0, u64::from_ne_bytes);
         let outcome = match decode_fault(word) {
             None => Ok(()),
             Some((check, index)) => {
-                self.word.write(&0u64.to_ne_bytes())?;
+                self.word.write(&CLEARED)?;
                 Err(self.describe(check, index, unchecked.sizes.as_deref()))
             }
         };

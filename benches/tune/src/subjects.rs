@@ -126,7 +126,8 @@ fn product(job: &Job, state: &mut Setup) -> Step {
 }
 
 /// Causal unless `causal=0`. `window`, `documents`, `alibi`, `cap`, `bias`, `dropout` or `written` may be
-/// 1. With a `precision` of 0 or 1, it is of f32.
+/// 1. With a `precision` of 0 or 1, it is of f32. `backward=0` leaves out the gradients. `chain` is a number
+/// of plain passes that each feed the next, and so share one copy of the result.
 fn attention(job: &Job, state: &mut Setup) -> Step {
     let [batch, length, heads, width] =
         [("batch", 16), ("length", 1024), ("heads", 12), ("width", 64)]
@@ -140,6 +141,7 @@ fn attention(job: &Job, state: &mut Setup) -> Step {
     let [bias, d_bias] = [(); 2].map(|()| state.normal(DType::F32, (heads, side, side)));
     let document = Tensor::rand((batch, 1, length)).lt(1.0 / 512.0).cumsum(2);
     let (document, is_causal) = (state.keep(Buffer::new(document)), job.get("causal", 1) == 1);
+    let (chain, is_backward) = (job.get("chain", 1), job.get("backward", 1) == 1);
     let step = move || {
         let [q, k, v, upstream] = [q, k, v, upstream].map(|tensor| tensor.get().transpose(1, 2));
         let (age, bias) =
@@ -159,13 +161,16 @@ fn attention(job: &Job, state: &mut Setup) -> Step {
             if is_causal { scores.masked_fill(age.lt(0), f64::NEG_INFINITY) } else { scores }
         };
         let out = match variant {
-            None if is_causal => q.causal_attention(k, v),
-            None => q.attention(k, v),
+            None if is_causal => (0..chain).fold(q, |q, _| q.causal_attention(k, v)),
+            None => (0..chain).fold(q, |q, _| q.attention(k, v)),
             Some("written") => score(q.matmul(k.t())).softmax(-1).matmul(v),
             Some(own) => {
                 q.attention_with(k, v, None, if own == "dropout" { 0.1 } else { 0.0 }, score)
             }
         };
+        if !is_backward {
+            return results[0].set(out.transpose(1, 2));
+        }
         let [dq, dk, dv, of_bias] = grad((out * upstream).sum_all(), [q, k, v, bias]);
         for (result, value) in results.iter().zip([out, dq, dk, dv]) {
             result.set(value.transpose(1, 2));

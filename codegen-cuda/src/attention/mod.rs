@@ -1,5 +1,6 @@
 //! Specialises `attention.cuh` and `attention_step.cuh`.
 
+mod loading;
 mod modifiers;
 mod passes;
 
@@ -134,9 +135,17 @@ fn step(kernel: &Kernel, attention: &Attention, gpu: Gpu) -> Piece {
     let shape = attention.shape;
     let mut members = operands(kernel, attention, None);
     let team = (shape.width as u64 * shape.dtype.size() as u64 / 16).next_power_of_two() as i64;
-    let (threads, problems) =
-        (gpu.tuning.constant("step_threads", 256), shape.batch * shape.heads * shape.queries);
-    let (items, keys) = (gpu.tuning.constant("step_items", 5), shape.keys.at_bounds());
+    let (all, group) = (shape.batch * shape.heads * shape.queries, shape.heads / shape.kv_heads);
+    // With blocks to spare, heads share their loads, which spares L2.
+    let can_share =
+        |count: &i64| group % count == 0 && 2 * all.at_bounds() / count >= 3 * gpu.processors();
+    let sharers = gpu.tuning.constant("step_sharers", (2..=4).rfind(can_share).unwrap_or(1));
+    let (threads, problems) = (
+        gpu.tuning.constant("step_threads", 256),
+        shape.batch * (shape.heads / sharers) * shape.queries,
+    );
+    let items = gpu.tuning.constant("step_items", if sharers > 1 { 4 } else { 5 });
+    let keys = shape.keys.at_bounds();
     let wanted = (gpu.processors() / problems.at_bounds().max(1))
         .min(keys * team / (threads * items))
         .clamp(1, 8);
@@ -147,6 +156,11 @@ fn step(kernel: &Kernel, attention: &Attention, gpu: Gpu) -> Piece {
         ("TEAM", team),
         ("ITEMS", items),
         ("SPLITS", splits),
+        ("SHARERS", sharers),
+        (
+            "PREFETCHES",
+            gpu.tuning.constant("step_ahead", (sharers > 1 && !shape.has(Modifier::Mask)).into()),
+        ),
     ]);
     members
         .template("class Begin")
@@ -154,9 +168,9 @@ fn step(kernel: &Kernel, attention: &Attention, gpu: Gpu) -> Piece {
     let geometry = Geometry {
         blocks: problems * splits,
         threads,
-        shared_bytes: splits * threads / 32 * (shape.width + 4) * 4,
+        shared_bytes: sharers * splits * threads / 32 * (shape.width + 4) * 4,
         cluster: splits,
-        resident: 1,
+        resident: gpu.tuning.constant("step_resident", if sharers > 1 { 2 } else { 1 }),
         is_sociable: false,
         starts_early: true,
     };
@@ -180,8 +194,7 @@ fn piece(
         ("OWN", tiles.own),
         ("STREAMED", tiles.streamed),
         ("STAGES", tiles.stages),
-        ("DRIFT", tiles.drift.into()),
-        ("LAZY", gpu.tuning.constant("lazy_rescaling", 0)),
+        ("SHARED_BYTES", pass.shared_bytes(&shape, tiles)),
         ("MASK_TILE", MASK_TILE),
         ("MOST_TILES", pass.most_tiles(&shape)),
         ("RAGGED_QUERIES", (!shape.queries.is_multiple_of(queries)).into()),
@@ -199,23 +212,42 @@ fn piece(
         ("HOLDS_OPERANDS", (shape.dtype.size() == 2 && row_bytes <= held_bytes).into()),
         ("EXACT", (shape.dtype == DType::F32 && !shape.tf32).into()),
     ]);
+    let is_hopper = has_warpgroups(&shape, gpu);
+    let gives = |of_keys, of_values| pass == Pass::KeyGradients { of_keys, of_values };
+    members.constants(&[
+        ("IS_GRADIENT", shape.is_gradient.into()),
+        ("OWNS_KEYS", pass.owns_keys().into()),
+        ("OF_KEYS", (!gives(false, true)).into()),
+        ("OF_VALUES", (!gives(true, false)).into()),
+        ("OVERLAPS", tiles.overlaps.into()),
+    ]);
+    if is_hopper {
+        loading::write(&mut members, attention, gradients, (pass, tiles));
+    }
+    // Blocks that start early are spread unevenly, which costs more than it saves if tasks differ in length.
+    let starts_early = is_hopper && !shape.causal && !shape.has(Modifier::Mask);
+    if starts_early {
+        members.template("class Begin");
+    }
+    let parameters = if starts_early { "int block, Begin begin" } else { "int block" };
     members.function(
-        "void run(int block)",
-        skeleton(&format!("Attention<Self>::{}", pass.function()), false),
+        format_args!("void run({parameters})"),
+        skeleton("Attention<Self>::run", starts_early),
     );
 
     let (heads, length) =
         if pass.owns_keys() { (gradient_heads, shape.keys) } else { (shape.heads, shape.queries) };
     let geometry = Geometry {
-        threads: 2 * tiles.own,
+        threads: 2 * tiles.own + if is_hopper { 128 } else { 0 },
         shared_bytes: pass.shared_bytes(&shape, tiles),
         resident: tiles.resident,
         is_sociable: false,
+        starts_early,
         ..Geometry::light(shape.batch * heads * length.div_ceil(tiles.own))
     };
-    let mut piece = members.finish(family(has_warpgroups(&shape, gpu)), geometry);
+    let mut piece = members.finish(family(is_hopper), geometry);
     piece.name = format!("attention_{}", pass.name());
-    if has_warpgroups(&shape, gpu) {
+    if is_hopper {
         let blends = padded_widths(&shape).map(|width| (shape.dtype, width, true));
         piece.products = [&[(shape.dtype, tiles.streamed, false)], &blends[..]].concat();
     }

@@ -3,6 +3,7 @@
 use tensorweld_ir::kernel::{AttentionShape, MASK_TILE, Modifier};
 
 use crate::gpu::Gpu;
+use crate::tile::count_of;
 
 const WIDEST: i64 = 256;
 
@@ -21,8 +22,27 @@ pub struct Tiles {
     pub streamed: i64,
     pub stages: i64,
     pub resident: i64,
-    /// The warpgroups do not wait for each other at each step, which takes one of the stages.
-    pub drift: bool,
+    /// For how many tasks' own rows a block has room.
+    pub slots: i64,
+    /// The forward pass starts a step's products before it has finished the step before.
+    pub overlaps: bool,
+    /// The warpgroups start their steps in turn.
+    pub take_turns: bool,
+    /// The fewest that a thread which only loads is left with.
+    pub loading_registers: i64,
+}
+
+impl Tiles {
+    const PLAIN: Tiles = Tiles {
+        own: 64,
+        streamed: 64,
+        stages: 2,
+        resident: 1,
+        slots: 1,
+        overlaps: false,
+        take_turns: false,
+        loading_registers: 32,
+    };
 }
 
 /// Whether the products are `wgmma`s.
@@ -61,15 +81,6 @@ impl Pass {
         }
     }
 
-    pub fn function(self) -> String {
-        match self {
-            Pass::KeyGradients { of_keys, of_values } => {
-                format!("key_gradients<{of_keys}, {of_values}>")
-            }
-            _ => self.name().to_owned(),
-        }
-    }
-
     pub fn owns_keys(self) -> bool {
         matches!(self, Pass::KeyGradients { .. })
     }
@@ -84,73 +95,100 @@ impl Pass {
         let [key, value] =
             padded_widths(shape).map(|width| (width * shape.dtype.size() as i64 + 127) / 128 * 128);
         let own = if self == Pass::Forward { key.max(value) } else { key + value };
-        let notes = if self.owns_keys() { 12 } else { 0 };
-        let (barriers, list) = (16 * tiles.stages, 8 + 4 * self.most_tiles(shape));
-        tiles.own * own + tiles.stages * tiles.streamed * (key + value + notes) + barriers + list
+        let notes = 12 * if self.owns_keys() { tiles.streamed } else { 2 };
+        let stage = tiles.streamed * (key + value) + notes;
+        let (barriers, lists) = (32 * tiles.stages + 88, 2 * (4 + 4 * self.most_tiles(shape)));
+        tiles.slots * tiles.own * own + tiles.stages * stage + barriers + lists
     }
 
     fn tiles(self, shape: &AttentionShape, gpu: Gpu) -> Option<Tiles> {
-        let mut tiles = self.fastest(shape, gpu);
-        while self.shared_bytes(shape, tiles) > gpu.device.shared_bytes {
+        let is_hopper = has_warpgroups(shape, gpu);
+        let tiles = match is_hopper {
+            true => self.fastest_on_hopper(shape, gpu),
+            false => self.fastest_portable(shape),
+        };
+        let tuned =
+            |name: &str, default| gpu.tuning.constant(&format!("{}.{name}", self.name()), default);
+        let mut tiles = Tiles {
+            own: tuned("own", tiles.own),
+            streamed: tuned("streamed", tiles.streamed),
+            stages: tuned("stages", tiles.stages),
+            resident: tuned("resident", tiles.resident),
+            slots: tuned("slots", tiles.slots),
+            overlaps: tuned("overlaps", tiles.overlaps.into()) == 1,
+            take_turns: tuned("turns", tiles.take_turns.into()) == 1,
+            loading_registers: tuned("loading", tiles.loading_registers),
+        };
+        let room = |tiles| (228 << 10) / (self.shared_bytes(shape, tiles) + 1024);
+        while self.shared_bytes(shape, tiles) > gpu.device.shared_bytes
+            || (is_hopper && room(tiles) < tiles.resident)
+        {
             tiles = match tiles {
-                Tiles { stages: 3.., .. } => Tiles { stages: 2, drift: false, ..tiles },
-                Tiles { streamed: 64, .. } | Tiles { streamed: 32, own: 64, .. } => {
-                    Tiles { streamed: tiles.streamed / 2, ..tiles }
+                Tiles { stages: 3.., .. } => Tiles { stages: tiles.stages - 1, ..tiles },
+                Tiles { slots: 2, .. } => Tiles { slots: 1, ..tiles },
+                Tiles { resident: 2.., .. } if is_hopper => {
+                    Tiles { resident: tiles.resident - 1, ..tiles }
                 }
-                Tiles { own: 128.., .. } => Tiles { own: 64, ..tiles },
+                Tiles { streamed: 65.., .. } => Tiles { streamed: 64, ..tiles },
+                Tiles { streamed: 33.., .. } => Tiles { streamed: 32, ..tiles },
+                Tiles { own: 128.., .. } => Tiles { own: 64, take_turns: false, ..tiles },
+                Tiles { streamed: 32, .. } => Tiles { streamed: 16, ..tiles },
                 _ => return None,
             };
         }
         // Blocks that shared memory has no room for need no registers.
-        let room = (228 << 10) / (self.shared_bytes(shape, tiles) + 1024);
-        let tuned =
-            |name: &str, default| gpu.tuning.constant(&format!("{}.{name}", self.name()), default);
-        Some(Tiles {
-            own: tuned("own", tiles.own),
-            streamed: tuned("streamed", tiles.streamed),
-            stages: tuned("stages", tiles.stages),
-            resident: tuned("resident", tiles.resident.min(room)),
-            drift: tuned("drift", tiles.drift.into()) == 1,
-        })
+        Some(Tiles { resident: tiles.resident.min(room(tiles)), ..tiles })
     }
 
-    /// Were there room for it.
-    fn fastest(self, shape: &AttentionShape, gpu: Gpu) -> Tiles {
-        // With few blocks, time is the longest block's; with many, what fits on a multiprocessor counts.
-        let is_sparse = (shape.batch * shape.heads * shape.queries.div_ceil(64)).at_bounds()
-            <= 3 * gpu.processors();
-        let usual = Tiles { own: 64, streamed: 64, stages: 2, resident: 2, drift: false };
-        let width = shape.width.max(shape.value_width);
-        let plain = match (self, width, has_warpgroups(shape, gpu)) {
-            (_, ..=64, _) if shape.dtype.size() == 4 => {
-                Tiles { streamed: 32, resident: 3, ..usual }
-            }
-            (_, _, _) if shape.dtype.size() == 4 => Tiles { streamed: 32, ..usual },
-            (Pass::Forward | Pass::QueryGradients, 129.., true) => {
-                Tiles { own: 128, resident: 1, ..usual }
-            }
-            (Pass::Forward, 65.., true) => Tiles { own: 128, ..usual },
-            (Pass::QueryGradients, 65.., true) => Tiles { own: 128, resident: 1, ..usual },
-            (Pass::KeyGradients { .. }, 65.., true) | (Pass::Forward, 65..=128, false) => usual,
-            (_, 65.., false) => Tiles { streamed: 32, ..usual },
-            (Pass::Forward, _, false) => Tiles { resident: 3, ..usual },
-            (_, _, false) => usual,
-            (Pass::Forward, ..) if is_sparse => Tiles { stages: 3, resident: 3, ..usual },
-            (Pass::Forward, ..=32, _) => Tiles { own: 128, resident: 3, ..usual },
-            (Pass::Forward, ..) => Tiles { resident: 5, ..usual },
-            (Pass::KeyGradients { .. }, ..) if !is_sparse => {
-                Tiles { stages: 3, resident: 3, ..usual }
-            }
-            _ => Tiles { resident: 3, ..usual },
+    /// Were there room for it. Warpgroups that share a block share its loads, and those in blocks of their own
+    /// never wait for each other, which suits short, ragged or few tasks.
+    fn fastest_on_hopper(self, shape: &AttentionShape, gpu: Gpu) -> Tiles {
+        let [queries, keys] = [shape.queries, shape.keys].map(|length| length.at_bounds().max(1));
+        let (rows, passing) = if self.owns_keys() { (keys, queries) } else { (queries, keys) };
+        let fills = |own: i64| {
+            let tasks = (shape.batch * shape.heads).at_bounds() * count_of(rows, own);
+            let is_whole = 8 * count_of(rows, own) * own <= 9 * 64 * count_of(rows, 64);
+            let is_long = !shape.causal || passing >= 4 * own;
+            is_whole && is_long && 2 * tasks >= 3 * gpu.processors()
         };
-        // A model's own code needs registers too.
-        let is_modified =
-            [Modifier::Score, Modifier::Mask, Modifier::Factor].map(|own| shape.has(own));
-        match (self, width) {
-            _ if is_modified == [false; 3] => plain,
-            (Pass::Forward, ..=64) => Tiles { own: 64, resident: plain.resident.min(4), ..plain },
-            (Pass::Forward, ..=128) => usual,
-            _ => plain,
+        // Steps of one size, with as little as can be past the end.
+        let even = |most: i64| match shape.causal {
+            true => most,
+            false => count_of(count_of(passing, count_of(passing, most)), 16) * 16,
+        };
+        let usual = Tiles { stages: 4, slots: 2, overlaps: true, ..Tiles::PLAIN };
+        let apart = |resident| Tiles { resident, ..usual };
+        let together =
+            |own, streamed| Tiles { own, streamed, take_turns: self.owns_keys(), ..usual };
+        let is_plain =
+            ![Modifier::Score, Modifier::Mask, Modifier::Factor].iter().any(|&own| shape.has(own));
+        match (self, shape.width.max(shape.value_width)) {
+            (Pass::Forward, ..=64) if !is_plain => Tiles { overlaps: false, ..apart(3) },
+            (Pass::Forward, ..=64) if passing > 2048 && fills(192) => together(192, even(128)),
+            (Pass::Forward, ..=64) if fills(256) => together(256, even(64)),
+            (Pass::QueryGradients, ..=64) if shape.has(Modifier::Factor) => apart(2),
+            (Pass::Forward | Pass::QueryGradients, ..=64) => apart(3),
+            (Pass::KeyGradients { .. }, ..=64) if is_plain && fills(128) => {
+                Tiles { loading_registers: 24, ..together(128, even(128)) }
+            }
+            (Pass::Forward, ..=128) if is_plain && fills(128) => together(128, even(128)),
+            (_, 65..=128) if fills(128) && !shape.has(Modifier::Mask) => together(128, 64),
+            (_, ..=128) => apart(2),
+            (Pass::Forward | Pass::KeyGradients { of_keys: false, .. }, _) if fills(128) => {
+                Tiles { loading_registers: 24, ..together(128, 64) }
+            }
+            _ => apart(1),
         }
+    }
+
+    fn fastest_portable(self, shape: &AttentionShape) -> Tiles {
+        let (streamed, resident) = match (self, shape.width.max(shape.value_width)) {
+            (_, ..=64) if shape.dtype.size() == 4 => (32, 3),
+            _ if shape.dtype.size() == 4 => (32, 2),
+            (Pass::Forward, ..=64) => (64, 3),
+            (Pass::Forward, ..=128) | (_, ..=64) => (64, 2),
+            _ => (32, 2),
+        };
+        Tiles { streamed, resident, ..Tiles::PLAIN }
     }
 }

@@ -1,53 +1,70 @@
-// Flash attention. A block keeps OWN rows of one head on chip, 64 for each warpgroup, and streams
-// the other side past them in tiles of STREAMED rows. The gradients of the queries and those of
-// the keys and values have a kernel each, which costs two products more than adding up across
-// blocks would, and gives the same bits on every run.
+// Flash attention. The gradients of the queries and those of the keys and values have a kernel each, which
+// costs two products more than adding up across blocks would, and gives the same bits on every run.
 template <class Kernel>
 struct Attention {
   using T = typename Kernel::Element;
   using Index = typename Kernel::Index;
-  static constexpr int OWN = Kernel::OWN, STREAMED = Kernel::STREAMED, STAGES = Kernel::STAGES;
-  static constexpr int THREADS = 2 * OWN, GROUP = Kernel::HEADS / Kernel::KV_HEADS;
+  using Tiles = Feed<Kernel>;
+  static constexpr int OWN = Kernel::OWN, STREAMED = Kernel::STREAMED;
   static constexpr bool CAUSAL = Kernel::CAUSAL, HAS_SCORE = Kernel::HAS_SCORE;
   static constexpr float TO_BASE_TWO = Modifiers<Kernel>::UNIT * LOG2_E;
-  template <int ROWS> using Keys = HeadTile<T, ROWS, Kernel::WIDTH, Kernel::EXACT>;
-  template <int ROWS> using Values = HeadTile<T, ROWS, Kernel::VALUE_WIDTH, Kernel::EXACT>;
+  using Keys = typename Tiles::template Tile<OWN, FIRST>;
+  using Values = typename Tiles::template Tile<OWN, SECOND>;
   template <class Tile> using Left = typename Tile::template Left<Kernel::HOLDS_OPERANDS>;
   using Scores = float[STREAMED / 8][4];
-  using Weights = typename Keys<STREAMED>::Weights;
-  struct Pair { Keys<STREAMED> first; Values<STREAMED> second; };
+  using Streamed = typename Tiles::template Tile<STREAMED, FIRST>;
+  using Weights = typename Streamed::Weights;
 
-  using Stages = Ring<STAGES, Kernel::DRIFT>;
-  static constexpr int AHEAD = Stages::AHEAD;
-
-  struct Place { int batch, head, tile; };
-
-  // Blocks take a few heads at a time, which then stay in L2, and those heads' tiles in order.
-  static TW_INLINE Place place(const Kernel& kernel, int block, int heads, int tiles) {
-    const TilePlace at = place_tile<Kernel::BAND>(block, kernel.batch() * heads, tiles, 1, kernel.is_reversed);
-    return {at.m / heads, at.m % heads, at.n};
+  template <class Begin>
+  static TW_INLINE void run(const Kernel& kernel, int block, Begin begin) {
+    Tiles::serve(kernel, block, begin, [&](Tiles& feed) {
+      if constexpr (Kernel::OWNS_KEYS) key_gradients(kernel, feed);
+      else if constexpr (Kernel::IS_GRADIENT) query_gradients(kernel, feed);
+      else forward(kernel, feed);
+    });
   }
+
+  static TW_INLINE void run(const Kernel& kernel, int block) { run(kernel, block, [] {}); }
 
   // A score's exponential. `shift` is in base two, and includes the peak unless the score is the model's.
   static TW_INLINE float weight(float score, float peak, float shift) {
     return ptx::exp2_approx(fmaf(HAS_SCORE ? score - peak : score, TO_BASE_TWO, shift));
   }
 
-  // The streamed keys, and which of them the block's queries see.
+  // Passes over a step that is nothing to the warpgroup.
+  static TW_INLINE bool skips(Tiles& feed, int step) {
+    if (feed.sees(step)) return false;
+    feed.template streamed<FIRST>(step), feed.release(FIRST, step);
+    feed.take_turn(), feed.pass_turn();
+    feed.template streamed<SECOND>(step), feed.release(SECOND, step);
+    return true;
+  }
+
+  // Which of a step's keys the thread's queries see.
   struct Sight {
-    Patch<Kernel, false> patch;
+    static constexpr int WORDS = (STREAMED + 31) / 32;
+    Patch<Kernel> patch;
     // The first query's position among the keys, and how many of those there are.
     Index top, keys;
     // Each lane knows it for one key in 32.
-    bool kept[(STREAMED + 31) / 32];
+    bool kept[WORDS];
+
+    static TW_INLINE Sight of(const Tiles& feed, int step) {
+      Sight sight{feed.patch(step), feed.start + feed.top, feed.keys};
+      EACH(w, WORDS) {
+        const Index own = sight.patch.streamed + 32 * w + threadIdx.x % 32;
+        sight.kept[w] = Kernel::PADDED && own < feed.keys && feed.kernel.keeps(feed.batch, own);
+      }
+      return sight;
+    }
 
     TW_INLINE void hide(Scores& scores, float hidden) const {
       const Index key = patch.streamed;
       patch.hide(scores, hidden);
       if constexpr (Kernel::PADDED) {
-        EACH(w, (STREAMED + 31) / 32) {
+        EACH(w, WORDS) {
           const unsigned dropped = ~__ballot_sync(~0u, kept[w]);
-          if (dropped) EACH(j, least(4, STREAMED / 8)) EACH(r, 4) if (dropped >> own_col(j, r) & 1) scores[4 * w + j][r] = hidden;
+          if (dropped) EACH(j, least(4, STREAMED / 8 - 4 * w)) EACH(r, 4) if (dropped >> own_col(j, r) & 1) scores[4 * w + j][r] = hidden;
         }
       } else if (key + STREAMED > keys || (CAUSAL && key + STREAMED - 1 > top + (int)threadIdx.x / 32 * 16)) {
         EACH(half, 2) {
@@ -58,170 +75,145 @@ struct Attention {
     }
   };
 
-  struct Stream {
-    Pair pairs[STAGES];
-    Stages ring;
-    typename Walk<Kernel, false>::List list;
-  };
+  // The running softmax of a thread's two rows.
+  struct Softmax {
+    float peaks[2] = {Modifiers<Kernel>::LOWEST, Modifiers<Kernel>::LOWEST}, totals[2] = {}, decays[2];
+    bool has_grown;
 
-  // Streams the keys and values that the queries from `top` see past `visit(pair, sight)`. `ready`
-  // runs once what the caller has begun to load is there.
-  template <class Ready, class Visit>
-  static TW_INLINE void stream_keys(const Kernel& kernel, Stream& stream, Place at, Index top, Ready ready, Visit visit) {
-    auto k = Attended<Kernel>::of(kernel, at.batch, at.head, false), v = Attended<Kernel>::of(kernel, at.batch, at.head, true);
-    const Index start = kernel.start(at.batch), position = top + start, head = at.batch * Kernel::HEADS + at.head;
-    if (CAUSAL) k.count = v.count = greatest<Index>(least<Index>(k.count, start + kernel.queries()), 0);
-    const Index end = CAUSAL ? greatest<Index>(least<Index>(k.count, position + OWN), 0) : k.count;
-    const auto walk = Walk<Kernel, false>::of(kernel, stream.list, head, 1, top, 0, end);
-    const auto fetch = [&](int step) {
-      stream.ring.fill(step, step < walk.steps, [&] {
-        const Index key = walk.row(step);
-        stream.pairs[step % STAGES].first.template fill<THREADS>(k, key);
-        stream.pairs[step % STAGES].second.template fill<THREADS>(v, key);
-      });
-    };
-    ptx::commit_copies();
-    stream.ring.open(THREADS);
-    EACH(step, AHEAD) fetch(step);
-    await_tiles<AHEAD>();
-    ready();
-    const Index last_query = position + group_row() + 63;
-    const bool has_rows = OWN == 64 || top + group_row() < kernel.queries();
-    _Pragma("unroll 1") for (int step = 0; step < walk.steps; step++) {
-      stream.ring.await(step);
-      fetch(step + AHEAD);
-      const Index key = walk.row(step);
-      if (has_rows && walk.kind(step) & walk.SEEN && (!CAUSAL || key <= last_query)) {
-        Sight sight{{{kernel, head}, top, key}, position, k.count};
-        EACH(w, (STREAMED + 31) / 32) {
-          const Index own = key + 32 * w + threadIdx.x % 32;
-          sight.kept[w] = Kernel::PADDED && own < k.count && kernel.keeps(at.batch, own);
-        }
-        if (walk.kind(step) & walk.PARTIAL) sight.patch.apply_mask();
-        visit(stream.pairs[step % STAGES], sight);
-      }
-      stream.ring.release(step);
-    }
-  }
-
-  static TW_INLINE void forward(const Kernel& kernel, int block) {
-    struct Shared {
-      union { Keys<OWN> q; Values<OWN> out; };
-      Stream stream;
-    };
-    Shared& shared = *(Shared*)ptx::dynamic_shared();
-    const int tiles = count_of(kernel.queries(), OWN);
-    const Place at = place(kernel, block, Kernel::HEADS, tiles);
-    // The last queries see the most keys, so they go first.
-    const Index top = (tiles - 1 - at.tile) * OWN;
-    shared.q.template fill<THREADS>(kernel.q(at.batch, at.head), top);
-
-    Left<Keys<OWN>> q;
-    typename Values<OWN>::Sums out = {};
-    float peaks[2] = {Modifiers<Kernel>::LOWEST, Modifiers<Kernel>::LOWEST}, totals[2] = {};
-    stream_keys(kernel, shared.stream, at, top, [&] { q.take(shared.q); }, [&](Pair& pair, const Sight& sight) {
+    // Turns a step's products into weights.
+    TW_INLINE void absorb(Scores& scores, const Sight& sight) {
       const auto& patch = sight.patch;
-      Scores scores;
-      pair.first.score(scores, q);
-      await<0>(scores);
       patch.each([&](int j, int r, Index query, Index key) { scores[j][r] = patch.score(query, key, scores[j][r]); });
       sight.hide(scores, -TW_INFINITY);
-      float highest[2];
-      bool has_grown = !Kernel::LAZY;
+      has_grown = false;
       EACH(half, 2) {
         float peak = peaks[half];
         EACH(j, STREAMED / 8) peak = Max::of(peak, Max::of(scores[j][2 * half], scores[j][2 * half + 1]));
-        highest[half] = over_row<Max>(peak);
+        peak = over_row<Max>(peak);
         // A peak that is a little low does no harm, and spares rescaling.
-        if (Kernel::LAZY && (highest[half] - peaks[half]) * TO_BASE_TWO <= 6) highest[half] = peaks[half];
-        else has_grown = true;
+        const float rise = (peak - peaks[half]) * TO_BASE_TWO;
+        const bool stays = rise <= 6;
+        decays[half] = stays ? 1 : ptx::exp2_approx(-rise), peaks[half] = stays ? peaks[half] : peak, has_grown |= !stays;
+        totals[half] *= decays[half];
       }
-      if (!Kernel::LAZY || __any_sync(~0u, has_grown)) EACH(half, 2) {
-        const float decay = ptx::exp2_approx((peaks[half] - highest[half]) * TO_BASE_TWO);
-        EACH(j, Values<OWN>::GROUPS) EACH(r, 2) out[j][2 * half + r] *= decay;
-        peaks[half] = highest[half], totals[half] *= decay;
-      }
-      EACH(half, 2) {
-        const float shift = HAS_SCORE ? 0 : -peaks[half] * TO_BASE_TWO;
-        EACH(j, STREAMED / 8) EACH(r, 2) totals[half] += scores[j][2 * half + r] = weight(scores[j][2 * half + r], peaks[half], shift);
+      EACH(j, STREAMED / 8) EACH(r, 4) {
+        const float shift = HAS_SCORE ? 0 : -peaks[r / 2] * TO_BASE_TWO;
+        totals[r / 2] += scores[j][r] = weight(scores[j][r], peaks[r / 2], shift);
       }
       if constexpr (Kernel::HAS_FACTOR) patch.each([&](int j, int r, Index query, Index key) { scores[j][r] *= patch.factor(query, key); });
-      Weights weights;
-      pair.second.as_left(weights, scores);
-      pair.second.blend(out, weights);
-      await<0>(out);
-    });
-
-    const Modifiers<Kernel> modifiers{kernel, at.batch * Kernel::HEADS + at.head};
-    EACH(half, 2) {
-      const Index query = top + own_row(half);
-      float peak = peaks[half] * modifiers.UNIT, total = over_row<Sum>(totals[half]);
-      totals[half] = modifiers.finish(query, peak, total);
-      if (threadIdx.x % 4 == 0 && query < kernel.queries()) modifiers.write_lse(query, peak, total);
     }
-    shared.out.deliver(out, totals[0], totals[1], kernel.out(at.batch, at.head), top);
-  }
 
-  // What turns a query's scores into probabilities.
-  struct Scale {
-    float peak, shift;
-
-    static TW_INLINE Scale of(const Kernel& kernel, Index head, Index query) {
-      const float* lse = kernel.lse(head) + query * (1 + HAS_SCORE);
-      return {load(lse, HAS_SCORE && query < kernel.queries()), load(lse + HAS_SCORE, query < kernel.queries())};
+    // Brings the results of earlier steps to the latest peaks.
+    TW_INLINE void rescale(typename Values::Sums& out) const {
+      if (__any_sync(~0u, has_grown)) EACH(j, Values::GROUPS) EACH(r, 4) out[j][r] *= decays[r / 2];
     }
   };
 
-  // Also leaves each query's result times its gradient in the scratch space, for `key_gradients`.
-  static TW_INLINE void query_gradients(const Kernel& kernel, int block) {
-    struct Shared { Keys<OWN> q; Values<OWN> d_out; Stream stream; };
-    Shared& shared = *(Shared*)ptx::dynamic_shared();
-    const int tiles = count_of(kernel.queries(), OWN);
-    const Place at = place(kernel, block, Kernel::HEADS, tiles);
-    const Index top = (tiles - 1 - at.tile) * OWN, head = at.batch * Kernel::HEADS + at.head;
-    shared.q.template fill<THREADS>(kernel.q(at.batch, at.head), top);
-    shared.d_out.template fill<THREADS>(kernel.d_out(at.batch, at.head), top);
-
-    // The four threads of a row take turns at its units.
-    constexpr int LANES = Values<OWN>::LANES, UNITS = Values<OWN>::UNITS, TURNS = (UNITS + 3) / 4;
-    const auto unit = [](int turn) { return 4 * turn + (int)threadIdx.x % 4; };
-    Pack<T, LANES> results[2][TURNS];
-    Scale scales[2];
-    EACH(half, 2) {
-      const auto out = kernel.out(at.batch, at.head);
-      const Index query = top + own_row(half);
-      EACH(i, TURNS) if (query < out.count && unit(i) < UNITS) results[half][i].read(out.first + query * out.pitch + unit(i) * LANES);
-      scales[half] = Scale::of(kernel, head, query);
-    }
-    Left<Keys<OWN>> q;
-    Left<Values<OWN>> d_out;
-    typename Keys<OWN>::Sums dq = {};
-    float expected[2] = {};
-    const auto ready = [&] {
-      q.take(shared.q), d_out.take(shared.d_out);
-      EACH(half, 2) {
-        EACH(i, TURNS) if (unit(i) < UNITS) {
-          Pack<T, LANES> gradient;
-          gradient.read(shared.d_out.at(own_row(half), unit(i)));
-          EACH(l, LANES) expected[half] = fmaf(results[half][i][l], gradient[l], expected[half]);
-        }
-        expected[half] = over_row<Sum>(expected[half]), scales[half].shift *= -LOG2_E;
-        const Index query = top + own_row(half);
-        if (threadIdx.x % 4 == 0 && query < kernel.queries()) kernel.scratch(head)[query] = expected[half];
+  static TW_INLINE void forward(const Kernel& kernel, Tiles& feed) {
+    auto& own = feed.own();
+    Left<Keys> q;
+    q.take(own.first);
+    typename Values::Sums out = {};
+    Softmax softmax;
+    _Pragma("unroll 1") for (int step = 0; step < feed.steps; step++) {
+      if (skips(feed, step)) continue;
+      Scores scores;
+      Weights weights;
+      auto& keys = feed.template streamed<FIRST>(step);
+      const Sight sight = Sight::of(feed, step);
+      feed.take_turn();
+      keys.score(scores, q);
+      feed.pass_turn();
+      await<0>(scores);
+      feed.release(FIRST, step);
+      softmax.absorb(scores, sight);
+      softmax.rescale(out);
+      Streamed::as_left(weights, scores);
+      // One step's values are blended while the next one's exponentials are taken.
+      _Pragma("unroll 1") for (; Kernel::OVERLAPS && step + 1 < feed.steps && feed.sees(step + 1); step++) {
+        auto& keys = feed.template streamed<FIRST>(step + 1);
+        auto& values = feed.template streamed<SECOND>(step);
+        const Sight sight = Sight::of(feed, step + 1);
+        feed.take_turn();
+        keys.score(scores, q);
+        values.blend(out, weights);
+        feed.pass_turn();
+        await<1>(scores);
+        feed.release(FIRST, step + 1);
+        softmax.absorb(scores, sight);
+        feed.settle(scores);
+        await<0>(out);
+        feed.release(SECOND, step);
+        softmax.rescale(out);
+        Streamed::as_left(weights, scores);
       }
-    };
-    stream_keys(kernel, shared.stream, at, top, ready, [&](Pair& pair, const Sight& sight) {
+      feed.template streamed<SECOND>(step).blend(out, weights);
+      await<0>(out);
+      feed.release(SECOND, step);
+    }
+
+    const Modifiers<Kernel> modifiers{kernel, feed.flat_head(0)};
+    float shares[2];
+    EACH(half, 2) {
+      const Index query = feed.top + own_row(half);
+      float peak = softmax.peaks[half] * modifiers.UNIT, total = over_row<Sum>(softmax.totals[half]);
+      shares[half] = modifiers.finish(query, peak, total);
+      if (threadIdx.x % 4 == 0 && query < kernel.queries()) modifiers.write_lse(query, peak, total);
+    }
+    own.second.deliver(out, shares[0], shares[1], kernel.out(feed.batch, feed.head), feed.top);
+  }
+
+  // Also leaves each query's result times its gradient in the scratch space, for `key_gradients`.
+  static TW_INLINE void query_gradients(const Kernel& kernel, Tiles& feed) {
+    // The four threads of a row take turns at its units.
+    constexpr int LANES = Values::LANES, UNITS = Values::UNITS, TURNS = (UNITS + 3) / 4;
+    const auto unit = [](int turn) { return 4 * turn + (int)threadIdx.x % 4; };
+    const Index top = feed.top, head = feed.flat_head(0);
+    Pack<T, LANES> results[2][TURNS];
+    float peaks[2], shifts[2], expected[2] = {};
+    EACH(half, 2) {
+      const auto out = kernel.out(feed.batch, feed.head);
+      const Index query = top + own_row(half);
+      EACH(i, TURNS) if (query < out.count && unit(i) < UNITS) results[half][i].read(out.row(query) + unit(i) * LANES);
+      const auto note = Notes<Kernel>::read(kernel, FIRST, head, query);
+      peaks[half] = note.peak, shifts[half] = note.value;
+    }
+    auto& own = feed.own();
+    Left<Keys> q;
+    Left<Values> d_out;
+    q.take(own.first), d_out.take(own.second);
+    EACH(half, 2) {
+      EACH(i, TURNS) if (unit(i) < UNITS) {
+        Pack<T, LANES> gradient;
+        gradient.read(own.second.at(own_row(half), unit(i)));
+        EACH(l, LANES) expected[half] = fmaf(results[half][i][l], gradient[l], expected[half]);
+      }
+      expected[half] = over_row<Sum>(expected[half]), shifts[half] *= -LOG2_E;
+      const Index query = top + own_row(half);
+      if (threadIdx.x % 4 == 0 && query < kernel.queries()) kernel.scratch(head)[query] = expected[half];
+    }
+
+    typename Keys::Sums dq = {};
+    _Pragma("unroll 1") for (int step = 0; step < feed.steps; step++) {
+      if (skips(feed, step)) continue;
+      auto& keys = feed.template streamed<FIRST>(step);
+      auto& values = feed.template streamed<SECOND>(step);
+      const Sight sight = Sight::of(feed, step);
       const auto& patch = sight.patch;
       Scores weights, d_weights, slopes;
-      pair.first.score(weights, q);
-      pair.second.score(d_weights, d_out);
+      feed.take_turn();
+      keys.score(weights, q);
+      values.score(d_weights, d_out);
+      feed.pass_turn();
       await<HAS_SCORE ? 0 : 1>(weights);
       patch.each([&](int j, int r, Index query, Index key) {
         slopes[j][r] = patch.slope(query, key, weights[j][r]);
-        weights[j][r] = weight(patch.score(query, key, weights[j][r]), scales[r / 2].peak, scales[r / 2].shift);
+        weights[j][r] = weight(patch.score(query, key, weights[j][r]), peaks[r / 2], shifts[r / 2]);
         if constexpr (!Kernel::GIVES_SCORES) weights[j][r] *= slopes[j][r];
       });
+      if constexpr (!HAS_SCORE) feed.settle(weights);
       await<0>(d_weights);
+      feed.release(SECOND, step);
       patch.each([&](int j, int r, Index query, Index key) { weights[j][r] *= d_weights[j][r] * patch.factor(query, key) - expected[r / 2]; });
       if constexpr (Kernel::GIVES_SCORES) {
         give_scores(kernel, patch, weights);
@@ -229,14 +221,15 @@ struct Attention {
       }
       sight.hide(weights, 0);
       Weights d_scores;
-      pair.first.as_left(d_scores, weights);
-      pair.first.blend(dq, d_scores);
+      keys.as_left(d_scores, weights);
+      keys.blend(dq, d_scores);
       await<0>(dq);
-    });
-    shared.q.deliver(dq, Kernel::SCALE, Kernel::SCALE, kernel.dq(at.batch, at.head), top);
+      feed.release(FIRST, step);
+    }
+    own.first.deliver(dq, Kernel::SCALE, Kernel::SCALE, kernel.dq(feed.batch, feed.head), top);
   }
 
-  static TW_INLINE void give_scores(const Kernel& kernel, const Patch<Kernel, false>& patch, const Scores& d_scores) {
+  static TW_INLINE void give_scores(const Kernel& kernel, const Patch<Kernel>& patch, const Scores& d_scores) {
     const Index keys = kernel.keys();
     EACH(j, STREAMED / 8) EACH(half, 2) {
       const Index query = patch.top + own_row(half), key = patch.streamed + own_col(j, 0);
@@ -250,122 +243,68 @@ struct Attention {
 
   // Works on transposed scores, which then feed both gradients from registers. Wide heads have room
   // for only one of the two at a time.
-  template <bool OF_KEYS, bool OF_VALUES>
-  static TW_INLINE void key_gradients(const Kernel& kernel, int block) {
-    // A streamed query's shift, its expected gradient, and its peak.
-    enum { SHIFT, EXPECTED, PEAK, NOTES = 2 + HAS_SCORE };
-    struct Shared {
-      Keys<OWN> k;
-      Values<OWN> v;
-      Pair pairs[STAGES];
-      float notes[STAGES][NOTES][STREAMED];
-      Stages ring;
-      typename Walk<Kernel, true>::List list;
-    };
-    static_assert(2 * STREAMED <= THREADS, "a query's notes have two threads");
-    Shared& shared = *(Shared*)ptx::dynamic_shared();
-    const Place at = place(kernel, block, Kernel::GRADIENT_HEADS, count_of(kernel.keys(), OWN));
-    // A block adds up the gradients from SUMMED query heads.
-    constexpr int SUMMED = Kernel::HEADS / Kernel::GRADIENT_HEADS;
-    const Index top = at.tile * OWN, queries = kernel.queries(), first_head = at.batch * Kernel::HEADS + at.head * SUMMED;
-    shared.k.template fill<THREADS>(kernel.k(at.batch, at.head * SUMMED / GROUP), top);
-    shared.v.template fill<THREADS>(kernel.v(at.batch, at.head * SUMMED / GROUP), top);
-    ptx::commit_copies();
-
-    const auto walk = Walk<Kernel, true>::of(kernel, shared.list, first_head, SUMMED, top, CAUSAL ? top : 0, queries);
-    const int steps = SUMMED * walk.steps, kind = threadIdx.x / STREAMED;
-    const auto turn_of = [&](int step) { return SUMMED > 1 ? quotient(step, walk.steps) : 0; };
-    const auto within = [&](int step) { return step - turn_of(step) * walk.steps; };
-    const auto fetch = [&](int step) {
-      Scale note{0, 0};
-      shared.ring.fill(step, step < steps, [&] {
-        const int head = at.head * SUMMED + turn_of(step);
-        const Index query = walk.row(within(step)), own = query + threadIdx.x % STREAMED;
-        shared.pairs[step % STAGES].first.template fill<THREADS>(kernel.q(at.batch, head), query);
-        shared.pairs[step % STAGES].second.template fill<THREADS>(kernel.d_out(at.batch, head), query);
-        const float* lse = kernel.lse(first_head + turn_of(step)) + own * (1 + HAS_SCORE);
-        note.shift = load(kind ? kernel.scratch(first_head + turn_of(step)) + own : lse + HAS_SCORE, kind < 2 && own < queries);
-        note.peak = load(lse, HAS_SCORE && kind == 0 && own < queries);
-      });
-      return note;
-    };
-    const auto keep = [&](int step, Scale note) {
-      if (kind >= 2 || step >= steps) return;
-      shared.notes[step % STAGES][kind][threadIdx.x % STREAMED] = kind ? note.shift : note.shift * -LOG2_E;
-      if (HAS_SCORE && kind == 0) shared.notes[step % STAGES][NOTES - 1][threadIdx.x] = note.peak;
-      shared.ring.add(step);
-    };
-    Scale first_notes[AHEAD];
-    shared.ring.open(THREADS + 2 * STREAMED);
-    EACH(step, AHEAD) first_notes[step] = fetch(step);
-    EACH(step, AHEAD) keep(step, first_notes[step]);
-    await_tiles<AHEAD>();
-
-    Left<Keys<OWN>> k;
-    Left<Values<OWN>> v;
-    typename Keys<OWN>::Sums dk = {};
-    typename Values<OWN>::Sums dv = {};
-    k.take(shared.k), v.take(shared.v);
-    const Index first_key = top + group_row();
-    const bool has_rows = OWN == 64 || first_key < kernel.keys();
-    _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
-      shared.ring.await(step);
-      const Scale next = fetch(step + AHEAD);
-      const Index first = walk.row(within(step));
-      if (has_rows && walk.kind(within(step)) & walk.SEEN && (!CAUSAL || first + STREAMED > first_key)) {
-        Pair& pair = shared.pairs[step % STAGES];
-        const auto note = [&](int which, int j, int r) {
-          const float2 both = *(const float2*)&shared.notes[step % STAGES][least<int>(which, NOTES - 1)][own_col(j, 0)];
-          return r % 2 ? both.y : both.x;
-        };
-        Patch<Kernel, true> patch{{kernel, first_head + turn_of(step)}, top, first};
-        if (walk.kind(within(step)) & walk.PARTIAL) patch.apply_mask();
-        // Queries past the end are zeros with no gradient, so they need no mask unless the model scores them.
-        if (HAS_SCORE && Kernel::RAGGED_QUERIES && first + STREAMED > queries) {
-          EACH(j, STREAMED / 8) EACH(r, 4) patch.hidden |= (unsigned)(first + own_col(j, r) >= queries) << 4 * j + r;
-        }
-        const auto hide = [&](Scores& scores) {
-          patch.hide(scores, 0);
-          if (CAUSAL && first < top + threadIdx.x / 32 * 16 + 15) {
-            EACH(half, 2) {
-              const int blind = top + own_row(half) - first - own_col(0, 0);
-              EACH(j, STREAMED / 8) EACH(r, 2) if (8 * j + r < blind) scores[j][2 * half + r] = 0;
-            }
-          }
-        };
-        // These change the scores' gradient by more than the weight does, so it is made alongside that.
-        constexpr bool IS_EARLY = OF_KEYS && (Kernel::HAS_SLOPE || Kernel::HAS_FACTOR);
-        Scores weights, d_weights;
-        pair.first.score(weights, k);
-        if constexpr (OF_KEYS) pair.second.score(d_weights, v);
-        await<OF_KEYS && !HAS_SCORE && !IS_EARLY>(weights);
-        if constexpr (IS_EARLY) await<0>(d_weights);
-        patch.each([&](int j, int r, Index query, Index key) {
-          const float product = weights[j][r], factor = patch.factor(query, key);
-          const float own = weight(patch.score(query, key, product), note(PEAK, j, r), note(SHIFT, j, r));
-          if constexpr (IS_EARLY) d_weights[j][r] = own * patch.slope(query, key, product) * (d_weights[j][r] * factor - note(EXPECTED, j, r));
-          weights[j][r] = own * factor;
-        });
-        if constexpr (OF_KEYS) await<0>(d_weights);
-        hide(weights);
-        if constexpr (IS_EARLY) hide(d_weights);
-        Weights narrow_weights, d_scores;
-        if constexpr (OF_VALUES) pair.second.as_left(narrow_weights, weights), pair.second.blend(dv, narrow_weights);
-        if constexpr (OF_KEYS) {
-          EACH(j, STREAMED / 8) EACH(r, 4) weights[j][r] = IS_EARLY ? d_weights[j][r] : weights[j][r] * (d_weights[j][r] - note(EXPECTED, j, r));
-          pair.first.as_left(d_scores, weights), pair.first.blend(dk, d_scores);
-          await<0>(dk);
-        }
-        if constexpr (OF_VALUES) await<0>(dv);
+  static TW_INLINE void key_gradients(const Kernel& kernel, Tiles& feed) {
+    constexpr bool OF_KEYS = Kernel::OF_KEYS, OF_VALUES = Kernel::OF_VALUES;
+    const Index top = feed.top, queries = kernel.queries();
+    auto& own = feed.own();
+    Left<Keys> k;
+    Left<Values> v;
+    k.take(own.first), v.take(own.second);
+    typename Keys::Sums dk = {};
+    typename Values::Sums dv = {};
+    _Pragma("unroll 1") for (int step = 0; step < feed.steps; step++) {
+      if (skips(feed, step)) continue;
+      auto& q = feed.template streamed<FIRST>(step);
+      auto& d_out = feed.template streamed<SECOND>(step);
+      const auto& notes = feed.notes(step);
+      auto patch = feed.patch(step);
+      const Index first = patch.streamed;
+      // Queries past the end are zeros with no gradient, so they need no mask unless the model scores them.
+      if constexpr (HAS_SCORE && Kernel::RAGGED_QUERIES) if (first + STREAMED > queries) {
+        patch.hide_where([&](int j, int r, Index, Index) { return first + own_col(j, r) >= queries; });
       }
-      shared.ring.release(step);
-      keep(step + AHEAD, next);
+      const auto hide = [&](Scores& scores) {
+        patch.hide(scores, 0);
+        if (CAUSAL && first < top + threadIdx.x / 32 * 16 + 15) {
+          EACH(half, 2) {
+            const int blind = top + own_row(half) - first - own_col(0, 0);
+            EACH(j, STREAMED / 8) EACH(r, 2) if (8 * j + r < blind) scores[j][2 * half + r] = 0;
+          }
+        }
+      };
+      // These change the scores' gradient by more than the weight does, so it is made alongside that.
+      constexpr bool IS_EARLY = OF_KEYS && (Kernel::HAS_SLOPE || Kernel::HAS_FACTOR);
+      Scores weights, d_weights;
+      feed.take_turn();
+      q.score(weights, k);
+      if constexpr (OF_KEYS) d_out.score(d_weights, v);
+      feed.pass_turn();
+      await<OF_KEYS && !HAS_SCORE && !IS_EARLY>(weights);
+      if constexpr (IS_EARLY) await<0>(d_weights);
+      patch.each([&](int j, int r, Index query, Index key) {
+        const float product = weights[j][r], factor = patch.factor(query, key);
+        const float own = weight(patch.score(query, key, product), notes.get(notes.PEAK, j, r), notes.get(notes.SHIFT, j, r));
+        if constexpr (IS_EARLY) d_weights[j][r] = own * patch.slope(query, key, product) * (d_weights[j][r] * factor - notes.get(notes.EXPECTED, j, r));
+        weights[j][r] = own * factor;
+      });
+      hide(weights);
+      if constexpr (OF_KEYS) await<0>(d_weights);
+      if constexpr (IS_EARLY) hide(d_weights);
+      Weights narrow_weights, d_scores;
+      if constexpr (OF_VALUES) d_out.as_left(narrow_weights, weights), d_out.blend(dv, narrow_weights);
+      if constexpr (OF_KEYS) {
+        EACH(j, STREAMED / 8) EACH(r, 4) weights[j][r] = IS_EARLY ? d_weights[j][r] : weights[j][r] * (d_weights[j][r] - notes.get(notes.EXPECTED, j, r));
+        q.as_left(d_scores, weights), q.blend(dk, d_scores);
+        await<0>(dk);
+      }
+      if constexpr (OF_VALUES) await<0>(dv);
+      feed.release(FIRST, step), feed.release(SECOND, step);
     }
-    EACH(half, 2) if (Kernel::PADDED && top + own_row(half) < kernel.keys() && !kernel.keeps(at.batch, top + own_row(half))) {
-      EACH(j, Keys<OWN>::GROUPS) EACH(r, 2) dk[j][2 * half + r] = 0;
-      EACH(j, Values<OWN>::GROUPS) EACH(r, 2) dv[j][2 * half + r] = 0;
+    EACH(half, 2) if (Kernel::PADDED && top + own_row(half) < kernel.keys() && !kernel.keeps(feed.batch, top + own_row(half))) {
+      EACH(j, Keys::GROUPS) EACH(r, 2) dk[j][2 * half + r] = 0;
+      EACH(j, Values::GROUPS) EACH(r, 2) dv[j][2 * half + r] = 0;
     }
-    if constexpr (OF_KEYS) shared.k.deliver(dk, Kernel::SCALE, Kernel::SCALE, kernel.dk(at.batch, at.head), top);
-    if constexpr (OF_VALUES) shared.v.deliver(dv, 1, 1, kernel.dv(at.batch, at.head), top);
+    if constexpr (OF_KEYS) own.first.deliver(dk, Kernel::SCALE, Kernel::SCALE, kernel.dk(feed.batch, feed.head), top);
+    if constexpr (OF_VALUES) own.second.deliver(dv, 1, 1, kernel.dv(feed.batch, feed.head), top);
   }
 };

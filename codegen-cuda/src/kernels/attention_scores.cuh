@@ -35,13 +35,14 @@ struct Modifiers {
       const float own = sink(least<Index>(query, kernel.queries() - 1), 0), higher = Max::of(peak, own);
       share = exponential(peak - higher), total = fmaf(total, share, exponential(own - higher)), peak = higher;
     }
-    return total != 0 ? share / total : Kernel::IS_STRICT && kernel.keys() > 0 ? TW_INFINITY : 0;
+    return total != 0 ? (is_half<typename Kernel::Element> ? share * ptx::reciprocal_approx(total) : share / total) : Kernel::IS_STRICT && kernel.keys() > 0 ? TW_INFINITY : 0;
   }
 
   TW_INLINE void write_lse(Index query, float peak, float total) const {
     float* lse = kernel.lse(head) + query * (1 + Kernel::HAS_SCORE);
-    if constexpr (Kernel::HAS_SCORE) *(float2*)lse = total == 0 ? make_float2(0, 0) : make_float2(peak, logf(total));
-    else *lse = total == 0 ? 0 : peak + logf(total);
+    const float rest = is_half<typename Kernel::Element> ? ptx::log2_approx(total) * (1 / LOG2_E) : logf(total);
+    if constexpr (Kernel::HAS_SCORE) *(float2*)lse = total == 0 ? make_float2(0, 0) : make_float2(peak, rest);
+    else *lse = total == 0 ? 0 : peak + rest;
   }
 };
 
@@ -65,64 +66,8 @@ struct Attended : Rows<const typename Kernel::Element, typename Kernel::Index> {
   }
 };
 
-// The streamed tiles that a block visits: all from `first` on, or those that the mask does not hide.
-// With ACROSS the block's own rows are keys, and otherwise queries.
-template <class Kernel, bool ACROSS>
-struct Walk {
-  using Index = typename Kernel::Index;
-  static constexpr int STREAMED = Kernel::STREAMED, TILE = Kernel::MASK_TILE, PARTS = TILE / STREAMED;
-  static constexpr int WARPGROUPS = Kernel::OWN / TILE;
-  // What a tile is to a warpgroup, as bits.
-  enum { SEEN = 1, PARTIAL = 2 };
-  struct List {
-    int count;
-    // A tile's number, and then two bits for each warpgroup.
-    unsigned tiles[Kernel::MOST_TILES];
-  };
-  const List& list;
-  int first, steps;
-
-  // Of the streamed rows `from..end`, for `heads` heads from `head` on. The whole block must call it.
-  static TW_INLINE Walk of(const Kernel& kernel, List& list, Index head, int heads, Index top, Index from, Index end) {
-    if constexpr (!Kernel::HAS_TILES) return {list, (int)(from / STREAMED), greatest<int>(count_of(end, STREAMED) - from / STREAMED, 0)};
-    if (threadIdx.x < 32) {
-      const int last = count_of(ACROSS ? kernel.keys() : kernel.queries(), TILE) - 1, tiles = count_of(end, TILE);
-      int count = 0;
-      for (int base = from / TILE; base < tiles; base += 32) {
-        const int tile = base + threadIdx.x;
-        unsigned kinds = 0;
-        bool is_seen = false;
-        if (tile < tiles) EACH(h, heads) EACH(group, WARPGROUPS) {
-          const int own = least<int>(top / TILE + group, last);
-          const float kind = Modifiers<Kernel>{kernel, head + h}.tiles(ACROSS ? tile : own, ACROSS ? own : tile);
-          is_seen |= kind > 0, kinds |= ((kind > 0) * SEEN | (kind < 2) * PARTIAL) << 2 * group;
-        }
-        const unsigned seen = __ballot_sync(~0u, is_seen);
-        if (is_seen) list.tiles[count + __popc(seen & (1u << threadIdx.x) - 1)] = tile << 2 * WARPGROUPS | kinds;
-        count += __popc(seen);
-      }
-      if (threadIdx.x == 0) list.count = count;
-    }
-    __syncthreads();
-    return {list, 0, __shfl_sync(~0u, list.count, 0) * PARTS};
-  }
-
-  // Through a shuffle, so that the compiler knows that the warp agrees on it.
-  TW_INLINE int entry(int step) const { return __shfl_sync(~0u, (int)list.tiles[step / PARTS], 0); }
-
-  TW_INLINE Index row(int step) const {
-    if constexpr (Kernel::HAS_TILES) return (Index)(entry(step) >> 2 * WARPGROUPS) * TILE + step % PARTS * STREAMED;
-    else return (Index)(first + step) * STREAMED;
-  }
-
-  TW_INLINE int kind(int step) const {
-    if constexpr (Kernel::HAS_TILES) return entry(step) >> (WARPGROUPS > 1 ? group_row() / TILE * 2 : 0) & (SEEN | PARTIAL);
-    else return SEEN | Kernel::HAS_MASK * PARTIAL;
-  }
-};
-
 // A thread's share of one tile of scores.
-template <class Kernel, bool ACROSS>
+template <class Kernel>
 struct Patch : Modifiers<Kernel> {
   using Index = typename Kernel::Index;
   static constexpr int GROUPS = Kernel::STREAMED / 8;
@@ -135,17 +80,21 @@ struct Patch : Modifiers<Kernel> {
   TW_INLINE void each(Visit visit) const {
     EACH(j, GROUPS) EACH(r, 4) {
       const Index own = top + own_row(r / 2), other = streamed + own_col(j, r);
-      const Index query = ACROSS ? other : own, key = ACROSS ? own : other;
+      const Index query = Kernel::OWNS_KEYS ? other : own, key = Kernel::OWNS_KEYS ? own : other;
       visit(j, r, Kernel::RAGGED_QUERIES ? least<Index>(query, this->kernel.queries() - 1) : query,
             Kernel::RAGGED_KEYS ? least<Index>(key, this->kernel.keys() - 1) : key);
     }
   }
 
-  TW_INLINE void apply_mask() {
-    each([&](int j, int r, Index query, Index key) { hidden |= (unsigned)(this->mask(query, key) == 0) << 4 * j + r; });
+  template <class IsHidden>
+  TW_INLINE void hide_where(IsHidden is_hidden) {
+    static_assert(GROUPS <= 8, "`hidden` has 32 bits");
+    each([&](int j, int r, Index query, Index key) { hidden |= (unsigned)is_hidden(j, r, query, key) << 4 * j + r; });
   }
 
+  TW_INLINE void apply_mask() { hide_where([&](int, int, Index query, Index key) { return this->mask(query, key) == 0; }); }
+
   TW_INLINE void hide(float (&scores)[GROUPS][4], float fill) const {
-    if (hidden) EACH(j, GROUPS) EACH(r, 4) if (hidden >> 4 * j + r & 1) scores[j][r] = fill;
+    if constexpr (GROUPS <= 8) if (hidden) EACH(j, GROUPS) EACH(r, 4) if (hidden >> 4 * j + r & 1) scores[j][r] = fill;
   }
 };

@@ -41,24 +41,25 @@ TW_INLINE void multiply(float (&sums)[4], const unsigned (&left)[4], unsigned lo
 template <class T, int ROWS, int WIDTH, bool EXACT>
 struct HeadTile {
   static constexpr int LANES = 16 / sizeof(T), UNITS = WIDTH / LANES, STEPS = (UNITS + 1) / 2;
-  static constexpr int PADDED = is_half<T> ? 2 * STEPS : (UNITS + 7) / 8 * 8, SLAB = ROWS * 8 * LANES;
+  static constexpr int PADDED = is_half<T> ? 2 * STEPS : (UNITS + 7) / 8 * 8, SLAB = ROWS * 8 * LANES, SLABS = (PADDED + 7) / 8;
   static constexpr int GROUPS = PADDED * LANES / 8;
   // A warp's result that is as wide as this.
   using Sums = float[GROUPS][4];
   // A left operand that is as wide as this is tall.
   using Weights = unsigned[ROWS / (2 * LANES)][4];
-  T elements[(PADDED + 7) / 8 * SLAB];
+  T elements[SLABS * SLAB];
 
-  TW_INLINE T* at(int row, int unit) { return elements + unit / 8 * SLAB + (row * 8 + (unit % 8 ^ row % 8)) * LANES; }
+  TW_INLINE T* at(unsigned row, unsigned unit) { return elements + unit / 8 * SLAB + (row * 8 + (unit % 8 ^ row % 8)) * LANES; }
 
   // Starts loading the rows from `top` on. Past their end lie zeros.
-  template <int THREADS, class Source, class Index>
+  template <int THREADS, int UNROLLED = (ROWS * PADDED + THREADS - 1) / THREADS, class Source, class Index>
   TW_INLINE void fill(Source rows, Index top) {
-    EACH(i, (ROWS * PADDED + THREADS - 1) / THREADS) {
+    const int thread = threadIdx.x % THREADS;
+    _Pragma("unroll UNROLLED") for (int i = 0; i < (ROWS * PADDED + THREADS - 1) / THREADS; i++) {
       const bool is_even = THREADS % PADDED == 0;
-      const int number = i * THREADS + threadIdx.x;
-      const int row = is_even ? i * (THREADS / PADDED) + threadIdx.x / PADDED : number / PADDED;
-      const int unit = (is_even ? threadIdx.x : number) % PADDED;
+      const int number = i * THREADS + thread;
+      const int row = is_even ? i * (THREADS / PADDED) + thread / PADDED : number / PADDED;
+      const int unit = (is_even ? thread : number) % PADDED;
       if (ROWS * PADDED % THREADS == 0 || row < ROWS) {
         const bool exists = top + row < rows.count && (UNITS == PADDED || unit < UNITS);
         ptx::copy_async(at(row, unit), rows.row(top + row) + unit * LANES, exists ? 16 : 0);
@@ -95,24 +96,32 @@ struct HeadTile {
   // warp's own rows here.
   template <class Index>
   TW_INLINE void deliver(const Sums& sums, float upper, float lower, Rows<T, Index> rows, Index top) {
-    const int lane = threadIdx.x % 32, first = threadIdx.x / 32 * 16;
+    const unsigned lane = threadIdx.x % 32, first = threadIdx.x / 32 * 16;
+    const int count = least<Index>(rows.count - top, ROWS);
     if constexpr (is_half<T>) {
-      __syncwarp();
-      EACH(j, GROUPS) EACH(half, 2) {
+      const auto pair = [&](int j, int half) {
         const float factor = half ? lower : upper;
-        ((unsigned*)at(first + lane / 4 + 8 * half, j))[lane % 4] = pair_of<T>(sums[j][2 * half] * factor, sums[j][2 * half + 1] * factor);
-      }
+        return pair_of<T>(sums[j][2 * half] * factor, sums[j][2 * half + 1] * factor);
+      };
       __syncwarp();
-      EACH(i, STEPS) {
-        const int row = first + (i * 32 + lane) / PADDED, unit = (i * 32 + lane) % PADDED;
-        if (top + row < rows.count && (UNITS == PADDED || unit < UNITS)) *(uint4*)(rows.row(top + row) + unit * 8) = *(uint4*)at(row, unit);
-      }
+#ifdef TW_HOPPER
+      EACH(i, STEPS) ptx::store_matrices(at(first + lane % 16, 2 * i + lane / 16), pair(2 * i, 0), pair(2 * i, 1), pair(2 * i + 1, 0), pair(2 * i + 1, 1));
+#else
+      EACH(j, GROUPS) EACH(half, 2) ((unsigned*)at(first + lane / 4 + 8 * half, j))[lane % 4] = pair(j, half);
+#endif
+      __syncwarp();
+      constexpr bool IS_EVEN = 32 % PADDED == 0;
+      const auto row = [&](int i) { return (int)(first + (IS_EVEN ? i * (32 / PADDED) + lane / PADDED : (i * 32 + lane) / PADDED)); };
+      const auto unit = [&](int i) { return (int)((IS_EVEN ? lane : i * 32 + lane) % PADDED); };
+      uint4 units[STEPS];
+      EACH(i, STEPS) units[i] = *(uint4*)at(row(i), unit(i));
+      EACH(i, STEPS) if (row(i) < count && (UNITS == PADDED || unit(i) < UNITS)) *(uint4*)(rows.row(top + row(i)) + unit(i) * 8) = units[i];
     } else {
       EACH(slab, PADDED / 8) EACH(r, 4) {
         const int row = first + lane / 4 + r / 2 * 8, unit = 8 * slab + lane % 4 * 2 + r % 2;
         float own[4];
         EACH(l, 4) own[l] = sums[4 * slab + l][r] * (r / 2 ? lower : upper);
-        if (top + row < rows.count && unit < UNITS) packed<float>(own).write(rows.row(top + row) + unit * 4);
+        if (row < count && unit < UNITS) packed<float>(own).write(rows.row(top + row) + unit * 4);
       }
     }
   }
@@ -188,75 +197,6 @@ TW_INLINE void await(float (&sums)[GROUPS][4]) {
   ptx::pin(sums);
 #endif
 }
-
-// Waits for the block's loads, but for the latest PENDING groups.
-template <int PENDING>
-TW_INLINE void await_tiles() {
-  ptx::wait_copies<PENDING>();
-#ifdef TW_HOPPER
-  ptx::publish_shared();
-#endif
-  __syncthreads();
-}
-
-// Says when each of STAGES places for streamed tiles may be filled and read. Every thread does both. The
-// warpgroups meet at each step unless they DRIFT, and then one's products hide another's softmax.
-template <int STAGES, bool DRIFT>
-struct Ring {
-  // How many steps early a tile is fetched.
-  static constexpr int AHEAD = STAGES - 1 - DRIFT;
-#ifdef TW_HOPPER
-  ptx::Barrier full[DRIFT ? STAGES : 1], empty[DRIFT ? STAGES : 1];
-#endif
-
-  // A stage is full after `arrivals`.
-  TW_INLINE void open(int arrivals) {
-#ifdef TW_HOPPER
-    if constexpr (DRIFT) {
-      if (threadIdx.x < STAGES) full[threadIdx.x].expect(arrivals), empty[threadIdx.x].expect(blockDim.x / 32);
-      __syncthreads();
-    }
-#endif
-  }
-
-  // Has `copy` start the thread's share of a step's tiles, if the step `exists`.
-  template <class Copy>
-  TW_INLINE void fill(int step, bool exists, Copy copy) {
-    if (exists) {
-#ifdef TW_HOPPER
-      if constexpr (DRIFT) empty[step % STAGES].wait(step / STAGES % 2 ^ 1);
-#endif
-      copy();
-#ifdef TW_HOPPER
-      if constexpr (DRIFT) full[step % STAGES].arrive_after_copies();
-#endif
-    }
-    ptx::commit_copies();
-  }
-
-  // The thread has stored something more for the step.
-  TW_INLINE void add(int step) {
-#ifdef TW_HOPPER
-    if constexpr (DRIFT) full[step % STAGES].arrive();
-#endif
-  }
-
-  TW_INLINE void await(int step) {
-    if constexpr (!DRIFT) await_tiles<AHEAD - 1>();
-#ifdef TW_HOPPER
-    else full[step % STAGES].wait(step / STAGES % 2), ptx::publish_shared();
-#endif
-  }
-
-  TW_INLINE void release(int step) {
-#ifdef TW_HOPPER
-    if constexpr (DRIFT) {
-      __syncwarp();
-      if (threadIdx.x % 32 == 0) empty[step % STAGES].arrive();
-    }
-#endif
-  }
-};
 
 // Reduces over the four threads that hold a row.
 template <class Op>

@@ -32,6 +32,9 @@ TW_INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cl
 TW_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 // Barrier zero is the block's.
 TW_INLINE void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory"); }
+// A barrier between two warpgroups, of which only one waits.
+TW_INLINE void await_pair(int barrier) { asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory"); }
+TW_INLINE void signal_pair(int barrier) { asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory"); }
 // The same place in the shared memory of another of the cluster's blocks.
 template <class T>
 TW_INLINE T* in_block(T* shared, int block_of_cluster) {
@@ -53,6 +56,12 @@ TW_INLINE void copy_box(void* shared, const TensorMap& map, int x, int y, int z,
                  ::"r"(shared_address(shared)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&done)),
                  "h"((unsigned short)((1 << BLOCKS) - 1)) : "memory");
   }
+}
+
+// Copies the box at (x, y, z, w) of a map with four axes.
+TW_INLINE void copy_box(void* shared, const TensorMap& map, int x, int y, int z, int w, Barrier& done) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+               ::"r"(shared_address(shared)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&done)) : "memory");
 }
 
 // Starts copying shared memory to the map's box at (x, y, z), less what lies outside the map.

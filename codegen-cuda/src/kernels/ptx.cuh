@@ -100,6 +100,12 @@ __device__ __forceinline__ float reciprocal_approx(float x) {
   return x;
 }
 
+// Its absolute error is 2^-22 near one.
+__device__ __forceinline__ float log2_approx(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // NaN if either is.
 __device__ __forceinline__ float max_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

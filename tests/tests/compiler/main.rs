@@ -7,6 +7,7 @@ mod imports;
 mod networks;
 mod rules;
 mod size_classes;
+mod skeletons;
 mod stages;
 
 use tensorweld_codegen_cuda::Tier;

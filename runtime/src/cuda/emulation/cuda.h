@@ -169,6 +169,7 @@ TW_PURE void release_successor() {}
 
 TW_PURE float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 TW_PURE float exp2_approx(float x) { return flushed(exp2f(x)); }
+TW_PURE float log2_approx(float x) { return log2f(flushed(x)); }
 TW_PURE float reciprocal_approx(float x) { return flushed(1 / flushed(x)); }
 TW_PURE float max_nan(float a, float b) { return a != a || b != b ? a + b : fmaxf(a, b); }
 TW_PURE float min_nan(float a, float b) { return a != a || b != b ? a + b : fminf(a, b); }
