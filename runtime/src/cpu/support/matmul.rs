@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::gemm::{PAIR, PANEL, Panels, ROWS, Strips, columns_at_once, multiply_panels, transpose};
 use super::matrix::{Stored, View, sized, with_scratch};
-use super::matvec::{FEW, Rows, TOGETHER, dots};
+use super::matvec::{FEW, Rows, TOGETHER, dots, weigh_rows};
 use super::prefetch::Wanted;
 use super::quantised::{MOST_VECTORS, Quantised};
 use super::{Body, Call, DType, Matrices, Operand, Tile, ceil_div, piece, span};
@@ -23,6 +23,9 @@ const STREAMS: i64 = 32;
 
 /// The next block of the right operand is fetched during this many strips, the last before it.
 const LEAD: i64 = 4;
+
+/// A few rows keep their sums in memory if they are at least this long.
+const WIDE: i64 = 64;
 
 /// Up to this many rows, a product may be made as its transpose.
 const TURNED: i64 = 96;
@@ -181,6 +184,10 @@ impl Task<'_> {
             } else if let Some(matrix) = a.rows(rows, inner).filter(|_| is_few(n)) {
                 let vectors = b.transposed().copy(cols, inner, right);
                 dots(call.isa, matrix, vectors, length, sized(sums, all), [width, 1]);
+            } else if let Some(matrix) =
+                b.rows(inner, cols).filter(|_| m > 1 && is_few(m) && n >= WIDE)
+            {
+                weigh_rows(call.isa, matrix, a.copy(rows, inner, left), sized(sums, all), right);
             } else {
                 let is_flat = m <= ROWS as i64
                     && self.packed.is_none()

@@ -4,6 +4,7 @@
 use std::ops::Range;
 use std::{array, slice};
 
+use super::matrix::sized;
 use super::vector::{Vector, vectorised};
 use super::{DType, ceil_div, from_bf16, mul_add, prefetch};
 
@@ -12,6 +13,12 @@ pub(super) const FEW: i64 = 4;
 
 /// How many of the matrix's rows are read side by side.
 pub(super) const TOGETHER: usize = 4;
+
+/// As many for several vectors, whose sums or factors then fill the registers.
+const SHARED: usize = 3;
+
+/// With several vectors, a sum starts afresh after this many terms, which keeps it accurate.
+const LONGEST_SUM: usize = 192;
 
 /// How many bytes ahead of its use a matrix is fetched.
 pub(super) const AHEAD: usize = 1024;
@@ -86,27 +93,188 @@ impl Weight for i8 {
     }
 }
 
+/// Calls a function for this many vectors, from two to [`FEW`], and for the type of the rows.
+macro_rules! for_few {
+    ($count:expr, $rows:expr, $function:ident $arguments:tt) => {
+        match ($rows.dtype, $count) {
+            (DType::BF16, 2) => $function::<V, u16, 2> $arguments,
+            (DType::BF16, 3) => $function::<V, u16, 3> $arguments,
+            (DType::BF16, _) => $function::<V, u16, 4> $arguments,
+            (_, 2) => $function::<V, f32, 2> $arguments,
+            (_, 3) => $function::<V, f32, 3> $arguments,
+            _ => $function::<V, f32, 4> $arguments,
+        }
+    };
+}
+
 vectorised! {
     /// Sets `out[row * steps[0] + vector * steps[1]]` to the product of that row with that one of
-    /// the dense `vectors`, which are `length` long.
+    /// the dense `vectors`, which are `length` long. There are at most [`FEW`].
     ///
     /// # Safety
     /// The rows must be readable, and `length` long.
     pub(super) unsafe fn dots(rows: Rows, vectors: &[f32], length: usize, out: &mut [f32], steps: [usize; 2]) {
+        if vectors.len() > length {
+            // SAFETY: the contract is the same.
+            return unsafe { for_few!(vectors.len() / length, rows, dots_together(rows, vectors, out, steps)) };
+        }
         for (group, count) in spread(&(0..rows.count as i64)) {
             let offsets = group.map(|row| row as isize * rows.pitch);
-            for (number, vector) in vectors.chunks(length).enumerate() {
-                // SAFETY: the rows are readable.
-                let totals = unsafe {
-                    match rows.dtype {
-                        DType::BF16 => dot::<V, u16>(offsets.map(|at| rows.start.cast::<u16>().offset(at)), vector),
-                        _ => dot::<V, f32>(offsets.map(|at| rows.start.cast::<f32>().offset(at)), vector),
+            // SAFETY: the rows are readable.
+            let totals = unsafe {
+                match rows.dtype {
+                    DType::BF16 => dot::<V, u16>(offsets.map(|at| rows.start.cast::<u16>().offset(at)), vectors),
+                    _ => dot::<V, f32>(offsets.map(|at| rows.start.cast::<f32>().offset(at)), vectors),
+                }
+            };
+            for (&row, total) in group[..count].iter().zip(totals) {
+                out[row as usize * steps[0]] = total;
+            }
+        }
+    }
+}
+
+/// [`dots`] for `N` vectors, which share each load of the matrix.
+#[inline(always)]
+unsafe fn dots_together<V: Vector, W: Weight, const N: usize>(
+    rows: Rows,
+    vectors: &[f32],
+    out: &mut [f32],
+    steps: [usize; 2],
+) {
+    let (length, gap) = (vectors.len() / N, rows.count.div_ceil(SHARED));
+    let whole = length / V::LANES * V::LANES;
+    for first in 0..gap {
+        let group: [usize; SHARED] = array::from_fn(|at| (first + at * gap).min(rows.count - 1));
+        // SAFETY: every element that is read is within a row or a vector.
+        unsafe {
+            let starts = group.map(|row| rows.start.cast::<W>().offset(row as isize * rows.pitch));
+            let mut totals = [[0.0; N]; SHARED];
+            for stretch in (0..whole).step_by(LONGEST_SUM * V::LANES) {
+                let mut sums = [[V::splat(0.0); N]; SHARED];
+                let (mut at, end) = (stretch, whole.min(stretch + LONGEST_SUM * V::LANES));
+                while at < end {
+                    let mut weights = [V::splat(0.0); SHARED];
+                    for (weight, start) in weights.iter_mut().zip(starts) {
+                        prefetch::line(start.add(at).cast::<u8>().wrapping_add(AHEAD));
+                        *weight = W::load(start.add(at));
                     }
-                };
-                for (&row, total) in group[..count].iter().zip(totals) {
-                    out[row as usize * steps[0] + number * steps[1]] = total;
+                    for number in 0..N {
+                        let factor = V::load(vectors.as_ptr().add(number * length + at));
+                        for (sums, weight) in sums.iter_mut().zip(weights) {
+                            sums[number] = sums[number].add_product(weight, factor);
+                        }
+                    }
+                    at += V::LANES;
+                }
+                for (total, sum) in totals.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
+                    *total += sum.sum();
                 }
             }
+            for ((totals, start), row) in totals.into_iter().zip(starts).zip(group) {
+                for (number, mut total) in totals.into_iter().enumerate() {
+                    for at in whole..length {
+                        total += (*start.add(at)).value() * vectors[number * length + at];
+                    }
+                    out[row * steps[0] + number * steps[1]] = total;
+                }
+            }
+        }
+    }
+}
+
+vectorised! {
+    /// Sets the dense `out` to the product of two to [`FEW`] dense `vectors` with the matrix.
+    ///
+    /// # Safety
+    /// The rows must be readable, and as long as those of `out`.
+    pub(super) unsafe fn weigh_rows(rows: Rows, vectors: &[f32], out: &mut [f32], scratch: &mut Vec<f32>) {
+        // SAFETY: the contract is the same.
+        unsafe { for_few!(vectors.len() / rows.count, rows, weigh_together(rows, vectors, out, scratch)) }
+    }
+}
+
+#[inline(always)]
+unsafe fn weigh_together<V: Vector, W: Weight, const N: usize>(
+    rows: Rows,
+    vectors: &[f32],
+    out: &mut [f32],
+    scratch: &mut Vec<f32>,
+) {
+    // The sums' rows must not lie whole pages apart, or loads would wait for unrelated stores.
+    let width = out.len() / N;
+    let pitch = width.next_multiple_of(32) + 16;
+    let sums = sized(scratch, N * pitch);
+    out.fill(0.0);
+    for stretch in (0..rows.count).step_by(LONGEST_SUM) {
+        sums.fill(0.0);
+        let end = rows.count.min(stretch + LONGEST_SUM);
+        let grouped = end - (end - stretch) % SHARED;
+        // SAFETY: the rows are the matrix's, and there is room for `N` rows of sums.
+        unsafe {
+            for row in (stretch..grouped).step_by(SHARED) {
+                add_weighted::<V, W, N, SHARED>(rows, row, vectors, sums, width);
+            }
+            for row in grouped..end {
+                add_weighted::<V, W, N, 1>(rows, row, vectors, sums, width);
+            }
+        }
+        for (out, sums) in out.chunks_mut(width).zip(sums.chunks(pitch)) {
+            out.iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
+        }
+    }
+}
+
+/// Adds `R` rows from `first` on to each vector's sums, times its elements for them.
+#[inline(always)]
+unsafe fn add_weighted<V: Vector, W: Weight, const N: usize, const R: usize>(
+    rows: Rows,
+    first: usize,
+    vectors: &[f32],
+    sums: &mut [f32],
+    width: usize,
+) {
+    let (pitch, sums) = (sums.len() / N, sums.as_mut_ptr());
+    // SAFETY: whole vectors of a row are read up to its width, and the sums have room for one more.
+    unsafe {
+        let start = rows.start.cast::<W>().offset(first as isize * rows.pitch);
+        let mut factors = [[V::splat(0.0); R]; N];
+        for (number, factors) in factors.iter_mut().enumerate() {
+            for (row, factor) in factors.iter_mut().enumerate() {
+                *factor = V::splat(vectors[number * rows.count + first + row]);
+            }
+        }
+        macro_rules! add {
+            ($at:expr, $weights:expr) => {
+                for (number, factors) in factors.iter().enumerate() {
+                    let place = sums.add(number * pitch + $at);
+                    let mut sum = V::load(place);
+                    for (&factor, weight) in factors.iter().zip($weights) {
+                        sum = sum.add_product(factor, weight);
+                    }
+                    sum.store(place);
+                }
+            };
+        }
+        let (mut weights, mut at) = ([V::splat(0.0); R], 0);
+        while at + V::LANES <= width {
+            for (row, weight) in weights.iter_mut().enumerate() {
+                let own = start.offset(row as isize * rows.pitch).add(at);
+                prefetch::line(own.wrapping_offset(R as isize * rows.pitch).cast());
+                *weight = W::load(own);
+            }
+            add!(at, weights);
+            at += V::LANES;
+        }
+        if at < width {
+            for (row, weight) in weights.iter_mut().enumerate() {
+                let mut rest = [0.0; 16];
+                for (col, value) in (at..width).zip(&mut rest) {
+                    *value = (*start.offset(row as isize * rows.pitch).add(col)).value();
+                }
+                *weight = V::load(rest.as_ptr());
+            }
+            add!(at, weights);
         }
     }
 }
@@ -198,6 +366,42 @@ unsafe fn add_products<V: Vector, W: Weight>(
         let factor = V::load(vector.as_ptr().add(at));
         for (sum, row) in sums.iter_mut().zip(rows) {
             *sum = sum.add_product(W::load(row.add(at)), factor);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::Isa;
+
+    #[test]
+    fn a_few_vectors_are_exact_on_every_instruction_set() {
+        let integers = |count: usize| Vec::from_iter((0..count).map(|i| (i * i % 11) as f32 - 5.0));
+        let shapes = [[1, 1], [7, 19], [401, 64], [5, 3200]];
+        for (&isa, [count, length]) in Isa::available().iter().flat_map(|i| shapes.map(|s| (i, s))) {
+            let matrix = integers(count * length);
+            let start = matrix.as_ptr().cast();
+            let rows = Rows { start, dtype: DType::F32, count, pitch: length as isize };
+            for few in 2..=FEW as usize {
+                let (along, down) = (integers(few * length), integers(few * count));
+                let (mut dotted, mut weighed) = (down.clone(), along.clone());
+                // SAFETY: the rows are those of a live vector.
+                unsafe {
+                    dots(isa, rows, &along, length, &mut dotted, [1, count]);
+                    weigh_rows(isa, rows, &down, &mut weighed, &mut Vec::new());
+                }
+                let dot = |at: usize| {
+                    let term = |k| matrix[at % count * length + k] * along[at / count * length + k];
+                    (0..length).map(term).sum::<f32>()
+                };
+                let weigh = |at: usize| {
+                    let term = |k| matrix[k * length + at % length] * down[at / length * count + k];
+                    (0..count).map(term).sum::<f32>()
+                };
+                assert_eq!(dotted, Vec::from_iter((0..few * count).map(dot)), "{isa:?}");
+                assert_eq!(weighed, Vec::from_iter((0..few * length).map(weigh)), "{isa:?}");
+            }
         }
     }
 }
