@@ -91,7 +91,8 @@ pub fn along(runs: &Runs, block: &mut Block, scan: &Scan, mut scope: Scope) {
         runs.define(block, &roots, Level::Outer, &mut scope);
         let first = scan.first.iter().map(|&id| runs.variables.value(id));
         let carries = variables(block, "carry", first.collect());
-        let recent = totals.as_ref().map(|own| (own, variables(block, "recent", own.identity.clone())));
+        let recent =
+            totals.as_ref().map(|own| (own, variables(block, "recent", own.identity.clone())));
         runs.each_run(block, [0.into(), kernel.cols.into()], |block| {
             let mut scope = scope.clone();
             let operands = stage(runs, block, "operand", &scan.operands, &mut scope);
@@ -176,9 +177,7 @@ fn stage(
     let terms = Vec::from_iter(ids.iter().map(|&id| runs.variables.value(id)));
     let arrays = declare_runs(block, name, terms.iter().map(|term| term.ty));
     runs.define(block, ids, Level::Middle, scope);
-    runs.lanes(block, ids, scope, |block, _| {
-        assign(block, &at(&arrays, "i"), terms)
-    });
+    runs.lanes(block, ids, scope, |block, _| assign(block, &at(&arrays, "i"), terms));
     arrays
 }
 

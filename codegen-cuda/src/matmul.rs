@@ -1,11 +1,11 @@
 //! Specialises `matmul.cuh`, and what it has in common with `matmul_hopper.cuh`.
 
 use tensorweld_ir::kernel::{Gathered, Kernel, Matmul};
-use tensorweld_ir::loops::{Block, Term, Type};
+use tensorweld_ir::loops::{Block, Statement, Term, Type};
 use tensorweld_ir::{BinaryOp, DType, Expr, Var};
 
 use crate::gpu::Gpu;
-use crate::names::{address, binding, given, itself};
+use crate::names::{address, binding, by_number, given, skeleton};
 use crate::operand::Operand;
 use crate::piece::{Family, Geometry, Members, Piece};
 use crate::print::stored_type;
@@ -125,11 +125,32 @@ fn portable(
         stage_bytes +=
             if side.is_k_major { rows * (depth * size + 16) } else { depth * (rows + 8) * size };
     }
-    if let Some(paired) = &matmul.paired {
-        members.function("const Element* paired()", address(kernel, paired.buffer, paired.offset));
-    }
+    let paired = matmul.paired.iter().map(|own| address(kernel, own.buffer, own.offset));
+    let paired = Vec::from_iter(
+        paired
+            .chain([Term::given("nullptr", Type::Opaque)])
+            .take(matmul.paired.iter().count().max(1)),
+    );
+    members.function("const Element* paired(int number)", by_number("number", paired));
+    let across =
+        product.n.div_ceil(tile.n / (matmul.accumulators() as u64).next_power_of_two() as i64);
+    let blocks = product.batch * product.splits * product.m.div_ceil(tile.m) * across;
     let steps = product.k.div_ceil(depth * product.splits).at_bounds();
-    let stages = (SHARED_BYTES / stage_bytes).min(tile.stages).min(steps + 1).max(2);
+    // With a multiprocessor for each block, a deep ring has more in flight.
+    let is_alone = gpu.is_hopper()
+        && blocks.at_bounds() <= gpu.processors()
+        && gpu.tuning.constant("deep", 0) == 1;
+    let most = if is_alone {
+        (200 << 10) / stage_bytes
+    } else {
+        (SHARED_BYTES / stage_bytes).min(tile.stages)
+    };
+    let stages = most.min(steps + 1).max(2);
+    let mut weights = [&matmul.b].into_iter().chain(&matmul.paired);
+    let loads_early = matmul.unpacked.is_none()
+        && gpu.tuning.constant("early", 1) == 1
+        && weights.all(|own| kernel.bindings[own.buffer].is_invariant);
+    members.constants(&[("LOADS_EARLY", loads_early.into())]);
     let [warps_m, warps_n, warps_k] = tile.warps;
     members.constants(&[
         ("TILE_M", tile.m),
@@ -145,12 +166,9 @@ fn portable(
     ]);
     let run = Block::of(|run| {
         run.call("prefetch_weights", [given("block")]);
-        run.call("begin", []);
-        run.call("matmul", [itself(), given("block")]);
+        run.push(Statement::Call(skeleton("matmul", true)));
     });
     members.template("class Begin").procedure("run(int block, Begin begin)", &[], &run);
-    let across = product.n.div_ceil(tile.n / matmul.accumulators());
-    let blocks = product.batch * product.splits * product.m.div_ceil(tile.m) * across;
     // Threads beyond a small tile's rows read past it, and drop what they read.
     let result_bytes = 4 * (warps_k * tile.m + 64) * (tile.n + 8);
     let geometry = Geometry {

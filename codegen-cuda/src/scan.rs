@@ -248,7 +248,9 @@ pub fn piece(kernel: &Kernel, scan: &Scan, gpu: Gpu) -> Piece {
     let geometry = Geometry {
         threads: walk.threads,
         shared_bytes,
-        is_sociable: walk.threads == THREADS,
+        // Its registers would leave the others in a launch too few threads.
+        is_sociable: walk.threads == THREADS
+            && (kernel.rows * kernel.cols).at_bounds() <= 64 * ROUND,
         ..Geometry::light(walk.teams().div_ceil(walk.threads / walk.size))
     };
     members.finish(Family::Light, geometry)

@@ -106,16 +106,16 @@ TW_INLINE void multiply_step(float (&sums)[DOWN][ACROSS][4], const A& a, const B
   }
 }
 
-// One tile of the product. The warps divide its rows, its columns and its depth. The second of a pair takes the
-// second half of the columns.
-template <class Kernel>
-TW_INLINE void matmul(const Kernel& kernel, int block) {
+// One tile of the product. The warps divide its rows, its columns and its depth. Products that share
+// their left operand take equal shares of the columns.
+template <class Kernel, class Begin>
+TW_INLINE void matmul(const Kernel& kernel, int block, Begin begin) {
   using T = typename Kernel::Element;
   using Index = typename Kernel::Index;
   constexpr int M = Kernel::TILE_M, N = Kernel::TILE_N, K = Kernel::TILE_K, STAGES = Kernel::STAGES;
   constexpr int WARPS_M = Kernel::WARPS_M, WARPS_N = Kernel::WARPS_N, WARPS_K = Kernel::WARPS_K;
   constexpr int THREADS = 32 * WARPS_M * WARPS_N * WARPS_K, MMA_K = 32 / sizeof(T);
-  constexpr int ACCUMULATORS = Kernel::ACCUMULATORS, COLS = N / ACCUMULATORS;
+  constexpr int ACCUMULATORS = Kernel::ACCUMULATORS, SHARES = ACCUMULATORS == 3 ? 4 : ACCUMULATORS, COLS = N / SHARES;
   struct Stage {
     OperandTile<T, M, K, Kernel::A_K_MAJOR> a;
     OperandTile<T, N, K, Kernel::B_K_MAJOR> b;
@@ -130,6 +130,19 @@ TW_INLINE void matmul(const Kernel& kernel, int block) {
   const T *a = kernel.a(tile.batch), *b = kernel.b(tile.batch);
   Unpacker<Kernel, decltype(Stage::b)> unpacker;
   static_assert(!Kernel::UNPACKS || N * K <= THREADS * RUN, "a thread unpacks one run");
+  const auto fetch_right = [&](int step) {
+    const Index k = (Index)(first + step) * K;
+    if constexpr (Kernel::UNPACKS) unpacker.fill(kernel, stages[step % STAGES].b, left, k);
+    else EACH(share, SHARES) {
+      const Index n = share < ACCUMULATORS ? size.n : 0;
+      stages[step % STAGES].b.template fill<THREADS, SHARES, Index>(share, share ? kernel.paired(share - 1) : b, kernel.b_pitch(), left, k, n, size.k);
+    }
+  };
+  // Weights need not wait for the kernel before.
+  const int early = Kernel::LOADS_EARLY ? least(steps, STAGES - 1) : 0;
+  for (int step = 0; step < early; step++) fetch_right(step);
+  begin();
+
   if constexpr (Kernel::UNPACKS) unpacker.fetch(kernel, left, (Index)first * K);
   const auto fetch = [&](int step) {
     if (step < steps) {
@@ -137,9 +150,7 @@ TW_INLINE void matmul(const Kernel& kernel, int block) {
       const Index k = (Index)(first + step) * K;
       if constexpr (Kernel::GATHERS) stage.a.template gather<THREADS>(kernel, tile.batch, top, k, size.m, size.k);
       else stage.a.template fill<THREADS, 1, Index>(0, a, kernel.a_pitch(), top, k, size.m, size.k);
-      if constexpr (Kernel::UNPACKS) unpacker.fill(kernel, stage.b, left, k);
-      else stage.b.template fill<THREADS, ACCUMULATORS, Index>(0, b, kernel.b_pitch(), left, k, size.n, size.k);
-      if constexpr (ACCUMULATORS > 1) stage.b.template fill<THREADS, 2, Index>(1, kernel.paired(), kernel.b_pitch(), left, k, size.n, size.k);
+      if (step >= early) fetch_right(step);
     }
     ptx::commit_copies();
   };
@@ -148,6 +159,12 @@ TW_INLINE void matmul(const Kernel& kernel, int block) {
   const int row = warp % WARPS_M * (M / WARPS_M), col = warp / WARPS_M % WARPS_N * (N / WARPS_N);
   float sums[M / WARPS_M / 16][N / WARPS_N / 8][4] = {};
   for (int step = 0; step < STAGES - 1; step++) fetch(step);
+  // A small tile is mostly latency, and has the registers to load for its epilogue meanwhile.
+  constexpr int WIDTH = COLS / Kernel::LANES;
+  constexpr bool IS_SMALL = M * WIDTH <= THREADS;
+  const Index base = (tile.split * size.batch + tile.batch) * size.m;
+  typename Kernel::template Loads<1> loads;
+  if constexpr (IS_SMALL) kernel.fetch(loads, base + top + threadIdx.x / WIDTH, 0, base + least<Index>(size.m, top + M), left / Kernel::LANES + threadIdx.x % WIDTH);
   _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
     ptx::wait_copies<STAGES - 2>();
     __syncthreads();
@@ -164,6 +181,5 @@ TW_INLINE void matmul(const Kernel& kernel, int block) {
     *(float2*)pair = make_float2(sums[i][j][2 * half], sums[i][j][2 * half + 1]);
   }
   __syncthreads();
-  const Index base = (tile.split * size.batch + tile.batch) * size.m;
-  finish_tile<THREADS, M, COLS, PITCH, WARPS_K>(kernel, result, base + top, base + size.m, left, tile.m);
+  finish_tile<THREADS, M, COLS, PITCH, WARPS_K, IS_SMALL>(kernel, result, base + top, base + size.m, left, tile.m, &loads);
 }

@@ -38,9 +38,10 @@ TW_INLINE TilePlace place_tile(int tile, int down, int across, int batches, bool
 TW_INLINE int first_step(int steps, int split, int splits) { return quotient<i64>((i64)steps * split, splits); }
 
 // Runs the epilogue over an f32 tile [PARTS][ROWS][PITCH] in shared memory, whose parts add up.
-// A second accumulator lies COLS further on.
-template <int THREADS, int ROWS, int COLS, int PITCH, int PARTS, class Epilogue, class Index>
-TW_INLINE void finish_tile(const Epilogue& epilogue, float* tile, Index first_row, Index end_row, Index first_col, int partial) {
+// Each further accumulator lies COLS further on. If each thread has one item, its loads may be FETCHED.
+template <int THREADS, int ROWS, int COLS, int PITCH, int PARTS, bool FETCHED = false, class Epilogue, class Index>
+TW_INLINE void finish_tile(const Epilogue& epilogue, float* tile, Index first_row, Index end_row, Index first_col, int partial,
+                           const typename Epilogue::template Loads<1>* fetched = nullptr) {
   constexpr int LANES = Epilogue::LANES, WIDTH = COLS / LANES, STEP = THREADS / WIDTH;
   constexpr int PASSES = (ROWS + STEP - 1) / STEP, ITEMS = PASSES < 4 ? PASSES : 4;
   const int row = threadIdx.x / WIDTH, group = threadIdx.x % WIDTH;
@@ -55,7 +56,8 @@ TW_INLINE void finish_tile(const Epilogue& epilogue, float* tile, Index first_ro
       }
     };
     typename Epilogue::template Loads<ITEMS> loads;
-    epilogue.fetch(loads, first_row + top, STEP, end_row, first_col / LANES + group);
+    if constexpr (FETCHED) loads = *fetched;
+    else epilogue.fetch(loads, first_row + top, STEP, end_row, first_col / LANES + group);
     epilogue.finish(loads, first_row + top, STEP, end_row, first_col / LANES + group, accumulator, sums);
   }
   if constexpr (Epilogue::SUMS > 0) {

@@ -95,7 +95,8 @@ impl<'p> Lifter<'p> {
     }
 
     fn whole(&mut self, id: NodeId) -> Tensor {
-        self.parts.replay(&mut self.whole, &[id])[0]
+        let known = self.whole.get(&id).copied();
+        known.unwrap_or_else(|| self.parts.replay(&mut self.whole, &[id])[0])
     }
 
     /// The node in every turn. One that varies must have been lifted.

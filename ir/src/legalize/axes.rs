@@ -29,10 +29,14 @@ pub(super) fn reorder(graph: &Graph) -> Graph {
         for seed in graph.ids().filter(is_seed) {
             let region = chooser.spread(seed, &mut seen);
             let is_turned = region.values().any(|order| order.inner_stride() != Expr::ONE);
-            if is_turned
-                && chooser.misplaced_bytes(&region, &region)
-                    < chooser.misplaced_bytes(&region, &Orders::default())
-            {
+            // A scan fuses only with work in its own order, even if all orders walk memory well.
+            let turns_scan =
+                region.iter().any(|(&id, order)| is_scanned(graph, id) && !order.is_row_major());
+            let saving = || {
+                chooser.misplaced_bytes(&region, &Orders::default())
+                    - chooser.misplaced_bytes(&region, &region)
+            };
+            if (is_turned && saving() > 0) || (turns_scan && saving() >= 0) {
                 chooser.chosen.extend(region);
             }
         }

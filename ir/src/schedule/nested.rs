@@ -39,11 +39,7 @@ pub(super) fn routine(
     let (mut reads, mut writes) = (BTreeSet::new(), BTreeSet::new());
     for (number, (piece, own)) in ordered.iter().zip(routines).enumerate() {
         let own = piece.relocated(own, &arena, number);
-        let is_state = |at: &Spot| match *at {
-            Spot::Given(Location::State(state)) => Some(state),
-            _ => None,
-        };
-        reads.extend(own.reads.into_iter().chain(piece.inputs.iter().filter_map(is_state)));
+        reads.extend(own.reads);
         writes.extend(own.writes);
         cliffs.extend(own.cliffs);
         let whole = Repeat { steps: 0..own.steps.len(), count: piece.turns };
@@ -302,7 +298,16 @@ impl<'g> Cutter<'g> {
         inputs.extend(sliced.iter().map(|&operand| self.export_row(operand, row, stage)));
         inputs.extend(whole.iter().map(|&operand| self.export(operand)));
         let (roots, outputs) = outputs.into_iter().unzip();
-        Piece { graph: Graph { outputs: roots, ..body.clone() }, inputs, outputs, turns }
+        let mut graph = Graph { outputs: roots, ..body.clone() };
+        // Weights that are seen to be state can be loaded before the turn before has ended.
+        for node in &mut graph.nodes {
+            if let Op::Input(number) = node.op
+                && let Spot::Given(Location::State(state)) = inputs[number]
+            {
+                node.op = Op::Read(state);
+            }
+        }
+        Piece { graph, inputs, outputs, turns }
     }
 
     fn stage(&mut self, stage: usize) -> Piece {

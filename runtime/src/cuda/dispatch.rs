@@ -1,6 +1,6 @@
 //! Filling in a routine's launches for one frame.
 
-use tensorweld_ir::plan::{Argument, Exchange, Location, Routine, TensorMap};
+use tensorweld_ir::plan::{Argument, Exchange, Location, Repeat, Routine, TensorMap};
 
 use super::code::Step;
 use super::driver::{Dispatch, Driver, Tiling};
@@ -25,7 +25,8 @@ pub(super) fn dispatches(
         if let Some(mut dispatch) = step.dispatch(driver, &Frame { turn, ..*frame })? {
             // What a kernel does before its wait is safe only after its planned predecessor.
             let follows = |&(last, _): &Origin| {
-                last + 1 == place
+                let turns = |own: &Repeat| own.steps == (place..last + 1);
+                (last + 1 == place || routine.repeats.iter().any(turns))
                     && !matches!(routine.steps[last].launch.exchange, Exchange::Average(_))
             };
             dispatch.early = step.launch.dependent

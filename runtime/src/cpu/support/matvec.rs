@@ -379,7 +379,8 @@ mod tests {
     fn a_few_vectors_are_exact_on_every_instruction_set() {
         let integers = |count: usize| Vec::from_iter((0..count).map(|i| (i * i % 11) as f32 - 5.0));
         let shapes = [[1, 1], [7, 19], [401, 64], [5, 3200]];
-        for (&isa, [count, length]) in Isa::available().iter().flat_map(|i| shapes.map(|s| (i, s))) {
+        for (&isa, [count, length]) in Isa::available().iter().flat_map(|i| shapes.map(|s| (i, s)))
+        {
             let matrix = integers(count * length);
             let start = matrix.as_ptr().cast();
             let rows = Rows { start, dtype: DType::F32, count, pitch: length as isize };
