@@ -3,16 +3,16 @@
 use std::collections::BTreeSet;
 
 use tensorweld_ir::kernel::{
-    Attention, AttentionGradients, Kernel, Matmul, Modifier, RowStart, Scalar, Skeleton, Store,
-    StoredRows, Strided,
+    Attention, AttentionGradients, Kernel, Matmul, Modifier, RowStart, Scalar, Skeleton,
+    SparseCall, Store, StoredRows, Strided,
 };
 use tensorweld_ir::loops::{Block, Term, Text};
 use tensorweld_ir::verify::verify;
-use tensorweld_ir::{DType, Expr, Var};
+use tensorweld_ir::{DType, Expr, ReduceOp, Var};
 
 use crate::packing::Variant;
 use crate::print::Printer;
-use crate::{body, gather, passes};
+use crate::{body, gather, passes, scatter};
 
 /// How many rows that lie side by side are worth a task.
 const ROWS_ACROSS: i64 = 64;
@@ -47,11 +47,15 @@ pub fn write(text: &mut Text, printer: Printer, variant: &Variant, number: usize
             },
         );
     };
-    if !kernel.stores.is_empty() {
+    if matches!(&kernel.skeleton, Skeleton::Scatter(own) if scatter::is_column(own)) {
+        function("body", body::lower(&scatter::as_row(kernel)));
+    } else if !kernel.stores.is_empty() {
         function("body", body::lower(kernel));
     }
     if let Skeleton::Matmul(Matmul { a, gathered: Some(gathered), .. }) = &kernel.skeleton {
         function("fill", gather::lower(kernel, a.buffer, gathered));
+    } else if let Skeleton::Scatter(own) = &kernel.skeleton {
+        function("fill", body::lower_fill(&scatter::source(kernel, own)));
     } else if let Some(unpacker) = kernel.unpacker() {
         function("fill", body::lower_fill(&unpacker));
     }
@@ -105,16 +109,36 @@ impl Describer<'_> {
             Skeleton::Matmul(matmul) => {
                 format!("matmul(call, &{}, {body})", self.matmul(matmul, number))
             }
-            Skeleton::Scatter(s) => {
+            Skeleton::Scatter(own) => {
+                let s = own.shape;
                 let sizes = self.fields(&[
                     ("batch", s.batch),
                     ("slots", s.slots),
                     ("count", s.count),
-                    ("cols", kernel.cols),
+                    ("cols", s.cols),
                 ]);
-                let (index, source) = (self.matrices(&s.index), self.matrices(&s.source));
+                let (index, is_max) = (self.matrices(&own.index), own.op == ReduceOp::Max);
+                let (fill, map) =
+                    (format!("body!(call, fill_{number})"), scatter::source(kernel, own));
+                let source = match scatter::is_column(own) {
+                    true => format!("Column({fill})"),
+                    false => format!(
+                        "Rows({fill}, &[{}])",
+                        Describer { kernel: &map, ..*self }.touched()
+                    ),
+                };
                 format!(
-                    "scatter(call, &Scatter {{{sizes}\n    index: {index},\n    source: {source},\n}}, {body})"
+                    "scatter(call, &Scatter {{{sizes}\n    is_max: {is_max},\n    index: {index},\n    source: Source::{source},\n}}, {body})"
+                )
+            }
+            Skeleton::Sparse(SparseCall { shape: s, operands, result, .. }) => {
+                let sizes =
+                    self.fields(&[("rows", s.rows), ("length", s.length), ("count", s.count)]);
+                let operands =
+                    Vec::from_iter(operands.iter().map(|&own| self.operand(own))).join(", ");
+                let (op, result) = (s.op, self.operand(*result));
+                format!(
+                    "sparse(call, &SparseCall {{{sizes}\n    op: Sparse::{op:?},\n    operands: &[{operands}],\n    result: {result},\n}})"
                 )
             }
             Skeleton::Attention(attention) => {

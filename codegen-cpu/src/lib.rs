@@ -16,6 +16,7 @@ mod passes;
 mod print;
 mod runs;
 mod scan;
+mod scatter;
 mod target;
 
 use tensorweld_ir::Module;

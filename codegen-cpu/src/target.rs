@@ -57,7 +57,8 @@ impl Target for Cpu {
             {
                 shape.heads / shape.kv_heads
             }
-            Problem::Attention(_) | Problem::Scatter { .. } => 1,
+            Problem::Attention(_) | Problem::Scatter(_) => 1,
+            Problem::Sparse(_) => return vec![CORE.candidate(problem, 0)],
             Problem::Reduce(lines) => pieces(lines),
             Problem::PrefixScan(lines) => {
                 // Along a row, totals are carried from one run of 256 to the next.
@@ -79,6 +80,7 @@ impl Target for Cpu {
             | Problem::Matvec { .. }
             | Problem::Rows { .. }
             | Problem::MatmulWithSums(_)
+            | Problem::Segments(_)
             | Problem::Foreign => return Vec::new(),
         };
         vec![CORE.candidate(problem, parts.max(1))]

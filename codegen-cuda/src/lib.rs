@@ -22,9 +22,12 @@ mod piece;
 mod print;
 mod reduce;
 mod row;
+mod rowwise;
 mod scan;
 mod scatter;
 mod sliding;
+mod sort;
+mod sparse;
 mod stores;
 mod table;
 mod target;
@@ -97,7 +100,8 @@ fn pieces(kernel: &Kernel, gpu: Gpu) -> Vec<Piece> {
         Skeleton::AllReduce => vec![map::placeholder(kernel)],
         Skeleton::Row { across } => vec![row::piece(kernel, *across, gpu)],
         Skeleton::Matmul(product) => vec![matmul::piece(kernel, product, gpu)],
-        Skeleton::Scatter(scatter) => vec![scatter::piece(kernel, scatter)],
+        Skeleton::Scatter(scatter) => scatter::pieces(kernel, scatter, gpu),
+        Skeleton::Sparse(call) => sparse::pieces(kernel, call),
         Skeleton::Attention(attention) => attention::pieces(kernel, attention, None, gpu),
         Skeleton::AttentionBackward(attention, gradients) => {
             attention::pieces(kernel, attention, Some(gradients), gpu)

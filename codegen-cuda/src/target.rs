@@ -4,7 +4,7 @@ use tensorweld_ir::Expr;
 use tensorweld_ir::target::{Candidate, Device, Problem, Reduction, Target};
 
 use crate::gpu::Gpu;
-use crate::{attention, batched_matvec, matvec, row, scan, scatter, tiling, window};
+use crate::{attention, batched_matvec, matvec, row, scan, scatter, sparse, tiling, window};
 
 impl Target for Gpu<'_> {
     fn device(&self) -> &Device {
@@ -45,9 +45,9 @@ impl Target for Gpu<'_> {
             Problem::Attention(shape) => attention::partials(&shape, gpu).map(Expr::from),
             Problem::Reduce(lines) => Some(row::pieces(lines, gpu).into()),
             Problem::PrefixScan(lines) => Some(scan::pieces(lines, gpu).into()),
-            Problem::Scatter { outputs, count } => {
-                Some(scatter::pieces(outputs, count, gpu).into())
-            }
+            Problem::Scatter(shape) => Some(scatter::splits(shape, gpu).into()),
+            Problem::Segments(shape) => scatter::scratch_floats(shape, gpu),
+            Problem::Sparse(shape) => sparse::scratch_words(shape),
             Problem::Window { window, channels } => {
                 Some(window::splits(window, channels, gpu).into())
             }

@@ -112,7 +112,8 @@ impl<'a> Units<'a> {
     }
 
     fn type_name(&self, id: PieceId) -> String {
-        format!("{}_piece{}", self.piece(id).name, id.0)
+        let step = if id.1 > 0 { format!("_{}", id.1) } else { String::new() };
+        format!("{}_piece{}{step}", self.piece(id).name, id.0)
     }
 
     /// Each function that does one product on the sm_90a kernel, with that choice.
@@ -158,7 +159,7 @@ fn skeletons(family: Family) -> Vec<&'static str> {
     match family {
         Family::Foreign => Vec::new(),
         Family::Light => files!("row"),
-        Family::Matmul => files!("tile", "matmul", "scatter"),
+        Family::Matmul => files!("tile", "matmul", "scatter", "sort", "sparse"),
         Family::HopperMatmul => {
             files!("tile", "hopper", "epilogue_hopper", "floats_hopper", "matmul_hopper")
         }

@@ -2,7 +2,7 @@
 //! offers for a problem. Times are in microseconds.
 
 use crate::graph::Window;
-use crate::kernel::{AttentionShape, Matmul, Product};
+use crate::kernel::{AttentionShape, Matmul, Product, ScatterShape, SparseShape};
 use crate::{DType, Expr};
 
 pub trait Target {
@@ -73,8 +73,14 @@ pub enum Problem<'a> {
     Reduce(Reduction),
     /// Pieces of each line, which are scanned side by side and then joined.
     PrefixScan(Reduction),
-    /// Pieces of the `count` rows, each scattered into `outputs` elements of its own.
-    Scatter { outputs: i64, count: i64 },
+    /// Pieces of the rows, each scattered into slots of its own.
+    Scatter(ScatterShape),
+    /// A scatter whose rows are sorted by slot first, which is offered where that pays. Words of
+    /// scratch space.
+    Segments(ScatterShape),
+    /// Words of scratch space. A target need not offer to overwrite, or to find a few largest keys
+    /// in short rows.
+    Sparse(SparseShape),
     /// For a result in the taps' domain, partial sums.
     Window { window: &'a Window, channels: Expr },
     /// A row kernel that has values up to `reach` rows away at hand. Partial sums of its columns.
@@ -157,9 +163,11 @@ impl Device {
             Problem::Reduce(own) | Problem::PrefixScan(own) => {
                 (streaming(own.lines as f64 * own.length as f64), own.lines as f64)
             }
-            Problem::Scatter { outputs, count } => {
-                (streaming((outputs + count) as f64), outputs as f64)
+            Problem::Scatter(ScatterShape { batch, slots, count: rows, cols }) => {
+                (streaming(count(&[batch, slots + rows, cols])), count(&[batch, slots, cols]))
             }
+            Problem::Segments(own) => (self.candidate(&Problem::Scatter(own), 1).time, 0.0),
+            Problem::Sparse(own) => (streaming(count(&[own.rows, own.length + own.count])), 0.0),
             Problem::Window { window, channels } => {
                 let taps = window.axes.iter().map(|axis| axis.taps as f64).product::<f64>();
                 let terms = count(&[window.terms(), channels]);

@@ -9,6 +9,7 @@
 mod build;
 mod descent;
 mod job;
+mod sparse;
 mod subjects;
 mod timing;
 

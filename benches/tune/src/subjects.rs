@@ -11,8 +11,8 @@ use tensorweld_benches::model::{self, descend};
 use tensorweld_ir::rewrite::Rules;
 use tensorweld_ir::{Module, Precision, Recording};
 
-use crate::Result;
 use crate::job::Job;
+use crate::{Result, sparse};
 
 /// A subject's step, and the tensors that it changes.
 type Step = (Box<dyn Fn()>, Vec<Buffer>);
@@ -65,6 +65,7 @@ pub fn record(job: &Job) -> Result<Module> {
         "encoder" => encoder(job, &mut state),
         "mixer" => mixer(job, &mut state),
         "rules" => rules(job, &mut state)?,
+        _ if let Some(operation) = sparse::operation(job) => alone(operation, job, &mut state),
         other => of_zoo.ok_or(format!("`{other}` is not a subject"))?.2(&mut state),
     };
     let Setup { mut recording, slots } = state;
@@ -229,6 +230,15 @@ fn rules(job: &Job, state: &mut Setup) -> Result<Step> {
         Box::new(move || buffers.iter().zip(results()).for_each(|(buffer, own)| buffer.set(own))),
         kept,
     ))
+}
+
+fn alone(operation: sparse::Operation, job: &Job, state: &mut Setup) -> Step {
+    let shape = (job.get("rows", 1), job.get("length", 32768));
+    let (x, ids) =
+        (state.normal(DType::F32, shape), state.tokens(job.get("below", 32) as usize, shape));
+    let run = move || operation(x.get(), ids.get());
+    let result = state.keep(Buffer::new(run().zeros_like()));
+    (Box::new(move || result.set(run())), vec![result])
 }
 
 fn mixer(job: &Job, state: &mut Setup) -> Step {

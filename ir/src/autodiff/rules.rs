@@ -53,8 +53,15 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
             let chosen = x.eq(y).to_dtype(dtype);
             vec![g / chosen.summed(axes)? * chosen]
         }
-        Op::Gather => vec![g.scattered(inputs[1], shape[1])?.to_dtype(dtype)],
-        Op::ScatterAdd => vec![g.gathered(inputs[1])?.to_dtype(dtype)],
+        Op::Gather => vec![g.scattered(ReduceOp::Sum, inputs[1], shape[1])?.to_dtype(dtype)],
+        Op::Scatter { op: ReduceOp::Sum, .. } => vec![g.gathered(inputs[1])?.to_dtype(dtype)],
+        Op::Scatter { .. } => {
+            let chosen = x.eq(y.gathered(inputs[1])?);
+            let ties =
+                chosen.to_dtype(g.dtype()).scattered(ReduceOp::Sum, inputs[1], node.shape[1])?;
+            let shares = (g / ties.maximum(1.0)).gathered(inputs[1])?;
+            vec![chosen.where_cond(shares, 0.0).to_dtype(dtype)]
+        }
         Op::Matmul { tf32, .. } => {
             let (g, b) = (g.to_dtype(dtype), inputs[1]);
             vec![product_like(x, g, b.t(), tf32)?, product_like(b, x.t(), g, tf32)?]
@@ -92,7 +99,7 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
         | Op::Input(_)
         | Op::Read(_)
         | Op::Table(_)
-        | Op::Sort { .. }
+        | Op::Sparse { .. }
         | Op::Const(_)
         | Op::Size(_)
         | Op::Iota

@@ -170,11 +170,11 @@ impl<'a> Builder<'a> {
         self.bind(self.buffer_of(id), Expr::ZERO, self.node(id).dtype, writes)
     }
 
-    /// The binding of new room for as much as `like`.
-    pub fn scratch(&mut self, like: &Node) -> usize {
-        self.scratch =
-            Some(Buffer { storage: Storage::Temporary, dtype: like.dtype, bytes: like.bytes() });
-        self.bind(self.next_buffer, Expr::ZERO, like.dtype, true)
+    /// The binding of new room for `count` elements.
+    pub fn scratch(&mut self, dtype: DType, count: Expr) -> usize {
+        let bytes = count * dtype.size() as i64;
+        self.scratch = Some(Buffer { storage: Storage::Temporary, dtype, bytes });
+        self.bind(self.next_buffer, Expr::ZERO, dtype, true)
     }
 
     fn placement(&self, id: NodeId) -> &'a Placement {
@@ -314,7 +314,7 @@ impl<'a> Builder<'a> {
             Op::Select => Scalar::Select(input(0)?, input(1)?, input(2)?),
             Op::Copy => return input(0),
             Op::Concat { .. } => return self.selected(id, flat, guard),
-            Op::Matmul { .. } | Op::ScatterAdd => {
+            Op::Matmul { .. } | Op::Scatter { .. } => {
                 Scalar::Accumulator(usize::from(space.kind != Kind::Epilogue(id)))
             }
             Op::Result(number) => Scalar::Accumulator(number),

@@ -185,6 +185,7 @@ impl Describer<'_> {
             own.shape.iter().zip(&own.strides).map(|(&size, &stride)| size * stride + own.offset)
         });
         let maps = kernel.modifiers().into_iter().map(|own| own.1).chain(kernel.unpacker());
+        let maps = maps.chain(kernel.source());
         let inlined = maps.flat_map(|map| Vec::from_iter(map.expressions()));
         let all =
             ends.chain(kernel.expressions()).chain(inlined).chain([kernel.rows * kernel.cols]);

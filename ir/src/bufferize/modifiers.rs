@@ -43,7 +43,8 @@ impl Builder<'_> {
         self.value(id, modifier_point(&self.fused.node(id).shape))
     }
 
-    fn as_float(&mut self, build: impl FnOnce(&mut Self) -> ValueId) -> Vec<Value> {
+    /// What `build` makes, as a body of its own whose last value is that in f32.
+    pub(super) fn as_float(&mut self, build: impl FnOnce(&mut Self) -> ValueId) -> Vec<Value> {
         let mut values = self.apart(|builder| {
             let value = build(builder);
             builder.body.push(Value { op: Scalar::Cast(value), dtype: DType::F32 });

@@ -1,14 +1,14 @@
 //! The skeleton of a group's kernel, with its operands bound.
 
 use super::body::Builder;
-use crate::Expr;
 use crate::analysis::{Lines, attention_shape};
 use crate::fuse::Kind;
 use crate::graph::{NodeId, Op};
 use crate::kernel::{
-    Attention, AttentionGradients, AttentionShape, Join, Scan, Scatter, Skeleton, Strided,
-    Unpacked, Window,
+    Attention, AttentionGradients, AttentionShape, Join, Scan, Scatter, ScatterShape, Segments,
+    Skeleton, SparseCall, SparseShape, Strided, Unpacked, Window,
 };
+use crate::{DType, Expr};
 
 impl Builder<'_> {
     /// It must be the first thing that is built.
@@ -41,15 +41,28 @@ impl Builder<'_> {
                 }
                 Skeleton::Matmul(matmul)
             }
-            Op::ScatterAdd => {
-                let [source, index] = [0, 1].map(|number| self.operand_of(anchor, number));
+            &Op::Scatter { op, scratch } => {
+                let [batch, slots, cols] = [0, 1, 2].map(|axis| node.shape[axis]);
                 let count = self.fused.node(node.inputs[1]).shape[1];
-                Skeleton::Scatter(Scatter {
-                    batch: node.shape[0],
-                    slots: node.shape[1],
-                    count,
-                    index,
-                    source,
+                let shape = ScatterShape { batch, slots, count, cols };
+                let source = self.as_float(|own| own.value(node.inputs[0], shape.point()));
+                let index = self.operand_of(anchor, 1);
+                let segments = (node.inputs.len() > 2).then(|| Segments {
+                    starts: self.operand_of(anchor, 2),
+                    scratch: (scratch != Expr::ZERO).then(|| self.scratch(DType::F32, scratch)),
+                });
+                Skeleton::Scatter(Scatter { op, shape, index, source, segments })
+            }
+            &Op::Sparse { op, scratch } => {
+                let [first, result] = [node.inputs[0], anchor + 1].map(|id| self.fused.node(id));
+                let (rows, length, count) = (first.shape[0], first.shape[1], result.shape[1]);
+                Skeleton::Sparse(SparseCall {
+                    shape: SparseShape { op, dtype: first.dtype, rows, length, count },
+                    operands: (0..op.operands())
+                        .map(|at| self.operand_of(anchor, at).buffer)
+                        .collect(),
+                    result: self.operand_of(anchor, op.operands()).buffer,
+                    scratch: (scratch != Expr::ZERO).then(|| self.scratch(DType::I32, scratch)),
                 })
             }
             Op::Window(window) => Skeleton::Window(Window {
@@ -120,7 +133,8 @@ impl Builder<'_> {
         let numbers = [forward.d_out, first_result, first_result + 1, first_result + 2];
         let [d_out, dq, dk, dv] = numbers.map(|number| self.operand_of(anchor, number));
         let heads = self.fused.node(anchor + 2).shape[1].at_bounds();
-        let scratch = self.scratch(self.fused.node(node.inputs[forward.lse]));
+        let sums = self.fused.node(node.inputs[forward.lse]);
+        let scratch = self.scratch(sums.dtype, sums.count());
         let d_scores = op.gives_scores.then(|| self.operand_of(anchor, first_result + 3).buffer);
         Skeleton::AttentionBackward(
             attention,

@@ -49,6 +49,7 @@ pub(super) fn name(kernel: &Kernel) -> String {
         Skeleton::Matvec { .. } => "matvec",
         Skeleton::Matmul(_) => "matmul",
         Skeleton::Scatter(_) => "scatter",
+        Skeleton::Sparse(ref own) => own.shape.op.name(),
         Skeleton::Scan(_) => "scan",
         Skeleton::Window(_) => "window",
         Skeleton::Attention(_) => "attention",

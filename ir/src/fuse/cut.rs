@@ -54,7 +54,7 @@ pub fn cut(fused: Fused, target: &dyn Target) -> Fused {
         if let (Some(placement), Some(home)) = (placement, home)
             && let Storage::NewState { state, .. } = fused.laid.buffers[placement.buffer].storage
         {
-            overwritten_at.insert(state, fused.groups[*home].level);
+            overwritten_at.insert(state, *home);
         }
     }
     let mut order: Vec<GroupId> = (0..fused.groups.len()).collect();
@@ -72,8 +72,8 @@ struct Chooser<'a> {
     device: &'a Device,
     /// For each value, the kernels other than its home that need it.
     readers: Vec<Readers>,
-    /// For each state, the level of the kernel that writes it.
-    overwritten_at: FxHashMap<usize, usize>,
+    /// For each state, the kernel that writes it.
+    overwritten_at: FxHashMap<usize, GroupId>,
     quadratic: FxHashSet<NodeId>,
 }
 
@@ -281,12 +281,27 @@ impl Chooser<'_> {
             let reads_anyway =
                 self.readers[id].range((reader, 0)..(reader + 1, 0)).next().is_some();
             match overwritten_at {
+                Some(&writer) if writer == reader && self.is_in_source(reader, readers) => {
+                    STALE_READ
+                }
                 _ if reads_anyway && !is_member => 0,
-                Some(&level) if self.fused.groups[reader].level > level => STALE_READ,
+                Some(&writer)
+                    if self.fused.groups[reader].level > self.fused.groups[writer].level =>
+                {
+                    STALE_READ
+                }
                 _ => self.moving(id, total.count, total.stride),
             }
         };
         totals.into_iter().map(cost).sum()
+    }
+
+    /// Whether the kernel is a scatter that reads the value other than at its own points, as its
+    /// source would read the table of an embedding that it is the gradient of.
+    fn is_in_source(&self, group: GroupId, readers: &Readers) -> bool {
+        let Kind::Epilogue(anchor) = self.fused.groups[group].space.kind else { return false };
+        matches!(self.node(anchor).op, Op::Scatter { .. })
+            && readers.range((group, 1)..(group + 1, 0)).next().is_some()
     }
 
     fn cheapest_stores(&self, group: GroupId) -> Vec<NodeId> {

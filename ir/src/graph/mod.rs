@@ -2,6 +2,7 @@
 
 mod heavy;
 mod op;
+mod sparse;
 mod text;
 #[cfg(feature = "compiler")]
 mod verify;
@@ -13,6 +14,7 @@ pub use op::Op;
 pub(crate) use op::inverse;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
+pub use sparse::Sparse;
 
 use crate::{DType, Expr, Schema};
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::Graph;
 use super::heavy::{Attention, Call, Loop, PrefixScan, UserKernel, Window};
+use super::{Graph, Sparse};
 use crate::window::WindowReduction;
 use crate::{BinaryOp, Expr, Literal, Quantization, ReduceOp, UnaryOp};
 
@@ -63,18 +63,25 @@ pub enum Op {
     },
     /// `table [g, v, c]` and `index [g, n]` give `[g, n, c]`. Indices are clamped.
     Gather,
-    /// `source [g, n, c]` and `index [g, n]` give f32 `[g, v, c]`: the transpose of `Gather`.
-    ScatterAdd,
+    /// `source [g, n, c]` and `index [g, n]` give f32 `[g, v, c]`: the sum or the maximum of the rows
+    /// that each slot is sent. The sum is the transpose of `Gather`. Legalizing may sort the rows by
+    /// slot, and add a third input `[g, v + 1]` that says where each slot's begin.
+    Scatter {
+        op: ReduceOp,
+        /// Legalizing sets this: how many words of scratch space the kernel wants.
+        scratch: Expr,
+    },
     /// The first input with the second in place of its slices along `axis`, from the third, an
     /// i64 scalar, on. That is clamped so that they fit. If the third has axes, it numbers the row that
     /// each of the second's replaces, where a row is what the axes from `axis` on hold.
     Update {
         axis: usize,
     },
-    /// The i64 positions of the first elements of each row of `[rows, length]` in a stable sort.
-    /// NaN counts as largest.
-    Sort {
-        descending: bool,
+    /// It has one result.
+    Sparse {
+        op: Sparse,
+        /// As for `Scatter`.
+        scratch: Expr,
     },
     /// The sum of one or more terms, each the product of two inputs `[b, m, k]` and `[b, k, n]`.
     /// It is f32 `[splits * b, m, n]`: split-K partial sums, which add up to the whole.
@@ -148,6 +155,7 @@ impl Op {
     /// How many results it has, if it has those in place of a value.
     pub fn results(&self) -> Option<usize> {
         Some(match self {
+            Op::Sparse { .. } => 1,
             Op::Attention(_) => 2,
             Op::AttentionGrad(attention) => 3 + usize::from(attention.gives_scores),
             Op::Window(window) => 1 + usize::from(window.reduction == WindowReduction::ArgMax),

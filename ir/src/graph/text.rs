@@ -33,9 +33,9 @@ impl Display for Op {
             }
             Op::Concat { axis } => write!(f, "concat axis={axis}"),
             Op::Reduce { op, axes } => write!(f, "reduce {} {axes:?}", word(op)),
-            Op::ScatterAdd => f.write_str("scatter_add"),
+            Op::Scatter { op, .. } => write!(f, "scatter {}", word(op)),
             Op::Update { axis } => write!(f, "update axis={axis}"),
-            Op::Sort { descending } => write!(f, "sort{}", flag(*descending, "descending")),
+            Op::Sparse { op, .. } => f.write_str(&word(op)),
             Op::Matmul { tf32, splits } => {
                 let splits = flag(*splits > 1, &format!("splits={splits}"));
                 write!(f, "matmul{}{splits}", flag(*tf32, "tf32"))

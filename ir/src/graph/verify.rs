@@ -73,7 +73,11 @@ impl Graph {
             (Op::Gather, [table, index]) => {
                 agrees_outside(table, &[1]) && index.shape == node.shape[..2]
             }
-            (Op::ScatterAdd, [source, index]) => is_f32 && index.shape == source.shape[..2],
+            (Op::Scatter { .. }, [source, index, starts @ ..]) => {
+                is_f32
+                    && index.shape == source.shape[..2]
+                    && starts.iter().all(|own| own.shape == [node.shape[0], node.shape[1] + 1])
+            }
             (&Op::Update { axis }, [whole, part, rows]) if !rows.shape.is_empty() => {
                 is_same(whole)
                     && part.dtype == node.dtype
@@ -82,7 +86,11 @@ impl Graph {
             (Op::Update { axis }, [whole, part, start]) => {
                 is_same(whole) && agrees_outside(part, &[*axis]) && start.count() == Expr::ONE
             }
-            (Op::Sort { .. }, [keys]) => keys.shape[0] == node.shape[0],
+            (Op::Sparse { op, .. }, _) => {
+                let rows = self.nodes[id + 1].shape[0];
+                inputs.len() == op.operands()
+                    && inputs.iter().all(|x| x.shape.len() == 2 && x.shape[0] == rows)
+            }
             (&Op::Matmul { splits, .. }, [_, _, ..]) => inputs.chunks(2).all(|term| {
                 let [a, b] = term else { return false };
                 (a.dtype, a.shape[0], a.shape[2]) == (b.dtype, b.shape[0], b.shape[1])

@@ -21,35 +21,23 @@ pub(super) fn reduce(op: ReduceOp, source: &Value, shape: &[usize], dtype: DType
     lines.into_iter().map(total).collect()
 }
 
-pub(super) fn scatter(source: &Value, index: &Value, shape: &[usize]) -> Elements {
+pub(super) fn scatter(op: ReduceOp, source: &Value, index: &Value, shape: &[usize]) -> Elements {
     let (slots, cols) = (shape[1], shape[2]);
-    let mut sums = vec![0.0; shape.iter().product()];
+    let mut totals = vec![f64::from(op.identity(DType::F32).as_f32()); shape.iter().product()];
     for (row, slot) in index.elements.iter().map(|slot| slot.as_i64()).enumerate() {
         if (0..slots as i64).contains(&slot) {
             let target = row / index.shape[1] * slots + slot as usize;
-            for col in 0..cols {
-                sums[target * cols + col] += f64::from(source.elements[row * cols + col].as_f32());
+            for (col, total) in totals[target * cols..][..cols].iter_mut().enumerate() {
+                let value = f64::from(source.elements[row * cols + col].as_f32());
+                if op == ReduceOp::Sum {
+                    *total += value;
+                } else if value > *total || value.is_nan() {
+                    *total = value;
+                }
             }
         }
     }
-    sums.into_iter().map(|sum| Literal::of(sum, DType::F32)).collect()
-}
-
-pub(super) fn sort(keys: &Value, descending: bool, count: usize) -> Elements {
-    let compare = |a: Literal, b: Literal| match (a, b) {
-        (Literal::Float(a), Literal::Float(b)) => {
-            a.partial_cmp(&b).unwrap_or(a.is_nan().cmp(&b.is_nan()))
-        }
-        _ => a.as_i64().cmp(&b.as_i64()),
-    };
-    let first_of = |row: &[Literal]| {
-        let mut order = Vec::from_iter(0..row.len());
-        order.sort_by(
-            |&a, &b| if descending { compare(row[b], row[a]) } else { compare(row[a], row[b]) },
-        );
-        order.into_iter().take(count).map(|at| Literal::Int(at as i64))
-    };
-    keys.elements.chunks(keys.shape[1].max(1)).flat_map(first_of).collect()
+    totals.into_iter().map(|total| Literal::of(total, DType::F32)).collect()
 }
 
 pub(super) fn prefix_scan(scan: &PrefixScan, operands: &[&Value]) -> Vec<Elements> {

@@ -2,8 +2,10 @@
 
 mod attention;
 mod heavy;
+mod sparse;
 mod value;
 
+pub use sparse::sparse_row;
 use std::ops::Range;
 pub use value::{Elements, apply};
 
@@ -65,6 +67,9 @@ pub fn evaluate(
             }
             Op::PrefixScan(own) => heavy::prefix_scan(own, &operands),
             Op::Loop(own) => run_loop(own, &operands, sizes)?,
+            Op::Sparse { op, .. } => {
+                vec![sparse::evaluate(*op, &operands, sizes_of(&graph.nodes[id + 1])[1])]
+            }
             Op::Call(own) => evaluate(
                 &own.body,
                 sizes,
@@ -81,7 +86,6 @@ pub fn evaluate(
             Op::Table(ref values) => values.to_vec(),
             Op::Result(number) => operands[0].results[number].clone(),
             Op::Reduce { op, .. } => heavy::reduce(op, operands[0], &shape, node.dtype),
-            Op::Sort { descending } => heavy::sort(operands[0], descending, shape[1]),
             Op::Check { check, bound } => {
                 let mut indices = operands[0].elements.iter().map(|index| index.as_i64());
                 match indices.find(|index| !(0..size(bound)).contains(index)) {
@@ -89,7 +93,7 @@ pub fn evaluate(
                     None => Vec::new(),
                 }
             }
-            Op::ScatterAdd => heavy::scatter(operands[0], operands[1], &shape),
+            Op::Scatter { op, .. } => heavy::scatter(op, operands[0], operands[1], &shape),
             _ => (0..shape.iter().product())
                 .map(|flat| element(node, &shape, flat, &operands, &size))
                 .collect(),
@@ -147,6 +151,7 @@ fn element(
         Op::Cast => operand(0).cast(node.dtype),
         Op::Select => operand(if operand(0).as_i64() != 0 { 1 } else { 2 }),
         Op::Reshape | Op::Copy | Op::AllReduce | Op::Detach | Op::Rule(_) => operand(0),
+        Op::Gather if operands[0].shape[1] == 0 => Literal::of(0.0, node.dtype),
         Op::Decode(format) => decoded(format, operands[0], operands[1], flat),
         _ => element_at(&node.op, shape, coordinates(flat, shape), operands, size),
     }

@@ -67,6 +67,15 @@ pub enum Scalar {
     Shifted(ValueId, i64),
 }
 
+/// Element `(i, j, ..)` is at `offset + i * strides[0] + j * strides[1] + ..`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Strided {
+    pub buffer: usize,
+    /// In a matmul or a scatter this may use [`Var::Batch`].
+    pub offset: Expr,
+    pub strides: Vec<Expr>,
+}
+
 /// A matrix whose rows each lie in one stretch of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum StoredRows {

@@ -9,11 +9,13 @@
 
 mod body;
 mod skeleton;
+mod sparse;
 mod text;
 mod verify;
 
 pub use body::*;
 pub use skeleton::*;
+pub use sparse::*;
 
 pub use crate::graph::{Limit, MASK_TILE, Modifier};
 use crate::{DType, Expr, Var};
@@ -66,6 +68,18 @@ impl Kernel {
             rows,
             cols,
             body: matmul.unpacked.as_ref()?.values.clone(),
+            stores: Vec::new(),
+            ..self.clone()
+        })
+    }
+
+    /// For a scatter, a map without stores whose last value is its [source](Scatter::source).
+    pub fn source(&self) -> Option<Kernel> {
+        let Skeleton::Scatter(scatter) = &self.skeleton else { return None };
+        Some(Kernel {
+            skeleton: Skeleton::Map,
+            rows: scatter.shape.count,
+            body: scatter.source.clone(),
             stores: Vec::new(),
             ..self.clone()
         })

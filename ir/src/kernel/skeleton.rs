@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::body::{Guard, StoredRows, Value, ValueId};
+use super::body::{Guard, StoredRows, Strided, Value, ValueId};
+use super::sparse::{Scatter, SparseCall};
 use crate::graph::{Limit, Modifier, UserKernel};
 use crate::window::{Domain, WindowAxis, WindowReduction};
 use crate::{DType, Expr, Literal, Var};
@@ -25,6 +26,8 @@ pub enum Skeleton {
     },
     Matmul(Matmul),
     Scatter(Scatter),
+    /// Has no body.
+    Sparse(SparseCall),
     Scan(Scan),
     Window(Window),
     /// Has no body.
@@ -35,15 +38,6 @@ pub enum Skeleton {
     Foreign(Arc<UserKernel>, Vec<usize>),
     /// The runtime averages the one binding's `cols` floats over the ranks. Has no body.
     AllReduce,
-}
-
-/// Element `(i, j, ..)` is at `offset + i * strides[0] + j * strides[1] + ..`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Strided {
-    pub buffer: usize,
-    /// In a matmul or a scatter this may use [`Var::Batch`].
-    pub offset: Expr,
-    pub strides: Vec<Expr>,
 }
 
 /// The sizes and types of a batch of products `[m, k] × [k, n]`, accumulated in f32.
@@ -135,19 +129,6 @@ impl Matmul {
         let k = self.addends.iter().fold(self.product.k, |k, addend| k + addend.k);
         Product { n: self.product.n * self.accumulators(), k, ..self.product }
     }
-}
-
-/// Accumulator 0 at row `b * slots + s`, column `j`, is the f32 sum, in order, of `source[i, j]`
-/// over those `i` of problem `b` for which `index[i] == s`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Scatter {
-    pub batch: Expr,
-    pub slots: Expr,
-    pub count: Expr,
-    /// `[count]`, i64. An index outside `0..slots` matches nothing.
-    pub index: Strided,
-    /// `[count, cols]`, of any floating type.
-    pub source: Strided,
 }
 
 /// A [prefix scan](crate::graph::PrefixScan) along each row, from its first column to its last.

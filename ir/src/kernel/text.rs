@@ -108,7 +108,12 @@ impl fmt::Display for Skeleton {
                     .try_for_each(|term| writeln!(f, "  plus: {} times {}", term.a, term.b))
             }
             Skeleton::Scatter(scatter) => {
-                writeln!(f, "  source: {}\n  index: {}", scatter.source, scatter.index)
+                values(f, "  source: ", &scatter.source)?;
+                writeln!(f, "  index: {}", scatter.index)?;
+                scatter.segments.iter().try_for_each(|own| writeln!(f, "  starts: {}", own.starts))
+            }
+            Skeleton::Sparse(own) => {
+                writeln!(f, "  b{} = {:?} of {:?}", own.result, own.shape.op, own.operands)
             }
             Skeleton::Scan(scan) => {
                 let names = |ids: &[u32]| String::from_iter(ids.iter().map(|id| format!(" v{id}")));

@@ -8,6 +8,7 @@ impl Kernel {
     pub fn verify(&self) -> Verdict {
         self.verify_values(&self.body)?;
         match &self.skeleton {
+            Skeleton::Scatter(scatter) => self.verify_values(&scatter.source)?,
             Skeleton::Window(window) => self.verify_values(&window.term)?,
             Skeleton::Scan(scan) => self.verify_values(&scan.step.values)?,
             _ => self.unpacker().map_or(Ok(()), |unpacker| unpacker.verify())?,

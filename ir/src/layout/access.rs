@@ -28,7 +28,8 @@ pub(super) fn demands(node: &Node) -> Option<[Vec<Demand>; 2]> {
     let each = |demand| vec![demand; node.inputs.len()];
     Some(match &node.op {
         Op::Matmul { .. } => [each(Matrices), Vec::new()],
-        Op::ScatterAdd => [each(Any), Vec::new()],
+        Op::Scatter { .. } => [[&[Computed], &each(Any)[1..]].concat(), Vec::new()],
+        Op::Sparse { .. } => [each(Dense), vec![Dense]],
         Op::Window(_) => [each(Channels), Vec::new()],
         Op::Foreign(kernel) => [each(Dense), vec![Dense; kernel.results.len()]],
         Op::Attention(own) | Op::AttentionGrad(own) => {

@@ -1,6 +1,6 @@
 //! Rewrites a graph into the operations, and the sizes of operation, that a target has kernels for.
 //!
-//! A legal graph has no loop, call or sort. Its reductions and prefix scans run along the middle of
+//! A legal graph has no loop or call. Its reductions and prefix scans run along the middle of
 //! three axes. A problem with too little parallelism is split into parts that a second kernel joins,
 //! so nothing needs atomics.
 
@@ -11,12 +11,14 @@ mod calls;
 mod concatenations;
 mod derived;
 mod groups;
+mod messages;
 mod pages;
 mod products;
 mod reductions;
 mod scans;
+mod scatter;
 mod siblings;
-mod sort;
+mod sparse;
 mod sums;
 mod tiles;
 mod updates;
@@ -55,13 +57,15 @@ pub fn legalize(graph: &Graph, target: &dyn Target) -> Legal {
             Op::Update { .. } => {
                 Ok(Some(vec![updates::legalize(&graph, id, inputs, &uses, &mut cliffs)?]))
             }
-            Op::Sort { descending } if node.count() != Expr::ZERO => {
-                Ok(Some(vec![sort::decomposed(inputs[0], descending, node.shape[1])?]))
+            Op::Sparse { .. } => {
+                Ok(sparse::decomposed(&graph, id, inputs, target)?.map(|value| vec![value]))
             }
             _ => Ok(None),
         }
     });
-    let graph = expanding(&graph, |id, inputs| split(&graph, id, inputs, target));
+    let mut sorts = scatter::Sorts::default();
+    let graph = expanding(&graph, |id, inputs| split(&graph, id, inputs, target, &mut sorts));
+    let graph = messages::sort_indices(graph);
     verified("legalize", Legal { graph, cliffs }, Legal::verify)
 }
 
@@ -71,6 +75,7 @@ fn split(
     id: NodeId,
     inputs: &[Tensor],
     target: &dyn Target,
+    sorts: &mut scatter::Sorts,
 ) -> Outcome<Option<Vec<Tensor>>> {
     let node = &graph.nodes[id];
     let values = if node.op.results().is_some() {
@@ -86,7 +91,10 @@ fn split(
         Op::Matmul { .. } if inputs.len() == 2 => {
             vec![products::legalize(graph, id, inputs, target)?]
         }
-        Op::ScatterAdd => vec![reductions::scatter(inputs[0], inputs[1], node.shape[1], target)?],
+        Op::Scatter { .. } => vec![scatter::legalize(graph, id, inputs, target, sorts)?],
+        Op::Sparse { op, .. } => {
+            vec![sparse::legal(*op, inputs, values[0].dtype, values[0].shape[1], target)?]
+        }
         Op::Reduce { op, axes } => vec![reductions::over_axes(*op, inputs[0], axes, target)?],
         Op::PrefixScan(scan) => scans::legalize(scan, inputs, target)?,
         Op::Window(window) => match reductions::window(window, inputs, &values[0].shape, target)? {
@@ -104,7 +112,7 @@ impl Legal {
         for (id, Node { op, inputs, .. }) in self.graph.nodes.iter().enumerate() {
             let has_three_axes = || self.graph.nodes[inputs[0]].shape.len() == 3;
             let is_legal = match op {
-                Op::Loop(_) | Op::Call(_) | Op::Sort { .. } | Op::PartialSums => false,
+                Op::Loop(_) | Op::Call(_) | Op::PartialSums => false,
                 Op::Reduce { axes, .. } => axes == &[1] && has_three_axes(),
                 Op::PrefixScan(scan) => scan.axis == 1 && has_three_axes(),
                 Op::Attention(_) | Op::AttentionGrad(_) => {

@@ -1,4 +1,4 @@
-//! Splits reductions and scatters that have too few lines to fill the device.
+//! Splits reductions that have too few lines to fill the device.
 //!
 //! Each result has the right elements, in any shape.
 
@@ -88,27 +88,6 @@ pub(super) fn in_pieces(x: Tensor, count: Expr, piece: Expr, padding: Literal) -
         emit(Op::Concat { axis: 1 }, &[x, tail], dtype, &[outer, piece * count, inner])
     };
     Ok(padded.reshaped(&[outer * count, piece, inner]))
-}
-
-pub(super) fn scatter(source: Tensor, index: Tensor, slots: Expr, target: &dyn Target) -> Outcome {
-    let shape = source.sizes()?;
-    let (batch, count, cols) = (shape[0], shape[1], shape[2]);
-    if count == Expr::ZERO {
-        return Ok(Tensor::splat(0.0, DType::F32, &[batch, slots, cols]));
-    }
-    let outputs = (batch * slots * cols).at_bounds();
-    let splits = Expr::from(target.parts(&Problem::Scatter { outputs, count: count.at_bounds() }));
-    let piece = count.div_ceil(splits);
-    let source = in_pieces(source, splits, piece, Literal::Float(0.0))?;
-    let index = in_pieces(index.unsqueeze(2), splits, piece, Literal::Int(-1))?;
-    let index = index.reshaped(&[batch * splits, piece]);
-    let parts = emit(Op::ScatterAdd, &[source, index], DType::F32, &[batch * splits, slots, cols]);
-    along_lines(
-        ReduceOp::Sum,
-        parts,
-        Lines { outer: batch, length: splits, inner: slots * cols },
-        target,
-    )
 }
 
 /// A filter's gradient as partial sums, if the target wants those.

@@ -28,10 +28,14 @@ pub(super) fn legalize(
         let start = copied(graph, start, &mut FxHashMap::default());
         return Ok(emit(node.op.clone(), &[inputs[0], inputs[1], start], node.dtype, &node.shape));
     }
-    let name = if graph.nodes[start].shape.is_empty() { "write_at" } else { "write_paged" };
+    let (name, place) = match graph.nodes[start].shape[..] {
+        [] => ("write_at", "start"),
+        _ if axis == node.shape.len() => ("scatter", "index"),
+        _ => ("write_paged", "start"),
+    };
     let message = format!(
         "`{name}` copies the whole state. It writes in place if nothing else reads the old value, and \
-         the start is arithmetic on inputs and state"
+         the {place} is arithmetic on inputs and state"
     );
     cliffs.extend(is_replaced.then_some(Cliff { site: node.site.0, message }));
     inputs[0].updated(axis, inputs[2], inputs[1])

@@ -267,7 +267,7 @@ fn operation(op: &Op, recorder: &Recorder) -> Mixer {
             axes.iter().fold(kind(18).word(op as u64), |all, &axis| all.count(axis))
         }
         Op::Gather => kind(19),
-        Op::ScatterAdd => kind(20),
+        Op::Scatter { op, .. } => kind(20).word(op as u64),
         Op::Update { axis } => kind(21).count(axis),
         Op::Matmul { tf32, splits } => kind(22).word(tf32.into()).word(splits as u64),
         Op::Attention(ref own) | Op::AttentionGrad(ref own) => {
@@ -295,7 +295,7 @@ fn operation(op: &Op, recorder: &Recorder) -> Mixer {
             Literal::Float(_) => all,
         }),
         Op::Decode(format) => kind(32).word(format as u64),
-        Op::Sort { descending } => kind(33).word(descending.into()),
+        Op::Sparse { op, .. } => kind(33).text(&format!("{op:?}")),
         Op::Window(ref own) => {
             own.axes.iter().fold(kind(34).word(own.reduction as u64), |all, axis| {
                 all.sizes(&[axis.taps, axis.stride, axis.dilation, axis.padding].map(Into::into))

@@ -1,11 +1,11 @@
-//! Reading and accumulating at positions that are themselves tensors.
+//! Reading, and writing slices, at positions that are themselves tensors.
 //!
 //! An index out of range makes the call fail, and leaves the model's state as it was.
 
 use super::agree_outside;
 use crate::graph::Op;
-use crate::record::{Outcome, attempt, check_range, emit, mistake, require};
-use crate::{DType, Dim, Expr, Operand, ReduceOp, Tensor};
+use crate::record::{Outcome, attempt, check_range, emit, mistake, require, with};
+use crate::{DType, Dim, Expr, Tensor};
 
 impl Tensor {
     /// The rows of this `[count, width]` table that `ids` names: `[..ids, width]`.
@@ -62,21 +62,16 @@ impl Tensor {
 
     /// [`Op::Update`] as a choice for each element.
     pub(crate) fn updated(self, axis: usize, start: Tensor, values: Tensor) -> Outcome {
-        let (shape, length) = (self.sizes()?, values.sizes()?[axis]);
+        let shape = self.sizes()?;
         if start.rank() > 0 {
             let (count, row) = (Expr::product(&shape[..axis]), Expr::product(&shape[axis..]));
-            let index =
-                start.reshaped(&[Expr::product(&start.sizes()?)]).clamp(0, Dim::from(count - 1));
-            let writers = index
-                .eq(Tensor::arange(count).unsqueeze(1))
-                .where_cond(Tensor::arange(index.size(0)), -1);
-            let last = writers.reduced(ReduceOp::Max, &[1])?;
-            let written = values.reshaped(&[index.sizes()?[0], row]).taken(0, last.squeeze(1))?;
-            return Ok(last
-                .ge(0)
-                .where_cond(written, self.reshaped(&[count, row]))
-                .reshaped(&shape));
+            let writes = Expr::product(&start.sizes()?);
+            let index = start.reshaped(&[Expr::ONE, writes]).clamp(0, Dim::from(count - 1));
+            let rows = values.reshaped(&[Expr::ONE, writes, row]);
+            let whole = self.reshaped(&[Expr::ONE, count, row]);
+            return Ok(whole.overwritten_by_choice(index, rows)?.reshaped(&shape));
         }
+        let length = values.sizes()?[axis];
         let position =
             Tensor::arange(shape[axis]) - start.minimum(Dim::from(shape[axis] - length)).maximum(0);
         let inside = position.ge(0) & position.lt(Dim::from(length));
@@ -100,62 +95,6 @@ impl Tensor {
             let lines = Lines::new(self, axis, index)?;
             lines.restore(lines.split(self)?.gathered(lines.index)?, index)
         })
-    }
-
-    /// Adds each element of `source` to this tensor, at the position along `axis` that `index` gives.
-    pub fn scatter_add(self, axis: i64, index: Tensor, source: Tensor) -> Tensor {
-        attempt("scatter_add", || {
-            let (index_shape, source_shape) = (index.sizes()?, source.summand()?.sizes()?);
-            if index_shape != source_shape {
-                return Err(mistake(format!(
-                    "the index is {index_shape:?} but the source is {source_shape:?}"
-                )));
-            }
-            let lines = Lines::new(self, axis, index)?;
-            let added = lines.split(source)?.scattered(lines.index, self.size(axis).expr())?;
-            Ok((self + lines.restore(added, self)?).to_dtype(self.dtype()))
-        })
-    }
-
-    /// Writes each element of `source` at the position along `axis` that `index` gives. Of several
-    /// for one position, the last stays. It takes time for each pair of a position and an index.
-    pub fn scatter(self, axis: i64, index: Tensor, source: impl Into<Operand>) -> Tensor {
-        let source = source.into();
-        attempt("scatter", || {
-            let lines = Lines::new(self, axis, index)?;
-            let source = source.as_tensor(self.dtype()).expand(index.sizes()?);
-            let is_hit = lines.index.unsqueeze(1).eq(Tensor::arange(self.size(axis)).unsqueeze(1));
-            let writers = is_hit.where_cond(Tensor::arange(index.size(axis)), -1);
-            let last = writers.reduced(ReduceOp::Max, &[2])?;
-            let written = lines.split(source)?.gathered(last.squeeze(2))?;
-            lines.restore(last.ge(0).where_cond(written, lines.split(self)?), self)
-        })
-    }
-
-    /// Adds the slices of `source` along `axis` to those that the one-axis tensor `index` names.
-    pub fn index_add(self, axis: i64, index: Tensor, source: Tensor) -> Tensor {
-        attempt("index_add", || {
-            let (shape, at, added) = (self.sizes()?, self.axis(axis)?, source.sizes()?);
-            let index_shape = index.sizes()?;
-            if !agree_outside(&shape, &added, at) || index_shape != [added[at]] {
-                return Err(mistake(format!(
-                    "the source {added:?} is not a slice of {shape:?} for each index of {index_shape:?}"
-                )));
-            }
-            let index = index.as_indices("indices")?;
-            check_range(index, shape[at], "index")?;
-            let (outer, inner) = (Expr::product(&shape[..at]), Expr::product(&shape[at + 1..]));
-            let rows = source.summand()?.reshaped(&[outer, added[at], inner]);
-            let sums = rows.scattered(index.broadcast(&[outer, added[at]]), shape[at])?;
-            Ok((self + sums.reshaped(&shape)).to_dtype(self.dtype()))
-        })
-    }
-
-    fn summand(self) -> Outcome {
-        match self.layout()?.0 {
-            dtype if dtype.is_float() => Ok(self),
-            dtype => Err(mistake(format!("the source is {dtype}")).help("convert it to f32")),
-        }
     }
 
     /// The slices that the one-axis i64 `index` names, clamped and not checked.
@@ -204,33 +143,25 @@ impl Tensor {
         })
     }
 
-    pub(crate) fn scattered(self, index: Tensor, slots: Expr) -> Outcome {
-        let mut shape = self.sizes()?;
-        if std::mem::replace(&mut shape[1], slots) == Expr::ONE {
-            let is_slot = Tensor::arange(slots).eq(index).unsqueeze(2);
-            return Ok(is_slot.where_cond(self.to_dtype(DType::F32), 0.0));
-        }
-        Ok(emit(Op::ScatterAdd, &[self, index], DType::F32, &shape))
-    }
-}
-
-impl Tensor {
     /// [`gather`](Self::gather) for indices that are known to be in range.
     pub(super) fn picked(self, axis: i64, index: Tensor) -> Outcome {
-        let lines = Lines::unchecked(axis, index)?;
+        let lines = Lines::unchecked(self.axis(axis)?, index, false)?;
         lines.restore(lines.split(self)?.gathered(lines.index)?, index)
     }
 }
 
 /// Tensors seen as independent lines along one axis.
-struct Lines {
-    axis: i64,
+#[derive(Clone, Copy)]
+pub(super) struct Lines {
+    axis: usize,
+    /// An index moves all that the later axes hold, as one that was expanded along them does.
+    moves_rows: bool,
     /// `[lines, length]`.
-    index: Tensor,
+    pub index: Tensor,
 }
 
 impl Lines {
-    fn new(tensor: Tensor, axis: i64, index: Tensor) -> Outcome<Lines> {
+    pub fn new(tensor: Tensor, axis: i64, index: Tensor) -> Outcome<Lines> {
         let (shape, index_shape, at) = (tensor.sizes()?, index.sizes()?, tensor.axis(axis)?);
         if !agree_outside(&shape, &index_shape, at) {
             return Err(mistake(format!(
@@ -238,25 +169,42 @@ impl Lines {
             ))
             .help("`narrow` or `expand` one of them"));
         }
+        let id = index.id()?;
+        let moves_rows = with(|recorder| {
+            let nodes = &recorder.graph.nodes;
+            nodes[id].op == Op::Broadcast
+                && Expr::product(&nodes[nodes[id].inputs[0]].shape[at + 1..]) == Expr::ONE
+                && (Expr::product(&shape[at + 1..]) - 1).is_non_negative()
+        });
+        let later = (at + 1..shape.len()).filter(|_| moves_rows);
+        let index = later.fold(index, |index, axis| index.sliced(axis, Expr::ZERO, Expr::ONE));
         let index = index.as_indices("indices")?;
         check_range(index, shape[at], "index")?;
-        Lines::unchecked(axis, index)
+        Lines::unchecked(at, index, moves_rows)
     }
 
-    fn unchecked(axis: i64, index: Tensor) -> Outcome<Lines> {
-        let lines = Lines { axis, index };
-        Ok(Lines { axis, index: lines.split(index)?.squeeze(2) })
+    fn unchecked(axis: usize, index: Tensor, moves_rows: bool) -> Outcome<Lines> {
+        let lines = Lines { axis, moves_rows, index };
+        Ok(Lines { index: lines.split(index)?.squeeze(2), ..lines })
     }
 
-    /// `[lines, length, 1]`.
-    fn split(&self, tensor: Tensor) -> Outcome {
-        let moved = tensor.transpose(self.axis, -1);
-        let shape = moved.sizes()?;
-        let (lines, length) = shape.split_at(shape.len() - 1);
-        Ok(moved.reshaped(&[Expr::product(lines), length[0], Expr::ONE]))
+    /// `[lines, length, what an index moves]`.
+    pub fn split(&self, tensor: Tensor) -> Outcome {
+        let shape = self.turned(tensor).sizes()?;
+        let (lines, rest) =
+            shape.split_at(if self.moves_rows { self.axis } else { shape.len() - 1 });
+        Ok(self.turned(tensor).reshaped(&[
+            Expr::product(lines),
+            rest[0],
+            Expr::product(&rest[1..]),
+        ]))
     }
 
-    fn restore(&self, lines: Tensor, like: Tensor) -> Outcome {
-        Ok(lines.reshaped(&like.transpose(self.axis, -1).sizes()?).transpose(self.axis, -1))
+    pub fn restore(&self, lines: Tensor, like: Tensor) -> Outcome {
+        Ok(self.turned(lines.reshaped(&self.turned(like).sizes()?)))
+    }
+
+    fn turned(&self, tensor: Tensor) -> Tensor {
+        if self.moves_rows { tensor } else { tensor.transpose(self.axis as i64, -1) }
     }
 }

@@ -18,6 +18,7 @@ mod pool;
 mod reduce;
 mod resize;
 mod sample;
+mod scatter;
 mod sort;
 mod special;
 mod stencil;

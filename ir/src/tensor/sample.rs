@@ -1,7 +1,8 @@
 //! Drawing tokens from logits, on the device. Every setting may be a scalar tensor.
 
+use crate::graph::Sparse;
 use crate::record::{Outcome, attempt};
-use crate::{DType, Operand, Tensor};
+use crate::{DType, Expr, Operand, Tensor};
 
 impl Tensor {
     /// An i64 position along the last axis, drawn from `softmax(logits / temperature)`. A
@@ -22,7 +23,9 @@ impl Tensor {
     pub fn keep_top_k(self, count: impl Into<Operand>) -> Tensor {
         self.in_f32("keep_top_k", |x| {
             let count = count.into().as_tensor(DType::F32);
-            x.keep_heaviest(x.ones_like(), count.masked_fill(count.le(0), f64::INFINITY).into())
+            let keys = x.detach();
+            let is_cut = keys.lt(keys.threshold(count, false)?) & count.gt(0);
+            Ok(x.masked_fill(is_cut, f64::NEG_INFINITY))
         })
     }
 
@@ -31,34 +34,22 @@ impl Tensor {
     pub fn keep_top_p(self, mass: impl Into<Operand>, temperature: impl Into<Operand>) -> Tensor {
         self.in_f32("keep_top_p", |x| {
             let temperature = Tensor::full((), temperature).clamp_min(1e-6);
-            x.keep_heaviest((x / temperature).softmax(-1), mass.into())
+            let mass = mass.into().as_tensor(DType::F32);
+            let keys = ((x - x.amax_keepdim(-1)) / temperature).detach();
+            let is_cut = keys.lt(keys.threshold(mass, true)?) & mass.lt(1);
+            Ok(x.masked_fill(is_cut, f64::NEG_INFINITY))
         })
     }
 
-    /// Searches for the highest threshold that keeps `wanted` of the weights, which needs no sort.
-    fn keep_heaviest(self, weights: Tensor, wanted: Operand) -> Outcome {
-        const PROBES: i64 = 16;
-        /// Probes that are spaced by ratio bring any range within a factor of two in this many
-        /// rounds. Even ones then need six to part neighbouring floats.
-        const COARSE_ROUNDS: usize = 2;
-        const ROUNDS: usize = COARSE_ROUNDS + 6;
-        let (logits, weights) = (self.detach(), weights.detach().unsqueeze(-2));
-        let mut high = logits.amax_keepdim(-1).minimum(f64::from(f32::MAX));
-        let mut low = logits.isfinite().where_cond(logits, high).amin_keepdim(-1);
-        let shares = Tensor::linspace(0.0, 1.0, PROBES + 1);
-        let between = |low: Tensor, high: Tensor| low * (1.0 - shares) + high * shares;
-        let squashed = |x: Tensor| x.sign() * x.abs().log1p();
-        for round in 0..ROUNDS {
-            let mut probes = between(low, high);
-            if round < COARSE_ROUNDS {
-                let spread = between(squashed(low), squashed(high));
-                probes = (spread.sign() * (spread.abs().exp() - 1.0)).maximum(low).minimum(high);
-            }
-            let kept = logits.unsqueeze(-2).ge(probes.unsqueeze(-1)).where_cond(weights, 0.0);
-            let is_enough = kept.sum(-1).ge(wanted);
-            low = is_enough.where_cond(probes, low).amax_keepdim(-1);
-            high = is_enough.where_cond(high, probes).amin_keepdim(-1);
-        }
-        Ok(self.masked_fill(logits.lt(low.minimum(logits.amax_keepdim(-1))), f64::NEG_INFINITY))
+    /// [`Sparse::Threshold`] along the last axis, which is kept.
+    fn threshold(self, wanted: Tensor, by_mass: bool) -> Outcome {
+        let (mut shape, last) = (self.sizes()?, self.axis(-1)?);
+        let (length, rows) =
+            (std::mem::replace(&mut shape[last], Expr::ONE), Expr::product(&shape));
+        let wanted = wanted.detach().expand(shape.clone()).reshaped(&[rows, Expr::ONE]);
+        let operands = [self.reshaped(&[rows, length]), wanted];
+        let found =
+            Tensor::sparse(Sparse::Threshold { by_mass }, &operands, DType::F32, Expr::ONE)?;
+        Ok(found.detach().reshaped(&shape))
     }
 }

@@ -1,7 +1,8 @@
-//! Sorting and selection.
+//! Sorting, selection and searching.
 
-use crate::graph::Op;
-use crate::record::{Outcome, attempt, emit, require, try_attempt};
+use super::agree_outside;
+use crate::graph::{Op, Sparse};
+use crate::record::{Outcome, attempt, emit_results, mistake, require, try_attempt};
 use crate::{DType, Dim, Expr, Tensor};
 
 impl Tensor {
@@ -27,6 +28,30 @@ impl Tensor {
         })
     }
 
+    /// For each of `values`, the i64 position at which it would go into this tensor's last axis,
+    /// which ascends: before equal elements, or with `right` after them. If this tensor has more
+    /// than one axis, `values` has the same others.
+    pub fn searchsorted(self, values: Tensor, right: bool) -> Tensor {
+        attempt("searchsorted", || {
+            let (own, shape, last) = (self.sizes()?, values.sizes()?, self.axis(-1)?);
+            if last > 0 && !agree_outside(&own, &shape, last) {
+                return Err(mistake(format!(
+                    "the sequence {own:?} and the values {shape:?} differ outside the last axis"
+                )));
+            }
+            let dtype = match [self, values].map(Tensor::key_type) {
+                [own, other] if own == other => own,
+                types if types.contains(&DType::F32) => DType::F32,
+                _ => DType::I64,
+            };
+            let (rows, count) = (Expr::product(&own[..last]), Expr::product(&shape[last..]));
+            let keys = [(self, own[last]), (values, count)]
+                .map(|(x, length)| x.detach().to_dtype(dtype).reshaped(&[rows, length]));
+            let places = Tensor::sparse(Sparse::Search { right }, &keys, DType::I32, count)?;
+            Ok(places.to_dtype(DType::I64).reshaped(&shape))
+        })
+    }
+
     /// The first elements in order along `axis`, and their positions. `count` says how many, given
     /// the axis's length.
     fn arranged(
@@ -37,17 +62,40 @@ impl Tensor {
         count: impl FnOnce(Expr) -> Outcome<Expr>,
     ) -> (Tensor, Tensor) {
         let pair = try_attempt(name, || {
-            let wide = if self.dtype().is_float() { DType::F32 } else { DType::I64 };
-            let keys = self.detach().to_dtype(wide).movedim(axis, -1);
+            let keys = self.detach().to_dtype(self.key_type()).movedim(axis, -1);
             let mut shape = keys.sizes()?;
             let last = shape.len() - 1;
             let (rows, length) = (Expr::product(&shape[..last]), shape[last]);
             shape[last] = count(length)?;
-            let keys = keys.reshaped(&[rows, length]);
-            let chosen = emit(Op::Sort { descending }, &[keys], DType::I64, &[rows, shape[last]]);
+            let (op, keys) =
+                (Sparse::Sort { descending, bits: None }, keys.reshaped(&[rows, length]));
+            let chosen = Tensor::sparse(op, &[keys], DType::I64, shape[last])?;
             let positions = chosen.reshaped(&shape).movedim(-1, axis);
             Ok((self.picked(axis, positions)?, positions))
         });
         pair.unwrap_or((Tensor::POISON, Tensor::POISON))
+    }
+
+    fn key_type(self) -> DType {
+        match self.dtype() {
+            dtype if dtype.is_float() => DType::F32,
+            DType::I64 => DType::I64,
+            _ => DType::I32,
+        }
+    }
+
+    /// The result of `op`, which has `count` columns.
+    pub(crate) fn sparse(op: Sparse, operands: &[Tensor], dtype: DType, count: Expr) -> Outcome {
+        /// Kernels hold positions in 32 bits, and step a tile past the last.
+        const LONGEST: i64 = (1 << 31) - (1 << 20);
+        let shape = operands[0].sizes()?;
+        require(Expr::from(LONGEST) - shape[1], || {
+            format!(
+                "an axis of {} is longer than the {LONGEST} elements that it can take",
+                shape[1]
+            )
+        })?;
+        let (op, layout) = (Op::Sparse { op, scratch: Expr::ZERO }, (dtype, vec![shape[0], count]));
+        Ok(emit_results(op, operands, &[layout])?.1[0])
     }
 }

@@ -1,5 +1,6 @@
 //! Targets with extreme habits, so that small graphs reach every path of the scheduler.
 
+use tensorweld_ir::graph::Sparse;
 use tensorweld_ir::kernel::Limit;
 use tensorweld_ir::target::{Candidate, Device, Problem, Rates, Target};
 
@@ -76,7 +77,16 @@ impl Target for ToyTarget {
                 (self.fuses_attention && is_plain && is_aligned).then_some(1)
             }
             Problem::Reduce(lines) | Problem::PrefixScan(lines) => pieces(lines.length),
-            Problem::Scatter { count, .. } => pieces(count),
+            Problem::Scatter(shape) => pieces(shape.count.at_bounds()),
+            Problem::Segments(_) => (self.partials == Some(1)).then_some(0),
+            Problem::Sparse(shape) => {
+                let is_few = shape.count.as_const().is_some_and(|count| count <= 4);
+                let is_optional = match shape.op {
+                    Sparse::Sort { descending, .. } => descending && is_few,
+                    op => op == Sparse::Overwrite,
+                };
+                (!is_optional || self.device.alignment.is_none()).then_some(0)
+            }
             Problem::Window { .. } => Some(self.splits),
             Problem::Rows { reach, .. } => self.partials.filter(|_| reach == 0 || self.splits == 1),
             Problem::MatmulWithSums(_) => self.partials,

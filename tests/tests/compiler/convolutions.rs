@@ -47,5 +47,5 @@ fn the_gradient_of_resizing_scatters_nothing() {
         ];
         resized.map(|y| grad(y.square().sum_all(), x))
     });
-    assert!(module.entries[0].nodes.iter().all(|node| node.op != Op::ScatterAdd));
+    assert!(module.entries[0].nodes.iter().all(|node| !matches!(node.op, Op::Scatter { .. })));
 }

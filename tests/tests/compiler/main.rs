@@ -8,6 +8,7 @@ mod networks;
 mod rules;
 mod size_classes;
 mod skeletons;
+mod sparse;
 mod stages;
 
 use tensorweld_codegen_cuda::Tier;

@@ -58,6 +58,13 @@ cases! {
     one_hot(i: i64[2, 3]) => i.one_hot(5);
     scatter_overwrites(x: f32[2, 5], i: i64[2, 3], s: f32[2, 3]) -> [2, 5] for x, s
         => x.scatter(1, i, s);
+    scatter_max_ties(x: f32[1, 4], i: i64[1, 6], s: f32[1, 6]) -> [1, 4] for x, s
+        => x.scatter_max(1, i, s);
+    scatter_mean_rows(x: f32[5, 3], i: i64[12, 1], s: f32[12, 3]) -> [5, 3] for x, s
+        => x.scatter_mean(0, i.expand((12, 3)), s);
+    searchsorted_sides(x: f32[6], v: f32[2, 3])
+        => stack([x.searchsorted(v, false), x.searchsorted(v, true)]);
+    bincount(i: i64[4, 9]) => i.bincount(7);
     index_add_duplicates(x: f32[2, 4, 3], i: i64[3], s: f32[2, 3, 3]) -> [2, 4, 3] for x, s
         => x.index_add(1, i, s);
     cache_window(x: f32[2, 7, 3], p: i64[], s: f32[2, 2, 3]) -> [2, 4, 3] for x, s

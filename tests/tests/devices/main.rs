@@ -24,5 +24,6 @@ mod recurrences;
 #[cfg(feature = "remote")]
 mod remote;
 mod size_classes;
+mod sparse;
 mod training;
 mod tuning;

@@ -127,6 +127,7 @@ table!(TENSOR for Tensor, |evaluator, x| {
     argsort(axis: i64, descending: bool);
     sort(axis: i64, descending: bool);
     topk(count: usize, axis: i64);
+    searchsorted(values: Tensor, right: bool);
     sample(temperature: Operand);
     keep_top_k(count: Operand);
     keep_top_p(mass: Operand, temperature: Operand);
@@ -160,6 +161,9 @@ table!(TENSOR for Tensor, |evaluator, x| {
     gather(axis: i64, index: Tensor);
     index_select(axis: i64, index: Tensor);
     scatter_add(axis: i64, index: Tensor, source: Tensor);
+    scatter_max(axis: i64, index: Tensor, source: Tensor);
+    scatter_mean(axis: i64, index: Tensor, source: Tensor);
+    bincount(bins: Dim);
     scatter(axis: i64, index: Tensor, source: Operand);
     index_add(axis: i64, index: Tensor, source: Tensor);
     narrow_at(axis: i64, start: Tensor, length: Dim);

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::matvec::Rows;
-use super::prefetch::Wanted;
+use super::prefetch::{self, Wanted};
 use super::{Call, DType, ceil_div, from_bf16, from_f16, piece, span, to_bf16, to_f16};
 
 /// One of a kernel's bindings.
@@ -121,6 +121,17 @@ impl Stored {
             _ => return None,
         };
         Some(Rows { start, dtype: self.dtype, count: span(rows), pitch: self.strides[0] as isize })
+    }
+
+    /// Fetches the start of part of a row whose elements are adjacent. The processor then follows on.
+    pub fn prefetch_row(self, row: i64, cols: &Range<i64>) {
+        const MOST_BYTES: usize = 512;
+        let size = self.dtype.size();
+        let first = self
+            .start
+            .wrapping_offset((row * self.strides[0] + cols.start) as isize * size as isize);
+        let lines = (0..(span(cols) * size).min(MOST_BYTES)).step_by(prefetch::LINE);
+        lines.for_each(|at| prefetch::line(first.wrapping_add(at)));
     }
 
     /// Asks for one of `count` shares of a block.

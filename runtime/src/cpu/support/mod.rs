@@ -24,6 +24,8 @@ mod quantised;
 mod reduce;
 mod scatter;
 mod softmax;
+mod sort;
+mod sparse;
 mod tiles;
 mod vector;
 
@@ -43,7 +45,8 @@ pub use modifiers::Modifiers;
 pub use precise::{cos, pow, sin};
 pub use quantised::Quantised;
 pub use reduce::{RowScratch, Run, fold, or_zeros};
-pub use scatter::{Scatter, scatter};
+pub use scatter::{Scatter, Source, scatter};
+pub use sparse::{Sparse, SparseCall, sparse};
 pub use tensorweld_ir::DType;
 pub use tensorweld_ir::scalar::uniform;
 pub use tiles::{map, partials, rows};
@@ -145,7 +148,17 @@ impl<'a> Call<'a> {
     }
 
     /// Sets the fault word, unless it is set already, if an index is outside `0..bound`.
+    #[inline(always)]
     pub fn check(&self, check: u32, indices: &[i64], bound: i64) {
+        // This loop vectorises, and one that stops at a bad index would not.
+        let signs = |all: i64, &index: &i64| all | index | (bound - 1).wrapping_sub(index);
+        if indices.iter().fold(0, signs) < 0 {
+            self.raise(check, indices, bound);
+        }
+    }
+
+    #[cold]
+    fn raise(&self, check: u32, indices: &[i64], bound: i64) {
         if let Some(&index) = indices.iter().find(|index| !(0..bound).contains(index)) {
             let _ = self.fault.compare_exchange(
                 0,

@@ -43,6 +43,7 @@ impl Launch<'_> {
     /// Whether every index was in range.
     pub fn run(mut self) -> bool {
         match &self.kernel.skeleton {
+            Skeleton::Sparse(call) => self.sparse(call),
             Skeleton::Attention(attention) => self.attention(attention, None),
             Skeleton::AttentionBackward(attention, rest) => self.attention(attention, Some(rest)),
             _ => return self.points(),

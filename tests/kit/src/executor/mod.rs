@@ -3,6 +3,7 @@
 mod kernel;
 mod memory;
 mod skeleton;
+mod sparse;
 
 use kernel::Launch;
 use memory::{Memory, Pointer};

@@ -21,7 +21,7 @@ impl Launch<'_> {
         tensor.offset.eval(&leaf) + steps.sum::<i64>()
     }
 
-    fn element(&mut self, tensor: &Strided, batch: i64, at: &[i64]) -> Literal {
+    pub(super) fn element(&mut self, tensor: &Strided, batch: i64, at: &[i64]) -> Literal {
         let at = self.address(tensor, batch, at);
         self.memory.load(self.pointers[tensor.buffer], at, self.anyone())
     }
@@ -30,18 +30,7 @@ impl Launch<'_> {
         let sum = match &self.kernel.skeleton {
             Skeleton::Matmul(matmul) => self.product(matmul, which, row, col),
             Skeleton::Window(window) => return self.window(window, row, col)[which],
-            Skeleton::Scatter(scatter) => {
-                let [slots, count] = [scatter.slots, scatter.count].map(|e| self.sizes.eval(e));
-                (0..count).fold(0.0, |sum, i| {
-                    let is_hit =
-                        self.element(&scatter.index, row / slots, &[i]).as_i64() == row % slots;
-                    if is_hit {
-                        sum + number(self.element(&scatter.source, row / slots, &[i, col]))
-                    } else {
-                        sum
-                    }
-                })
-            }
+            Skeleton::Scatter(scatter) => self.scatter(scatter, row, col),
             _ => panic!("{} has no accumulator", self.kernel.name),
         };
         Literal::of(sum, DType::F32)

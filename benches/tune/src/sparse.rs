@@ -1,0 +1,25 @@
+//! Sorts, selections and scatters, each of `rows` rows of `length` elements.
+
+use tensorweld::prelude::*;
+
+use crate::job::Job;
+
+pub type Operation = Box<dyn Fn(Tensor, Tensor) -> Tensor>;
+
+/// The subject as a function of normal floats and of integers `below` a bound, if it is one of these.
+pub fn operation(job: &Job) -> Option<Operation> {
+    let [count, below] = [job.get("count", 5), job.get("below", 32)].map(|size| size as usize);
+    Some(match &*job.subject {
+        "sort" => Box::new(|x, _| x.argsort(1, false)),
+        "sort_integers" => Box::new(|_, ids| ids.argsort(1, false)),
+        "topk" => Box::new(move |x, _| x.topk(count, 1).1),
+        "route" => Box::new(move |x, _| x.topk(count, 1).1.reshape(-1).argsort(0, false)),
+        "nucleus" => Box::new(|x, _| (x * 4.0).keep_top_p(0.9, 1.0).sample(1.0)),
+        "bincount" => Box::new(move |_, ids| ids.bincount(below)),
+        "scatter" => Box::new(move |x, ids| Tensor::zeros((x.size(0), below)).scatter(1, ids, x)),
+        "index_add" => Box::new(move |x, ids| {
+            Tensor::zeros((below, x.size(1))).index_add(0, ids.select(1, 0), x)
+        }),
+        _ => return None,
+    })
+}

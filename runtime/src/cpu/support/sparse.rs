@@ -1,0 +1,140 @@
+//! The sparse operations, whose rows are dealt out to threads.
+
+use std::slice;
+
+pub use tensorweld_ir::graph::Sparse;
+
+use super::sort::{Key, Position, Sorter, threshold};
+use super::{Call, DType, Operand, ceil_div, piece};
+
+/// The first operand is `[rows, length]`, and the result is `[rows, count]`.
+pub struct SparseCall<'a> {
+    pub op: Sparse,
+    pub rows: i64,
+    pub length: i64,
+    pub count: i64,
+    pub operands: &'a [Operand],
+    pub result: Operand,
+}
+
+/// # Safety
+/// See the [module](super).
+pub unsafe fn sparse(call: &Call, own: &SparseCall) {
+    const ELEMENTS_PER_TASK: i64 = 1 << 13;
+    if own.count <= 0 {
+        return;
+    }
+    let (each, dtype) = (own.length + own.count, own.operands[0].dtype);
+    let height = ceil_div(ELEMENTS_PER_TASK, each);
+    call.for_each(ceil_div(own.rows, height), 8 * own.rows * each, &|task| {
+        let rows = piece(task, height, own.rows).map(|number| Row { call, own, number });
+        // SAFETY: each type is that of the operand that it is used for, and a row has one task.
+        unsafe {
+            match (own.op, dtype, own.result.dtype.size()) {
+                (Sparse::Overwrite, _, 1) => rows.for_each(|row| row.overwrite::<u8>()),
+                (Sparse::Overwrite, _, 2) => rows.for_each(|row| row.overwrite::<u16>()),
+                (Sparse::Overwrite, _, 4) => rows.for_each(|row| row.overwrite::<u32>()),
+                (Sparse::Overwrite, ..) => rows.for_each(|row| row.overwrite::<u64>()),
+                (Sparse::Count, ..) => rows.for_each(|row| row.tally(|count, _| count + 1)),
+                (Sparse::Last, ..) => rows.for_each(|row| row.tally(|_, position| position + 1)),
+                (Sparse::Threshold { by_mass }, ..) => rows.for_each(|row| {
+                    row.result()[0] = threshold(row.first(), row.operand(1, 1)[0], by_mass);
+                }),
+                (_, DType::F32, 4) => order::<f32, i32>(rows),
+                (_, DType::F32, _) => order::<f32, i64>(rows),
+                (_, DType::I32, 4) => order::<i32, i32>(rows),
+                (_, DType::I32, _) => order::<i32, i64>(rows),
+                (_, _, 4) => order::<i64, i32>(rows),
+                _ => order::<i64, i64>(rows),
+            }
+        }
+    });
+}
+
+/// Sorts or searches each row.
+///
+/// # Safety
+/// The keys are `K`s and the results `P`s.
+unsafe fn order<'a, K: Key, P: Position>(rows: impl Iterator<Item = Row<'a>>) {
+    let mut sorter = Sorter::default();
+    for row in rows {
+        // SAFETY: the types are right.
+        let (keys, result) = unsafe { (row.first::<K>(), row.result::<P>()) };
+        if let Sparse::Sort { descending, .. } = row.own.op {
+            sorter.sort(keys, descending, result);
+            continue;
+        }
+        let right = row.own.op == Sparse::Search { right: true };
+        // SAFETY: a search's second operand has a key for each result.
+        for (place, key) in result.iter_mut().zip(unsafe { row.operand::<K>(1, row.own.count) }) {
+            let rank = key.rank();
+            *place = P::of(match right {
+                true => keys.partition_point(|own| own.rank() <= rank),
+                false => keys.partition_point(|own| own.rank() < rank),
+            });
+        }
+    }
+}
+
+/// Its unsafe methods need the types and lengths that the operation's matrices have, and the
+/// result's row to be no other thread's.
+#[derive(Clone, Copy)]
+struct Row<'a> {
+    call: &'a Call<'a>,
+    own: &'a SparseCall<'a>,
+    number: i64,
+}
+
+impl<'a> Row<'a> {
+    fn start<T>(self, matrix: Operand, length: i64) -> *mut T {
+        self.call.buffer::<T>(matrix.buffer).wrapping_add((self.number * length) as usize)
+    }
+
+    unsafe fn operand<T>(self, number: usize, length: i64) -> &'a [T] {
+        let start = self.start(self.own.operands[number], length);
+        // SAFETY: the row is within the buffer, which nothing writes meanwhile.
+        if length == 0 { &[] } else { unsafe { slice::from_raw_parts(start, length as usize) } }
+    }
+
+    unsafe fn first<T>(self) -> &'a [T] {
+        // SAFETY: that is its length.
+        unsafe { self.operand(0, self.own.length) }
+    }
+
+    unsafe fn result<T>(self) -> &'a mut [T] {
+        let SparseCall { result, count, .. } = *self.own;
+        // SAFETY: the row is within the buffer, is not empty, and is this thread's.
+        unsafe { slice::from_raw_parts_mut(self.start(result, count), count as usize) }
+    }
+
+    /// `next` is given a slot's tally so far, and the position of an index that names it.
+    unsafe fn tally(self, next: impl Fn(i32, i32) -> i32) {
+        // SAFETY: those are a tally's types.
+        let (indices, tallies) = unsafe { (self.first::<i64>(), self.result::<i32>()) };
+        tallies.fill(0);
+        for (position, &index) in (0..).zip(indices) {
+            if let Some(tally) = tallies.get_mut(index as usize) {
+                *tally = next(*tally, position);
+            }
+        }
+    }
+
+    unsafe fn overwrite<T: Copy>(self) {
+        // SAFETY: those are its operands' lengths, and a `T` is as large as their elements.
+        let (indices, values, old, result) = unsafe {
+            let (length, count) = (self.own.length, self.own.count);
+            (
+                self.first::<i64>(),
+                self.operand(1, length),
+                self.operand(2, count),
+                self.result::<T>(),
+            )
+        };
+        result.copy_from_slice(old);
+        for (&index, &value) in indices.iter().zip(values) {
+            if let Some(slot) = result.get_mut(index as usize) {
+                *slot = value;
+            }
+        }
+    }
+}

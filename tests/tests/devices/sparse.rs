@@ -1,0 +1,140 @@
+//! Sorts, selection, searches and scatters, at sizes that reach each of their kernels.
+
+use tensorweld::prelude::*;
+use tensorweld_ir::Precision;
+use tensorweld_tests::{Backend, Cases, on_each_device};
+
+use crate::kernels::with_gradients;
+
+on_each_device!(sorts, selections, scatters, sorted_scatters, overwrites);
+
+const B: Dim = Dim::up_to(3).named("B");
+const T: Dim = Dim::up_to(19).named("T");
+
+/// Keys with many ties, both zeros, infinities and NaN.
+fn awkward(x: Tensor) -> Tensor {
+    let coarse = (x * 40.0).round();
+    (coarse / coarse.abs().gt(2.0).to_dtype(DType::F32)).masked_fill(coarse.eq(7.0), -0.0)
+        * coarse.ne(9.0).to_dtype(DType::F32)
+}
+
+fn sorts(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    for (name, rows, length) in [
+        ("in part of a warp", T, T + 2),
+        ("in a warp", B, T * 13),
+        ("in a block", B, T * 150),
+        ("in tiles", B, T * 250),
+    ] {
+        cases.add(name, |inputs| {
+            let (x, small) = (inputs.floats((rows, length)), inputs.indices((rows, length), 700));
+            let wide = (small - 300) * (1_i64 << 33) + small % 3;
+            [x.argsort(1, false), awkward(x).argsort(1, true), wide.argsort(1, true)]
+        });
+    }
+    cases.add("many tiles of small integers", |inputs| {
+        [inputs.indices(T * 14_000, 300).gt(70).argsort(0, false)]
+    });
+    cases.add("routing", |inputs| {
+        let chosen = inputs.floats((T * 120, 32)).topk(2, 1).1;
+        [chosen.reshape(-1).argsort(0, false), chosen.bincount(32)]
+    });
+    cases.add("searching", |inputs| {
+        let (sorted, x) = (awkward(inputs.floats((B, T))).sort(1, false).0, inputs.floats((B, 40)));
+        let steps = Tensor::arange(T) / 3;
+        let among_integers = steps.searchsorted(inputs.indices((B, 5), 8), true);
+        [
+            sorted.searchsorted(awkward(x), false),
+            sorted.searchsorted(awkward(x), true),
+            among_integers,
+        ]
+    });
+    cases.check(backend);
+}
+
+fn selections(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    for (count, length) in [(3, T + 3), (12, T + 12), (5, T * 500 + 5), (700, T * 500 + 700)] {
+        cases.add(&format!("the largest {count}"), |inputs| {
+            let x = inputs.floats((B, length));
+            let of_integers = inputs.indices(length, 50).topk(count, 0).1;
+            [
+                with_gradients(x.topk(count, 1).0, [x]),
+                vec![awkward(x).topk(count, 1).1, of_integers],
+            ]
+            .concat()
+        });
+    }
+    for length in [T + 1, T * 900 + 1] {
+        cases.add(&format!("thresholds among {length:?}"), |inputs| {
+            let x = inputs.floats((B, length)) * 4.0;
+            [
+                x.keep_top_k(6),
+                x.round().keep_top_k(900),
+                x.keep_top_p(0.6, 0.1),
+                x.round().keep_top_p(0.9, 2.0),
+            ]
+        });
+    }
+    cases.check(backend);
+}
+
+fn scatters(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    for (name, count) in [("few", Dim::from(3)), ("many", T * 40)] {
+        cases.add(name, |inputs| {
+            let (x, source) = (inputs.floats((9, 5)), inputs.floats((count, 5)));
+            let (each, tied) =
+                (inputs.indices((count, 5), 8), source + (source.round() - source).detach());
+            let rows = inputs.indices((count, 1), 8).expand((count, 5));
+            let all = [x.scatter_add(0, rows, source), x.scatter_max(0, rows, tied)];
+            let all = Tensor::stack(
+                [all, [x.scatter_mean(0, each, source), x.scatter_max(0, each, source)]].concat(),
+                0,
+            );
+            with_gradients(all, [x, source])
+        });
+    }
+    cases.add("counts", |inputs| {
+        [inputs.indices((T, 300), 5000).bincount(5000), inputs.indices(T, 4).bincount(T + 4)]
+    });
+    cases.check(backend);
+}
+
+/// Enough rows and slots for a GPU to sort them, and for the CPU to have several tiles.
+fn sorted_scatters(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    cases.add("messages, most of them to a few nodes", |inputs| {
+        let (x, from) = (inputs.floats((40, 66)), inputs.indices(T * 1000, 40));
+        let any = inputs.indices(T * 1000, 8200);
+        let to = any.lt(1000).where_cond(any * 8, any.lt(7000).where_cond(any % 2 + 5, 8199));
+        let nodes = Tensor::zeros((8200, 66));
+        let messages = (x.index_select(0, from) * 4.0).round();
+        let largest = nodes.scatter_max(0, to.unsqueeze(1).expand((T * 1000, 66)), messages);
+        [nodes.index_add(0, to, messages) + largest]
+    });
+    cases.check(backend);
+}
+
+fn overwrites(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    let table = Buffer::new(Tensor::randn((50, 6)));
+    cases.weights([table.slot()]);
+    for (name, count) in [("few", Dim::from(3)), ("many", T * 200)] {
+        cases.add(name, |inputs| {
+            let (x, source) = (inputs.floats((2500, 3)), inputs.floats((count, 3)));
+            let (each, rows) = (inputs.indices((count, 3), 2500), inputs.indices((count, 1), 4));
+            let both = x.scatter(0, each, source) + x.scatter(0, rows.expand((count, 3)), source);
+            [with_gradients(both, [x, source]), vec![x.gt(0.0).scatter(0, each, source.gt(0.0))]]
+                .concat()
+        });
+    }
+    cases.add("into state", |inputs| {
+        table.set(table.get().scatter(0, inputs.indices((T, 6), 50), inputs.floats((T, 6))));
+        []
+    });
+    cases.add("from state", |inputs| {
+        [table.get().scatter(1, inputs.indices((50, T), 6), inputs.floats((50, T)))]
+    });
+    cases.check(backend);
+}
