@@ -92,7 +92,9 @@ pub fn piece(
     let primes = rights.into_iter().flatten().all(|buffer| kernel.bindings[buffer].is_invariant)
         && matmul.addends.is_empty()
         && tile.cluster_m * tile.cluster_n == 1
-        && !problem.has_busy_producer();
+        && !problem.has_busy_producer()
+        // With more rows, the weights' latency is hidden anyway.
+        && problem.m <= 128;
     members.constants(&[("PRIMES", i64::from(primes) * gpu.tuning.constant("primes", 1))]);
     let columns = tile.n / matmul.accumulators();
     // Where a few rows of tiles fill the GPU, going straight across reads the left operand once.

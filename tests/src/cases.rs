@@ -87,6 +87,28 @@ impl Cases {
         });
     }
 
+    /// Compares one backend with another at the sizes' bounds, for cases too large to interpret.
+    pub fn compare(mut self, backends: [Backend; 2]) {
+        let (precision, bounds) = (self.precision, std::mem::take(&mut self.bounds));
+        let module = self.module();
+        let mut models =
+            backends.map(|own| own.build(Recorded::builder(program(&module, own)).seed(SEED)));
+        let mut random = fastrand::Rng::with_seed(SEED);
+        for (entry, signature) in module.schema.entries.iter().enumerate() {
+            let inputs =
+                Vec::from_iter(signature.inputs.iter().zip(&bounds[entry]).map(|(spec, bound)| {
+                    let shape = spec.shape.iter().map(|size| size.at_bounds() as usize).collect();
+                    random_value(&mut random, spec.dtype, shape, *bound)
+                }));
+            let [got, wanted] =
+                models.each_mut().map(|own| own.call(&module.schema, entry, &inputs).unwrap());
+            for (number, (got, wanted)) in got.iter().zip(&wanted).enumerate() {
+                let verdict = difference(got, &wanted.elements, precision);
+                assert_eq!(verdict, Ok(()), "result {number} of {}", signature.name);
+            }
+        }
+    }
+
     /// Like [`check`](Self::check), at the sizes that `calls` gives for each entry point of the
     /// program. Each call has a value for every size of the schema.
     pub fn check_at(

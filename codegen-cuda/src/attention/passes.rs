@@ -167,6 +167,9 @@ impl Pass {
             (Pass::Forward, ..=64) if passing > 2048 && fills(192) => together(192, even(128)),
             (Pass::Forward, ..=64) if fills(256) => together(256, even(64)),
             (Pass::QueryGradients, ..=64) if shape.has(Modifier::Factor) => apart(2),
+            (Pass::QueryGradients, ..=64) if is_plain && !shape.causal && fills(128) => {
+                together(128, even(128))
+            }
             (Pass::Forward | Pass::QueryGradients, ..=64) => apart(3),
             (Pass::KeyGradients { .. }, ..=64) if is_plain && fills(128) => {
                 Tiles { loading_registers: 24, ..together(128, even(128)) }

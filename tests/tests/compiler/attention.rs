@@ -299,3 +299,19 @@ fn a_checkpoint_under_a_shared_mask_stores_no_scores() {
     let arena = compile(&rewrite(&module), Tier::Sm90a).plan.entries[0].arena_bytes.at_bounds();
     assert!(arena < (LENGTH * LENGTH) as i64 / 2, "{arena}");
 }
+
+#[test]
+fn a_bias_of_bools_is_a_mask() {
+    let keep = || Tensor::arange(7).unsqueeze(1).ge(Tensor::arange(7));
+    let biased = trained(Precision::F32, 7, |[q, k, v]| q.biased_attention(k, v, keep()));
+    let masked = trained(Precision::F32, 7, |[q, k, v]| q.masked_attention(k, v, keep()));
+    assert_eq!(results(&biased), results(&masked));
+}
+
+#[test]
+fn a_bias_of_bools_is_a_mask() {
+    let keep = || Tensor::arange(7).unsqueeze(1).ge(Tensor::arange(7));
+    let biased = trained(Precision::F32, 7, |[q, k, v]| q.biased_attention(k, v, keep()));
+    let masked = trained(Precision::F32, 7, |[q, k, v]| q.masked_attention(k, v, keep()));
+    assert_eq!(results(&biased), results(&masked));
+}

@@ -129,10 +129,42 @@ fn steps(backend: Backend) {
         };
         [q.attention_with(k, heads(inputs, (2, 1, 300, 32)), Some(sinks), 0.0, score)]
     });
+    cases.add("enough heads to share their keys", |inputs| {
+        let q = heads(inputs, (50, 16, 1, 8));
+        let [k, v] = [(); 2].map(|()| heads(inputs, (50, 4, 21, 8)));
+        let keep = inputs.of(DType::Bool, (16, 1, 21));
+        [q.attention(k, v), q.masked_attention(k, v, keep)]
+    });
     cases.add("with gradients", |inputs| {
         let (q, bias) = (heads(inputs, (1, 2, FEW, 16)), inputs.floats((2, 1, 90)));
         let [k, v] = [(); 2].map(|()| heads(inputs, (1, 2, 90, 16)));
         with_gradients(inputs, q.biased_attention(k, v, bias), [q, k, v, bias])
     });
     cases.check(backend);
+}
+
+/// These fill an H100, and so get sm_90a's large tiles, and more tasks than it has blocks.
+#[test]
+#[ignore = "needs a GPU"]
+fn the_gpu_tiers_agree_on_many_tasks() {
+    let mut cases = Cases::new(Precision::Bf16);
+    for (count, length, width) in [(200, 197, 16), (24, 2200, 16), (52, 500, 72), (52, 500, 136)] {
+        cases.add(&format!("{count} heads of {length} by {width}"), |inputs| {
+            let q = heads(inputs, (2, count / 2, length, width));
+            let [k, v] = [(); 2].map(|()| heads(inputs, (2, count / 2, length, width)));
+            let mut results = with_gradients(inputs, q.attention(k, v), [q, k, v]);
+            // The first causal queries' own results are large, and so are their roundings.
+            let causal = with_gradients(inputs, q.causal_attention(k, v), [q, k, v]);
+            results.extend(causal.iter().map(|own| own.narrow(2, 100, length - 100)));
+            results
+        });
+    }
+    cases.add("groups under a mask that hides whole tasks", |inputs| {
+        let q = heads(inputs, (6, 16, 700, 16));
+        let [k, v] = [(); 2].map(|()| heads(inputs, (6, 8, 700, 16)));
+        let part = Tensor::arange(700).unsqueeze(1);
+        let keep = (part / 300).floor().eq((part.t() / 300).floor()) & part.lt(600);
+        with_gradients(inputs, q.masked_attention(k, v, keep), [q, k, v])
+    });
+    cases.compare([Backend::Gpu, Backend::GpuPortable]);
 }
