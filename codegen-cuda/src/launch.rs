@@ -52,7 +52,7 @@ impl<'a> Linker<'a> {
                     .into_iter()
                     .flat_map(|calls| self.unless_slower(calls, step));
                 for (number, calls) in shared.collect::<Vec<_>>().into_iter().enumerate() {
-                    let is_dependent = !bundles.is_empty() && self.is_dependent(&calls, step);
+                    let is_dependent = self.is_dependent(&calls, step);
                     let overlaps = is_dependent
                         && number > 0
                         && !self.piece((calls[0].kernel, step)).draws_tickets;
