@@ -60,10 +60,7 @@ impl Target for Cpu {
             Problem::Attention(_) | Problem::Scatter(_) => 1,
             Problem::Sparse(_) => return vec![CORE.candidate(problem, 0)],
             Problem::Reduce(lines) => pieces(lines),
-            Problem::PrefixScan(lines) => {
-                // Along a row, totals are carried from one run of 256 to the next.
-                (lines.length - 1) / (LONGEST_SUM * if lines.across { 1 } else { 256 }) + 1
-            }
+            Problem::PrefixScan(_) => 1,
             Problem::Window { window, .. } => {
                 let windows = window
                     .axes

@@ -25,6 +25,8 @@ pub struct Gpu<'t> {
     pub tier: Tier,
     pub device: Device,
     pub tuning: &'t Tuning,
+    /// The work is a loop's body, which finds its operands in L2.
+    pub(crate) repeats: bool,
 }
 
 impl<'t> Gpu<'t> {
@@ -36,7 +38,12 @@ impl<'t> Gpu<'t> {
         };
         let overwrites_operands = tuning.constant("overwrites", 1) == 1;
         let processors = tuning.table.processors.get(&tier).copied().unwrap_or(device.processors);
-        Gpu { tier, device: Device { processors, overwrites_operands, ..device }, tuning }
+        Gpu {
+            tier,
+            device: Device { processors, overwrites_operands, ..device },
+            tuning,
+            repeats: false,
+        }
     }
 
     pub fn is_hopper(self) -> bool {

@@ -25,6 +25,7 @@ mod row;
 mod rowwise;
 mod scan;
 mod scatter;
+mod short_product;
 mod sliding;
 mod sort;
 mod sparse;
@@ -80,7 +81,10 @@ pub fn compile(module: &Module, tier: Tier) -> Compiled {
 pub fn compile_tuned(module: &Module, tier: Tier, tuning: &Tuning) -> Compiled {
     let gpu = Gpu::new(tier, tuning);
     let schedule = schedule(&choose(module, &gpu, &tuning.rules()), &gpu);
-    let pieces: Vec<Vec<Piece>> = schedule.kernels.iter().map(|k| pieces(k, gpu)).collect();
+    let repeated = schedule.repeated_kernels();
+    let of_kernel =
+        |(number, kernel)| pieces(kernel, Gpu { repeats: repeated.contains(&number), ..gpu });
+    let pieces: Vec<Vec<Piece>> = schedule.kernels.iter().enumerate().map(of_kernel).collect();
     let mut linker = launch::Linker::new(&pieces, gpu);
     let plan = schedule.plan.map_steps(|waves| linker.launches(&waves));
     let choices = linker.units.choices();
@@ -99,6 +103,9 @@ fn pieces(kernel: &Kernel, gpu: Gpu) -> Vec<Piece> {
         Skeleton::Foreign(own, arguments) => vec![user::piece(kernel, own, arguments)],
         Skeleton::AllReduce => vec![map::placeholder(kernel)],
         Skeleton::Row { across } => vec![row::piece(kernel, *across, gpu)],
+        Skeleton::Matmul(product) if let Some(tile) = short_product::tile(kernel, product, gpu) => {
+            vec![short_product::piece(kernel, product, tile, gpu)]
+        }
         Skeleton::Matmul(product) => vec![matmul::piece(kernel, product, gpu)],
         Skeleton::Scatter(scatter) => scatter::pieces(kernel, scatter, gpu),
         Skeleton::Sparse(call) => sparse::pieces(kernel, call),

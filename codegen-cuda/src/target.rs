@@ -4,18 +4,27 @@ use tensorweld_ir::Expr;
 use tensorweld_ir::target::{Candidate, Device, Problem, Reduction, Target};
 
 use crate::gpu::Gpu;
-use crate::{attention, batched_matvec, matvec, row, scan, scatter, sparse, tiling, window};
+use crate::{
+    attention, batched_matvec, matvec, row, scan, scatter, short_product, sparse, tiling, window,
+};
 
 impl Target for Gpu<'_> {
     fn device(&self) -> &Device {
         &self.device
     }
 
+    fn in_loop(&self) -> Option<Box<dyn Target + '_>> {
+        Some(Box::new(Gpu { repeats: true, ..*self }))
+    }
+
     fn candidates(&self, problem: &Problem) -> Vec<Candidate> {
         let gpu = *self;
         let is_on = |name| gpu.tuning.constant(name, 1) == 1;
         let parts: Option<Expr> = match *problem {
-            Problem::Matmul(product) => return tiling::splits(&product, gpu),
+            Problem::Matmul(product) => {
+                return [short_product::splits(&product, gpu), tiling::splits(&product, gpu)]
+                    .concat();
+            }
             Problem::SumOfProducts(whole) => {
                 let can_sum = is_on("sums")
                     && whole.dtype.size() == 2

@@ -12,6 +12,11 @@ pub trait Target {
     /// target has some for a plain product, a reduction, a scatter, a scan and a window.
     fn candidates(&self, problem: &Problem) -> Vec<Candidate>;
 
+    /// The target as a loop's body finds it, if that differs.
+    fn in_loop(&self) -> Option<Box<dyn Target + '_>> {
+        None
+    }
+
     /// The fastest candidate, or the first of those.
     fn best(&self, problem: &Problem) -> Option<Candidate> {
         self.candidates(problem).into_iter().min_by(|a, b| a.time.total_cmp(&b.time))

@@ -8,6 +8,7 @@ mod masks;
 mod nested;
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::sync::Arc;
 
@@ -24,13 +25,24 @@ use crate::legalize::{derive, legalize, resolve_calls};
 use crate::plan::{ClassRoutine, Location, Plan, Routine, Wave};
 use crate::select::{Selected, select};
 use crate::target::Target;
-use crate::{Literal, SizeClass};
+use crate::{Expr, Literal, SizeClass};
 
 /// A module's distinct kernels and the plan that calls them.
 #[derive(Clone, Debug)]
 pub struct Schedule {
     pub kernels: Vec<Kernel>,
     pub plan: Plan<Wave>,
+}
+
+impl Schedule {
+    /// The kernels that an entry point calls in a loop.
+    pub fn repeated_kernels(&self) -> BTreeSet<usize> {
+        let classes = self.plan.classes.iter().map(|class| &class.routine);
+        let bodies = self.plan.entries.iter().chain(classes).flat_map(|routine| {
+            routine.repeats.iter().flat_map(|repeat| &routine.steps[repeat.steps.clone()])
+        });
+        bodies.flatten().map(|call| call.kernel).collect()
+    }
 }
 
 pub fn schedule(module: &Module, target: &dyn Target) -> Schedule {
@@ -65,7 +77,7 @@ fn schedule_showing(module: &Module, target: &dyn Target, show: Show) -> Schedul
     let graphs = alone.chain(joint.iter().map(|&entry| Cow::Borrowed(&derived.entries[entry])));
     let mut routine = |name: &str, graph: &Graph| {
         (catalog.show)(name, graph);
-        catalog.routine(graph)
+        catalog.routine(graph, false)
     };
     let numbers = (0..derived.entries.len()).chain(joint.iter().copied());
     let entries = numbers
@@ -110,13 +122,18 @@ struct Catalog<'t> {
 }
 
 impl Catalog<'_> {
-    fn routine(&mut self, graph: &Graph) -> Routine<Wave> {
+    /// With `repeats`, the graph is in a loop's body.
+    fn routine(&mut self, graph: &Graph, repeats: bool) -> Routine<Wave> {
         let has_bodies = |graph: &Graph| graph.nodes.iter().any(|node| node.op.body().is_some());
         let graph = if has_bodies(graph) { &resolve_calls(graph, self.target) } else { graph };
         if has_bodies(graph) {
-            return nested::routine(graph, &mut |piece| self.routine(piece));
+            return nested::routine(graph, &mut |piece, turns| {
+                self.routine(piece, repeats || turns != Expr::ONE)
+            });
         }
-        let Selected { kernels, tables, mut routine } = straight(graph, self.target, self.show);
+        let in_loop = self.target.in_loop().filter(|_| repeats);
+        let target = in_loop.as_deref().unwrap_or(self.target);
+        let Selected { kernels, tables, mut routine } = straight(graph, target, self.show);
         let (kernels, tables) =
             (numbered(&mut self.kernels, kernels), numbered(&mut self.tables, tables));
         for call in routine.steps.iter_mut().flatten() {

@@ -15,10 +15,10 @@ use crate::record::rebuild;
 use crate::select::pack_by_lifetime;
 use crate::{DType, Expr, Tensor, Var};
 
-/// The routine for such a graph, given the means to schedule its pieces.
+/// The routine for such a graph, given the means to schedule a piece that runs so many times.
 pub(super) fn routine(
     graph: &Graph,
-    schedule: &mut dyn FnMut(&Graph) -> Routine<Wave>,
+    schedule: &mut dyn FnMut(&Graph, Expr) -> Routine<Wave>,
 ) -> Routine<Wave> {
     let graph = &with_aligned_rows(&trimmed(&moved_into_bodies(graph)));
     let bodies: Vec<NodeId> =
@@ -33,7 +33,7 @@ pub(super) fn routine(
     }
     ordered.reverse();
 
-    let routines = Vec::from_iter(ordered.iter().map(|piece| schedule(&piece.graph)));
+    let routines = Vec::from_iter(ordered.iter().map(|piece| schedule(&piece.graph, piece.turns)));
     let arena = Arena::of(cutter.slot_bytes, &ordered, &routines);
     let (mut steps, mut repeats, mut cliffs) = (Vec::new(), Vec::new(), Vec::new());
     let (mut reads, mut writes) = (BTreeSet::new(), BTreeSet::new());

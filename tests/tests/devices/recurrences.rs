@@ -6,7 +6,7 @@ use tensorweld_tests::{Backend, Cases, on_each_device};
 
 use crate::kernels::with_gradients;
 
-on_each_device!(pointwise_loops, loops_with_products);
+on_each_device!(pointwise_loops, loops_with_products, short_products);
 
 const B: Dim = Dim::up_to(3).named("B");
 const T: Dim = Dim::up_to(19).named("T");
@@ -89,6 +89,29 @@ fn loops_with_products(backend: Backend) {
                     (h, h)
                 });
                 with_gradients(grad(all.square().sum_all(), x), [x, u])
+            });
+        }
+        cases.check(backend);
+    }
+}
+
+/// The sizes are such that each tile is chosen, with and without a split and further loads.
+fn short_products(backend: Backend) {
+    for precision in [Precision::Tf32, Precision::Bf16] {
+        let mut cases = Cases::new(precision);
+        for (rows, n, k) in
+            [(T + 1, 20, 1096), (T * 2, 776, 40), (T * 7, 420, 24), (T + 1, 8, 4104)]
+        {
+            cases.add(&format!("{n} by {k}"), |inputs| {
+                let (x, y) = (inputs.floats((rows, k)), inputs.floats((rows, n)));
+                let (w, u) = (inputs.floats((n, k)), inputs.floats((k, n)));
+                let (_, all) = scan(x, Tensor::arange(2), |x, _| {
+                    let results = [x.linear(w, None) + y, x.matmul(u)];
+                    // The next turn waits for both products, but gets none of their rounding.
+                    let waits = results.map(|own| own.amax(1).unsqueeze(1).lt(1e9));
+                    ((waits[0] & waits[1]).where_cond(-x, 0.0), results)
+                });
+                all
             });
         }
         cases.check(backend);
