@@ -24,6 +24,10 @@ const MOST_BYTES: i64 = 256 << 10;
 /// The bytes that a multiprocessor gets from L2 in a cycle, and the cycles that a block takes besides.
 const L2_RATE: f64 = 45.0;
 const LATENCY: f64 = 1200.0;
+/// The cycles that partial sums add: their trip through memory, and the launch that is then needed.
+const JOINING: f64 = 2.0 * LAUNCH;
+/// How many registers of operands a thread has on their way at once.
+const LOADED_REGISTERS: i64 = 128;
 
 #[derive(Clone, Copy)]
 pub struct Tile {
@@ -63,12 +67,12 @@ fn best(product: &Product, count: i64, gpu: Gpu) -> Option<(Tile, f64)> {
     TILES.into_iter().filter(|_| is_short).filter_map(timed).min_by(|a, b| a.1.total_cmp(&b.1))
 }
 
-/// The ways to split k, if the product is short. Partial sums cost a launch.
+/// The ways to split k, if the product is short.
 pub fn splits(product: &Product, gpu: Gpu) -> Vec<Candidate> {
     let candidate = |splits: i64| {
         let (_, cycles) = best(&Product { splits, ..*product }, 1, gpu)?;
-        let joining = if splits > 1 { gpu.tuning.constant("short_join", LAUNCH as i64) } else { 0 };
-        Some(Candidate { parts: splits.into(), time: (cycles + joining as f64) / CLOCK })
+        let joining = if splits > 1 { JOINING } else { 0.0 };
+        Some(Candidate { parts: splits.into(), time: (cycles + joining) / CLOCK })
     };
     let allowed = |splits: &i64| gpu.tuning.splits.is_none_or(|forced| forced == *splits);
     [1, 2, 4, 8].into_iter().filter(allowed).filter_map(candidate).collect()
@@ -99,7 +103,7 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, tile: Tile, gpu: Gpu) -> Piece {
 
     let chunks = count_of(k.upper_bound() * dtype.size() as i64, CHUNK_BYTES * WARPS * splits);
     let registers = (tile.m + tile.n) * CHUNK_BYTES / 128;
-    let ahead = (gpu.tuning.constant("short_registers", 128) / registers).clamp(1, chunks.max(1));
+    let ahead = (LOADED_REGISTERS / registers).clamp(1, chunks.max(1));
     let shares = shares(matmul.accumulators());
     members.constants(&[("TILE_M", tile.m), ("TILE_N", tile.n), ("SHARES", shares)]);
     members.constants(&[
@@ -111,10 +115,17 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, tile: Tile, gpu: Gpu) -> Piece {
     let run = Block::of(|run| run.push(Statement::Call(skeleton("short_product", true))));
     members.template("class Begin").procedure("run(int block, Begin begin)", &[], &run);
     let blocks: Expr = batch * splits * m.div_ceil(tile.m) * n.div_ceil(tile.n / shares);
+    // Launches that start early would leave two blocks of one turn on a multiprocessor, to share its
+    // loads. That matters if they are many. Where registers do not rule it out, shared memory does.
+    let is_light = ahead * registers < LOADED_REGISTERS / 2;
+    let could_share = gpu.is_hopper()
+        && (LOADED_REGISTERS / 2..LOADED_REGISTERS).contains(&(ahead * registers))
+        && gpu.tuning.constant("short_alone", 1) == 1;
+    let claimed = if could_share { gpu.device.shared_bytes / 2 + 1024 } else { 0 };
     let geometry = Geometry {
-        shared_bytes: 4 * WARPS * tile.m * (tile.n + 4),
+        shared_bytes: (4 * WARPS * tile.m * (tile.n + 4)).max(claimed),
         starts_early: true,
-        resident: if ahead * registers > 64 { 1 } else { 2 },
+        resident: if is_light { 2 } else { 1 },
         ..Geometry::light(blocks)
     };
     let mut piece = members.finish(Family::Matmul, geometry);

@@ -243,6 +243,9 @@ pub(crate) fn bases(graph: &Graph, id: NodeId) -> Vec<NodeId> {
 /// The one input whose elements a view shows. Padding counts as a view.
 pub(crate) fn shown(graph: &Graph, id: NodeId) -> Option<NodeId> {
     let node = &graph.nodes[id];
+    if node.op.is_simple_view() {
+        return Some(node.inputs[0]);
+    }
     let is_constant = |part| matches!(graph.nodes[behind_views(graph, part)].op, Op::Const(_));
     let mut parts = node.inputs.iter().copied().filter(|&part| !is_constant(part));
     parts.next().filter(|_| node.op.is_view() && parts.next().is_none())

@@ -4,6 +4,7 @@ mod compare;
 mod executor;
 mod networks;
 mod random;
+mod recurrences;
 mod targets;
 #[cfg(test)]
 mod tests;
@@ -14,6 +15,7 @@ pub use compare::{Sizes, Subject, assert_close, compare, random_inputs};
 pub use executor::Executor;
 pub use networks::{Scale, random_network};
 pub use random::{random_module, random_smooth_module};
+pub use recurrences::random_recurrence;
 pub use targets::{TARGETS, ToyTarget};
 
 /// Checks the seeds `0..usual`, or those of `TENSORWELD_SEEDS=first..end` for a longer search, and

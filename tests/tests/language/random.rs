@@ -3,11 +3,11 @@
 use tensorweld_ir::Module;
 use tensorweld_ir::interpret::Elements;
 use tensorweld_testkit::{
-    Scale, Sizes, Subject, compare, for_seeds, random_module, random_network,
+    Scale, Sizes, Subject, compare, for_seeds, random_module, random_network, random_recurrence,
 };
 use tensorweld_tests::{Backend, Recorded, Value, on_each_device, program};
 
-on_each_device!(models_keep_their_meaning, networks_keep_their_meaning);
+on_each_device!(models_keep_their_meaning, networks_keep_their_meaning, loops_keep_their_meaning);
 
 struct Compiled<'m> {
     module: &'m Module,
@@ -50,4 +50,8 @@ fn models_keep_their_meaning(backend: Backend) {
 
 fn networks_keep_their_meaning(backend: Backend) {
     check(backend, |seed| random_network(seed, Scale::Small));
+}
+
+fn loops_keep_their_meaning(backend: Backend) {
+    check(backend, random_recurrence);
 }

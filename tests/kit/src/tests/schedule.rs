@@ -3,7 +3,7 @@ use tensorweld_ir::rewrite::{Rules, choose, rewrite};
 use tensorweld_ir::schedule::schedule;
 use tensorweld_ir::{DType, Dim, Precision, Recording, checkpoint};
 
-use crate::{Executor, TARGETS, compare, for_seeds, random_module};
+use crate::{Executor, TARGETS, compare, for_seeds, random_module, random_recurrence};
 
 fn check(module: &Module, is_rewritten: bool, target: usize, seed: u64) {
     let target = &TARGETS[target % TARGETS.len()];
@@ -16,6 +16,11 @@ fn check(module: &Module, is_rewritten: bool, target: usize, seed: u64) {
 #[test]
 fn random_models_keep_their_meaning() {
     for_seeds(160, |seed| check(&random_module(seed), seed % 3 > 0, seed as usize, seed));
+}
+
+#[test]
+fn random_loops_keep_their_meaning() {
+    for_seeds(120, |seed| check(&random_recurrence(seed), seed % 3 > 0, seed as usize, seed));
 }
 
 /// The graph with each operation in a call of its own, across which nothing is ever fused.
