@@ -94,7 +94,9 @@ impl HopperTile {
         let Phases { multiplying, finishing, .. } = self.phases(problem, splits, epilogue);
         let busy =
             (count_of(tiles, problem.processors) - 1) as f64 * each + multiplying + finishing;
-        let start = 1500.0 + 5000.0 * (self.cluster_m * self.cluster_n - 1) as f64;
+        // Another size of block has no chance of sharing a launch.
+        let alone = if self.is_sociable() { 0.0 } else { LAUNCH };
+        let start = 1500.0 + alone + 5000.0 * (self.cluster_m * self.cluster_n - 1) as f64;
         start + with_traffic(busy, problem, splits, epilogue)
     }
 
@@ -147,7 +149,9 @@ impl HopperTile {
         let (chunk, groups) = (self.chunk(problem), self.team_groups as f64);
         let held = epilogue.loaded_bytes * chunk / 8
             * (1 + i64::from(self.loads_ahead(problem, epilogue)));
-        let needed = (self.accumulators() + 60 + 9 * epilogue.vectors) as f64 + 1.24 * held as f64;
+        let others = if problem.has_busy_producer() { 60 } else { 48 };
+        let needed =
+            (self.accumulators() + others + 9 * epilogue.vectors) as f64 + 1.24 * held as f64;
         let spilling = 1.0 + 0.013 * (needed - self.registers(problem) as f64).max(0.0);
         let chunks = points / (64 * chunk) as f64;
         let waiting = (issuing + chunks * epilogue.loaded_bytes as f64 * 470.0) / groups;
