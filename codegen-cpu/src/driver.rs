@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use tensorweld_ir::kernel::{
-    Attention, AttentionGradients, Kernel, Matmul, Modifier, RowStart, Scalar, Skeleton,
-    SparseCall, Store, StoredRows, Strided,
+    Attention, AttentionGradients, Grouping, Groups, Kernel, Matmul, Modifier, RowStart, Scalar,
+    Skeleton, SparseCall, Store, StoredRows, Strided,
 };
 use tensorweld_ir::loops::{Block, Term, Text};
 use tensorweld_ir::verify::verify;
@@ -173,6 +173,15 @@ impl Describer<'_> {
         let gather = gathered.as_ref().map(|own| filled(own.run, a.strides[1] != Expr::ONE));
         let unpack = matmul.unpacked.as_ref().map(|_| filled(1, b.strides[0] == Expr::ONE));
         let quantised = self.quantised(matmul);
+        let groups = matmul.groups.map(|Groups { grouping, table, matrices }| {
+            let (table, matrices) = (self.operand(table), self.index(matrices));
+            match grouping {
+                Grouping::Rows => {
+                    format!("Groups::Rows {{ owners: {table}, matrices: {matrices} }}")
+                }
+                Grouping::Sums => format!("Groups::Sums {{ starts: {table} }}"),
+            }
+        });
         let packed = self.is_packed.then(|| self.operand(self.kernel.bindings.len() - 1));
         let fields = [
             ("a", self.matrices(a)),
@@ -181,6 +190,7 @@ impl Describer<'_> {
             ("unpack", optional(unpack)),
             ("quantised", optional(quantised)),
             ("packed", optional(packed)),
+            ("groups", optional(groups)),
             ("touched", format!("&[{}]", self.touched())),
         ];
         let fields = fields.map(|(name, value)| format!("\n    {name}: {value},")).concat();
@@ -193,7 +203,7 @@ impl Describer<'_> {
             return None;
         };
         let [codes, scales] = [codes, scales].map(|RowStart { buffer, offset }| {
-            let offset = offset.with(Var::Row, Expr::var(Var::Batch, matmul.product.n));
+            let offset = offset.with(Var::Row, Expr::var(Var::Batch, matmul.b_lines()[0]));
             self.matrices(&Strided { buffer, offset, strides: Vec::new() })
         });
         Some(format!("Quantised::{format:?} {{ codes: {codes}, scales: {scales} }}"))

@@ -128,7 +128,8 @@ fn distinct_and_used(variants: &[Variant], plan: Plan<Wave>) -> (Vec<Variant>, P
 fn right_operand(kernel: &Kernel, call: &Call) -> Option<Matrix> {
     let Skeleton::Matmul(matmul) = &kernel.skeleton else { return None };
     let (product, b) = (matmul.product, &matmul.b);
-    let (Location::State(state), false) = (call.buffers[b.buffer], matmul.unpacked.is_some())
+    let (Location::State(state), false) =
+        (call.buffers[b.buffer], matmul.unpacked.is_some() || matmul.groups.is_some())
     else {
         return None;
     };

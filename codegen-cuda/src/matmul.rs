@@ -29,6 +29,12 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
         ("UNPACKS", matmul.unpacked.is_some().into()),
         ("ACCUMULATORS", matmul.accumulators()),
     ]);
+    let grouped = matmul.groups.map_or(0, |groups| 1 + groups.grouping as i64);
+    members.constants(&[("GROUPED", grouped)]);
+    if let Some(groups) = matmul.groups {
+        members.function("const i64* groups()", binding(kernel, groups.table));
+        members.function("Index matrices()", groups.matrices);
+    }
     if let Some(unpacker) = kernel.unpacker() {
         let depth = match tile {
             Tile::Portable(tile) => tile.depth_bytes / product.dtype.size() as i64,
@@ -80,7 +86,7 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
 /// Weights come from memory, not from the kernel before, so L2 can have them by the start.
 fn prefetch_weights(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Block {
     let mut block = Block::default();
-    if matmul.unpacked.is_some() || matmul.product.batch != Expr::ONE {
+    if matmul.unpacked.is_some() || matmul.matrices() != [Expr::ONE; 2] {
         return block;
     }
     let sides = Operand::pairs(matmul).into_iter().flatten().skip(matmul.gathered.iter().count());
@@ -135,7 +141,7 @@ fn portable(
     let across =
         product.n.div_ceil(tile.n / (matmul.accumulators() as u64).next_power_of_two() as i64);
     let blocks = product.batch * product.splits * product.m.div_ceil(tile.m) * across;
-    let steps = product.k.div_ceil(depth * product.splits).at_bounds();
+    let steps = matmul.whole().k.div_ceil(depth * product.splits).at_bounds();
     // With a multiprocessor for each block, a deep ring has more in flight.
     let is_alone = gpu.is_hopper()
         && blocks.at_bounds() <= gpu.processors()

@@ -10,6 +10,8 @@ pub struct Operand<'k> {
     pub k: Expr,
     pub is_k_major: bool,
     pub pitch: Expr,
+    /// How many matrices there are, which [`Var::Batch`] counts in the offset.
+    pub matrices: Expr,
 }
 
 impl Operand<'_> {
@@ -25,22 +27,23 @@ impl Operand<'_> {
     /// The product's two, and then each addend's.
     pub fn pairs(matmul: &Matmul) -> Vec<[Operand<'_>; 2]> {
         let Product { m, n, k, .. } = matmul.product;
+        let [of_a, of_b] = matmul.matrices();
         let addends = matmul.addends.iter().map(|addend| (&addend.a, &addend.b, addend.k));
         let pairs = [(&matmul.a, &matmul.b, k)].into_iter().chain(addends).map(|(a, b, k)| {
-            [(a, m, 1), (b, n, 0)].map(|(strided, rows, k_axis)| {
+            [(a, m, 1, of_a), (b, n, 0, of_b)].map(|(strided, rows, k_axis, matrices)| {
                 let is_k_major = strided.strides[k_axis] == Expr::ONE;
                 let pitch = strided.strides[if is_k_major { 1 - k_axis } else { k_axis }];
-                Operand { strided, rows, k, is_k_major, pitch }
+                Operand { strided, rows, k, is_k_major, pitch, matrices }
             })
         });
         pairs.collect()
     }
 
     /// The first matrix's offset and the distance to the next, if that is always the same.
-    pub fn batch_stride(&self, batch: Expr) -> Option<(Expr, Expr)> {
+    pub fn batch_stride(&self) -> Option<(Expr, Expr)> {
         let [first, second] = [0, 1].map(|b| self.strided.offset.with(Var::Batch, b.into()));
         let stride = second - first;
-        let is_even = first + stride * Expr::var(Var::Batch, batch) == self.strided.offset;
+        let is_even = first + stride * Expr::var(Var::Batch, self.matrices) == self.strided.offset;
         (is_even && stride.is_non_negative()).then_some((first, stride))
     }
 }

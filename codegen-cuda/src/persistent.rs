@@ -25,7 +25,7 @@ struct Matrices {
 
 impl Matrices {
     fn of(side: &Operand, product: &Product) -> Matrices {
-        let (first, stride) = side.batch_stride(product.batch).unwrap_or((Expr::ZERO, Expr::ZERO));
+        let (first, stride) = side.batch_stride().unwrap_or((Expr::ZERO, Expr::ZERO));
         let (length, count) =
             if side.is_k_major { (side.k, side.rows) } else { (side.rows, side.k) };
         Matrices {
@@ -37,7 +37,7 @@ impl Matrices {
                 product.dtype
             },
             first,
-            sizes: [length, count, if stride == Expr::ZERO { Expr::ONE } else { product.batch }],
+            sizes: [length, count, if stride == Expr::ZERO { Expr::ONE } else { side.matrices }],
             strides: [side.pitch, stride],
         }
     }
@@ -78,8 +78,10 @@ pub fn piece(
     let (stages, shared_bytes) =
         tile.shared_memory(b_rows, parts, staging_bytes, gpu.device.shared_bytes);
     let steps = (product.k * product.dtype.size() as i64).div_ceil(128);
-    let is_plain =
-        product.splits == 1 && matmul.addends.is_empty() && tile.cluster_m * tile.cluster_n == 1;
+    let is_plain = product.splits == 1
+        && matmul.addends.is_empty()
+        && matmul.groups.is_none()
+        && tile.cluster_m * tile.cluster_n == 1;
     let kept = steps.as_const().filter(|steps| is_plain && (1..=stages).contains(steps));
     let kept = kept
         .map(|steps| stages / steps * steps)
@@ -91,6 +93,7 @@ pub fn piece(
     ];
     let primes = rights.into_iter().flatten().all(|buffer| kernel.bindings[buffer].is_invariant)
         && matmul.addends.is_empty()
+        && matmul.groups.is_none()
         && tile.cluster_m * tile.cluster_n == 1
         && !problem.has_busy_producer()
         // With more rows, the weights' latency is hidden anyway.

@@ -78,8 +78,7 @@ fn best(matmul: &Matmul, epilogue: Epilogue, tiles: &[Tile], gpu: Gpu) -> Tile {
 
 fn candidates(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Vec<Tile> {
     let (product, problem) = (&matmul.whole(), &problem(matmul, gpu));
-    let is_mappable =
-        Operand::pair(matmul).iter().all(|side| side.batch_stride(product.batch).is_some());
+    let is_mappable = Operand::pair(matmul).iter().all(|side| side.batch_stride().is_some());
     let mut hopper = if is_mappable { hopper_tiles(product, gpu) } else { Vec::new() };
     hopper.retain(|tile| !problem.has_busy_producer() || tile.is_sociable());
     // The producer has no registers to gather more lines of floats while it arranges them.

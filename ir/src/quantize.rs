@@ -21,11 +21,12 @@ pub enum Quantization {
 pub const INT4_GROUP: usize = 32;
 
 impl Quantization {
-    /// The codes and the scales for a matrix. The runtime does the same when it loads one.
+    /// The codes and the scales for a matrix, or for a stack of them. The runtime does the same when it loads one.
     pub(crate) fn pack(self, matrix: Tensor) -> Outcome<[Tensor; 2]> {
         let (shape, x) = (matrix.sizes()?, matrix.to_dtype(DType::F32));
         let unit = if self == Quantization::Int4 { INT4_GROUP as i64 } else { 1 };
-        if shape.len() != 2 || !shape[1].is_multiple_of(unit) || shape[1] == Expr::ZERO {
+        let cols = shape.last().copied().unwrap_or(Expr::ZERO);
+        if shape.len() < 2 || !cols.is_multiple_of(unit) || cols == Expr::ZERO {
             return Err(mistake(format!(
                 "{shape:?} is not a matrix whose rows divide into {unit}s"
             )));
@@ -33,22 +34,27 @@ impl Quantization {
         let steps = |x: Tensor, scales: Tensor| (x / scales).masked_fill(scales.eq(0), 0).round();
         Ok(match self {
             Quantization::Int8 => {
-                let scales = x.abs().amax_keepdim(1) / 127.0;
+                let scales = x.abs().amax_keepdim(-1) / 127.0;
                 [steps(x, scales).to_dtype(DType::I8), scales]
             }
             Quantization::Int4 => {
                 // The element of largest magnitude gets the one code, -8, that has no opposite.
-                let groups = x.unflatten(1, (-1, INT4_GROUP));
-                let (low, high) = (groups.amin_keepdim(2), groups.amax_keepdim(2));
+                let groups = x.unflatten(-1, (-1, INT4_GROUP));
+                let (low, high) = (groups.amin_keepdim(-1), groups.amax_keepdim(-1));
                 let scales = (high.gt(-low).where_cond(high, low) / -8.0).to_dtype(DType::F16);
-                let halves = (steps(groups, scales).clamp(-8, 7) + 8).chunk(2, 2);
-                [(halves[0] + halves[1] * 16).to_dtype(DType::U8).flatten(1, 2), scales.squeeze(2)]
+                let halves = (steps(groups, scales).clamp(-8, 7) + 8).chunk(2, -1);
+                [
+                    (halves[0] + halves[1] * 16).to_dtype(DType::U8).flatten(-2, -1),
+                    scales.squeeze(-1),
+                ]
             }
         })
     }
 
-    /// The f32 matrix of this shape that the codes and the scales stand for.
+    /// The f32 tensor of this shape that the codes and the scales stand for.
     pub(crate) fn unpack(self, codes: Tensor, scales: Tensor, shape: &[Expr]) -> Tensor {
-        emit(Op::Decode(self), &[codes, scales], DType::F32, shape)
+        let (rows, cols) = (Expr::product(&shape[..shape.len() - 1]), shape[shape.len() - 1]);
+        let parts = [codes, scales].map(|part| part.flatten(0, -2));
+        emit(Op::Decode(self), &parts, DType::F32, &[rows, cols]).reshaped(shape)
     }
 }

@@ -2,7 +2,7 @@
 
 #[tensorweld::model]
 pub mod irregular {
-    use tensorweld::nn::{Linear, Lstm, normal};
+    use tensorweld::nn::{Linear, Lstm, Routing, normal};
     use tensorweld::prelude::*;
 
     pub struct Experts {
@@ -11,8 +11,7 @@ pub mod irregular {
         pub down: Param,
     }
 
-    /// Two layers of 32 experts, of which each token uses two. No token is dropped: every expert
-    /// is run on every token.
+    /// Two layers of 32 experts, of which each token uses two. No token is dropped.
     pub struct Moe {
         pub layers: Vec<Experts>,
     }
@@ -31,10 +30,9 @@ pub mod irregular {
             let mut x = x;
             for layer in &self.layers {
                 let (scores, chosen) = layer.router.forward(x).to_dtype(DType::F32).topk(2, -1);
-                let gates = Tensor::zeros((x.size(0), 32)).scatter(1, chosen, scores.softmax(-1));
-                let hidden = x.linear(layer.up.get().flatten(0, 1), None).gelu();
-                let hidden = hidden.unflatten(1, (32, -1)) * gates.unsqueeze(-1);
-                x += hidden.flatten(1, 2).matmul(layer.down.get().flatten(0, 1));
+                let routing = Routing::new(chosen, 32);
+                let hidden = routing.matmul(routing.dispatch(x), layer.up.get().t()).gelu();
+                x += routing.combine(routing.matmul(hidden, layer.down.get()), scores.softmax(-1));
             }
             x.mse_loss(y)
         }

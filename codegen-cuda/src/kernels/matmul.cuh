@@ -58,26 +58,28 @@ struct OperandTile {
 
 // Computes a right operand's tiles, a run for each thread, from loads that it began a step before.
 template <class Kernel, class Tile, bool = Kernel::UNPACKS>
-struct Unpacker {};
+struct Unpacker {
+  typename Kernel::Index first_line, end_line;
+};
 
 template <class Kernel, class Tile>
 struct Unpacker<Kernel, Tile, true> {
   using Index = typename Kernel::Index;
   static constexpr int WIDTH = Tile::LENGTH / RUN;
   static constexpr bool K_MAJOR = Kernel::B_K_MAJOR;
+  Index first_line, end_line;
   typename Kernel::template Codes<1> codes;
 
-  static TW_INLINE Index line(Index row, Index k) { return (K_MAJOR ? row : k) + threadIdx.x / WIDTH; }
+  TW_INLINE Index line(Index row, Index k) const { return first_line + (K_MAJOR ? row : k) + threadIdx.x / WIDTH; }
   static TW_INLINE Index group(Index row, Index k) { return (K_MAJOR ? k : row) / RUN + threadIdx.x % WIDTH; }
-  static TW_INLINE Index lines(const Kernel& kernel) { return K_MAJOR ? kernel.sizes().n : kernel.sizes().k; }
 
   TW_INLINE void fetch(const Kernel& kernel, Index row, Index k) {
-    if (threadIdx.x < Tile::LINES * WIDTH) kernel.fetch_codes(codes, line(row, k), 0, lines(kernel), group(row, k));
+    if (threadIdx.x < Tile::LINES * WIDTH) kernel.fetch_codes(codes, line(row, k), 0, end_line, group(row, k));
   }
 
   TW_INLINE void fill(const Kernel& kernel, Tile& tile, Index row, Index k) {
     if (threadIdx.x >= Tile::LINES * WIDTH) return;
-    kernel.unpack(codes, line(row, k), 0, lines(kernel), group(row, k), [&](int, Pack<typename Kernel::Element, RUN> run) {
+    kernel.unpack(codes, line(row, k), 0, end_line, group(row, k), [&](int, Pack<typename Kernel::Element, RUN> run) {
       run.write(tile.elements + threadIdx.x / WIDTH * Tile::PITCH + threadIdx.x % WIDTH * RUN);
     });
     fetch(kernel, row, k + Kernel::TILE_K);
@@ -124,32 +126,36 @@ TW_INLINE void matmul(const Kernel& kernel, int block, Begin begin) {
 
   const Sizes<Index> size = kernel.sizes();
   const TilePlace tile = place_tile<8>(block, count_of(size.m, M), count_of(size.n, COLS), size.batch, kernel.is_reversed);
-  const int all_steps = count_of(size.k, K), first = first_step(all_steps, tile.split, size.splits);
-  const int steps = first_step(all_steps, tile.split + 1, size.splits) - first;
+  // The table of groups comes from an earlier kernel.
+  if constexpr (Kernel::GROUPED) begin();
+  const auto reading = Reading<Kernel, K>::of(kernel, tile.batch, count_of(size.k, K));
+  const int first = first_step(reading.steps, tile.split, size.splits);
+  const int steps = first_step(reading.steps, tile.split + 1, size.splits) - first;
   const Index top = (Index)tile.m * M, left = (Index)tile.n * COLS;
-  const T *a = kernel.a(tile.batch), *b = kernel.b(tile.batch);
-  Unpacker<Kernel, decltype(Stage::b)> unpacker;
+  Unpacker<Kernel, decltype(Stage::b)> unpacker{reading.first_line(kernel), reading.end_line(kernel)};
   static_assert(!Kernel::UNPACKS || N * K <= THREADS * RUN, "a thread unpacks one run");
   const auto fetch_right = [&](int step) {
-    const Index k = (Index)(first + step) * K;
-    if constexpr (Kernel::UNPACKS) unpacker.fill(kernel, stages[step % STAGES].b, left, k);
-    else EACH(share, SHARES) {
-      const Index n = share < ACCUMULATORS ? size.n : 0;
-      stages[step % STAGES].b.template fill<THREADS, SHARES, Index>(share, share ? kernel.paired(share - 1) : b, kernel.b_pitch(), left, k, n, size.k);
+    const auto from = reading.at(kernel, first + step);
+    if constexpr (Kernel::UNPACKS) unpacker.fill(kernel, stages[step % STAGES].b, left, from.k);
+    else {
+      EACH(share, SHARES) {
+        const T* b = share ? kernel.paired(share - 1) : kernel.b(from.b);
+        stages[step % STAGES].b.template fill<THREADS, SHARES, Index>(share, b, kernel.b_pitch(), left, from.k, share < ACCUMULATORS ? size.n : 0, size.k);
+      }
     }
   };
   // Weights need not wait for the kernel before.
   const int early = Kernel::LOADS_EARLY ? least(steps, STAGES - 1) : 0;
   for (int step = 0; step < early; step++) fetch_right(step);
-  begin();
+  if constexpr (!Kernel::GROUPED) begin();
 
   if constexpr (Kernel::UNPACKS) unpacker.fetch(kernel, left, (Index)first * K);
   const auto fetch = [&](int step) {
     if (step < steps) {
       Stage& stage = stages[step % STAGES];
-      const Index k = (Index)(first + step) * K;
-      if constexpr (Kernel::GATHERS) stage.a.template gather<THREADS>(kernel, tile.batch, top, k, size.m, size.k);
-      else stage.a.template fill<THREADS, 1, Index>(0, a, kernel.a_pitch(), top, k, size.m, size.k);
+      const auto from = reading.at(kernel, first + step);
+      if constexpr (Kernel::GATHERS) stage.a.template gather<THREADS>(kernel, tile.batch, top, from.k, size.m, size.k);
+      else stage.a.template fill<THREADS, 1, Index>(0, kernel.a(from.a), kernel.a_pitch(), top, from.k, size.m, size.k);
       if (step >= early) fetch_right(step);
     }
     ptx::commit_copies();

@@ -39,7 +39,7 @@ struct HopperMatmul {
   };
 
   // Its steps are counted through all the terms.
-  struct Work : TilePlace { int first, steps; };
+  struct Work : TilePlace { Reading<Kernel, K> reading; int first, steps; };
 
   static TW_INLINE int down(const Kernel& kernel) { return count_of(kernel.sizes().m, M * CLUSTER_M); }
   static TW_INLINE int across(const Kernel& kernel) { return count_of(kernel.sizes().n, COLS * CLUSTER_N); }
@@ -52,8 +52,9 @@ struct HopperMatmul {
     EACH(t, Kernel::TERMS) steps += kernel.term(t).steps;
     TilePlace tile = place_tile<Kernel::BAND>(number, down(kernel), across(kernel), size.batch, kernel.is_reversed);
     tile.m = tile.m * CLUSTER_M + rank % CLUSTER_M, tile.n = tile.n * CLUSTER_N + rank % CLUSTER_N;
-    const int first = first_step(steps, tile.split, size.splits);
-    return {tile, first, first_step(steps, tile.split + 1, size.splits) - first};
+    const auto reading = Reading<Kernel, K>::of(kernel, tile.batch, steps);
+    const int first = first_step(reading.steps, tile.split, size.splits);
+    return {tile, reading, first, first_step(reading.steps, tile.split + 1, size.splits) - first};
   }
 
   // Calls `visit` with each of this block's tiles, of which it has at least one.
@@ -121,7 +122,8 @@ struct HopperMatmul {
   static TW_INLINE void fill_b(const Kernel& kernel, const Term& term, Work tile, int step, int stage) {
     T* const b = shared().stages[stage].b;
     ptx::Barrier& full = shared().full[stage];
-    fill<B_ROWS, CLUSTER_M>(b, *term.b, term.b_k_major, tile.n * COLS, step * K, tile.batch * Kernel::B_BATCHED, full);
+    const auto from = tile.reading.at(kernel, step);
+    fill<B_ROWS, CLUSTER_M>(b, *term.b, term.b_k_major, tile.n * COLS, from.k, from.b * Kernel::B_BATCHED, full);
     if constexpr (Kernel::ACCUMULATORS > 1) fill<B_ROWS, CLUSTER_M>(b + B_ROWS * K, kernel.paired_map, term.b_k_major, tile.n * COLS, step * K, 0, full);
   }
 
@@ -150,7 +152,8 @@ struct HopperMatmul {
           const bool needs_b = kept.needs_b(tile), is_primed = Kernel::PRIMES && primed > 0;
           primed -= is_primed;
           if (!is_primed) full.arrive_expecting(needs_b ? sizeof(Stage) : sizeof(Stage::a));
-          fill<M, CLUSTER_N>(own.stages[at.stage].a, *term.a, term.a_k_major, tile.m * M, step * K, tile.batch * Kernel::A_BATCHED, full);
+          const auto from = tile.reading.at(kernel, step);
+          fill<M, CLUSTER_N>(own.stages[at.stage].a, *term.a, term.a_k_major, tile.m * M, from.k, from.a * Kernel::A_BATCHED, full);
           if (needs_b && !is_primed) fill_b(kernel, term, tile, step, at.stage);
         }
       }
@@ -220,8 +223,9 @@ struct HopperMatmul {
         if (threadIdx.x % 128 == 0) {
           ptx::Barrier& landed = own.landed[at.stage];
           landed.arrive_expecting((Kernel::GATHERS ? N : M + N) * K * sizeof(T));
-          if constexpr (!Kernel::GATHERS) A::fill(stage.a, kernel.a_map0, tile.m * M, step * K, tile.batch * Kernel::A_BATCHED, landed);
-          B::fill(stage.b, kernel.b_map0, tile.n * N, step * K, tile.batch * Kernel::B_BATCHED, landed);
+          const auto from = tile.reading.at(kernel, step);
+          if constexpr (!Kernel::GATHERS) A::fill(stage.a, kernel.a_map0, tile.m * M, from.k, from.a * Kernel::A_BATCHED, landed);
+          B::fill(stage.b, kernel.b_map0, tile.n * N, from.k, from.b * Kernel::B_BATCHED, landed);
         }
         if constexpr (Kernel::GATHERS) A::gather(kernel, stage.a, tile.batch, (Index)tile.m * M, (Index)step * K), ptx::commit_copies();
       }
@@ -235,11 +239,11 @@ struct HopperMatmul {
     constexpr bool K_MAJOR = Kernel::B_K_MAJOR;
     constexpr int AHEAD = Kernel::STEPS_AHEAD, WIDTH = (K_MAJOR ? K : B_ROWS) / RUN, STEP = 128 / WIDTH, ITEMS = B_ROWS * K / RUN / 128;
     Shared& own = shared();
-    const Index lines = K_MAJOR ? kernel.sizes().n : kernel.sizes().k;
     const int line = threadIdx.x % 128 / WIDTH, run = threadIdx.x % WIDTH;
     Cursor at;
     for_each_tile(kernel, block, [&](Work tile) {
-      const auto first = [&](int step) { return (K_MAJOR ? (Index)tile.n * N : (Index)step * K) + line; };
+      const Index lines = tile.reading.end_line(kernel);
+      const auto first = [&](int step) { return tile.reading.first_line(kernel) + (K_MAJOR ? (Index)tile.n * N : (Index)step * K) + line; };
       const auto group = [&](int step) { return (K_MAJOR ? (Index)step * K : (Index)tile.n * N) / RUN + run; };
       const int end = tile.first + tile.steps;
       const auto prefetch = [&](int step) {
@@ -258,7 +262,7 @@ struct HopperMatmul {
         own.empty[at.stage].wait(at.parity ^ 1);
         if (threadIdx.x % 128 == 0) {
           full.arrive_expecting(sizeof stage.a);
-          fill<M, 1>(stage.a, kernel.a_map0, Kernel::A_K_MAJOR, tile.m * M, step * K, 0, full);
+          fill<M, 1>(stage.a, kernel.a_map0, Kernel::A_K_MAJOR, tile.m * M, step * K, tile.batch * Kernel::A_BATCHED, full);
         }
         kernel.unpack(codes, first(step), STEP, lines, group(step), [&](int i, Pack<T, RUN> pack) {
           const int row = line + i * STEP;
@@ -342,6 +346,8 @@ struct HopperMatmul {
     int visited = 0;
     Epilogue epilogue(kernel);
     for_each_tile(kernel, block, [&](Work tile) {
+      // Through a shuffle, the compiler knows it to be uniform.
+      if constexpr (Kernel::GROUPED) tile.steps = __shfl_sync(~0u, tile.steps, 0);
       const int round = visited / TEAMS;
       if (visited++ % TEAMS != team) return at.skip(tile.steps);
       const Patch<Index> patch = {tile.split * size.batch + tile.batch, (Index)tile.m * M + member * SLABS * 64 + warp * 16, (Index)tile.n * COLS};

@@ -37,6 +37,41 @@ TW_INLINE TilePlace place_tile(int tile, int down, int across, int batches, bool
 // The first of `steps` that belongs to `split`.
 TW_INLINE int first_step(int steps, int split, int splits) { return quotient<i64>((i64)steps * split, splits); }
 
+// Which matrices a tile of a product reads, and for how many steps of DEPTH along k. In a batch, they are those
+// of its own number. If the product is GROUPED by rows, a table names the right one or none. If by sums, a
+// table gives it a stretch of the one k that all share, in blocks of `size.k`.
+enum Grouping { UNGROUPED, BY_ROWS, BY_SUMS };
+
+template <class Kernel, int DEPTH>
+struct Reading {
+  int a, b, steps;
+
+  static TW_INLINE int steps_per_block(const Kernel& kernel) { return count_of(kernel.sizes().k, DEPTH); }
+
+  static TW_INLINE Reading of(const Kernel& kernel, int batch, int steps) {
+    if constexpr (Kernel::GROUPED == BY_ROWS) {
+      const i64 owner = kernel.groups()[batch];
+      return owner < kernel.matrices() ? Reading{batch, (int)greatest<i64>(owner, 0), steps} : Reading{batch, 0, 0};
+    } else if constexpr (Kernel::GROUPED == BY_SUMS) {
+      const int first = kernel.groups()[batch];
+      return {first, first, ((int)kernel.groups()[batch + 1] - first) * steps};
+    } else return {batch, batch, steps};
+  }
+
+  // The matrices that a step reads, and where along their k.
+  struct Step { int a, b; typename Kernel::Index k; };
+
+  TW_INLINE Step at(const Kernel& kernel, int step) const {
+    const int block = Kernel::GROUPED == BY_SUMS ? quotient(step, steps_per_block(kernel)) : 0;
+    return {a + block, b + block, (typename Kernel::Index)(step - block * steps_per_block(kernel)) * DEPTH};
+  }
+
+  // Where the right matrix's lines begin among those of an unpacked operand, and where they end.
+  static TW_INLINE auto lines(const Kernel& kernel) { return Kernel::B_K_MAJOR ? kernel.sizes().n : kernel.sizes().k; }
+  TW_INLINE auto first_line(const Kernel& kernel) const { return Kernel::GROUPED == BY_ROWS ? b * lines(kernel) : 0; }
+  TW_INLINE auto end_line(const Kernel& kernel) const { return first_line(kernel) + lines(kernel); }
+};
+
 // Runs the epilogue over an f32 tile [PARTS][ROWS][PITCH] in shared memory, whose parts add up.
 // Each further accumulator lies COLS further on. If each thread has one item, its loads may be FETCHED.
 template <int THREADS, int ROWS, int COLS, int PITCH, int PARTS, bool FETCHED = false, class Epilogue, class Index>

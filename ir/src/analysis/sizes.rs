@@ -2,7 +2,7 @@
 
 use super::positions::Lines;
 use crate::Expr;
-use crate::graph::{Graph, Modifier, NodeId, Op};
+use crate::graph::{Graph, Grouping, Modifier, NodeId, Op};
 use crate::kernel::{AttentionShape, Product};
 
 /// Of a matmul's first term, or of a matvec.
@@ -12,6 +12,14 @@ pub(crate) fn product(graph: &Graph, id: NodeId) -> Product {
     let (batch, m, n, k, tf32, splits) = match node.op {
         Op::Matmul { tf32, splits } => {
             (a.shape[0], a.shape[1], node.shape[2], a.shape[2], tf32, splits)
+        }
+        Op::GroupedMatmul { tf32, grouping } => {
+            let blocks = graph.nodes[node.inputs[2]].shape[0];
+            let k = match grouping {
+                Grouping::Rows => a.shape[2],
+                Grouping::Sums => a.shape[2].exact_div(blocks).unwrap_or(a.shape[2] / blocks),
+            };
+            (node.shape[0], a.shape[1], node.shape[2], k, tf32, 1)
         }
         _ => (Expr::ONE, a.shape[0], node.shape[1], a.shape[1], false, 1),
     };

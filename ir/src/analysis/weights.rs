@@ -2,7 +2,7 @@
 
 use super::positions::behind_views;
 use super::sizes::product;
-use crate::graph::{Graph, Node, NodeId, Op};
+use crate::graph::{Graph, Grouping, Node, NodeId, Op};
 use crate::kernel::Product;
 use crate::target::{Problem, Target};
 use crate::{BinaryOp, Expr};
@@ -57,8 +57,12 @@ pub(crate) fn is_unpacked(graph: &Graph, id: NodeId) -> bool {
 
 /// Whether the product is one that can compute its right operand as it goes.
 pub(crate) fn can_unpack_operand(graph: &Graph, id: NodeId) -> bool {
-    let &[_, right] = &graph.nodes[id].inputs[..] else { return false };
-    graph.nodes[right].shape[0] == Expr::ONE && is_unpacked(graph, behind_views(graph, right))
+    let (node, right) = (&graph.nodes[id], graph.nodes[id].inputs[1]);
+    let is_one_weight = match node.op {
+        Op::GroupedMatmul { grouping, .. } => grouping == Grouping::Rows,
+        _ => node.inputs.len() == 2 && graph.nodes[right].shape[0] == Expr::ONE,
+    };
+    is_one_weight && is_unpacked(graph, behind_views(graph, right))
 }
 
 /// Whether the operand's last axis is not the last of what it is made from.

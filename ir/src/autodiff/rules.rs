@@ -5,6 +5,7 @@ use std::f64::consts::FRAC_2_SQRT_PI;
 use crate::graph::{Node, NodeId, Op, inverse};
 use crate::record::{Outcome, mistake, with};
 use crate::tensor::attention::Attending;
+use crate::tensor::experts;
 use crate::{BinaryOp, Expr, ReduceOp, Tensor, UnaryOp};
 
 /// The gradient for each input of `node`, from the gradient `g` of its value `y` or of its first
@@ -65,6 +66,9 @@ pub(super) fn pull_back(node: &Node, y: Tensor, g: Tensor) -> Outcome<Vec<Option
         Op::Matmul { tf32, .. } => {
             let (g, b) = (g.to_dtype(dtype), inputs[1]);
             vec![product_like(x, g, b.t(), tf32)?, product_like(b, x.t(), g, tf32)?]
+        }
+        Op::GroupedMatmul { tf32, grouping } => {
+            experts::gradients(grouping, tf32, &inputs, g, lies_transposed(inputs[1])?)?
         }
         Op::Attention(ref own) => return Attending::of(own, &inputs).gradients(&results(), g),
         Op::Window(ref own) => return own.gradients(&inputs, &results(), g),
@@ -159,8 +163,16 @@ fn binary(op: BinaryOp, a: Tensor, b: Tensor, y: Tensor, g: Tensor) -> Option<[T
 /// `left × right` as the gradient of `operand`. If that is a transposed tensor, the product is
 /// taken transposed too, so that the gradient is laid out like the tensor it updates.
 fn product_like(operand: Tensor, left: Tensor, right: Tensor, tf32: bool) -> Outcome {
+    Ok(if lies_transposed(operand)? {
+        right.t().batched_product(left.t(), tf32)?.to_dtype(operand.dtype()).t()
+    } else {
+        left.batched_product(right, tf32)?.to_dtype(operand.dtype())
+    })
+}
+
+fn lies_transposed(operand: Tensor) -> Outcome<bool> {
     let mut id = operand.id()?;
-    let is_transposed = with(|recorder| {
+    Ok(with(|recorder| {
         let nodes = &recorder.graph.nodes;
         while matches!(nodes[id].op, Op::Reshape | Op::Cast | Op::Broadcast) {
             id = nodes[id].inputs[0];
@@ -168,10 +180,5 @@ fn product_like(operand: Tensor, left: Tensor, right: Tensor, tf32: bool) -> Out
         let moves_innermost =
             matches!(&nodes[id].op, Op::Permute(order) if order.last() != Some(&(order.len() - 1)));
         moves_innermost && !nodes[id].shape.ends_with(&[Expr::ONE])
-    });
-    Ok(if is_transposed {
-        right.t().batched_product(left.t(), tf32)?.to_dtype(operand.dtype()).t()
-    } else {
-        left.batched_product(right, tf32)?.to_dtype(operand.dtype())
-    })
+    }))
 }

@@ -314,7 +314,7 @@ impl<'a> Builder<'a> {
             Op::Select => Scalar::Select(input(0)?, input(1)?, input(2)?),
             Op::Copy => return input(0),
             Op::Concat { .. } => return self.selected(id, flat, guard),
-            Op::Matmul { .. } | Op::Scatter { .. } => {
+            Op::Matmul { .. } | Op::GroupedMatmul { .. } | Op::Scatter { .. } => {
                 Scalar::Accumulator(usize::from(space.kind != Kind::Epilogue(id)))
             }
             Op::Result(number) => Scalar::Accumulator(number),

@@ -25,13 +25,12 @@ impl Builder<'_> {
             return self.attention(anchor, shape);
         }
         match &node.op {
-            Op::Matmul { .. } => {
+            Op::Matmul { .. } | Op::GroupedMatmul { .. } => {
                 let mut matmul = laid.matmul(anchor, self.fused.paired(self.group), &mut |id| {
                     self.bind_node(id, false)
                 });
                 if laid.unpacks(anchor) {
-                    let [k, n] = matmul.unpacked_at();
-                    let flat = k * matmul.product.n + n;
+                    let flat = matmul.unpacked_at();
                     let values = self.apart(|builder| _ = builder.value(node.inputs[1], flat));
                     let is_by_rows = matmul.b.strides[0] == Expr::ONE;
                     let stored = is_by_rows

@@ -1,6 +1,6 @@
 //! What a kernel is called and how much arithmetic it does, for profiles.
 
-use crate::kernel::{Kernel, Product, Scalar, Skeleton, Store};
+use crate::kernel::{Kernel, Matmul, Product, Scalar, Skeleton, Store};
 use crate::{BinaryOp, DType, Expr, Precision, ReduceOp, UnaryOp};
 
 /// The multiplications and additions of its products, and what those are of.
@@ -47,6 +47,7 @@ pub(super) fn name(kernel: &Kernel) -> String {
         Skeleton::Row { across: false } => "row",
         Skeleton::Row { across: true } => "column",
         Skeleton::Matvec { .. } => "matvec",
+        Skeleton::Matmul(Matmul { groups: Some(_), .. }) => "grouped_matmul",
         Skeleton::Matmul(_) => "matmul",
         Skeleton::Scatter(_) => "scatter",
         Skeleton::Sparse(ref own) => own.shape.op.name(),

@@ -170,6 +170,9 @@ impl Operation {
     fn of(graph: &Graph, id: NodeId) -> Option<Operation> {
         let node = &graph.nodes[id];
         match &node.op {
+            Op::GroupedMatmul { .. } => {
+                Some(Operation::Product { product: product(graph, id), is_weight: false })
+            }
             Op::Matmul { .. } => {
                 let is_weight = is_transposed(graph, node.inputs[1])
                     && is_from_state(graph, node.inputs[1], &|state| !graph.writes_to(state));

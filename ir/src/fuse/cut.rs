@@ -129,7 +129,9 @@ impl Chooser<'_> {
                     self.target.parts(&Problem::Matvec { product, matrices: 1, reduces: false });
                 all * repeats.min(product.n.at_bounds())
             }
-            (Op::Gather | Op::Random { .. } | Op::Matmul { .. }, _) => node.count().at_bounds(),
+            (Op::Gather | Op::Random { .. } | Op::Matmul { .. } | Op::GroupedMatmul { .. }, _) => {
+                node.count().at_bounds()
+            }
             _ => all,
         }
     }

@@ -80,7 +80,9 @@ fn give_home(
         Op::Input(_) | Op::Read(_) | Op::Update { .. } => return,
         ref op if op.costs_nothing() => return,
         Op::Result(_) => return fused.admit(id, fused.producers(id)[0], 0),
-        Op::Matmul { .. } | Op::Scatter { .. } | Op::Window(_) => Kind::Epilogue(id),
+        Op::Matmul { .. } | Op::GroupedMatmul { .. } | Op::Scatter { .. } | Op::Window(_) => {
+            Kind::Epilogue(id)
+        }
         Op::Matvec => Kind::Matvec(product(graph, id)),
         Op::PrefixScan(_) => {
             let lines = lines_of(graph, id);

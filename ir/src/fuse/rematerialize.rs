@@ -20,7 +20,10 @@ pub fn rematerialize(mut fused: Fused, device: &Device) -> Fused {
     let products =
         fused.groups.iter().enumerate().filter_map(|(group, own)| match own.space.kind {
             Kind::Epilogue(anchor)
-                if matches!(fused.node(anchor).op, Op::Matmul { .. } | Op::Window(_)) =>
+                if matches!(
+                    fused.node(anchor).op,
+                    Op::Matmul { .. } | Op::GroupedMatmul { .. } | Op::Window(_)
+                ) =>
             {
                 (!own.members.is_empty()).then_some((group, anchor))
             }

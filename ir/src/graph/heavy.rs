@@ -209,3 +209,14 @@ pub struct UserKernel {
     pub results: Vec<DType>,
     pub sizes: Vec<Expr>,
 }
+
+/// What an [`Op::GroupedMatmul`](super::Op) multiplies. Its third input is `[blocks]`: the owner of each
+/// block of rows. An owner that is past the last is nobody. Owners ascend, unless a block is one row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub enum Grouping {
+    /// `[blocks, m, k]` and `[owners, k, n]` give `[blocks, m, n]`.
+    Rows,
+    /// `[1, m, blocks * k]` and `[1, blocks * k, n]` give `[owners, m, n]`, each a sum over its own blocks. A
+    /// fourth input has each owner's first block, and then the end of the last one's.
+    Sums,
+}

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::heavy::{Attention, Call, Loop, PrefixScan, UserKernel, Window};
+use super::heavy::{Attention, Call, Grouping, Loop, PrefixScan, UserKernel, Window};
 use super::{Graph, Sparse};
 use crate::window::WindowReduction;
 use crate::{BinaryOp, Expr, Literal, Quantization, ReduceOp, UnaryOp};
@@ -88,6 +88,11 @@ pub enum Op {
     Matmul {
         tf32: bool,
         splits: i64,
+    },
+    /// Products whose operands a table of i64s chooses, as for a mixture of experts. They are f32.
+    GroupedMatmul {
+        tf32: bool,
+        grouping: Grouping,
     },
     /// Gives the result and the scores' log-sum-exp.
     Attention(Arc<Attention>),

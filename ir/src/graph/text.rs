@@ -36,6 +36,9 @@ impl Display for Op {
             Op::Scatter { op, .. } => write!(f, "scatter {}", word(op)),
             Op::Update { axis } => write!(f, "update axis={axis}"),
             Op::Sparse { op, .. } => f.write_str(&word(op)),
+            Op::GroupedMatmul { tf32, grouping } => {
+                write!(f, "grouped_matmul {}{}", word(grouping), flag(*tf32, "tf32"))
+            }
             Op::Matmul { tf32, splits } => {
                 let splits = flag(*splits > 1, &format!("splits={splits}"));
                 write!(f, "matmul{}{splits}", flag(*tf32, "tf32"))

@@ -1,6 +1,6 @@
 //! Checks a graph's order, types and shapes.
 
-use super::{Graph, Limit, Node, NodeId, Op, Region};
+use super::{Graph, Grouping, Limit, Node, NodeId, Op, Region};
 use crate::verify::{Verdict, ensure};
 use crate::window::Domain;
 use crate::{DType, Expr};
@@ -97,6 +97,16 @@ impl Graph {
                     && is_f32
                     && node.shape == [a.shape[0] * splits, a.shape[1], b.shape[2]]
             }),
+            (Op::GroupedMatmul { grouping, .. }, [a, b, owners, starts @ ..]) => {
+                let count = match (grouping, starts) {
+                    (Grouping::Rows, []) if owners.shape == a.shape[..1] => a.shape[0],
+                    (Grouping::Sums, [starts]) => starts.shape[0] - 1,
+                    _ => return false,
+                };
+                (a.dtype, a.shape[2]) == (b.dtype, b.shape[1])
+                    && is_f32
+                    && node.shape == [count, a.shape[1], b.shape[2]]
+            }
             (Op::Matvec, [vectors, matrix]) => {
                 vectors.shape[1] == matrix.shape[1]
                     && node.shape == [vectors.shape[0], matrix.shape[0]]

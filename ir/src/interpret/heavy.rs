@@ -1,7 +1,7 @@
 //! Operations that combine many elements into each of their own. Sums are taken in f64.
 
 use super::value::{Elements, Value, apply, coordinates, position};
-use crate::graph::{Op, PrefixScan, Window};
+use crate::graph::{Grouping, Op, PrefixScan, Window};
 use crate::window::{Domain, WindowReduction};
 use crate::{DType, Expr, Literal, ReduceOp};
 
@@ -132,4 +132,23 @@ pub(super) fn window(
         )
         .into(),
     }
+}
+
+/// One element of an [`Op::GroupedMatmul`](crate::graph::Op).
+pub(super) fn grouped_product(grouping: Grouping, operands: &[&Value], at: &[usize]) -> Literal {
+    let (a, b, owners, depth) =
+        (operands[0], operands[1], &operands[2].elements, operands[0].shape[2]);
+    let owner = |block: usize| owners[block].as_i64().max(0) as usize;
+    let matrices = |k: usize| match grouping {
+        Grouping::Rows => (owner(at[0]) < b.shape[0]).then(|| [at[0], owner(at[0])]),
+        Grouping::Sums => (owner(k / (depth / owners.len())) == at[0]).then_some([0, 0]),
+    };
+    let term = |k: usize| {
+        let [left, right] = matrices(k)?;
+        Some(
+            f64::from(a.at(&[left, at[1], k]).as_f32())
+                * f64::from(b.at(&[right, k, at[2]]).as_f32()),
+        )
+    };
+    Literal::of((0..depth).filter_map(term).fold(0.0, |sum, term| sum + term), DType::F32)
 }

@@ -205,6 +205,9 @@ fn element_at(
         Op::Gather => {
             at[1] = operands[1].at(&at[..2]).as_i64().clamp(0, source.shape[1] as i64 - 1) as usize;
         }
+        Op::GroupedMatmul { grouping, .. } => {
+            return heavy::grouped_product(grouping, operands, &at);
+        }
         Op::Matmul { splits, .. } => {
             let (split, batch) = (at[0] / source.shape[0], at[0] % source.shape[0]);
             let products = (split..source.shape[2]).step_by(splits as usize).map(|k| {

@@ -17,7 +17,7 @@ pub use body::*;
 pub use skeleton::*;
 pub use sparse::*;
 
-pub use crate::graph::{Limit, MASK_TILE, Modifier};
+pub use crate::graph::{Grouping, Limit, MASK_TILE, Modifier};
 use crate::{DType, Expr, Var};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

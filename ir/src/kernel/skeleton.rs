@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::body::{Guard, StoredRows, Strided, Value, ValueId};
 use super::sparse::{Scatter, SparseCall};
-use crate::graph::{Limit, Modifier, UserKernel};
+use crate::graph::{Grouping, Limit, Modifier, UserKernel};
 use crate::window::{Domain, WindowAxis, WindowReduction};
 use crate::{DType, Expr, Literal, Var};
 
@@ -70,11 +70,27 @@ pub struct Matmul {
     pub paired: Option<Strided>,
     /// Where `a` is, if no strides describe it.
     pub gathered: Option<Gathered>,
-    /// How `b` is computed, if it is not in memory. Only its strides then mean anything, and there
-    /// is one batch and nothing gathered or added.
+    /// How `b` is computed, if it is not in memory. Only its strides then mean anything, and
+    /// nothing is gathered or added. There is one batch, or else `groups` and matrices that follow each other.
     pub unpacked: Option<Unpacked>,
     /// Further products that go into the same accumulators. Then there is one batch and one split.
     pub addends: Vec<Addend>,
+    /// Which matrices each product reads, if not those of its own number. Then there is one split, and
+    /// nothing is paired, gathered or added.
+    pub groups: Option<Groups>,
+}
+
+/// A table of dense i64s that chooses a [`Matmul`]'s operands, whose offsets' [`Var::Batch`] then counts
+/// what it chooses among.
+///
+/// By rows, it has the right matrix of each product, or one past the last for a product of zeros. By sums,
+/// a product adds up those of the pairs of matrices from its own entry to the next one's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Groups {
+    pub grouping: Grouping,
+    pub table: usize,
+    /// How many there are to choose from.
+    pub matrices: Expr,
 }
 
 /// A product with a [`Matmul`]'s `m`, `n` and types.
@@ -111,22 +127,44 @@ impl Matmul {
         1 + i64::from(self.paired.is_some())
     }
 
-    /// The rows and columns of `b` as its strides lay it out.
-    pub fn b_lines(&self) -> [Expr; 2] {
-        let Product { n, k, .. } = self.product;
-        if self.b.strides[0] == Expr::ONE { [n, k] } else { [k, n] }
+    /// How many matrices `a` and `b` have.
+    pub fn matrices(&self) -> [Expr; 2] {
+        match self.groups {
+            Some(Groups { grouping: Grouping::Rows, matrices, .. }) => {
+                [self.product.batch, matrices]
+            }
+            Some(Groups { grouping: Grouping::Sums, matrices, .. }) => [matrices; 2],
+            None => [self.product.batch; 2],
+        }
     }
 
-    /// The element of `b` that a point of the unpacker is.
-    pub fn unpacked_at(&self) -> [Expr; 2] {
-        let [rows, cols] = self.b_lines();
+    /// The rows and columns of all `b`'s matrices, as its strides lay them out.
+    pub fn b_lines(&self) -> [Expr; 2] {
+        let Product { n, k, .. } = self.product;
+        let [rows, cols] = if self.b.strides[0] == Expr::ONE { [n, k] } else { [k, n] };
+        [self.matrices()[1] * rows, cols]
+    }
+
+    /// The element of `b`, in row-major order, that a point of the unpacker is.
+    pub fn unpacked_at(&self) -> Expr {
+        let ([rows, cols], Product { n, k, .. }) = (self.b_lines(), self.product);
         let [row, col] = [Expr::var(Var::Row, rows), Expr::var(Var::Col, cols)];
-        if self.b.strides[0] == Expr::ONE { [col, row] } else { [row, col] }
+        if self.b.strides[0] == Expr::ONE {
+            (row / n * k + col) * n + row % n
+        } else {
+            row * n + col
+        }
     }
 
     /// The one product that is as much work as this with its pair and its addends.
     pub fn whole(&self) -> Product {
         let k = self.addends.iter().fold(self.product.k, |k, addend| k + addend.k);
+        let k = match self.groups {
+            Some(Groups { grouping: Grouping::Sums, matrices, .. }) => {
+                k * matrices / self.product.batch
+            }
+            _ => k,
+        };
         Product { n: self.product.n * self.accumulators(), k, ..self.product }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Access, Guard, Kernel, Scalar, Skeleton, Store, Strided, Value};
+use super::{Access, Groups, Guard, Kernel, Scalar, Skeleton, Store, Strided, Value};
 
 impl fmt::Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -101,6 +101,9 @@ impl fmt::Display for Skeleton {
                     Some(unpacked) => values(f, "  b: ", &unpacked.values),
                     None => writeln!(f, "  b: {}", matmul.b),
                 }?;
+                if let Some(Groups { grouping, table, matrices }) = matmul.groups {
+                    writeln!(f, "  groups: {grouping:?} by b{table}, of {matrices}")?;
+                }
                 matmul.paired.iter().try_for_each(|b| writeln!(f, "  paired b: {b}"))?;
                 matmul
                     .addends

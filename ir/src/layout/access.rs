@@ -28,6 +28,9 @@ pub(super) fn demands(node: &Node) -> Option<[Vec<Demand>; 2]> {
     let each = |demand| vec![demand; node.inputs.len()];
     Some(match &node.op {
         Op::Matmul { .. } => [each(Matrices), Vec::new()],
+        Op::GroupedMatmul { .. } => {
+            [[Matrices, Matrices, Dense, Dense][..node.inputs.len()].into(), Vec::new()]
+        }
         Op::Scatter { .. } => [[&[Computed], &each(Any)[1..]].concat(), Vec::new()],
         Op::Sparse { .. } => [each(Dense), vec![Dense]],
         Op::Window(_) => [each(Channels), Vec::new()],

@@ -5,10 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::analysis::{behind_views, probe, product, strides_of, through_padding};
-use crate::graph::{Graph, Node, NodeId, Op};
-use crate::kernel::{Addend, Gathered, Matmul, Strided};
+use crate::graph::{Graph, Grouping, Node, NodeId, Op};
+use crate::kernel::{Addend, Gathered, Groups, Matmul, Strided};
 use crate::verify::{Verdict, ensure};
-use crate::{DType, Expr, Literal};
+use crate::{DType, Expr, Literal, Var};
 
 #[derive(Clone, Debug)]
 pub struct LaidOut {
@@ -198,27 +198,33 @@ impl LaidOut {
         paired: Option<NodeId>,
         bind: &mut dyn FnMut(NodeId) -> usize,
     ) -> Matmul {
-        let (a, b) = (self.strided(id, 0, bind), self.strided(id, 1, bind));
+        let (mut a, mut b) = (self.strided(id, 0, bind), self.strided(id, 1, bind));
         let paired = paired.map(|other| self.strided(other, 1, bind));
-        let inputs = &self.graph.nodes[id].inputs;
+        let (Node { op, inputs, .. }, product) = (&self.graph.nodes[id], product(&self.graph, id));
+        let groups = if let Op::GroupedMatmul { grouping, .. } = *op {
+            let table = self.strided(id, inputs.len() - 1, bind).buffer;
+            let counted = if grouping == Grouping::Rows { inputs[1] } else { inputs[2] };
+            let matrices = self.graph.nodes[counted].shape[0];
+            if grouping == Grouping::Sums {
+                let start = Expr::var(Var::Batch, matrices) * product.k;
+                (a.offset, b.offset) =
+                    (a.offset + start * a.strides[1], b.offset + start * b.strides[0]);
+            }
+            Some(Groups { grouping, table, matrices })
+        } else {
+            None
+        };
         let addend = |first: usize| {
             let [a, b] = [first, first + 1].map(|number| self.strided(id, number, bind));
             Addend { k: self.graph.nodes[inputs[first]].shape[2], a, b }
         };
-        let addends = (2..inputs.len()).step_by(2).map(addend).collect();
+        let addends =
+            (2..inputs.len()).step_by(2).filter(|_| groups.is_none()).map(addend).collect();
         let gathered = match &self.operands[&id][0] {
             Operand::Gathered { runs, .. } => Some(runs.clone()),
             _ => None,
         };
-        Matmul {
-            product: product(&self.graph, id),
-            a,
-            b,
-            paired,
-            gathered,
-            unpacked: None,
-            addends,
-        }
+        Matmul { product, a, b, paired, gathered, unpacked: None, addends, groups }
     }
 
     pub fn verify(&self) -> Verdict {

@@ -21,7 +21,10 @@ impl Placer {
             let input = self.node(id).inputs[number];
             let is_lone_product = demand == Demand::Matrices && demands.len() == 2;
             let follows_strided = matches!(operands[..], [Operand::Strided { .. }]);
-            if is_lone_product && follows_strided && can_unpack_operand(&self.laid.graph, id) {
+            if demand == Demand::Matrices
+                && follows_strided
+                && can_unpack_operand(&self.laid.graph, id)
+            {
                 let (k, n) = (self.node(input).shape[1], self.node(input).shape[2]);
                 let is_transposed = is_transposed(&self.laid.graph, input);
                 let strides = if is_transposed { vec![Expr::ONE, k] } else { vec![n, Expr::ONE] };

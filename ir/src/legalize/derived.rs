@@ -117,6 +117,7 @@ fn worth_keeping(
                     kept.extend(whole.or_else(|| narrowed(graph, operand)));
                 }
             }
+            Op::GroupedMatmul { .. } => kept.extend(narrowed(graph, node.inputs[1])),
             // A filter, with its channels last.
             Op::Window(ref window) => {
                 let filters = node

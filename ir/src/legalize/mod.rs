@@ -88,6 +88,9 @@ fn split(
         _ if values.iter().all(|value| value.count() == Expr::ZERO) => {
             values.iter().map(|value| Tensor::splat(0.0, value.dtype, &value.shape)).collect()
         }
+        Op::GroupedMatmul { .. } if inputs[0].size(2).expr() == Expr::ZERO => {
+            vec![Tensor::splat(0.0, node.dtype, &node.shape)]
+        }
         Op::Matmul { .. } if inputs.len() == 2 => {
             vec![products::legalize(graph, id, inputs, target)?]
         }

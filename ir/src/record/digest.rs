@@ -269,6 +269,7 @@ fn operation(op: &Op, recorder: &Recorder) -> Mixer {
         Op::Gather => kind(19),
         Op::Scatter { op, .. } => kind(20).word(op as u64),
         Op::Update { axis } => kind(21).count(axis),
+        Op::GroupedMatmul { tf32, grouping } => kind(37).word(tf32.into()).word(grouping as u64),
         Op::Matmul { tf32, splits } => kind(22).word(tf32.into()).word(splits as u64),
         Op::Attention(ref own) | Op::AttentionGrad(ref own) => {
             let kind = kind(if let Op::Attention(_) = op { 23 } else { 24 });

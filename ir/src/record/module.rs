@@ -327,8 +327,8 @@ fn unquantised(slots: &[SlotData]) -> Vec<(u32, String)> {
         let others =
             if slots.len() > 1 { format!(" and {} more", slots.len() - 1) } else { "".into() };
         let message = format!(
-            "`quantize` takes only matrices, and leaves `{name}` {shape:?}{others} as floats; store \
-             a stack of matrices as one, or call `quantize` on the other layers alone"
+            "`quantize` takes only matrices, and leaves `{name}` {shape:?}{others} as floats; call \
+             `Param::quantize` on a stack of matrices first, or `quantize` on the other layers alone"
         );
         (site, message)
     };

@@ -2,6 +2,8 @@
 
 use std::mem::replace;
 
+use rustc_hash::FxHashSet;
+
 use super::{Outcome, Recorder, emit, tensor_at, try_attempt, with};
 use crate::Tensor;
 use crate::autodiff::pull_until;
@@ -64,9 +66,9 @@ impl Shortcut {
 /// such as the probabilities.
 pub(crate) fn undo_shortcuts_past(targets: &[NodeId]) {
     with(|Recorder { shortcuts, graph, .. }| {
-        let mut is_target = vec![false; graph.nodes.len()];
-        targets.iter().for_each(|&target| is_target[target] = true);
-        for own in shortcuts.iter().filter(|own| own.bypassed.iter().any(|&id| is_target[id])) {
+        let targets = FxHashSet::from_iter(targets.iter().copied());
+        for own in shortcuts.iter().filter(|own| own.bypassed.iter().any(|id| targets.contains(id)))
+        {
             graph.nodes[own.result].inputs[0] = own.written;
         }
     });

@@ -8,6 +8,7 @@ mod cumulative;
 mod dropout;
 mod einsum;
 mod elementwise;
+pub(crate) mod experts;
 mod group;
 mod index;
 mod loss;

@@ -34,8 +34,12 @@ pub(super) fn quantized(
         let Some(scales) = members.iter().find(|other| other.state == scales) else { continue };
         let spec = &schema.states[member.state].tensor;
         let shape = crate::state::shape_of(spec);
-        let cols = if quantization == Quantization::Int4 { 2 * shape[1] } else { shape[1] };
-        let wanted = if member.transposed { [cols, shape[0]] } else { [shape[0], cols] };
+        let (mut wanted, last) = (shape.clone(), shape.len() - 1);
+        wanted[last] *= if quantization == Quantization::Int4 { 2 } else { 1 };
+        let cols = wanted[last];
+        if member.transposed {
+            wanted.reverse();
+        }
 
         let is_own = |key: &str| {
             member.keys.iter().any(|own| mapping.stripped(own) == mapping.stripped(key))

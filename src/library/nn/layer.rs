@@ -72,5 +72,5 @@ macro_rules! layers {
 
 layers! {
     Activation BatchNorm CausalConv1d Conv1d Conv2d ConvTranspose2d Dropout Embedding GroupNorm
-    Gru LayerNorm Linear Lstm MultiheadAttention Pool2d RmsNorm StackedGru StackedLstm
+    Gru LayerNorm Linear Lstm MixtureOfExperts MultiheadAttention Pool2d RmsNorm StackedGru StackedLstm
 }

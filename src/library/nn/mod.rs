@@ -1,5 +1,6 @@
 mod attention;
 mod conv;
+mod experts;
 mod init;
 mod layer;
 mod linear;
@@ -34,6 +35,7 @@ mod recurrent;
 pub mod nn {
     pub use super::attention::attention::*;
     pub use super::conv::conv::*;
+    pub use super::experts::experts::*;
     pub use super::init::init::{
         kaiming_normal, kaiming_uniform, normal, uniform, xavier_normal, xavier_uniform,
     };

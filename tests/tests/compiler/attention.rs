@@ -307,11 +307,3 @@ fn a_bias_of_bools_is_a_mask() {
     let masked = trained(Precision::F32, 7, |[q, k, v]| q.masked_attention(k, v, keep()));
     assert_eq!(results(&biased), results(&masked));
 }
-
-#[test]
-fn a_bias_of_bools_is_a_mask() {
-    let keep = || Tensor::arange(7).unsqueeze(1).ge(Tensor::arange(7));
-    let biased = trained(Precision::F32, 7, |[q, k, v]| q.biased_attention(k, v, keep()));
-    let masked = trained(Precision::F32, 7, |[q, k, v]| q.masked_attention(k, v, keep()));
-    assert_eq!(results(&biased), results(&masked));
-}

@@ -2,6 +2,7 @@
 
 mod attention;
 mod convolutions;
+mod experts;
 mod growth;
 mod imports;
 mod networks;

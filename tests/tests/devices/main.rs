@@ -8,6 +8,7 @@ mod checkpoints;
 mod cpu;
 mod driver;
 mod emulator;
+mod experts;
 mod heavy;
 mod inspection;
 mod kernels;

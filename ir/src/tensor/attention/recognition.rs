@@ -26,8 +26,7 @@ struct Weights {
 
 /// The result of `matmul`, or the same from fused attention.
 pub(in crate::tensor) fn as_attention(written: Tensor) -> Outcome {
-    let mut bypassed = Vec::new();
-    let blend = recorded(behind_casts(written.id()?, &mut bypassed));
+    let blend = recorded(behind_casts(written.id()?, &mut Vec::new()));
     let Op::Matmul { tf32, .. } = blend.op else { return Ok(written) };
     let Some(weights) = weights(blend.inputs[0]) else { return Ok(written) };
     let (left, shape) = (recorded(blend.inputs[0]).shape, recorded(weights.scores).shape);

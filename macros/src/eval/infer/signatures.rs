@@ -120,7 +120,7 @@ const TENSOR: &str = "
     shape: Variadic<Vec<Dim>>
     size: Variadic<Dim>
     backward: Variadic<Grads>
-    chunk split: Variadic<Vec<Tensor>>
+    chunk routes split: Variadic<Vec<Tensor>>
     max min sort topk: Variadic<Tuple<Tensor, Tensor>>";
 
 const STATE: &str = "

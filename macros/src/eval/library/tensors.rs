@@ -127,6 +127,9 @@ table!(TENSOR for Tensor, |evaluator, x| {
     argsort(axis: i64, descending: bool);
     sort(axis: i64, descending: bool);
     topk(count: usize, axis: i64);
+    routes(count: usize);
+    moved_rows(sources: Tensor, places: Tensor);
+    routed_matmul(matrices: Tensor, owners: Tensor);
     searchsorted(values: Tensor, right: bool);
     sample(temperature: Operand);
     keep_top_k(count: Operand);

@@ -51,6 +51,16 @@ pub struct Matmul<'a> {
     pub packed: Option<Operand>,
     /// Matrices with the kernel's rows and columns that the body loads or stores.
     pub touched: &'a [Matrices<'a>],
+    pub groups: Option<Groups>,
+}
+
+/// A table of i64s that says what each problem reads.
+#[derive(Clone, Copy)]
+pub enum Groups {
+    /// Which of the right matrices it has. With one past the last, its product is zeros.
+    Rows { owners: Operand, matrices: i64 },
+    /// The first of its matrices on both sides, and that of the next problem. Those follow on along `k`.
+    Sums { starts: Operand },
 }
 
 /// An operand that is put together a block at a time, such as a convolution's patches.
@@ -71,6 +81,8 @@ struct Task<'a> {
     body: Body,
     a: Stored,
     b: Stored,
+    /// Where the right matrix begins among the lines of those that are unpacked.
+    first_line: i64,
     gather: Option<Gather>,
     unpack: Option<Gather>,
     quantised: Option<&'a Quantised<'a>>,
@@ -101,13 +113,21 @@ pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
         ref quantised,
         packed,
         touched,
+        groups,
     } = product;
     if batch <= 0 || m <= 0 || n <= 0 {
         return;
     }
+    // SAFETY: the table has an entry for each problem, and one more if it holds their starts.
+    let entry =
+        |table: Operand, at: i64| unsafe { *call.buffer::<i64>(table.buffer).add(at as usize) };
+    let depth = match groups {
+        Some(Groups::Sums { starts }) => entry(starts, batch) * k / batch,
+        _ => k,
+    };
     // With few rows, the time goes on reading the other operand.
     let (problems, work) =
-        (splits * batch, (batch * m.max(8) * n.max(8)).saturating_mul(k / 2 + 1));
+        (splits * batch, (batch * m.max(8) * n.max(8)).saturating_mul(depth / 2 + 1));
     let ([unit, run], threads) = (units(gather), ceil_div(call.threads_for(work), problems));
     // SAFETY: it reads nothing.
     let padding = round_up(m, unsafe { columns_at_once(call.isa) } as i64) - m;
@@ -119,17 +139,32 @@ pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
         && gather.is_none()
         && packed.is_none();
     let (height, width) = match is_turned {
-        true => (m, tile_shape([n, 1, k], unit, threads).0),
-        false => tile_shape([m, n, k], unit, threads),
+        true => (m, tile_shape([n, 1, depth], unit, threads).0),
+        false => tile_shape([m, n, depth], unit, threads),
     };
     let (down, across) = (ceil_div(m, height), ceil_div(n, width));
     let task = |number| {
         let problem = number / (down * across);
+        let (left, right, inner) = match groups {
+            Some(Groups::Rows { owners, matrices }) => match entry(owners, problem).max(0) {
+                owner if owner < matrices => (problem, owner, 0..k),
+                _ => (problem, 0, 0..0),
+            },
+            Some(Groups::Sums { starts }) => {
+                (0, 0, entry(starts, problem) * k..entry(starts, problem + 1) * k)
+            }
+            None => (
+                problem % batch,
+                problem % batch,
+                piece(problem / batch, ceil_div(k / run, splits) * run, k),
+            ),
+        };
         Task {
             call,
             body,
-            a: a.of(call, problem % batch),
-            b: b.of(call, problem % batch),
+            a: a.of(call, left),
+            b: b.of(call, right),
+            first_line: unpack.map_or(0, |own| right * if own.is_transposed { n } else { k }),
             gather,
             unpack,
             quantised: quantised.as_ref().filter(|_| m <= MOST_VECTORS as i64 && splits == 1),
@@ -139,7 +174,7 @@ pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
             first_row: problem * m,
             rows: piece(number / across % down, height, m),
             cols: piece(number % across, width, n),
-            inner: piece(problem / batch, ceil_div(k / run, splits) * run, k),
+            inner,
         }
     };
     let count = problems * down * across;
@@ -168,13 +203,14 @@ impl Task<'_> {
             if length == 0 {
                 sized(sums, all).fill(0.0);
             } else if let Some(weights) = self.quantised {
-                weights.dots(call, cols, a.copy(rows, inner, left), length, sized(sums, all));
+                let lines = self.first_line + cols.start..self.first_line + cols.end;
+                weights.dots(call, &lines, a.copy(rows, inner, left), length, sized(sums, all));
             } else if let Some(unpack) = self.unpack.filter(|own| own.is_transposed && m <= FEW) {
                 let (vectors, sums) = (a.copy(rows, inner, left), sized(sums, all));
                 for few in pieces(cols, TOGETHER as i64) {
                     let (count, sums) =
                         (span(&few), &mut sums[(few.start - cols.start) as usize..]);
-                    let start = unpack.block(call, 0, inner.clone(), few, right).start.cast();
+                    let start = unpack.block(self, inner.clone(), few, right).start.cast();
                     let matrix = Rows { start, dtype: DType::F32, count, pitch: length as isize };
                     dots(call.isa, matrix, vectors, length, sums, [1, width]);
                 }
@@ -263,9 +299,7 @@ impl Task<'_> {
                     let mut wanted = self.wanted_during(&strip, &part, height, coming.as_ref());
                     let sums = &mut sums[(strip.start - rows.start) as usize * kept..];
                     let block = match self.gather {
-                        Some(gather) => {
-                            gather.block(call, self.batch, strip.clone(), part.clone(), left)
-                        }
+                        Some(gather) => gather.block(self, strip.clone(), part.clone(), left),
                         None => a.block(strip.clone(), part.clone(), left),
                     };
                     let (block, add) = (Strips::of(block, packed_left), part.start != inner.start);
@@ -333,7 +367,7 @@ impl Task<'_> {
                 return Panels::packed(packed.block(own, elements, converted), span(&self.cols));
             }
             let block = match self.unpack {
-                Some(unpack) => unpack.block(self.call, 0, part, self.cols.clone(), converted),
+                Some(unpack) => unpack.block(self, part, self.cols.clone(), converted),
                 None => self.b.block(part, self.cols.clone(), converted),
             };
             let in_place = Panels::in_place(block).filter(|_| is_flat);
@@ -353,18 +387,19 @@ impl Gather {
     /// The block must be whole runs of the operand, and `scratch` must outlive the view's last use.
     unsafe fn block(
         self,
-        call: &Call,
-        batch: i64,
+        task: &Task,
         rows: Range<i64>,
         cols: Range<i64>,
         scratch: &mut Vec<f32>,
     ) -> View {
         let (rows, cols) = if self.is_transposed { (cols, rows) } else { (rows, cols) };
+        let rows = task.first_line + rows.start..task.first_line + rows.end;
         let shape = [span(&rows), span(&cols)];
         let room = sized(scratch, shape[0] * shape[1]);
-        let tile = Tile::with_room(rows, cols.start / self.run..cols.end / self.run, batch, room);
+        let tile =
+            Tile::with_room(rows, cols.start / self.run..cols.end / self.run, task.batch, room);
         // SAFETY: the room is the tile's size.
-        unsafe { (self.fill)(call, &tile) };
+        unsafe { (self.fill)(task.call, &tile) };
         let view = View::dense(room, shape);
         if self.is_transposed { view.transposed() } else { view }
     }

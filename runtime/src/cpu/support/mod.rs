@@ -37,7 +37,7 @@ use std::sync::atomic::Ordering::Relaxed;
 pub use attention::{Attention, AttentionGradients, Heads, Limit, attention, attention_backward};
 pub use dot::Factor;
 pub use math::*;
-pub use matmul::{Gather, Matmul, matmul};
+pub use matmul::{Gather, Groups, Matmul, matmul};
 pub use matrix::{Matrices, Operand};
 use matvec::spread;
 pub use matvec::together;

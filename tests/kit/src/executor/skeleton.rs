@@ -2,7 +2,9 @@
 
 use tensorweld_ir::graph::{self, Graph, Limit, Node, Op};
 use tensorweld_ir::interpret::evaluate;
-use tensorweld_ir::kernel::{Attention, AttentionGradients, Matmul, Skeleton, Strided, Window};
+use tensorweld_ir::kernel::{
+    Attention, AttentionGradients, Grouping, Groups, Matmul, Skeleton, Strided, Window,
+};
 use tensorweld_ir::window::{Domain, WindowReduction};
 use tensorweld_ir::{Atom, DType, Expr, Literal, Site};
 
@@ -42,14 +44,34 @@ impl Launch<'_> {
         let (split, batch, i) = (row / m / batches, row / m % batches, row % m);
         let b = [Some(&matmul.b), matmul.paired.as_ref()][which].expect("the product is paired");
         let mut sum = 0.0;
-        for k in (split..k).step_by(product.splits as usize) {
+        let table = |groups: Groups| Strided {
+            buffer: groups.table,
+            offset: Expr::ZERO,
+            strides: vec![Expr::ONE],
+        };
+        let mut entry = |groups, at: i64| self.element(&table(groups), 0, &[at]).as_i64();
+        let pairs: Vec<(i64, i64)> = match matmul.groups {
+            Some(own @ Groups { grouping: Grouping::Rows, matrices, .. }) => {
+                let owner = entry(own, batch).max(0);
+                Vec::from_iter((owner < self.sizes.eval(matrices)).then_some((batch, owner)))
+            }
+            Some(own) => (entry(own, batch)..entry(own, batch + 1)).map(|at| (at, at)).collect(),
+            None => vec![(batch, batch)],
+        };
+        let (depth, n) = (k, self.sizes.eval(product.n));
+        let steps = |pair| (split..depth).step_by(product.splits as usize).map(move |k| (pair, k));
+        for ((batch, matrix), k) in pairs.into_iter().flat_map(steps) {
             let right = match &matmul.unpacked {
                 Some(unpacked) => {
-                    let (index, col) = if b.strides[0] == Expr::ONE { (col, k) } else { (k, col) };
+                    let (index, col) = if b.strides[0] == Expr::ONE {
+                        (matrix * n + col, k)
+                    } else {
+                        (matrix * depth + k, col)
+                    };
                     self.point(&unpacked.values, Row { index, ..Row::default() }, col)
                         [unpacked.values.len() - 1]
                 }
-                None => self.element(b, batch, &[k, col]),
+                None => self.element(b, matrix, &[k, col]),
             };
             sum += number(self.left(matmul, batch, i, k)) * number(right);
         }

@@ -1,0 +1,72 @@
+//! Routing gives what running every expert gives, and costs what the chosen ones cost.
+
+use tensorweld::nn::Routing;
+use tensorweld::prelude::*;
+use tensorweld_codegen_cuda::{Tier, compile};
+use tensorweld_ir::interpret::Interpreter;
+use tensorweld_ir::rewrite::rewrite;
+use tensorweld_ir::{Literal, Precision};
+use tensorweld_tests::assert_close;
+
+use crate::module;
+
+fn routed([x, matrices, gates]: [Tensor; 3], chosen: Tensor) -> Tensor {
+    let routing = Routing::new(chosen, matrices.size(0).bound());
+    routing.combine(routing.matmul(routing.dispatch(x), matrices).tanh(), gates)
+}
+
+fn dense([x, matrices, gates]: [Tensor; 3], chosen: Tensor) -> Tensor {
+    let shares = (chosen.one_hot(matrices.size(0)) * gates.unsqueeze(2)).sum(1);
+    (x.matmul(matrices).tanh() * shares.t().unsqueeze(2)).sum(0)
+}
+
+#[test]
+fn routing_keeps_values_and_two_derivatives() {
+    // Even, all to one expert, and with many left out.
+    for (tokens, experts, used) in [(1, 4, 4), (9, 4, 4), (300, 3, 3), (300, 3, 1), (20, 16, 5)] {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut values =
+            Vec::from([tokens * 3, experts * 3 * 2, tokens * 2].map(|count| {
+                Vec::from_iter((0..count).map(|_| Literal::Float(random.f32() - 0.5)))
+            }));
+        values.push(
+            (0..tokens * 2).map(|_| Literal::Int(experts - 1 - random.i64(0..used))).collect(),
+        );
+        let [got, wanted] = [routed, dense].map(|mix| {
+            let module = module(Precision::F32, |inputs| {
+                let (x, matrices) = (inputs.floats((tokens, 3)), inputs.floats((experts, 3, 2)));
+                let operands = [x, matrices, inputs.floats((tokens, 2))];
+                let y = mix(operands, inputs.indices((tokens, 2), experts));
+                let [dx, d_matrices, d_gates] = grad(y.square().sum_all(), operands);
+                let [second, _, third] = grad(d_matrices.square().sum_all(), operands);
+                [y, dx, d_matrices, d_gates, second, third]
+            });
+            Interpreter::new(&module, 1).unwrap().call(0, &|_| 0, &values).unwrap()
+        });
+        for (got, wanted) in got.iter().zip(&wanted) {
+            let [got, wanted] =
+                [got, wanted].map(|all| Vec::from_iter(all.iter().map(|x| x.as_f32())));
+            assert_close(&format!("{tokens} tokens"), &got, &wanted, 1e-4);
+        }
+    }
+}
+
+#[test]
+fn work_follows_the_choices_and_not_the_experts() {
+    let flops = |tokens: i64, experts: i64| {
+        let module = module(Precision::Bf16, |inputs| {
+            let operands = [
+                inputs.floats((tokens, 256)),
+                inputs.floats((experts, 256, 256)),
+                inputs.floats((tokens, 2)),
+            ];
+            grad(routed(operands, inputs.indices((tokens, 2), experts)).sum_all(), operands)
+        });
+        let plan = compile(&rewrite(&module), Tier::Sm90a).plan;
+        plan.entries[0].steps.iter().map(|launch| launch.cost.flops.at_bounds()).sum::<i64>()
+    };
+    for (tokens, experts) in [(1, 64), (16384, 8), (16384, 64)] {
+        let needed = 3 * 2 * tokens * 2 * 256 * 256;
+        assert!(flops(tokens, experts) <= needed * 3 / 2, "{tokens} tokens, {experts} experts");
+    }
+}
