@@ -80,8 +80,9 @@ pub fn splits(product: &Product, gpu: Gpu) -> Vec<Candidate> {
 
 /// The product's tile, if this kernel is the one for it.
 pub fn tile(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Option<Tile> {
-    let Matmul { product, a: _, b: _, paired: _, gathered, unpacked, addends } = matmul;
-    let is_plain = gathered.is_none() && unpacked.is_none() && addends.is_empty();
+    let Matmul { product, a: _, b: _, paired: _, gathered, unpacked, addends, groups } = matmul;
+    let is_plain =
+        gathered.is_none() && unpacked.is_none() && addends.is_empty() && groups.is_none();
     let fits = is_plain && Operand::pair(matmul)[0].is_k_major && kernel.column_sums().is_empty();
     best(product, matmul.accumulators(), gpu).filter(|_| fits).map(|(tile, _)| tile)
 }

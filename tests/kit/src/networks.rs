@@ -261,6 +261,7 @@ impl Network {
                 let wide = self.linear(x, hidden).gelu();
                 x + self.linear(wide, width)
             }),
+            4 if self.has_kinks && self.rng.bool() => self.routed(x, hidden),
             4 if self.has_kinks => {
                 let (scores, chosen) = self.linear(x, 8).to_dtype(DType::F32).topk(2, -1);
                 let gates = Tensor::zeros([&x.shape()[..x.rank() - 1], &[8.into()]].concat())
@@ -277,6 +278,21 @@ impl Network {
                 self.activation(y)
             }
         }
+    }
+
+    /// Two of eight experts, as `nn::Routing` does them.
+    fn routed(&mut self, x: Tensor, hidden: usize) -> Tensor {
+        let (tokens, width) = (x.flatten(0, -2), x.size(-1));
+        let (scores, chosen) = self.linear(tokens, 8).to_dtype(DType::F32).topk(2, -1);
+        let [owners, choices, rows] = chosen.routes(8)[..] else { unreachable!("there are three") };
+        let (blocks, choices, rows) = (choices.shape(), choices.flatten(0, 1), rows.flatten(0, 1));
+        let copies = tokens.unsqueeze(1).expand((tokens.size(0), 2, width)).flatten(0, 1);
+        let format = (!self.trains && self.rng.bool()).then_some(Quantization::Int8);
+        let matrices = self.weight_as(&[8.into(), hidden.into(), width], format).t();
+        let grouped = copies.moved_rows(choices, rows).reshape((blocks[0], blocks[1], width));
+        let each = grouped.routed_matmul(matrices, owners).flatten(0, 1).moved_rows(rows, choices);
+        let mixed = each.reshape((tokens.size(0), 2, hidden)) * scores.softmax(-1).unsqueeze(2);
+        mixed.sum(1).reshape([&x.shape()[..x.rank() - 1], &[hidden.into()]].concat())
     }
 
     /// Of `[batch, length, width]`.

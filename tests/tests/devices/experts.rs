@@ -64,5 +64,10 @@ fn a_layer(backend: Backend) {
         let weights = [layer.gate.weight, layer.experts.gate_up_proj].map(Param::get);
         with_gradients(layer.forward(x) + layer.balancing_loss(x), [x, weights[0], weights[1]])
     });
+    cases.add("in a loop", |inputs| {
+        let xs = inputs.floats((3, 5, 16));
+        let (last, _) = scan(Tensor::zeros((5, 16)), xs, |h, x| (layer.forward(h + x), ()));
+        with_gradients(last, [xs, layer.experts.down_proj.get()])
+    });
     cases.check(backend);
 }
