@@ -38,8 +38,8 @@ struct Feed : Walk<Kernel> {
   static TW_INLINE void serve(const Kernel& kernel, int block, Begin begin, Visit visit) {
     Shared& own = shared();
     if (threadIdx.x == 0) {
-      EACH(side, 2) EACH(s, STAGES) own.full[side][s].expect(ARRIVALS), own.empty[side][s].expect(4 * GROUPS);
-      EACH(s, 2) own.posted[s].expect(1), own.loaded[s].expect(1), own.retired[s].expect(4 * GROUPS + 2);
+      EACH(side, 2) EACH(s, STAGES) own.full[side][s].expect(ARRIVALS), own.empty[side][s].expect((OWNS_KEYS ? 128 : 4) * GROUPS);
+      EACH(s, 2) own.posted[s].expect(32), own.loaded[s].expect(1), own.retired[s].expect(128 * GROUPS + 64);
       own.ending.expect(1);
       ptx::publish_barriers();
     }
@@ -78,7 +78,7 @@ struct Feed : Walk<Kernel> {
       Feed feed{Base::of(task, own.lists[round % 2]), round, origin};
       visit(feed);
       origin = (origin + feed.steps) % (2 * STAGES);
-      arrive_as_warp(own.retired[round % 2]);
+      own.retired[round % 2].arrive();
     }
   }
 
@@ -91,10 +91,10 @@ struct Feed : Walk<Kernel> {
       own.retired[round % 2].wait(round / 2 % 2 ^ 1);
       const auto place = number < tasks ? Base::place(kernel, number) : typename Base::Place{0, 0, -1};
       if (lane == 0) own.places[round % 2] = place;
-      if (number >= tasks) return arrive_as_warp(own.posted[round % 2]);
+      if (number >= tasks) return own.posted[round % 2].arrive();
       const auto task = Task<Kernel>::at(kernel, place);
       Base::make_list(task, own.lists[round % 2]);
-      arrive_as_warp(own.posted[round % 2]);
+      own.posted[round % 2].arrive();
       if constexpr (Kernel::IS_GRADIENT && !OWNS_KEYS) prefetch_results(task);
       if (SLOTS == 1 && round > 0) own.retired[(round - 1) % 2].wait((round - 1) / 2 % 2);
       if (lane == 0) {
@@ -145,7 +145,7 @@ struct Feed : Walk<Kernel> {
       typename Notes<Kernel>::Note notes[TURNS];
       if constexpr (OWNS_KEYS) EACH(i, TURNS) notes[i] = Notes<Kernel>::read(this->kernel, SIDE, this->flat_head(step), row + 32 * i + lane);
       if (SIDE == FIRST && step == ending) arrive_as_warp(own.ending);
-      own.empty[SIDE][stage(step)].wait(parity(step) ^ 1);
+      own.empty[OWNS_KEYS ? SECOND : SIDE][stage(step)].wait(parity(step) ^ 1);
       const bool is_copied = Kernel::HAS_PAGE || (COPIES && row + STREAMED > this->keys);
       if (lane == 0) {
         if constexpr (COPIES) ptx::publish_shared();
@@ -175,7 +175,12 @@ struct Feed : Walk<Kernel> {
   }
 
   TW_INLINE const Notes<Kernel>& notes(int step) const { return shared().notes[stage(step)]; }
-  TW_INLINE void release(Side side, int step) const { arrive_as_warp(shared().empty[side][stage(step)]); }
+
+  // Each thread has read notes of its own, so it arrives itself, once for both sides.
+  TW_INLINE void release(Side side, int step) const {
+    if constexpr (!OWNS_KEYS) arrive_as_warp(shared().empty[side][stage(step)]);
+    else if (side == SECOND) shared().empty[side][stage(step)].arrive();
+  }
 
   // Keeps the work on `values` ahead of the next wait for products, behind which it then hides. ptxas moves
   // such a wait to the top of its basic block, so this ends the block, with a wait that is already over.
