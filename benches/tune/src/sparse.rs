@@ -18,7 +18,8 @@ pub fn operation(job: &Job) -> Option<Operation> {
         "bincount" => Box::new(move |_, ids| ids.bincount(below)),
         "scatter" => Box::new(move |x, ids| Tensor::zeros((x.size(0), below)).scatter(1, ids, x)),
         "index_add" => Box::new(move |x, ids| {
-            Tensor::zeros((below, x.size(1))).index_add(0, ids.select(1, 0), x)
+            let ids = ids.reshape(-1).narrow(0, 0, x.size(0));
+            Tensor::zeros((below, x.size(1))).index_add(0, ids, x)
         }),
         _ => return None,
     })

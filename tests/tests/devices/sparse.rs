@@ -32,8 +32,12 @@ fn sorts(backend: Backend) {
             [x.argsort(1, false), awkward(x).argsort(1, true), wide.argsort(1, true)]
         });
     }
-    cases.add("many tiles of small integers", |inputs| {
-        [inputs.indices(T * 14_000, 300).gt(70).argsort(0, false)]
+    cases.add("many tiles, with digits to skip", |inputs| {
+        [(inputs.indices(T * 7000, 200) * (1 << 16)).argsort(0, false)]
+    });
+    cases.add("narrow keys", |inputs| {
+        let (x, small) = (inputs.of(DType::BF16, (B, 300)), inputs.of(DType::I32, (B, 300)) - 50);
+        [x.argsort(1, true), x.gt(0.0).argsort(1, true), small.argsort(0, false), small.topk(2, 1).1]
     });
     cases.add("routing", |inputs| {
         let chosen = inputs.floats((T * 120, 32)).topk(2, 1).1;

@@ -4,6 +4,7 @@ use std::slice;
 
 pub use tensorweld_ir::graph::Sparse;
 
+use super::scatter::update_slots;
 use super::sort::{Key, Position, Sorter, threshold};
 use super::{Call, DType, Operand, ceil_div, piece};
 
@@ -112,11 +113,8 @@ impl<'a> Row<'a> {
         // SAFETY: those are a tally's types.
         let (indices, tallies) = unsafe { (self.first::<i64>(), self.result::<i32>()) };
         tallies.fill(0);
-        for (position, &index) in (0..).zip(indices) {
-            if let Some(tally) = tallies.get_mut(index as usize) {
-                *tally = next(*tally, position);
-            }
-        }
+        let place = |at: usize| indices[at] as usize;
+        update_slots(tallies, indices.len(), place, |tally, at| *tally = next(*tally, at as i32));
     }
 
     unsafe fn overwrite<T: Copy>(self) {
@@ -131,10 +129,11 @@ impl<'a> Row<'a> {
             )
         };
         result.copy_from_slice(old);
-        for (&index, &value) in indices.iter().zip(values) {
-            if let Some(slot) = result.get_mut(index as usize) {
-                *slot = value;
-            }
-        }
+        update_slots(
+            result,
+            indices.len(),
+            |at| indices[at] as usize,
+            |slot, at| *slot = values[at],
+        );
     }
 }

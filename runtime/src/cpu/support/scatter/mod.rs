@@ -1,15 +1,20 @@
 //! The scatter skeleton. Each task owns a tile of the result and takes that tile's rows in order,
 //! so no sum depends on the threads.
 
+mod slots;
+
 use std::ops::Range;
 
+pub(super) use slots::update_slots;
+use slots::with_slots;
+
 use super::matrix::{sized, with_scratch};
-use super::{Body, Call, Matrices, Tile, ceil_div, maximum, piece, prefetch, span};
+use super::{Body, Call, Matrices, Tile, ceil_div, maximum, piece, span};
 
 /// The most totals in a tile of rows.
 const TILE: i64 = 1 << 16;
 /// How many elements of a source of one column are computed at a time.
-const BATCH: i64 = 1024;
+const BATCH: i64 = 2048;
 /// How many rows ahead of its use a listed row is fetched.
 const LEAD: usize = 8;
 
@@ -36,7 +41,7 @@ pub enum Source<'a> {
 /// # Safety
 /// See the [module](super).
 pub unsafe fn scatter(call: &Call, scatter: &Scatter, body: Body) {
-    let &Scatter { batch, slots, count, cols, is_max, ref index, ref source } = scatter;
+    let &Scatter { batch, slots, count, cols, is_max, ref source, .. } = scatter;
     if batch <= 0 || slots <= 0 || cols <= 0 {
         return;
     }
@@ -52,69 +57,86 @@ pub unsafe fn scatter(call: &Call, scatter: &Scatter, body: Body) {
         let problem = task / (down * across);
         let (rows, cols) =
             (piece(task / across % down, height, slots), piece(task % across, width, cols));
-        let (slot_of, indices) =
-            (scatter.slots_of(call, problem), index.first::<i64>(call, problem));
-        // SAFETY: the index and the source have `count` rows, and no other task has the tile's points.
-        with_scratch(|[totals, values, ..]| unsafe {
-            let totals = sized(totals, span(&rows) * span(&cols));
-            totals.fill(if is_max { f32::NEG_INFINITY } else { 0.0 });
-            match *source {
-                Source::Rows(combine, read) => 'all: {
-                    let mut take = |row: i64| {
-                        let slot = slot_of(row);
-                        if rows.contains(&slot) {
-                            let room = &mut totals[(slot - rows.start) as usize * span(&cols)..];
-                            combine(
-                                call,
-                                &Tile::with_room(row..row + 1, cols.clone(), problem, room),
-                            );
-                        }
-                    };
-                    let Some(lists) = &lists else { break 'all (0..count).for_each(take) };
-                    let (listed, read) = (
-                        lists.of(task / across),
-                        Vec::from_iter(read.iter().map(|own| own.of(call, problem))),
-                    );
-                    for (number, &row) in listed.iter().enumerate() {
-                        if let Some(&later) = listed.get(number + LEAD) {
-                            read.iter().for_each(|own| own.prefetch_row(later, &cols));
-                            prefetch::line(
-                                indices.wrapping_offset((later * index.strides[0]) as isize).cast(),
-                            );
-                        }
-                        take(row);
+        let part = Part { call, scatter, problem, slots: rows.clone(), cols: cols.clone() };
+        let (size, nothing) =
+            (span(&rows) * span(&cols), if is_max { f32::NEG_INFINITY } else { 0.0 });
+        let rows = problem * slots + rows.start..problem * slots + rows.end;
+        with_scratch(|[scratch, values, ..]| {
+            // SAFETY: the bodies are this kernel's, and no other task has the tile's points.
+            with_slots(scratch, size, nothing, |totals| unsafe {
+                match *source {
+                    Source::Rows(combine, read) => {
+                        let listed = lists.as_ref().map(|lists| lists.of(task / across));
+                        part.take_rows(totals, combine, read, listed);
+                        body(call, &Tile::with_results(rows, cols, totals));
+                    }
+                    Source::Column(fill) => {
+                        part.take_column(totals, fill, values);
+                        body(call, &Tile::with_results(cols, rows, totals));
                     }
                 }
-                Source::Column(fill) => {
-                    for number in 0..ceil_div(count, BATCH) {
-                        let part = piece(number, BATCH, count);
-                        let values = sized(values, span(&part));
-                        fill(call, &Tile::with_room(0..1, part.clone(), problem, values));
-                        let places = part.map(|row| slot_of(row).wrapping_sub(rows.start) as usize);
-                        match is_max {
-                            true => accumulate(totals, places, values, maximum),
-                            false => accumulate(totals, places, values, |sum, value| sum + value),
-                        }
-                    }
-                }
-            }
-            let rows = problem * slots + rows.start..problem * slots + rows.end;
-            let [rows, cols] =
-                if let Source::Column(_) = source { [cols, rows] } else { [rows, cols] };
-            body(call, &Tile::with_results(rows, cols, totals));
+            })
         });
     });
 }
 
-fn accumulate(
-    totals: &mut [f32],
-    places: impl Iterator<Item = usize>,
-    values: &[f32],
-    combine: impl Fn(f32, f32) -> f32,
-) {
-    for (place, &value) in places.zip(values) {
-        if let Some(total) = totals.get_mut(place) {
-            *total = combine(*total, value);
+/// A task's tile of one problem. Its unsafe methods have the [module's](super) contract.
+struct Part<'a> {
+    call: &'a Call<'a>,
+    scatter: &'a Scatter<'a>,
+    problem: i64,
+    slots: Range<i64>,
+    cols: Range<i64>,
+}
+
+impl Part<'_> {
+    /// Without a list of the tile's rows, it looks at them all.
+    unsafe fn take_rows(
+        &self,
+        totals: &mut [f32],
+        combine: Body,
+        read: &[Matrices],
+        listed: Option<&[i64]>,
+    ) {
+        let Part { call, scatter, problem, ref slots, ref cols } = *self;
+        let slot_of = scatter.slots_of(call, problem);
+        let mut take = |row: i64| {
+            let slot = slot_of(row);
+            if slots.contains(&slot) {
+                let room = &mut totals[(slot - slots.start) as usize * span(cols)..];
+                let tile = Tile::with_room(row..row + 1, cols.clone(), problem, room);
+                // SAFETY: the source has that row, and the room is as long as the tile is wide.
+                unsafe { combine(call, &tile) };
+            }
+        };
+        let Some(listed) = listed else { return (0..scatter.count).for_each(take) };
+        let read = Vec::from_iter(read.iter().map(|own| own.of(call, problem)));
+        let index = scatter.index.of(call, problem);
+        for (number, &row) in listed.iter().enumerate() {
+            if let Some(&later) = listed.get(number + LEAD) {
+                index.prefetch_row(later, &(0..1));
+                read.iter().for_each(|own| own.prefetch_row(later, cols));
+            }
+            take(row);
+        }
+    }
+
+    unsafe fn take_column(&self, totals: &mut [f32], fill: Body, values: &mut Vec<f32>) {
+        let Part { call, scatter, problem, .. } = *self;
+        let (slot_of, lowest) = (scatter.slots_of(call, problem), self.slots.start);
+        for number in 0..ceil_div(scatter.count, BATCH) {
+            let rows = piece(number, BATCH, scatter.count);
+            let (values, first) = (sized(values, span(&rows)), rows.start);
+            // SAFETY: the source has those rows, and the room holds them.
+            unsafe { fill(call, &Tile::with_room(0..1, rows, problem, values)) };
+            let place = |at: usize| slot_of(first + at as i64).wrapping_sub(lowest) as usize;
+            if scatter.is_max {
+                update_slots(totals, values.len(), place, |own, at| {
+                    *own = maximum(*own, values[at])
+                });
+            } else {
+                update_slots(totals, values.len(), place, |own, at| *own += values[at]);
+            }
         }
     }
 }
