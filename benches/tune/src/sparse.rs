@@ -12,6 +12,7 @@ pub fn operation(job: &Job) -> Option<Operation> {
     Some(match &*job.subject {
         "sort" => Box::new(|x, _| x.argsort(1, false)),
         "sort_integers" => Box::new(|_, ids| ids.argsort(1, false)),
+        "sort_clamped" => Box::new(move |_, ids| ids.clamp(0, below as i64 - 1).argsort(1, false)),
         "topk" => Box::new(move |x, _| x.topk(count, 1).1),
         "route" => Box::new(move |x, _| x.topk(count, 1).1.reshape(-1).argsort(0, false)),
         "nucleus" => Box::new(|x, _| (x * 4.0).keep_top_p(0.9, 1.0).sample(1.0)),

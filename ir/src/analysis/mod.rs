@@ -3,6 +3,7 @@
 mod modifiers;
 mod order;
 mod positions;
+mod ranges;
 mod sizes;
 mod strides;
 mod weights;
@@ -10,6 +11,7 @@ mod weights;
 pub(crate) use modifiers::*;
 pub(crate) use order::Order;
 pub(crate) use positions::*;
+pub(crate) use ranges::largest_natural;
 pub(crate) use sizes::*;
 pub(crate) use strides::*;
 pub(crate) use weights::*;

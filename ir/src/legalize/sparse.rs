@@ -1,11 +1,12 @@
 //! Sorts, searches and tallies: each gets its kernel's scratch space, or is written out if it is
 //! small enough to fuse with what is around it.
 
+use crate::analysis::largest_natural;
 use crate::graph::{Graph, NodeId, Op, Sparse};
 use crate::kernel::SparseShape;
 use crate::record::{Outcome, emit_results};
 use crate::target::{Problem, Target};
-use crate::{BinaryOp, DType, Expr, Literal, Tensor};
+use crate::{DType, Expr, Tensor};
 
 /// Up to this many indices in a line are compared with each slot in turn.
 pub(super) const MOST_COMPARED: i64 = 8;
@@ -41,7 +42,8 @@ pub(super) fn decomposed(
             .overwritten_by_choice(first, operands[1].unsqueeze(2))?
             .squeeze(2),
         (Sparse::Sort { descending, .. }, _) => {
-            let bits = largest(graph, graph.nodes[id].inputs[0], 0).map(bits_for);
+            let largest = largest_natural(graph, graph.nodes[id].inputs[0]);
+            let bits = largest.filter(|&largest| largest <= i32::MAX.into()).map(bits_for);
             Tensor::sparse(Sparse::Sort { descending, bits }, operands, result.dtype, count)?
         }
         _ => return Ok(None),
@@ -70,47 +72,6 @@ fn shape_of(op: Sparse, first: Tensor, count: Expr) -> Outcome<SparseShape> {
 /// How many bits hold the integers from zero to `largest`.
 pub(super) fn bits_for(largest: i64) -> u32 {
     largest.max(1).ilog2() + 1
-}
-
-/// A bound on the node's elements, if they are provably integers that are not negative.
-fn largest(graph: &Graph, id: NodeId, depth: usize) -> Option<i64> {
-    const DEEPEST: usize = 24;
-    let node = &graph.nodes[id];
-    let of = |input: usize| largest(graph, node.inputs[input], depth + 1);
-    // Where paths multiply, they are not followed far.
-    let of_all = |inputs: &[NodeId]| {
-        let mut each = inputs.iter().map(|&input| largest(graph, input, depth + DEEPEST / 4));
-        each.try_fold(0, |most, own| Some(own?.max(most)))
-    };
-    let bound = match node.op {
-        _ if node.dtype.is_float() || depth > DEEPEST => None,
-        _ if node.dtype == DType::Bool => Some(1),
-        Op::Const(Literal::Int(value @ 0..)) => Some(value),
-        Op::Iota => Some(node.count().upper_bound() - 1),
-        Op::Cast if node.dtype.size() >= 4 => of(0),
-        Op::Concat { .. } => of_all(&node.inputs),
-        Op::Select => of_all(&node.inputs[1..]),
-        Op::Binary(BinaryOp::Rem) => of_all(&node.inputs).and_then(|_| of_all(&node.inputs[1..])),
-        Op::Result(_) => {
-            let source = &graph.nodes[node.inputs[0]];
-            let length = || graph.nodes[source.inputs[0]].shape[1].upper_bound();
-            match source.op {
-                Op::Sparse { op: Sparse::Sort { .. }, .. } => Some(length() - 1),
-                Op::Sparse { op: Sparse::Search { .. } | Sparse::Count, .. } => Some(length()),
-                _ => None,
-            }
-        }
-        ref op if op.is_simple_view() || *op == Op::Gather => of(0),
-        _ => None,
-    };
-    // A call whose check fails has no results, so the order of what it sorts does not matter.
-    let checked = graph.checks.iter().find_map(|&check| match graph.nodes[check].op {
-        Op::Check { bound, .. } if graph.nodes[check].inputs == [id] => {
-            Some(bound.upper_bound() - 1)
-        }
-        _ => None,
-    });
-    bound.into_iter().chain(checked).min().filter(|&bound| bound <= i64::from(i32::MAX))
 }
 
 impl Tensor {

@@ -42,6 +42,16 @@ fn routing_takes_one_pass_of_a_radix_sort() {
 }
 
 #[test]
+fn clamped_integers_take_a_pass_for_each_of_their_bytes() {
+    for (largest, passes) in [(31, 1), (255, 1), (256, 2), (100_000, 3)] {
+        let routine = routine(&module(Precision::F32, |inputs| {
+            [inputs.indices(32768, 32).clamp(0, largest).argsort(0, false)]
+        }));
+        assert_eq!(launches(&routine, "move_by_digit"), passes);
+    }
+}
+
+#[test]
 fn a_scatter_into_state_moves_only_what_it_names() {
     let mut cases = Cases::new(Precision::F32);
     let table = Buffer::new(Tensor::zeros((1_000_000, 16)));

@@ -6,7 +6,7 @@ use tensorweld_tests::{Backend, Cases, on_each_device};
 
 use crate::kernels::with_gradients;
 
-on_each_device!(sorts, selections, scatters, sorted_scatters, overwrites);
+on_each_device!(sorts, selections, scatters, sorted_scatters, overwrites, odd_shapes);
 
 const B: Dim = Dim::up_to(3).named("B");
 const T: Dim = Dim::up_to(19).named("T");
@@ -35,9 +35,21 @@ fn sorts(backend: Backend) {
     cases.add("many tiles, with digits to skip", |inputs| {
         [(inputs.indices(T * 7000, 200) * (1 << 16)).argsort(0, false)]
     });
+    cases.add("integers of known ranges", |inputs| {
+        let x = inputs.indices((B, 300), 90) - 20;
+        let near = x.clamp(0, 31);
+        let keys =
+            [near, near - 1, near * 9 + near % 8, x.lt(9).where_cond(9, x), near * (1_i64 << 59)];
+        keys.map(|keys| keys.argsort(1, true))
+    });
     cases.add("narrow keys", |inputs| {
         let (x, small) = (inputs.of(DType::BF16, (B, 300)), inputs.of(DType::I32, (B, 300)) - 50);
-        [x.argsort(1, true), x.gt(0.0).argsort(1, true), small.argsort(0, false), small.topk(2, 1).1]
+        [
+            x.argsort(1, true),
+            x.gt(0.0).argsort(1, true),
+            small.argsort(0, false),
+            small.topk(2, 1).1,
+        ]
     });
     cases.add("routing", |inputs| {
         let chosen = inputs.floats((T * 120, 32)).topk(2, 1).1;
@@ -139,6 +151,46 @@ fn overwrites(backend: Backend) {
     });
     cases.add("from state", |inputs| {
         [table.get().scatter(1, inputs.indices((50, T), 6), inputs.floats((50, T)))]
+    });
+    cases.check(backend);
+}
+
+fn odd_shapes(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    let (line, cube) = (Buffer::new(Tensor::randn(7)), Buffer::new(Tensor::randn((2, 5, 3))));
+    cases.weights([line.slot(), cube.slot()]);
+    for length in [0, 1] {
+        cases.add(&format!("axes of {length}"), |inputs| {
+            let (x, y) = (inputs.floats((B, length)), inputs.floats((B, 4)));
+            let index = inputs.indices((B, length), 4);
+            let scatters =
+                [y.scatter(1, index, x), y.scatter_max(1, index, x), y.scatter_mean(1, index, x)];
+            let searches = [x.searchsorted(y, true), y.sort(1, false).0.searchsorted(x, false)];
+            [&scatters[..], &searches, &[x.argsort(1, true), index.bincount(4), x.keep_top_k(2)]]
+                .concat()
+        });
+    }
+    cases.add("no axes", |inputs| {
+        let index = inputs.indices((), 5);
+        [index.bincount(5), Tensor::arange(5).searchsorted(inputs.floats(()), false)]
+    });
+    cases.add("into states, which are read afterwards", |inputs| {
+        line.set(line.get().scatter(0, inputs.indices(1, 7), 3.0));
+        let rows = inputs.indices((2, T, 1), 5).expand((2, T, 3));
+        cube.set(cube.get().scatter(1, rows, inputs.floats((2, T, 3))));
+        [line.get() * 2.0, cube.get().sum(1)]
+    });
+    cases.add("in a loop", |inputs| {
+        let xs = inputs.floats((B, 2, 12));
+        let step = |h: Tensor, x: Tensor| {
+            let (sorted, order) = (h + x).sort(1, true);
+            (h.scatter_add(1, order % 6, sorted).tanh(), sorted)
+        };
+        with_gradients(scan(Tensor::zeros((2, 12)), xs, step).1, [xs])
+    });
+    cases.add("a source with dropout", |inputs| {
+        let messages = inputs.of(DType::BF16, (2, T, 9)).dropout(0.5);
+        [inputs.floats((2, 6, 9)).index_add(1, inputs.indices(T, 6), messages)]
     });
     cases.check(backend);
 }
