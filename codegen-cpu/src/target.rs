@@ -74,6 +74,7 @@ impl Target for Cpu {
             }
             Problem::SumOfProducts(_)
             | Problem::PairOfProducts(_)
+            | Problem::Gates { .. }
             | Problem::Matvec { .. }
             | Problem::Rows { .. }
             | Problem::MatmulWithSums(_)

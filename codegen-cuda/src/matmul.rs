@@ -131,31 +131,18 @@ fn portable(
         stage_bytes +=
             if side.is_k_major { rows * (depth * size + 16) } else { depth * (rows + 8) * size };
     }
-    let paired = matmul.paired.iter().map(|own| address(kernel, own.buffer, own.offset));
-    let paired = Vec::from_iter(
-        paired
-            .chain([Term::given("nullptr", Type::Opaque)])
-            .take(matmul.paired.iter().count().max(1)),
-    );
-    members.function("const Element* paired(int number)", by_number("number", paired));
+    let others = matmul.paired.iter().map(|own| address(kernel, own.buffer, own.offset));
+    let none = matmul.paired.is_empty().then(|| Term::given("nullptr", Type::Opaque));
+    let paired = by_number("number", others.chain(none).collect());
+    members.function("const Element* paired(int number)", paired);
     let across =
         product.n.div_ceil(tile.n / (matmul.accumulators() as u64).next_power_of_two() as i64);
     let blocks = product.batch * product.splits * product.m.div_ceil(tile.m) * across;
     let steps = matmul.whole().k.div_ceil(depth * product.splits).at_bounds();
-    // With a multiprocessor for each block, a deep ring has more in flight.
-    let is_alone = gpu.is_hopper()
-        && blocks.at_bounds() <= gpu.processors()
-        && gpu.tuning.constant("deep", 0) == 1;
-    let most = if is_alone {
-        (200 << 10) / stage_bytes
-    } else {
-        (SHARED_BYTES / stage_bytes).min(tile.stages)
-    };
-    let stages = most.min(steps + 1).max(2);
+    let stages = (SHARED_BYTES / stage_bytes).min(tile.stages).min(steps + 1).max(2);
     let mut weights = [&matmul.b].into_iter().chain(&matmul.paired);
-    let loads_early = matmul.unpacked.is_none()
-        && gpu.tuning.constant("early", 1) == 1
-        && weights.all(|own| kernel.bindings[own.buffer].is_invariant);
+    let loads_early =
+        matmul.unpacked.is_none() && weights.all(|own| kernel.bindings[own.buffer].is_invariant);
     members.constants(&[("LOADS_EARLY", loads_early.into())]);
     let [warps_m, warps_n, warps_k] = tile.warps;
     members.constants(&[

@@ -21,7 +21,7 @@ impl Operand<'_> {
 
     pub fn paired(matmul: &Matmul) -> Option<Operand<'_>> {
         let [_, b] = Operand::pair(matmul);
-        matmul.paired.as_ref().map(|strided| Operand { strided, ..b })
+        matmul.paired.first().map(|strided| Operand { strided, ..b })
     }
 
     /// The product's two, and then each addend's.

@@ -67,6 +67,11 @@ fn best(product: &Product, count: i64, gpu: Gpu) -> Option<(Tile, f64)> {
     TILES.into_iter().filter(|_| is_short).filter_map(timed).min_by(|a, b| a.1.total_cmp(&b.1))
 }
 
+/// Whether one kernel can do this many products of one left operand.
+pub fn has_room_for(each: &Product, count: i64, gpu: Gpu) -> bool {
+    best(each, count, gpu).is_some()
+}
+
 /// The ways to split k, if the product is short.
 pub fn splits(product: &Product, gpu: Gpu) -> Vec<Candidate> {
     let candidate = |splits: i64| {

@@ -36,6 +36,9 @@ impl Target for Gpu<'_> {
                 let gives_up_tiles = each.dtype.size() > 2 && tiling::prefers_hopper(&each, gpu);
                 (is_on("pairs") && !gives_up_tiles).then_some(Expr::ONE)
             }
+            Problem::Gates { each, count } => (is_on("gates")
+                && short_product::has_room_for(&each, count, gpu))
+            .then_some(Expr::ONE),
             Problem::Matvec { product, matrices, reduces } => {
                 let lines = Reduction {
                     lines: product.n.at_bounds(),

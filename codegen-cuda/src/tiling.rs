@@ -84,13 +84,18 @@ fn candidates(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Vec<Tile> {
     // The producer has no registers to gather more lines of floats while it arranges them.
     let gathers_floats = product.dtype == DType::F32 && matmul.gathered.is_some();
     hopper.retain(|tile| !gathers_floats || tile.m <= 128);
-    hopper.retain(|_| product.dtype != DType::F32 || (matmul.paired.is_none() && !problem.unpacks));
+    hopper
+        .retain(|_| product.dtype != DType::F32 || (matmul.paired.is_empty() && !problem.unpacks));
     hopper.retain(|tile| !problem.unpacks || tile.n <= 128);
     hopper.retain(|tile| !epilogue.looks_up || tile.is_roomy());
     // Each of a pair takes whole chunks of the epilogue, and whole slabs if its k is not contiguous.
     let unit = if Operand::pair(matmul)[1].is_k_major { 32 } else { 64 };
-    hopper.retain(|tile| matmul.paired.is_none() || tile.n % (2 * unit) == 0);
+    hopper.retain(|tile| matmul.paired.is_empty() || tile.n % (2 * unit) == 0);
     let mut tiles = with_portable(hopper, gpu);
+    if matmul.accumulators() > 2 {
+        // Each product takes whole vectors of columns.
+        tiles = PORTABLE.into_iter().filter(|tile| tile.n >= 32).map(Tile::Portable).collect();
+    }
     // Only the sm_90a kernel sums products.
     tiles.retain(|tile| matmul.addends.is_empty() || matches!(tile, Tile::Hopper(_)));
     tiles

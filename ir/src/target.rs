@@ -69,6 +69,8 @@ pub enum Problem<'a> {
     SumOfProducts(Product),
     /// Two such products of one left operand. It has one part.
     PairOfProducts(Product),
+    /// `count` of them that would otherwise be one, with a kernel after it. It has one part.
+    Gates { each: Product, count: i64 },
     /// The `m` vectors with each of `matrices`. With `reduces`, the prologue that computes the
     /// vectors has reductions, as a norm does. Each part repeats the prologue.
     Matvec { product: Product, matrices: i64, reduces: bool },
@@ -150,6 +152,7 @@ impl Device {
         let (whole, partial) = match *problem {
             Problem::Matmul(own) | Problem::SumOfProducts(own) => product(&own, 1.0),
             Problem::PairOfProducts(own) => product(&own, 2.0),
+            Problem::Gates { each, count } => product(&each, count as f64),
             Problem::Matvec { product: own, matrices, .. } => {
                 (product(&own, matrices as f64).0, 0.0)
             }

@@ -315,7 +315,8 @@ impl<'a> Builder<'a> {
             Op::Copy => return input(0),
             Op::Concat { .. } => return self.selected(id, flat, guard),
             Op::Matmul { .. } | Op::GroupedMatmul { .. } | Op::Scatter { .. } => {
-                Scalar::Accumulator(usize::from(space.kind != Kind::Epilogue(id)))
+                let paired = self.fused.paired(self.group).iter().position(|&own| own == id);
+                Scalar::Accumulator(paired.map_or(0, |number| number + 1))
             }
             Op::Result(number) => Scalar::Accumulator(number),
             Op::Matvec if let Kind::Matvec(product) = space.kind => {

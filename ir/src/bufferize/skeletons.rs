@@ -26,7 +26,7 @@ impl Builder<'_> {
         }
         match &node.op {
             Op::Matmul { .. } | Op::GroupedMatmul { .. } => {
-                let mut matmul = laid.matmul(anchor, self.fused.paired(self.group), &mut |id| {
+                let mut matmul = laid.matmul(anchor, &self.fused.paired(self.group), &mut |id| {
                     self.bind_node(id, false)
                 });
                 if laid.unpacks(anchor) {

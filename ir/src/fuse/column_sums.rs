@@ -95,7 +95,7 @@ fn offer(
         if !is_plain || is_segmented || node.shape != [Expr::ONE, rows, cols] {
             return None;
         }
-        let matmul = fused.laid.matmul(anchor, fused.paired(group), &mut |_| 0);
+        let matmul = fused.laid.matmul(anchor, &fused.paired(group), &mut |_| 0);
         return Some((own.space, target.best(&Problem::MatmulWithSums(&matmul))?.parts));
     }
     let by_rows = Space::of_lines(Lines::rows(rows, cols));

@@ -121,13 +121,13 @@ impl Fused {
         self.is_stored(id) || matches!(self.node(id).op, Op::Check { .. } | Op::Foreign(_))
     }
 
-    /// The matmul that the group computes beside its own.
-    pub fn paired(&self, group: GroupId) -> Option<NodeId> {
+    /// The matmuls that the group computes beside its own.
+    pub fn paired(&self, group: GroupId) -> Vec<NodeId> {
         let own = &self.groups[group];
         let is_it = |&id: &NodeId| {
             matches!(self.node(id).op, Op::Matmul { .. }) && own.space.kind != Kind::Epilogue(id)
         };
-        own.members.iter().copied().find(is_it)
+        own.members.iter().copied().filter(is_it).collect()
     }
 
     /// The homes of the node's operands, deepest first.

@@ -65,9 +65,9 @@ pub struct Matmul {
     pub a: Strided,
     /// `[k, n]`.
     pub b: Strided,
-    /// A second right operand, with `b`'s strides, whose product with `a` is accumulator 1. Then
-    /// there is one batch and one split, and nothing is gathered or added.
-    pub paired: Option<Strided>,
+    /// More right operands, with `b`'s strides, whose products with `a` are the further accumulators.
+    /// Then there is one batch and one split, and nothing is gathered or added.
+    pub paired: Vec<Strided>,
     /// Where `a` is, if no strides describe it.
     pub gathered: Option<Gathered>,
     /// How `b` is computed, if it is not in memory. Only its strides then mean anything, and
@@ -124,7 +124,7 @@ pub struct Unpacked {
 impl Matmul {
     /// How many accumulators each point has.
     pub fn accumulators(&self) -> i64 {
-        1 + i64::from(self.paired.is_some())
+        1 + self.paired.len() as i64
     }
 
     /// How many matrices `a` and `b` have.

@@ -195,11 +195,11 @@ impl LaidOut {
     pub(crate) fn matmul(
         &self,
         id: NodeId,
-        paired: Option<NodeId>,
+        paired: &[NodeId],
         bind: &mut dyn FnMut(NodeId) -> usize,
     ) -> Matmul {
         let (mut a, mut b) = (self.strided(id, 0, bind), self.strided(id, 1, bind));
-        let paired = paired.map(|other| self.strided(other, 1, bind));
+        let paired = paired.iter().map(|&other| self.strided(other, 1, bind)).collect();
         let (Node { op, inputs, .. }, product) = (&self.graph.nodes[id], product(&self.graph, id));
         let groups = if let Op::GroupedMatmul { grouping, .. } = *op {
             let table = self.strided(id, inputs.len() - 1, bind).buffer;

@@ -10,6 +10,7 @@ mod buckets;
 mod calls;
 mod concatenations;
 mod derived;
+mod gates;
 mod groups;
 mod messages;
 mod pages;
@@ -66,6 +67,7 @@ pub fn legalize(graph: &Graph, target: &dyn Target) -> Legal {
     let mut sorts = scatter::Sorts::default();
     let graph = expanding(&graph, |id, inputs| split(&graph, id, inputs, target, &mut sorts));
     let graph = messages::sort_indices(graph);
+    let graph = gates::separate(&graph, target);
     verified("legalize", Legal { graph, cliffs }, Legal::verify)
 }
 

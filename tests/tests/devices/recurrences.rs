@@ -114,6 +114,17 @@ fn short_products(backend: Backend) {
                 all
             });
         }
+        for count in [2, 3, 4] {
+            cases.add(&format!("{count} gates in the product's epilogue"), |inputs| {
+                let (x, w) = (inputs.floats((3, T, 24 * count)), inputs.floats((24, 24 * count)));
+                let (_, all) = scan(Tensor::ones((T, 24)), x, |h, x| {
+                    let gates = (h.matmul(w * 0.1) + x).to_dtype(DType::F32).chunk(count, 1);
+                    let h = gates.iter().fold(h, |h, gate| h * 0.5 + gate.sigmoid());
+                    (h, h)
+                });
+                [all]
+            });
+        }
         cases.check(backend);
     }
 }

@@ -42,7 +42,7 @@ impl Launch<'_> {
         let product = matmul.product;
         let [batches, m, k] = [product.batch, product.m, product.k].map(|e| self.sizes.eval(e));
         let (split, batch, i) = (row / m / batches, row / m % batches, row % m);
-        let b = [Some(&matmul.b), matmul.paired.as_ref()][which].expect("the product is paired");
+        let b = which.checked_sub(1).map_or(&matmul.b, |number| &matmul.paired[number]);
         let mut sum = 0.0;
         let table = |groups: Groups| Strided {
             buffer: groups.table,
