@@ -104,7 +104,7 @@ fn pieces(kernel: &Kernel, gpu: Gpu) -> Vec<Piece> {
         Skeleton::AllReduce => vec![map::placeholder(kernel)],
         Skeleton::Row { across } => vec![row::piece(kernel, *across, gpu)],
         Skeleton::Matmul(product) if let Some(tile) = short_product::tile(kernel, product, gpu) => {
-            vec![short_product::piece(kernel, product, tile, gpu)]
+            vec![short_product::piece(kernel, product, tile)]
         }
         Skeleton::Matmul(product) => vec![matmul::piece(kernel, product, gpu)],
         Skeleton::Scatter(scatter) => scatter::pieces(kernel, scatter, gpu),

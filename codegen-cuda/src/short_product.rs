@@ -21,12 +21,15 @@ const CHUNK_BYTES: i64 = 64;
 const MOST_ROWS: i64 = 256;
 /// A block that loads more than this is better off with the larger tiles of the other kernels.
 const MOST_BYTES: i64 = 256 << 10;
+/// In a shorter sum, plain f32 arithmetic loses less than splitting the operands does.
+const SHORTEST_SPLIT_SUM: i64 = 128;
 /// The bytes that a multiprocessor gets from L2 in a cycle, and the cycles that a block takes besides.
 const L2_RATE: f64 = 45.0;
 const LATENCY: f64 = 1200.0;
 /// The cycles that partial sums add: their trip through memory, and the launch that is then needed.
 const JOINING: f64 = 2.0 * LAUNCH;
-/// How many registers of operands a thread has on their way at once.
+/// How many registers of operands a thread has on their way at once. With fewer, two blocks fit on a
+/// multiprocessor, and launches that start early then deal a turn's blocks out unevenly.
 const LOADED_REGISTERS: i64 = 128;
 
 #[derive(Clone, Copy)]
@@ -43,6 +46,10 @@ fn shares(products: i64) -> i64 {
     (products as u64).next_power_of_two() as i64
 }
 
+fn is_exact(product: &Product) -> bool {
+    product.dtype == DType::F32 && !product.tf32
+}
+
 /// The best tile for `count` such products of one left operand and its cycles, if there is one.
 fn best(product: &Product, count: i64, gpu: Gpu) -> Option<(Tile, f64)> {
     let [batch, m, n, k] =
@@ -51,7 +58,7 @@ fn best(product: &Product, count: i64, gpu: Gpu) -> Option<(Tile, f64)> {
     let measured =
         gpu.measured(|known| (known.key.sizes, known.key.precision) == (sizes, precision(product)));
     let is_short = gpu.repeats
-        && (product.tf32 || product.dtype != DType::F32)
+        && (!is_exact(product) || k >= SHORTEST_SPLIT_SUM)
         && m <= MOST_ROWS
         && product.k.is_multiple_of(16 / size)
         && product.n.is_multiple_of(4)
@@ -92,7 +99,7 @@ pub fn tile(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Option<Tile> {
     best(product, matmul.accumulators(), gpu).filter(|_| fits).map(|(tile, _)| tile)
 }
 
-pub fn piece(kernel: &Kernel, matmul: &Matmul, tile: Tile, gpu: Gpu) -> Piece {
+pub fn piece(kernel: &Kernel, matmul: &Matmul, tile: Tile) -> Piece {
     let Product { batch, m, n, k, dtype, splits, .. } = matmul.product;
     let mut members = epilogue::write(kernel, [batch, m, n, k, splits.into()]);
     let [a, b] = Operand::pair(matmul);
@@ -114,6 +121,7 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, tile: Tile, gpu: Gpu) -> Piece {
     members.constants(&[("TILE_M", tile.m), ("TILE_N", tile.n), ("SHARES", shares)]);
     members.constants(&[
         ("B_K_MAJOR", b.is_k_major.into()),
+        ("IS_EXACT", is_exact(&matmul.product).into()),
         ("AHEAD", ahead),
         ("RELOADS", (ahead < chunks).into()),
         ("LOADS_EARLY", weights().all(|own| kernel.bindings[own.buffer].is_invariant).into()),
@@ -121,17 +129,10 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, tile: Tile, gpu: Gpu) -> Piece {
     let run = Block::of(|run| run.push(Statement::Call(skeleton("short_product", true))));
     members.template("class Begin").procedure("run(int block, Begin begin)", &[], &run);
     let blocks: Expr = batch * splits * m.div_ceil(tile.m) * n.div_ceil(tile.n / shares);
-    // Launches that start early would leave two blocks of one turn on a multiprocessor, to share its
-    // loads. That matters if they are many. Where registers do not rule it out, shared memory does.
-    let is_light = ahead * registers < LOADED_REGISTERS / 2;
-    let could_share = gpu.is_hopper()
-        && (LOADED_REGISTERS / 2..LOADED_REGISTERS).contains(&(ahead * registers))
-        && gpu.tuning.constant("short_alone", 1) == 1;
-    let claimed = if could_share { gpu.device.shared_bytes / 2 + 1024 } else { 0 };
     let geometry = Geometry {
-        shared_bytes: (4 * WARPS * tile.m * (tile.n + 4)).max(claimed),
+        shared_bytes: 4 * WARPS * tile.m * (tile.n + 4),
         starts_early: true,
-        resident: if is_light { 2 } else { 1 },
+        resident: if ahead * registers < LOADED_REGISTERS / 2 { 2 } else { 1 },
         ..Geometry::light(blocks)
     };
     let mut piece = members.finish(Family::Matmul, geometry);

@@ -22,12 +22,53 @@ struct Chunk {
     }
   }
 
+  // An f32 as a tf32 that is never an infinity for a finite number, and the tf32 of what that leaves.
+  TW_INLINE void split(int group, int number, unsigned& high, unsigned& low) const {
+    const float x = K_MAJOR ? packs[group][number] : packs[number][group];
+    high = (fabsf(x) < 3.4e38f ? __float_as_uint(x) + 0x1000 : __float_as_uint(x + 0.f)) & ~0x1FFFu;
+    low = __float_as_uint(x - __uint_as_float(high)) & ~0x1FFFu;
+  }
+
   TW_INLINE unsigned word(int group, int number) const {
     if constexpr (sizeof(T) == 4) return ptx::round_to_tf32(K_MAJOR ? packs[group][number] : packs[number][group]);
     else if constexpr (K_MAJOR) return packs[group].words[number];
     else return __byte_perm(packs[2 * number].words[group / 2], packs[2 * number + 1].words[group / 2], group % 2 ? 0x7632 : 0x5410);
   }
 };
+
+// Adds one of a chunk's two steps to a warp's sums.
+template <class T, int DOWN, int ACROSS, class Left, class Right>
+TW_INLINE void multiply_chunks(float (&sums)[DOWN][ACROSS][4], const Left& left, const Right& right, int step) {
+  unsigned a[DOWN][4];
+  EACH(i, DOWN) EACH(r, 4) a[i][r] = left.word(2 * i + r % 2, 2 * step + r / 2);
+  EACH(j, ACROSS) {
+    const unsigned first = right.word(j, 2 * step), second = right.word(j, 2 * step + 1);
+    EACH(i, DOWN) {
+      if constexpr (is_same<T, bf16>) ptx::mma_bf16(sums[i][j], a[i], first, second);
+      else if constexpr (is_same<T, f16>) ptx::mma_f16(sums[i][j], a[i], first, second);
+      else ptx::mma_tf32(sums[i][j], a[i], first, second);
+    }
+  }
+}
+
+// The same for f32, as three tf32 products. Tensor cores truncate their sums, so the leading product
+// is added apart. The corrections are too small for that to matter.
+template <int DOWN, int ACROSS, class Left, class Right>
+TW_INLINE void multiply_exactly(float (&sums)[DOWN][ACROSS][4], float (&corrections)[DOWN][ACROSS][4], const Left& left, const Right& right, int step) {
+  unsigned a[DOWN][4], low_a[DOWN][4];
+  EACH(i, DOWN) EACH(r, 4) left.split(2 * i + r % 2, 2 * step + r / 2, a[i][r], low_a[i][r]);
+  EACH(j, ACROSS) {
+    unsigned b[2], low_b[2];
+    EACH(r, 2) right.split(j, 2 * step + r, b[r], low_b[r]);
+    EACH(i, DOWN) {
+      float leading[4] = {};
+      ptx::mma_tf32(leading, a[i], b[0], b[1]);
+      ptx::mma_tf32(corrections[i][j], low_a[i], b[0], b[1]);
+      ptx::mma_tf32(corrections[i][j], a[i], low_b[0], low_b[1]);
+      EACH(r, 4) sums[i][j][r] += leading[r];
+    }
+  }
+}
 
 // Products that share their left operand take equal shares of the tile's columns.
 template <class Kernel, class Begin>
@@ -67,20 +108,12 @@ TW_INLINE void short_product(const Kernel& kernel, int block, Begin begin) {
   typename Kernel::template Loads<1> loads;
   kernel.fetch(loads, base + top + threadIdx.x / WIDTH, 0, base + least<Index>(size.m, top + M), left / Kernel::LANES + threadIdx.x % WIDTH);
 
-  float sums[M / 16][N / 8][4] = {};
+  float sums[M / 16][N / 8][4] = {}, corrections[M / 16][N / 8][4] = {};
   _Pragma("unroll 1") for (int done = 0; done < chunks; done += AHEAD) {
     EACH(slot, AHEAD) {
       EACH(step, 2) {
-        unsigned down[M / 16][4];
-        EACH(i, M / 16) EACH(r, 4) down[i][r] = lefts[slot].word(2 * i + r % 2, 2 * step + r / 2);
-        EACH(j, N / 8) {
-          const unsigned low = rights[slot].word(j, 2 * step), high = rights[slot].word(j, 2 * step + 1);
-          EACH(i, M / 16) {
-            if constexpr (is_same<T, bf16>) ptx::mma_bf16(sums[i][j], down[i], low, high);
-            else if constexpr (is_same<T, f16>) ptx::mma_f16(sums[i][j], down[i], low, high);
-            else ptx::mma_tf32(sums[i][j], down[i], low, high);
-          }
-        }
+        if constexpr (Kernel::IS_EXACT) multiply_exactly(sums, corrections, lefts[slot], rights[slot], step);
+        else multiply_chunks<T>(sums, lefts[slot], rights[slot], step);
       }
       if constexpr (Kernel::RELOADS) {
         rights[slot].read(b, kernel.b_pitch(), first + (done + AHEAD + slot) * DEPTH, end);
@@ -93,6 +126,8 @@ TW_INLINE void short_product(const Kernel& kernel, int block, Begin begin) {
   constexpr int PITCH = N + 4;
   float* result = (float*)ptx::dynamic_shared();
   EACH(i, M / 16) EACH(j, N / 8) EACH(r, 4) {
+    // An infinite operand's correction is NaN.
+    if (Kernel::IS_EXACT && fabsf(sums[i][j][r]) < TW_INFINITY) sums[i][j][r] += corrections[i][j][r];
     result[(warp * M + 16 * i + r / 2 * 8 + member) * PITCH + Right::line(j, 2 * quarter + r % 2)] = sums[i][j][r];
   }
   __syncthreads();

@@ -97,7 +97,7 @@ fn loops_with_products(backend: Backend) {
 
 /// The sizes are such that each tile is chosen, with and without a split and further loads.
 fn short_products(backend: Backend) {
-    for precision in [Precision::Tf32, Precision::Bf16] {
+    for precision in [Precision::F32, Precision::Tf32, Precision::Bf16] {
         let mut cases = Cases::new(precision);
         for (rows, n, k) in
             [(T + 1, 20, 1096), (T * 2, 776, 40), (T * 7, 420, 24), (T + 1, 8, 4104)]
