@@ -126,9 +126,9 @@ fn product(job: &Job, state: &mut Setup) -> Step {
     (Box::new(step), results)
 }
 
-/// Causal unless `causal=0`. `window`, `documents`, `alibi`, `cap`, `bias`, `dropout` or `written` may be
-/// 1. With a `precision` of 0 or 1, it is of f32. `backward=0` leaves out the gradients. `chain` is a number
-/// of plain passes that each feed the next, and so share one copy of the result.
+/// Causal unless `causal=0`. A variant is set as in `window=1`: that, `documents`, `alibi`, `cap`, `bias`,
+/// `dropout` or `written`. With a `precision` of 0 or 1, it is of f32. `backward=0` leaves out the gradients.
+/// `chain` is a number of plain passes that each feed the next, and so share one copy of the result.
 fn attention(job: &Job, state: &mut Setup) -> Step {
     let [batch, length, heads, width] =
         [("batch", 16), ("length", 1024), ("heads", 12), ("width", 64)]
