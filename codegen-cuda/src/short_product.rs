@@ -57,7 +57,9 @@ fn best(product: &Product, count: i64, gpu: Gpu) -> Option<(Tile, f64)> {
     let (size, sizes) = (product.dtype.size() as i64, [batch, m, n * count, k]);
     let measured =
         gpu.measured(|known| (known.key.sizes, known.key.precision) == (sizes, precision(product)));
+    // In 16 bits, sm_90a's tiled kernel measures faster.
     let is_short = gpu.repeats
+        && (size == 4 || !gpu.is_hopper())
         && (!is_exact(product) || k >= SHORTEST_SPLIT_SUM)
         && m <= MOST_ROWS
         && product.k.is_multiple_of(16 / size)

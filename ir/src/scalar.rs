@@ -209,10 +209,17 @@ impl ReduceOp {
     }
 
     pub fn identity(self, dtype: DType) -> Literal {
+        let [lowest, highest]: [f64; 2] = match dtype {
+            DType::Bool => [0.0, 1.0],
+            DType::U8 => [0.0, u8::MAX.into()],
+            DType::I8 => [i8::MIN.into(), i8::MAX.into()],
+            DType::I32 => [i32::MIN.into(), i32::MAX.into()],
+            _ => [f64::NEG_INFINITY, f64::INFINITY],
+        };
         match self {
             ReduceOp::Sum => Literal::of(0.0, dtype),
-            ReduceOp::Max => Literal::of(f64::NEG_INFINITY, dtype),
-            ReduceOp::Min => Literal::of(f64::INFINITY, dtype),
+            ReduceOp::Max => Literal::of(lowest, dtype),
+            ReduceOp::Min => Literal::of(highest, dtype),
             ReduceOp::Product => Literal::of(1.0, dtype),
         }
     }

@@ -4,9 +4,9 @@
 use crate::analysis::largest_natural;
 use crate::graph::{Graph, NodeId, Op, Sparse};
 use crate::kernel::SparseShape;
-use crate::record::{Outcome, emit_results};
+use crate::record::{Outcome, emit, emit_results};
 use crate::target::{Problem, Target};
-use crate::{DType, Expr, Tensor};
+use crate::{DType, Expr, ReduceOp, Tensor};
 
 /// Up to this many indices in a line are compared with each slot in turn.
 pub(super) const MOST_COMPARED: i64 = 8;
@@ -79,9 +79,9 @@ impl Tensor {
     fn peeled(self, count: i64) -> Tensor {
         // Floats hold the positions of such short rows, and are the quickest to reduce.
         let positions = Tensor::arange(self.size(1)).to_dtype(DType::F32);
+        let lowest = emit(Op::Const(ReduceOp::Max.identity(self.dtype())), &[], self.dtype(), &[]);
         let (mut is_left, mut found) = (positions.ge(0), Vec::new());
         for _ in 0..count {
-            let lowest = Tensor::splat(f64::NEG_INFINITY, self.dtype(), &[]);
             let peak = is_left.where_cond(self, lowest).amax_keepdim(1);
             let is_peak = is_left & (self.eq(peak) | self.isnan());
             let first = is_peak.where_cond(positions, f64::INFINITY).amin_keepdim(1);

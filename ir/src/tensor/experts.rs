@@ -69,6 +69,11 @@ impl Tensor {
     #[doc(hidden)]
     pub fn moved_rows(self, sources: Tensor, places: Tensor) -> Tensor {
         attempt("Routing", || {
+            let shape = self.sizes()?;
+            if shape.len() != 2 || sources.sizes()?.len() != 1 || places.sizes()? != shape[..1] {
+                return Err(mistake(format!("{shape:?} does not have the rows that were routed")));
+            }
+            let (sources, places) = (sources.as_indices("rows")?, places.as_indices("rows")?);
             let moved = sources.ge(0).unsqueeze(1).where_cond(self.taken(0, sources)?, 0);
             moved.with_rule(&[self], move |g| vec![g.moved_rows(places, sources)])
         })
@@ -82,6 +87,7 @@ impl Tensor {
             let (left, right) = (self.sizes()?, matrices.sizes()?);
             if left.len() != 3
                 || right.len() != 3
+                || right[0] == Expr::ZERO
                 || left[2] != right[1]
                 || owners.sizes()? != left[..1]
             {
@@ -90,7 +96,8 @@ impl Tensor {
                 ))
                 .help("they must be [blocks, rows, inputs] and [experts, inputs, outputs]"));
             }
-            let dtype = product_dtype(&[self, matrices])?;
+            let (dtype, owners) =
+                (product_dtype(&[self, matrices])?, owners.as_indices("experts")?);
             let product = self.to_dtype(dtype).by_owners(
                 matrices.to_dtype(dtype),
                 owners,

@@ -131,7 +131,7 @@ fn driver_faults_are_errors_that_say_why() {
             true,
             &["no code that this GPU can load", "an NVRTC newer than the driver"],
         ),
-        ("ALLOCATE=2", "", true, &["auto: Err(allocating 8 bytes"]),
+        ("ALLOCATE=2", "", true, &["auto: Err(allocating 16 bytes"]),
         (
             "LAUNCH=701",
             "",
