@@ -71,7 +71,8 @@ impl<'a> Linker<'a> {
     }
 
     /// Whether the launch may start before the one ahead of it ends. That hides a short kernel's
-    /// start, and the first weights of a product with few rows. Long kernels measure slower with it.
+    /// start, and the first weights of a product with few rows. Long kernels measure slower with it,
+    /// unless their blocks draw their work.
     fn is_dependent(&self, calls: &[&Call], step: usize) -> bool {
         let piece = self.piece((calls[0].kernel, step));
         let (name, megabytes) = match piece.family {
@@ -84,7 +85,7 @@ impl<'a> Linker<'a> {
                 return true;
             }
             Family::HopperMatmul => ("dependent_product_megabytes", 18),
-            Family::HopperAttention if !piece.geometry.starts_early => return false,
+            Family::HopperAttention if piece.draws_tickets => return piece.geometry.starts_early,
             _ => ("dependent_megabytes", 24),
         };
         self.gpu.is_hopper() && bytes(calls) < self.gpu.tuning.constant(name, megabytes) << 20

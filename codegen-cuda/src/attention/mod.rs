@@ -224,8 +224,13 @@ fn piece(
     if is_hopper {
         loading::write(&mut members, attention, gradients, (pass, tiles));
     }
-    // Blocks that start early are spread unevenly, which costs more than it saves if tasks differ in length.
-    let starts_early = is_hopper && !shape.causal && !shape.has(Modifier::Mask);
+    let (heads, length) =
+        if pass.owns_keys() { (gradient_heads, shape.keys) } else { (shape.heads, shape.queries) };
+    let tasks = shape.batch * heads * length.div_ceil(tiles.own);
+    // Blocks that start early are spread unevenly, which costs more than it saves if tasks are few and differ.
+    let are_alike = !shape.causal && !shape.has(Modifier::Mask);
+    let starts_early =
+        is_hopper && (are_alike || tasks.at_bounds() >= 3 * tiles.resident * gpu.processors());
     if starts_early {
         members.template("class Begin");
     }
@@ -235,15 +240,13 @@ fn piece(
         skeleton("Attention<Self>::run", starts_early),
     );
 
-    let (heads, length) =
-        if pass.owns_keys() { (gradient_heads, shape.keys) } else { (shape.heads, shape.queries) };
     let geometry = Geometry {
         threads: 2 * tiles.own + if is_hopper { 128 } else { 0 },
         shared_bytes: pass.shared_bytes(&shape, tiles),
         resident: tiles.resident,
         is_sociable: false,
         starts_early,
-        ..Geometry::light(shape.batch * heads * length.div_ceil(tiles.own))
+        ..Geometry::light(tasks)
     };
     let mut piece = members.finish(family(is_hopper), geometry);
     piece.name = format!("attention_{}", pass.name());
