@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import linear_workloads
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
@@ -373,6 +374,20 @@ def gnn(w: Weights, _: list[Tensor]) -> Function:
     return loss
 
 
+def mixers(mix: Callable[[Weights, Tensor], Tensor], w: Weights, _: list[Tensor]) -> Function:
+    def layer(prefix: str) -> Weights:
+        return {name.removeprefix(prefix): weight for name, weight in w.items() if name.startswith(prefix)}
+
+    layers = [(w[f"layers.{i}.0.weight"], layer(f"layers.{i}.1.")) for i in range(2)]
+
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        for scale, weights in layers:
+            x = x + mix(weights, linear_workloads.rms_norm(x, scale, 1e-5))
+        return F.mse_loss(x, y)
+
+    return loss
+
+
 def nucleus(w: Weights, _: list[Tensor]) -> Function:
     def candidates(logits: Tensor) -> Tensor:
         odds, order = (logits * 4 + w["Param"]).softmax(-1).sort(descending=True)
@@ -395,6 +410,8 @@ ZOO: dict[str, tuple[Callable[[Weights, list[Tensor]], Function], str | None]] =
     "moe": (moe, "bf16"),
     "lstm": (lstm, "tf32"),
     "mingru": (mingru, "bf16"),
+    "mamba2": (partial(mixers, linear_workloads.mamba2), "bf16"),
+    "delta": (partial(mixers, linear_workloads.delta), "bf16"),
     "unet": (unet, "bf16"),
     "convnext": (convnext, "bf16"),
     "gnn": (gnn, "tf32"),

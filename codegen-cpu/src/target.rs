@@ -79,7 +79,7 @@ impl Target for Cpu {
             | Problem::Rows { .. }
             | Problem::MatmulWithSums(_)
             | Problem::Segments(_)
-            | Problem::Foreign => return Vec::new(),
+            | Problem::Foreign(_) => return Vec::new(),
         };
         vec![CORE.candidate(problem, parts.max(1))]
     }

@@ -8,6 +8,7 @@
 
 mod attention;
 mod batched_matvec;
+mod chunked;
 mod epilogue;
 mod gpu;
 mod hopper;
@@ -48,6 +49,7 @@ mod window;
 
 use std::collections::BTreeMap;
 
+use tensorweld_ir::graph::Code;
 use tensorweld_ir::kernel::{Kernel, Skeleton};
 use tensorweld_ir::plan::{Launch, Plan};
 use tensorweld_ir::rewrite::choose;
@@ -100,7 +102,10 @@ fn pieces(kernel: &Kernel, gpu: Gpu) -> Vec<Piece> {
         Skeleton::Matvec { vectors } => vec![batched_matvec::piece(kernel, *vectors, gpu)],
         Skeleton::Scan(scan) => vec![scan::piece(kernel, scan, gpu)],
         Skeleton::Window(window) => vec![window::piece(kernel, window)],
-        Skeleton::Foreign(own, arguments) => vec![user::piece(kernel, own, arguments)],
+        Skeleton::Foreign(own, arguments) => vec![match &own.code {
+            Code::User { source, threads } => user::piece(kernel, own, arguments, source, *threads),
+            Code::Chunked(pass) => chunked::piece(kernel, pass, &own.sizes, arguments, gpu),
+        }],
         Skeleton::AllReduce => vec![map::placeholder(kernel)],
         Skeleton::Row { across } => vec![row::piece(kernel, *across, gpu)],
         Skeleton::Matmul(product) if let Some(tile) = short_product::tile(kernel, product, gpu) => {

@@ -23,6 +23,7 @@ pub enum Family {
     HopperMatmul,
     Attention,
     HopperAttention,
+    Chunked,
     /// A model's own kernel, which needs none.
     Foreign,
 }

@@ -1,11 +1,13 @@
 //! The kernels that a GPU offers.
 
 use tensorweld_ir::Expr;
+use tensorweld_ir::graph::Code;
 use tensorweld_ir::target::{Candidate, Device, Problem, Reduction, Target};
 
 use crate::gpu::Gpu;
 use crate::{
-    attention, batched_matvec, matvec, row, scan, scatter, short_product, sparse, tiling, window,
+    attention, batched_matvec, chunked, matvec, row, scan, scatter, short_product, sparse, tiling,
+    window,
 };
 
 impl Target for Gpu<'_> {
@@ -65,7 +67,10 @@ impl Target for Gpu<'_> {
             }
             Problem::Rows { rows, cols, reach } => row::partials(rows, cols, reach, gpu),
             Problem::MatmulWithSums(matmul) => Some(tiling::partials(matmul, gpu)),
-            Problem::Foreign => Some(Expr::ONE),
+            Problem::Foreign(kernel) => match &kernel.code {
+                Code::User { .. } => Some(Expr::ONE),
+                Code::Chunked(pass) => chunked::stages(pass, gpu).map(|_| Expr::ONE),
+            },
         };
         Vec::from_iter(parts.map(|parts| self.device.candidate(problem, parts)))
     }

@@ -172,6 +172,7 @@ fn skeletons(family: Family) -> Vec<&'static str> {
             "attention",
             "attention_step"
         ),
+        Family::Chunked => files!("attention_tile", "chunk_tile", "chunk_walk", "chunk_keys"),
         Family::HopperAttention => {
             files!(
                 "tile",

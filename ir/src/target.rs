@@ -1,7 +1,7 @@
 //! What the compiler's middle knows of a backend: a profile of its device, and the kernels that it
 //! offers for a problem. Times are in microseconds.
 
-use crate::graph::Window;
+use crate::graph::{OpaqueKernel, Window};
 use crate::kernel::{AttentionShape, Matmul, Product, ScatterShape, SparseShape};
 use crate::{DType, Expr};
 
@@ -94,8 +94,8 @@ pub enum Problem<'a> {
     Rows { rows: Expr, cols: Expr, reach: i64 },
     /// A product whose epilogue sums columns. Partial sums.
     MatmulWithSums(&'a Matmul),
-    /// A model's own CUDA kernel. It has one part.
-    Foreign,
+    /// A kernel in place of a call's body. It has one part.
+    Foreign(&'a OpaqueKernel),
 }
 
 /// Sizes at their bounds.
@@ -185,7 +185,7 @@ impl Device {
                 )
             }
             Problem::Rows { rows, cols, .. } => (streaming(count(&[rows, cols])), count(&[cols])),
-            Problem::Foreign => (self.launch, 0.0),
+            Problem::Foreign(_) => (self.launch, 0.0),
         };
         let is_split = parts != Expr::ONE && partial > 0.0;
         let joining = if is_split { streaming(2.0 * partial * count(&[parts])) } else { 0.0 };

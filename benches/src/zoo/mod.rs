@@ -3,12 +3,14 @@
 mod conv_nets;
 mod dense_nets;
 mod irregular_nets;
+mod linear_nets;
 mod transformer_nets;
 mod varied_nets;
 
 pub use conv_nets::convolutional;
 pub use dense_nets::dense;
 pub use irregular_nets::irregular;
+pub use linear_nets::linear;
 pub use transformer_nets::transformers;
 pub use varied_nets::varied;
 
@@ -30,6 +32,8 @@ macro_rules! with_zoo {
             moe: bf16, irregular::Moe(1024), [f32; 16384, 1024], [f32; 16384, 1024], 0;
             lstm: tf32, irregular::Recurrent(512), [f32; 64, 256, 512], [f32; 64, 256, 512], 0;
             mingru: bf16, irregular::MinGru(1024), [f32; 8, 2048, 1024], [f32; 8, 2048, 1024], 0;
+            mamba2: bf16, linear::Mamba(1024), [f32; 8, 2048, 1024], [f32; 8, 2048, 1024], 0;
+            delta: bf16, linear::Delta(1024), [f32; 8, 2048, 1024], [f32; 8, 2048, 1024], 0;
             gnn: tf32, irregular::Gnn(128), [f32; 100000, 128], [i64; 2, 1000000], 100000;
             mobile: bf16, varied::Mobile(4), [f32; 128, 3, 192, 192], [i64; 128], 1000;
             resnext: bf16, varied::ResNeXt(32), [f32; 64, 3, 224, 224], [i64; 64], 1000;
@@ -55,6 +59,8 @@ macro_rules! with_zoo {
             moe: f32, irregular::Moe(256), [f32; 512, 256], [f32; 512, 256], 0;
             lstm: f32, irregular::Recurrent(512), [f32; 4, 256, 512], [f32; 4, 256, 512], 0;
             mingru: f32, irregular::MinGru(1024), [f32; 1, 2048, 1024], [f32; 1, 2048, 1024], 0;
+            mamba2: f32, linear::Mamba(512), [f32; 1, 1024, 512], [f32; 1, 1024, 512], 0;
+            delta: f32, linear::Delta(512), [f32; 1, 1024, 512], [f32; 1, 1024, 512], 0;
             gnn: f32, irregular::Gnn(128), [f32; 10000, 128], [i64; 2, 100000], 10000;
             mobile: f32, varied::Mobile(4), [f32; 4, 3, 192, 192], [i64; 4], 1000;
         }

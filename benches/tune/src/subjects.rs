@@ -57,6 +57,7 @@ pub fn record(job: &Job) -> Result<Module> {
     let (step, results) = match &*job.subject {
         "product" => product(job, &mut state),
         "attention" => attention(job, &mut state),
+        "linear_attention" => linear_attention(job, &mut state),
         "gpt" => gpt(job, &mut state),
         "mlp" => mlp(job, &mut state),
         "decode" => decode(job, &mut state),
@@ -181,6 +182,40 @@ fn attention(job: &Job, state: &mut Setup) -> Step {
         }
     };
     (Box::new(step), results.into())
+}
+
+/// The delta rule, unless `delta=0`. With `backward=0` it resumes from a state and has no gradients.
+fn linear_attention(job: &Job, state: &mut Setup) -> Step {
+    let [batch, length, heads, width, values] =
+        [("batch", 8), ("length", 2048), ("heads", 16), ("width", 128), ("values", 128)]
+            .map(|(name, default)| job.get(name, default));
+    let dtype = if job.get("precision", 2) < 2 { DType::F32 } else { DType::BF16 };
+    let sides = (batch, length, job.get("groups", heads), width);
+    let side = |()| (Tensor::randn(sides) / (width as f64).sqrt()).to_dtype(dtype);
+    let [q, k, dq, dk] = [(); 4].map(side).map(|own| state.keep(Buffer::new(own)));
+    let [v, upstream, out, dv] =
+        [(); 4].map(|()| state.normal(dtype, (batch, length, heads, values)));
+    let [steps, rates, d_steps, d_rates] =
+        [(); 4].map(|()| state.normal(DType::F32, (batch, length, heads)));
+    let last = state.normal(DType::F32, (batch, heads, values, width));
+    let (corrects, is_backward) = (job.get("delta", 1) == 1, job.get("backward", 1) == 1);
+    let step = move || {
+        let given = [q, k, v, steps, rates].map(|own| own.get());
+        let [q, k, v, steps, rates] = given.map(|own| own.transpose(1, 2));
+        let (rates, first) =
+            (corrects.then(|| rates.sigmoid()), (!is_backward).then(|| last.get()));
+        let (mixed, next) = q.linear_attention(k, v, steps.sigmoid() * -0.1, rates, first);
+        out.set(mixed.transpose(1, 2));
+        if !is_backward {
+            return last.set(next);
+        }
+        let gradients = grad((mixed.transpose(1, 2) * upstream.get()).sum_all(), given);
+        [dq, dk, dv, d_steps, d_rates]
+            .iter()
+            .zip(gradients)
+            .for_each(|(own, value)| own.set(value));
+    };
+    (Box::new(step), vec![out, dq, dk, dv, d_steps, d_rates])
 }
 
 fn gpt(job: &Job, state: &mut Setup) -> Step {

@@ -1,5 +1,6 @@
 //! What a kernel is called and how much arithmetic it does, for profiles.
 
+use crate::graph::Code;
 use crate::kernel::{Kernel, Matmul, Product, Scalar, Skeleton, Store};
 use crate::{BinaryOp, DType, Expr, Precision, ReduceOp, UnaryOp};
 
@@ -36,6 +37,9 @@ pub(super) fn flops(kernel: &Kernel) -> (Expr, Precision) {
         Skeleton::Attention(own) | Skeleton::AttentionBackward(own, _) => {
             (own.shape.flops(), precision(own.shape.dtype, own.shape.tf32))
         }
+        Skeleton::Foreign(own, _) if let Code::Chunked(pass) = &own.code => {
+            (pass.flops(Expr::product(&own.sizes)), precision(pass.shape.dtype, pass.shape.tf32))
+        }
         _ => (dots, Precision::F32),
     }
 }
@@ -55,6 +59,7 @@ pub(super) fn name(kernel: &Kernel) -> String {
         Skeleton::Window(_) => "window",
         Skeleton::Attention(_) => "attention",
         Skeleton::AttentionBackward(..) => "attention_backward",
+        Skeleton::Foreign(ref own, _) if let Code::Chunked(pass) = &own.code => pass.name(),
         Skeleton::Foreign(..) => "user_kernel",
         Skeleton::AllReduce => "all_reduce",
     };

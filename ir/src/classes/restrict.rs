@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use rustc_hash::FxHashMap;
 
-use crate::graph::{Call, Graph, Loop, Node, Op, UserKernel, Window};
+use crate::graph::{Call, Graph, Loop, Node, Op, OpaqueKernel, Window};
 use crate::window::WindowAxis;
 use crate::{Expr, Name, SharedBound, SizeClass};
 
@@ -73,8 +73,7 @@ impl Restriction<'_> {
                 Op::Loop(Loop { body, length, ..**own }.into())
             }
             Op::Call(own) => {
-                let kernel = own.kernel.as_ref().map(|kernel| UserKernel {
-                    blocks: self.expr(kernel.blocks),
+                let kernel = own.kernel.as_ref().map(|kernel| OpaqueKernel {
                     sizes: self.all(&kernel.sizes),
                     ..kernel.clone()
                 });

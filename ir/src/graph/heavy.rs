@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::Graph;
+use super::{Chunked, Graph};
 use crate::window::{Domain, WindowAxis, WindowReduction};
 use crate::{DType, Expr, Literal};
 
@@ -194,20 +194,26 @@ pub struct Loop {
 pub struct Call {
     /// It has no state.
     pub body: Graph,
-    /// What a GPU runs in place of the body.
-    pub kernel: Option<UserKernel>,
+    /// What a target that offers it runs in place of the body.
+    pub kernel: Option<OpaqueKernel>,
 }
 
-/// CUDA C that a model supplies. Its function `run` takes a pointer for each input, one for each
-/// result, and the sizes.
+/// A kernel that nothing is fused with. Its inputs and results are dense.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
-pub struct UserKernel {
-    pub source: String,
-    pub blocks: Expr,
-    pub threads: u32,
+pub struct OpaqueKernel {
+    pub code: Code,
     pub inputs: Vec<DType>,
     pub results: Vec<DType>,
     pub sizes: Vec<Expr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub enum Code {
+    /// CUDA C that a model supplies. Its function `run` takes a pointer for each input, one for each
+    /// result, and the sizes after the first, which is the number of blocks.
+    User { source: String, threads: u32 },
+    /// The sizes are the batch and the length.
+    Chunked(Chunked),
 }
 
 /// What an [`Op::GroupedMatmul`](super::Op) multiplies. Its third input is `[blocks]`: the owner of each

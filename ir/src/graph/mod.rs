@@ -1,5 +1,6 @@
 //! The tensor graph: operations in topological order, with state as explicit reads and writes.
 
+mod chunked;
 mod heavy;
 mod op;
 mod sparse;
@@ -9,6 +10,7 @@ mod verify;
 
 use std::ops::Range;
 
+pub use chunked::*;
 pub use heavy::*;
 pub use op::Op;
 pub(crate) use op::inverse;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::heavy::{Attention, Call, Grouping, Loop, PrefixScan, UserKernel, Window};
+use super::heavy::{Attention, Call, Grouping, Loop, OpaqueKernel, PrefixScan, Window};
 use super::{Graph, Sparse};
 use crate::window::WindowReduction;
 use crate::{BinaryOp, Expr, Literal, Quantization, ReduceOp, UnaryOp};
@@ -118,7 +118,7 @@ pub enum Op {
     /// whose time goes in reading the matrix.
     Matvec,
     /// A [`Call`]'s kernel. Legalizing makes these, for a target that runs them.
-    Foreign(Arc<UserKernel>),
+    Foreign(Arc<OpaqueKernel>),
     /// `[segments, partials, cols]`, whose rows add up to those of its input's segments. Fusion makes these.
     PartialSums,
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::body::{Guard, StoredRows, Strided, Value, ValueId};
 use super::sparse::{Scatter, SparseCall};
-use crate::graph::{Grouping, Limit, Modifier, UserKernel};
+use crate::graph::{Grouping, Limit, Modifier, OpaqueKernel};
 use crate::window::{Domain, WindowAxis, WindowReduction};
 use crate::{DType, Expr, Literal, Var};
 
@@ -35,7 +35,7 @@ pub enum Skeleton {
     /// Has no body.
     AttentionBackward(Attention, Box<AttentionGradients>),
     /// A model's own kernel, with the bindings that are its arguments. Has no body.
-    Foreign(Arc<UserKernel>, Vec<usize>),
+    Foreign(Arc<OpaqueKernel>, Vec<usize>),
     /// The runtime averages the one binding's `cols` floats over the ranks. Has no body.
     AllReduce,
 }

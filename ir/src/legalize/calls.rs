@@ -1,4 +1,4 @@
-//! A call with a model's own kernel becomes that kernel, or else its fallback.
+//! A call with a kernel becomes that kernel if the target offers it, or else its body.
 
 use crate::graph::{Graph, Node, NodeId, Op};
 use crate::target::{Problem, Target};
@@ -6,7 +6,7 @@ use crate::target::{Problem, Target};
 /// Calls inside loops and checkpoints are left for when those bodies are scheduled.
 pub fn resolve_calls(graph: &Graph, target: &dyn Target) -> Graph {
     let mut resolved = Graph::default();
-    let moved = splice(&mut resolved, graph, None, target.best(&Problem::Foreign).is_some());
+    let moved = splice(&mut resolved, graph, None, target);
     let roots = Graph { checks: Vec::new(), ..graph.with_nodes(resolved.nodes, |id| moved[id]) };
     Graph { checks: resolved.checks, ..roots }.pruned()
 }
@@ -16,7 +16,7 @@ fn splice(
     into: &mut Graph,
     graph: &Graph,
     arguments: Option<&[NodeId]>,
-    runs_kernels: bool,
+    target: &dyn Target,
 ) -> Vec<NodeId> {
     let mut moved: Vec<NodeId> = Vec::with_capacity(graph.nodes.len());
     let has_kernel = |node: &Node| matches!(&node.op, Op::Call(call) if call.kernel.is_some());
@@ -25,11 +25,11 @@ fn splice(
         match (&node.op, arguments) {
             (&Op::Input(number), Some(arguments)) => moved.push(arguments[number]),
             (Op::Call(call), _) if let Some(kernel) = &call.kernel => {
-                if runs_kernels {
+                if target.best(&Problem::Foreign(kernel)).is_some() {
                     node.inputs.truncate(kernel.inputs.len());
                     moved.push(into.push(Node { op: Op::Foreign(kernel.clone().into()), ..node }));
                 } else {
-                    let inner = splice(into, &call.body, Some(&node.inputs), runs_kernels);
+                    let inner = splice(into, &call.body, Some(&node.inputs), target);
                     // Nothing but its results reads the call itself.
                     moved.push(NodeId::MAX);
                     moved.extend(call.body.outputs.iter().map(|&output| inner[output]));

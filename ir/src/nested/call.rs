@@ -3,10 +3,10 @@
 
 use super::body::{Body, keep_for_checks};
 use crate::autodiff::with_joint_rule;
-use crate::graph::{Call, Op, UserKernel};
+use crate::graph::{Call, Code, Op, OpaqueKernel};
 use crate::record::{Outcome, emit_results, mistake, try_attempt};
 use crate::tensor::{flattened, refilled};
-use crate::{Dim, Shape, Tensor, Tensors};
+use crate::{Dim, Expr, Shape, Tensor, Tensors};
 
 /// `block(inputs)`, without keeping what lies between: the backward pass computes that again,
 /// which trades time for memory. The block is held to the rules of a [`scan`](crate::scan)'s body.
@@ -33,20 +33,15 @@ pub fn cuda_kernel<X: Tensors, Y: Tensors>(
         threads @ 1..=1024 => Ok(threads as u32),
         other => Err(mistake(format!("a block has 1 to 1024 threads, not {other}"))),
     });
-    let kernel = threads.map(|threads| UserKernel {
-        source: source.to_owned(),
-        blocks: grid.0.into().expr(),
-        threads,
-        inputs: flattened(&inputs).into_iter().map(Tensor::dtype).collect(),
-        results: Vec::new(),
-        sizes: sizes.into().0,
-    });
+    let sizes = [vec![grid.0.into().expr()], sizes.into().0].concat();
+    let kernel = threads.map(|threads| (Code::User { source: source.to_owned(), threads }, sizes));
     call("cuda_kernel", kernel, inputs, fallback)
 }
 
-fn call<X: Tensors, Y: Tensors>(
+/// `block(inputs)`, perhaps with the code and the sizes of a kernel that does the same.
+pub(crate) fn call<X: Tensors, Y: Tensors>(
     name: &'static str,
-    kernel: Option<UserKernel>,
+    kernel: Option<(Code, Vec<Expr>)>,
     inputs: X,
     block: impl FnOnce(X) -> Y,
 ) -> Y {
@@ -58,10 +53,15 @@ fn call<X: Tensors, Y: Tensors>(
     refilled(outputs, results.unwrap_or_default())
 }
 
-fn close(mut body: Body, outputs: Vec<Tensor>, kernel: Option<UserKernel>) -> Outcome<Vec<Tensor>> {
+fn close(
+    mut body: Body,
+    outputs: Vec<Tensor>,
+    kernel: Option<(Code, Vec<Expr>)>,
+) -> Outcome<Vec<Tensor>> {
     let layouts = outputs.iter().map(|y| y.layout()).collect::<Outcome<Vec<_>>>()?;
     let results = layouts.iter().map(|(dtype, _)| *dtype).collect();
-    let kernel = kernel.map(|kernel| UserKernel { results, ..kernel });
+    let inputs = body.placeholders.iter().map(|x| x.dtype()).collect();
+    let kernel = kernel.map(|(code, sizes)| OpaqueKernel { code, inputs, results, sizes });
     let own = Call { body: body.close(outputs)?, kernel };
     if own.kernel.is_some() && body.captures_a_variable() {
         return Err(mistake("the fallback uses a tensor that the kernel is not given")

@@ -4,5 +4,7 @@ mod body;
 mod call;
 mod scan;
 
+pub(crate) use call::call;
 pub use call::{checkpoint, cuda_kernel};
+pub(crate) use scan::run as scan_in_order;
 pub use scan::scan;

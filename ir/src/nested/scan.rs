@@ -26,7 +26,8 @@ pub fn scan<C: Tensors, X: Tensors, Y: Tensors>(
     run("scan", false, carry, xs, body)
 }
 
-fn run<C: Tensors, X: Tensors, Y: Tensors>(
+/// [`scan`] under another name, and perhaps from the last slice to the first.
+pub(crate) fn run<C: Tensors, X: Tensors, Y: Tensors>(
     name: &'static str,
     reverse: bool,
     carry: C,

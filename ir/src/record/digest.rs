@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::Recorder;
-use crate::graph::{Graph, Node, NodeId, Op};
+use crate::graph::{Code, Graph, Node, NodeId, Op};
 use crate::mixer::Mixer;
 use crate::{Literal, Site};
 
@@ -288,8 +288,11 @@ fn operation(op: &Op, recorder: &Recorder) -> Mixer {
         Op::AllReduce => kind(28),
         Op::Copy => kind(29),
         Op::Call(ref own) => own.kernel.iter().fold(kind(30), |all, kernel| {
-            let launch = all.text(&kernel.source).size(kernel.blocks);
-            launch.word(kernel.threads.into()).sizes(&kernel.sizes)
+            let code = match &kernel.code {
+                Code::User { source, threads } => all.text(source).word((*threads).into()),
+                Code::Chunked(own) => all.text(&format!("{own:?}")),
+            };
+            code.sizes(&kernel.sizes)
         }),
         Op::Table(ref values) => values.iter().fold(kind(31), |all, value| match *value {
             Literal::Int(value) => all.word(value as u64),

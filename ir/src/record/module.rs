@@ -197,12 +197,9 @@ impl Recording {
         for node in graph.with_bodies().into_iter().flat_map(|graph| &graph.nodes) {
             let own = match node.op {
                 Op::Size(e) | Op::Slice { start: e, .. } => vec![e],
-                Op::Call(ref call) => call
-                    .kernel
-                    .iter()
-                    .flat_map(|k| k.sizes.iter().chain([&k.blocks]))
-                    .copied()
-                    .collect(),
+                Op::Call(ref call) => {
+                    call.kernel.iter().flat_map(|own| own.sizes.clone()).collect()
+                }
                 _ => Vec::new(),
             };
             for size in node.shape.iter().chain(&own) {

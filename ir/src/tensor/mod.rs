@@ -11,6 +11,7 @@ mod elementwise;
 pub(crate) mod experts;
 mod group;
 mod index;
+mod linear_attention;
 mod loss;
 mod matmul;
 mod normalize;

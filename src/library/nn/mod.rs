@@ -4,6 +4,7 @@ mod experts;
 mod init;
 mod layer;
 mod linear;
+mod linear_attention;
 mod norm;
 mod recurrent;
 
@@ -41,6 +42,7 @@ pub mod nn {
     };
     pub use super::layer::layer::*;
     pub use super::linear::linear::*;
+    pub use super::linear_attention::linear_attention::*;
     pub use super::norm::norm::*;
     pub use super::recurrent::recurrent::*;
 }

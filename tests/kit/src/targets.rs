@@ -90,7 +90,7 @@ impl Target for ToyTarget {
             Problem::Window { .. } => Some(self.splits),
             Problem::Rows { reach, .. } => self.partials.filter(|_| reach == 0 || self.splits == 1),
             Problem::MatmulWithSums(_) => self.partials,
-            Problem::Foreign => None,
+            Problem::Foreign(_) => None,
         };
         Vec::from_iter(parts.map(|parts| self.device.candidate(problem, parts)))
     }

@@ -79,6 +79,7 @@ mod case;
 mod edges;
 mod elementwise;
 mod layers;
+mod mixers;
 mod singular;
 mod stateful;
 

@@ -13,6 +13,7 @@ mod heavy;
 mod inspection;
 mod kernels;
 mod leaks;
+mod linear_attention;
 mod models;
 #[cfg(feature = "mpi")]
 mod mpirun;

@@ -188,6 +188,7 @@ table!(TENSOR for Tensor, |evaluator, x| {
     biased_attention(keys: Tensor, values: Tensor, bias: Tensor);
     sliding_attention(keys: Tensor, values: Tensor, window: usize);
     cached_attention(keys: Tensor, values: Tensor, start: Tensor);
+    linear_attention(keys: Tensor, values: Tensor, log_decays: Tensor, rates: Option<Tensor>, state: Option<Tensor>);
     causal_conv1d(taps: Tensor);
     conv1d(weight: Tensor, bias: Option<Tensor>, stride: usize, padding: usize, dilation: usize, groups: usize);
     conv2d(weight: Tensor, bias: Option<Tensor>, stride: Shape, padding: Shape, dilation: Shape, groups: usize);
