@@ -1,5 +1,6 @@
 //! Tensor functions that are compiled together, and compared with the reference interpreter.
 
+use tensorweld_ir::graph::Graph;
 use tensorweld_ir::interpret::Interpreter;
 use tensorweld_ir::{
     DType, Literal, Module, Precision, Recording, Role, Schema, Shape, Slot, Tensor,
@@ -16,6 +17,8 @@ pub struct Cases {
     precision: Precision,
     /// For each case and input, the bound of its integers.
     bounds: Vec<Vec<i64>>,
+    /// What is done to each case before it is compiled, but not before it is interpreted.
+    pass: fn(&Graph) -> Graph,
 }
 
 /// Declares a case's inputs, which are filled with random values.
@@ -47,7 +50,17 @@ impl Inputs<'_> {
 
 impl Cases {
     pub fn new(precision: Precision) -> Cases {
-        Cases { recording: Recording::begin(precision), precision, bounds: Vec::new() }
+        Cases {
+            recording: Recording::begin(precision),
+            precision,
+            bounds: Vec::new(),
+            pass: Graph::clone,
+        }
+    }
+
+    /// Has the checks run what `pass` makes of each case.
+    pub fn after(self, pass: fn(&Graph) -> Graph) -> Cases {
+        Cases { pass, ..self }
     }
 
     /// Makes these, created since `new`, the model's weights. It must come before any case.
@@ -117,8 +130,10 @@ impl Cases {
         calls: impl Fn(&Schema, &Program, usize) -> Vec<Vec<i64>>,
     ) {
         let (precision, bounds) = (self.precision, std::mem::take(&mut self.bounds));
-        let module = self.module();
-        let (schema, program) = (&module.schema, program(&module, backend));
+        let (pass, module) = (self.pass, self.module());
+        let passed =
+            Module { entries: module.entries.iter().map(pass).collect(), ..module.clone() };
+        let (schema, program) = (&module.schema, program(&passed, backend));
         let mut model = backend.build(Recorded::builder(program).seed(SEED));
         let mut reference = Interpreter::new(&module, SEED as i64).unwrap();
         let mut random = fastrand::Rng::with_seed(SEED);

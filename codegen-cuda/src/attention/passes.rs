@@ -65,6 +65,7 @@ pub fn passes(shape: &AttentionShape, gpu: Gpu) -> Option<Vec<(Pass, Tiles)>> {
     let of = |of_keys, of_values| Pass::KeyGradients { of_keys, of_values };
     let passes = match padded_widths(shape).iter().sum() {
         _ if !shape.is_gradient => vec![Pass::Forward],
+        _ if !shape.gives_keys => vec![Pass::QueryGradients],
         ..=WIDEST => vec![Pass::QueryGradients, of(true, true)],
         _ => vec![Pass::QueryGradients, of(true, false), of(false, true)],
     };

@@ -57,5 +57,6 @@ pub(crate) fn attention_shape(graph: &Graph, id: NodeId) -> Option<AttentionShap
         modifiers: kinds.fold(0, |bits, kind| bits | 1 << kind as u8),
         is_strict: own.is_strict,
         is_gradient: operands.forward.is_some(),
+        gives_keys: own.gives_keys,
     })
 }

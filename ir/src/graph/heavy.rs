@@ -28,6 +28,8 @@ pub struct Attention {
     pub is_strict: bool,
     /// The gradient has a fourth result: that of the scores, which is anything where they are hidden.
     pub gives_scores: bool,
+    /// Without it, the gradients of the keys and of the values are anything.
+    pub gives_keys: bool,
 }
 
 /// The side of a tile of [`Modifier::Tiles`].

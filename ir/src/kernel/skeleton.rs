@@ -249,6 +249,8 @@ pub struct AttentionShape {
     /// A query that sees none of the keys gives NaN.
     pub is_strict: bool,
     pub is_gradient: bool,
+    /// The gradients of the keys or of the values are needed.
+    pub gives_keys: bool,
 }
 
 impl AttentionShape {

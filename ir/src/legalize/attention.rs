@@ -4,6 +4,7 @@ use super::pages::read_in_place;
 use super::tiles::Known;
 use crate::analysis::attention_shape;
 use crate::graph::{Attention, Graph, MASK_TILE, Modifier, NodeId, Op};
+use crate::kernel::AttentionShape;
 use crate::plan::Cliff;
 use crate::record::Outcome;
 use crate::target::{Problem, Target};
@@ -26,7 +27,9 @@ pub(super) fn legalize(
     let (Op::Attention(op) | Op::AttentionGrad(op)) = &node.op else { return Ok(None) };
     let mut attention = Attending::of(op, inputs);
     let is_empty = node.inputs.iter().any(|&input| graph.nodes[input].count() == Expr::ZERO);
+    let gives_keys = attention.operands.forward.is_none() || uses[id + 2] + uses[id + 3] > 0;
     let shape = attention_shape(graph, id).filter(|_| !is_empty);
+    let shape = shape.map(|shape| AttentionShape { gives_keys, ..shape });
     let Some((shape, best)) =
         shape.and_then(|shape| Some((shape, target.best(&Problem::Attention(shape))?)))
     else {
@@ -44,6 +47,7 @@ pub(super) fn legalize(
         read_in_place(&mut attention.operands)?;
     }
     attention.op.gives_scores = op.gives_scores && uses[id + 4] > 0;
+    attention.op.gives_keys = gives_keys;
     let partials = best.parts.at_bounds();
     let mut results = attention.record(partials)?;
     if shape.is_gradient && partials > 1 {

@@ -20,6 +20,7 @@ mod scans;
 mod scatter;
 mod siblings;
 mod sparse;
+mod strips;
 mod sums;
 mod tiles;
 mod updates;
@@ -28,6 +29,7 @@ use std::fmt;
 
 pub use calls::resolve_calls;
 pub use derived::{Derived, derive};
+pub use strips::in_strips;
 
 use crate::analysis::attention_shape;
 use crate::graph::{Graph, Node, NodeId, Op};

@@ -46,6 +46,22 @@ pub(crate) fn run<C: Tensors, X: Tensors, Y: Tensors>(
     (refilled(carry, results.by_ref()), refilled(ys, results))
 }
 
+/// A loop for a pass to make, so with no gradient. `turn` is given the carries and its number, and gives the
+/// next carry if there is one. The result is the last of those, or else all that the turns gave.
+#[cfg(feature = "compiler")]
+pub(crate) fn bare_loop(
+    first: Vec<Tensor>,
+    length: Expr,
+    turn: impl FnOnce(&[Tensor], Tensor) -> Outcome,
+) -> Outcome {
+    let carries = first.len();
+    let mut open = Body::open([first, vec![Tensor::arange(length)]].concat(), carries)?;
+    let output = turn(&open.placeholders[..carries], open.placeholders[carries])?;
+    let own =
+        Loop { body: open.close(vec![output])?, length, reverse: false, carries, sequences: 1 };
+    Ok(own.emit(&open.operands, |count, _| count)?.1[0])
+}
+
 /// A loop whose body is being recorded, or has been.
 struct Recurrence {
     length: Expr,

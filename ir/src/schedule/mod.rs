@@ -21,11 +21,14 @@ use crate::graph::{Graph, Module};
 use crate::hoist::hoist;
 use crate::kernel::Kernel;
 use crate::layout::lay_out;
-use crate::legalize::{derive, legalize, resolve_calls};
+use crate::legalize::{derive, in_strips, legalize, resolve_calls};
 use crate::plan::{ClassRoutine, Location, Plan, Routine, Wave};
 use crate::select::{Selected, select};
 use crate::target::Target;
 use crate::{Expr, Literal, SizeClass};
+
+/// A larger gradient of attention's scores is made in strips, which takes one more pass over them.
+const MOST_SCORE_BYTES: i64 = 256 << 20;
 
 /// A module's distinct kernels and the plan that calls them.
 #[derive(Clone, Debug)]
@@ -126,6 +129,8 @@ impl Catalog<'_> {
     fn routine(&mut self, graph: &Graph, repeats: bool) -> Routine<Wave> {
         let has_bodies = |graph: &Graph| graph.nodes.iter().any(|node| node.op.body().is_some());
         let graph = if has_bodies(graph) { &resolve_calls(graph, self.target) } else { graph };
+        let stripped = in_strips(graph, MOST_SCORE_BYTES);
+        let graph = stripped.as_ref().unwrap_or(graph);
         if has_bodies(graph) {
             return nested::routine(graph, &mut |piece, turns| {
                 self.routine(piece, repeats || turns != Expr::ONE)

@@ -13,6 +13,7 @@ mod heavy;
 mod inspection;
 mod kernels;
 mod leaks;
+mod learned_biases;
 mod linear_attention;
 mod models;
 #[cfg(feature = "mpi")]

@@ -159,6 +159,7 @@ impl Attending {
             score: None,
             is_strict: false,
             gives_scores: false,
+            gives_keys: true,
         };
         Ok(Attending::of(&op, &[q, k, v].map(|operand| operand.to_dtype(dtype))))
     }
@@ -210,7 +211,7 @@ impl Attending {
     }
 
     /// With an operand that broadcasts to the scores.
-    fn modified(mut self, kind: Modifier, operand: Tensor) -> Outcome<Attending> {
+    pub fn modified(mut self, kind: Modifier, operand: Tensor) -> Outcome<Attending> {
         self.operands.modifiers.push((kind, operand.expand(self.scores_shape()?)));
         Ok(self)
     }

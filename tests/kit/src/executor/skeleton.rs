@@ -194,6 +194,7 @@ impl Launch<'_> {
             score: None,
             is_strict: shape.is_strict,
             gives_scores: false,
+            gives_keys: true,
         }
         .into();
         let mut operands = vec![(q, own), (k, other), (v, other)];
