@@ -85,9 +85,9 @@ struct ChunkWalk {
   static TW_INLINE void forward(const Kernel& kernel, int block) {
     float* last = nullptr;
     if constexpr (ASKS) last = kernel.result1();
-    walk<false>(kernel, block, kernel.values(), last, [&](auto stage, auto place, int col, auto& state) {
+    walk<false>(kernel, block, kernel.values(), last, [&](Stage stage, Place place, int col, typename Keys::Wide& state) {
       const Gates& gates = stage.gates;
-      Square updates = {}, out = {};
+      Square updates = {};
       if constexpr (ASKS) stage.weigh();
       else Place::state(kernel.result0(), place.number(), col).put(state);
       if constexpr (CORRECTS) {
@@ -97,12 +97,13 @@ struct ChunkWalk {
         stage.inverse.template add_scores<LOWER>(updates, errors);
       } else each_element(updates, [&](float& own, int col, int at) { own = stage.value(col, at); });
       if constexpr (ASKS) {
+        Square out = {};
         stage.q.add_scores(out, state);
         each_element(out, [&](float& own, int, int at) { own *= gates.since(at); });
         __syncthreads();
         stage.weights.template add_scores<LOWER>(out, updates);
         stage.deliver(out, place.values(kernel.result0(), col));
-      } else if constexpr (CORRECTS) stage.deliver(updates, place.values(place.kernel.result1(), col));
+      } else if constexpr (CORRECTS) stage.deliver(updates, place.values(kernel.result1(), col));
       const float whole = gates.since(CHUNK - 1);
       each_element(state, [&](float& own, int, int) { own *= whole; });
       each_element(updates, [&](float& own, int, int at) { own *= gates.until(at); });

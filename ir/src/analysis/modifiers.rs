@@ -6,6 +6,9 @@ use super::positions::{follow, parts};
 use crate::graph::{Graph, NodeId, Op};
 use crate::{Expr, Var};
 
+/// A bias, or the scores' gradient, is stored up to this size if that is faster. Beyond it, memory comes first.
+pub(crate) const MOST_QUADRATIC_BYTES: i64 = 256 << 20;
+
 /// The position, in a modifier of this shape, of a kernel's point.
 pub(crate) fn modifier_point(shape: &[Expr]) -> Expr {
     let sizes = [shape[0] * shape[1], shape[2], shape[3]];

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
-use crate::analysis::{ingredients, modifier_point};
+use crate::analysis::{MOST_QUADRATIC_BYTES, ingredients, modifier_point};
 use crate::graph::{Graph, Modifier, NodeId, Op};
 use crate::{Expr, Var};
 
@@ -25,6 +25,9 @@ pub(super) fn never_stored(graph: &Graph) -> FxHashSet<NodeId> {
                 || kind == Modifier::Score && is_light()
             {
                 all.extend(found);
+            } else if kind == Modifier::Score {
+                let is_huge = |&id: &NodeId| graph.nodes[id].bytes().at_bounds() > MOST_QUADRATIC_BYTES;
+                all.extend(found.into_iter().filter(is_huge));
             }
         }
     }

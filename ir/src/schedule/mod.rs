@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use crate::analysis::MOST_QUADRATIC_BYTES;
 use crate::bufferize::bufferize;
 use crate::classes::classes;
 use crate::fuse::fuse;
@@ -26,9 +27,6 @@ use crate::plan::{ClassRoutine, Location, Plan, Routine, Wave};
 use crate::select::{Selected, select};
 use crate::target::Target;
 use crate::{Expr, Literal, SizeClass};
-
-/// A larger gradient of attention's scores is made in strips, which takes one more pass over them.
-const MOST_SCORE_BYTES: i64 = 256 << 20;
 
 /// A module's distinct kernels and the plan that calls them.
 #[derive(Clone, Debug)]
@@ -129,7 +127,7 @@ impl Catalog<'_> {
     fn routine(&mut self, graph: &Graph, repeats: bool) -> Routine<Wave> {
         let has_bodies = |graph: &Graph| graph.nodes.iter().any(|node| node.op.body().is_some());
         let graph = if has_bodies(graph) { &resolve_calls(graph, self.target) } else { graph };
-        let stripped = in_strips(graph, MOST_SCORE_BYTES);
+        let stripped = in_strips(graph, MOST_QUADRATIC_BYTES);
         let graph = stripped.as_ref().unwrap_or(graph);
         if has_bodies(graph) {
             return nested::routine(graph, &mut |piece, turns| {
