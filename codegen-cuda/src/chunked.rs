@@ -88,10 +88,16 @@ pub fn piece(
     members.function("void run(int block)", skeleton(function, false));
     let resident = if pass.pass == ChunkPass::Invert { 4 } else { 1 };
     let (threads, is_sociable) = (128 * warpgroups, false);
-    members.finish(
-        Family::Chunked,
-        Geometry { threads, shared_bytes, resident, is_sociable, ..Geometry::light(blocks) },
-    )
+    let geometry =
+        Geometry { threads, shared_bytes, resident, is_sociable, ..Geometry::light(blocks) };
+    if !gpu.is_hopper() || shape.dtype.size() != 2 {
+        return members.finish(Family::Chunked, geometry);
+    }
+    let parts = if pass.pass == ChunkPass::Keys { shape.key_parts() } else { 1 };
+    let widths = [CHUNK, (shape.width / parts + 15) / 16 * 16];
+    let products =
+        widths.iter().flat_map(|&own| [false, true].map(|held| (shape.dtype, own, held)));
+    Piece { products: products.collect(), ..members.finish(Family::HopperChunked, geometry) }
 }
 
 fn name(operand: ChunkOperand) -> &'static str {

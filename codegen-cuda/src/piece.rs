@@ -24,6 +24,7 @@ pub enum Family {
     Attention,
     HopperAttention,
     Chunked,
+    HopperChunked,
     /// A model's own kernel, which needs none.
     Foreign,
 }

@@ -173,6 +173,9 @@ fn skeletons(family: Family) -> Vec<&'static str> {
             "attention_step"
         ),
         Family::Chunked => files!("attention_tile", "chunk_tile", "chunk_walk", "chunk_keys"),
+        Family::HopperChunked => {
+            files!("tile", "hopper", "attention_tile", "chunk_tile", "chunk_walk", "chunk_keys")
+        }
         Family::HopperAttention => {
             files!(
                 "tile",

@@ -63,22 +63,20 @@ struct KeyGradients {
     shared().q.template load<THREADS>(place(0).keys(kernel.queries(), col, PART));
     shared().k.template load<THREADS>(place(0).keys(kernel.keys(), col, PART));
 
-    const int role = threadIdx.x / 128, warp = threadIdx.x % 128 / 32;
+    const int role = group_row() / CHUNK, warp = threadIdx.x % 128 / 32;
     const bool writes = role == WRITING;
     // What a key writes is read by later positions; the other roles read earlier ones.
     const int first = writes ? warp : 0, last = writes ? 3 : warp;
     Wide total = {}, sums = {};
-    Square pairs = {}, corrections = {};
+    Square pairs = {};
     float of_whole = 0;
     pipeline<STAGES>(SHARING * SLABS, fetch, [&](int step) {
       auto& lefts = shared().lefts[step % STAGES];
       const Gates& gates = shared().gates[step % STAGES];
       shared().states[step % STAGES][writes].add_blend(sums, lefts[role]);
       lefts[writes ? ASKING : WRITING].add_scores(pairs, lefts[role], first, last);
-      if constexpr (CORRECTS) {
-        if (writes) lefts[READING].add_scores(corrections, lefts[WRITING], first, last);
-      }
       of_whole = fmaf(gates.since(CHUNK - 1), inner_product(shared().states[step % STAGES]), of_whole);
+      await<0>(sums), await<0>(pairs);
       if (step % SLABS < SLABS - 1) return;
 
       float dots[2], fades[2];
@@ -89,11 +87,18 @@ struct KeyGradients {
         const int own = chunk_row(r / 2), other = own_col(j, r), from = writes ? own : other, to = writes ? other : own;
         const float fade = gates.between(from, to);
         pairs[j][r] = from + (role == READING) <= to ? pairs[j][r] * fade : 0;
-        if constexpr (CORRECTS) corrections[j][r] = from < to ? corrections[j][r] * fade * -gates.rates[other] : 0;
       }
       (writes ? shared().q : shared().k).add_blend(sums, pairs, first, last);
+      await<0>(sums);
       if constexpr (CORRECTS) {
-        if (writes) shared().k.add_blend(sums, corrections, first, last);
+        // What a key reads, earlier keys have written.
+        __syncthreads();
+        if (role == READING) {
+          each_element(pairs, [&](float& own, int row, int) { own *= -gates.rates[row]; });
+          lefts[READING].write_transposed(pairs);
+        }
+        share_tiles();
+        if (writes) shared().k.add_blend(sums, lefts[READING], first, last), await<0>(sums);
       }
       dots_with(dots, sums, role == ASKING ? shared().q : shared().k);
       finish_gates(place(step), part, gates, dots, of_whole);

@@ -5,6 +5,14 @@ constexpr int CHUNK = 64;
 // The thread's row of its warpgroup's result, or with `half` the one eight below it.
 TW_INLINE int chunk_row(int half) { return (unsigned)own_row(half) % CHUNK; }
 
+// A barrier after which products may read what any thread has put in shared memory.
+TW_INLINE void share_tiles() {
+#ifdef TW_HOPPER
+  ptx::publish_shared();
+#endif
+  __syncthreads();
+}
+
 // Some rows and columns of a matrix in device memory.
 template <class T>
 struct Window {
@@ -86,9 +94,39 @@ struct ChunkTile : HeadTile<T, CHUNK, WIDTH, EXACT> {
     }
   }
 
-  // sums += left x this^T, for this's blocks of 16 rows from `first` to `last`.
+#ifdef TW_HOPPER
+  // Describes the columns that one instruction takes of a left operand, or of a transposed right one.
+  TW_INLINE u64 columns(int step) { return ptx::describe(this->elements, 2 * Base::SLAB) + step / 4 * (Base::SLAB / 8) + step % 4 * 2; }
+
+  template <bool IS_TRANSPOSED>
+  TW_INLINE u64 as_right(int step) { return IS_TRANSPOSED ? columns(step) : columns(0) + step * 128; }
+
+  template <bool IS_TRANSPOSED, int STEPS, int COUNT, int OTHER>
+  TW_INLINE void start(float (&sums)[COUNT][4], const float (&left)[OTHER][4]) {
+    Fragment fragments[STEPS];
+    EACH(k, STEPS) take(fragments[k], left, k);
+    ptx::pin(sums);
+    EACH(k, STEPS) EACH(r, 4) asm volatile("" : "+r"(fragments[k][r]));
+    ptx::begin_products();
+    EACH(k, STEPS) ptx::Wgmma<T, 8 * COUNT>::template add<IS_TRANSPOSED>(sums, fragments[k], as_right<IS_TRANSPOSED>(k), true);
+    ptx::commit_products();
+  }
+
+  template <bool IS_TRANSPOSED, int STEPS, int COUNT, int OTHER>
+  TW_INLINE void start(float (&sums)[COUNT][4], ChunkTile<T, OTHER, EXACT>& left) {
+    ptx::pin(sums);
+    ptx::begin_products();
+    EACH(k, STEPS) ptx::Wgmma<T, 8 * COUNT>::template add<true, IS_TRANSPOSED>(sums, left.columns(k), as_right<IS_TRANSPOSED>(k), true);
+    ptx::commit_products();
+  }
+#endif
+
+  // Starts sums += left x this^T. It may leave out this's blocks of 16 rows before `first` and after `last`.
   template <Filled FILLED = WHOLE, class Left>
   TW_INLINE void add_scores(Square& sums, Left& left, int first = 0, int last = 3) {
+#ifdef TW_HOPPER
+    start<true, GROUPS / 2>(sums, left);
+#else
     const int lane = threadIdx.x % 32;
     EACH(k, 8 * GROUPS / DEPTH) {
       Fragment fragment;
@@ -107,11 +145,15 @@ struct ChunkTile : HeadTile<T, CHUNK, WIDTH, EXACT> {
         }
       }
     }
+#endif
   }
 
-  // sums += left x this, for this's blocks of 16 rows from `first` to `last`.
+  // Starts sums += left x this, likewise.
   template <Filled FILLED = WHOLE, class Left>
   TW_INLINE void add_blend(Wide& sums, Left& left, int first = 0, int last = 3) {
+#ifdef TW_HOPPER
+    start<false, CHUNK / 16>(sums, left);
+#else
     const int lane = threadIdx.x % 32;
     EACH(k, CHUNK / DEPTH) if (k * DEPTH / 16 >= first && k * DEPTH / 16 <= last) {
       Fragment fragment;
@@ -129,7 +171,40 @@ struct ChunkTile : HeadTile<T, CHUNK, WIDTH, EXACT> {
         }
       }
     }
+#endif
   }
+
+  // The warp's 16 columns, as its rows of a result.
+  TW_INLINE void read_transposed(Square& to) {
+    if constexpr (is_half<T>) {
+      EACH(i, CHUNK / 16) {
+        Fragment words;
+        ptx::load_matrices_transposed(words, own_columns(i));
+        EACH(m, 4) EACH(r, 2) {
+          Pack<T, 2> both;
+          both.words[0] = words[m];
+          to[2 * i + m / 2][m % 2 * 2 + r] = both[r];
+        }
+      }
+    } else {
+      EACH(j, CHUNK / 8) EACH(r, 4) to[j][r] = *element(own_col(j, r), chunk_row(r / 2));
+    }
+  }
+
+  TW_INLINE void write_transposed(const Square& from) {
+#ifdef TW_HOPPER
+    EACH(i, CHUNK / 16) {
+      Fragment words;
+      take(words, from, i);
+      ptx::store_matrices_transposed(own_columns(i), words);
+    }
+#else
+    EACH(j, CHUNK / 8) EACH(r, 4) store(element(own_col(j, r), chunk_row(r / 2)), from[j][r]);
+#endif
+  }
+
+  // The lane's row of the four matrices that hold the warp's columns in this block of 16 rows.
+  TW_INLINE T* own_columns(int block) { return this->at(16 * block + threadIdx.x % 32 / 16 * 8 + threadIdx.x % 8, threadIdx.x % 128 / 32 * 2 + threadIdx.x / 8 % 2); }
 };
 
 // Calls `visit(element, row, col)` for each of a thread's elements of a result.
@@ -193,7 +268,7 @@ TW_INLINE void pipeline(int count, Fetch fetch, Visit visit) {
     if constexpr (STAGES == 1) __syncthreads(), fetch(step);
     ptx::commit_copies();
     ptx::wait_copies<0>();
-    __syncthreads();
+    share_tiles();
     if (STAGES == 2 && step + 1 < count) fetch(step + 1);
     visit(step);
   }

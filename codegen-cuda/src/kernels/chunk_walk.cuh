@@ -40,25 +40,26 @@ struct ChunkWalk {
       place.load(gates);
     }
 
-    // The warp's rows of the weights. They are ready after the next barrier.
-    TW_INLINE void weigh() const {
-      Square products = {};
-      const int last = threadIdx.x / 32;
-      k.add_scores(products, q, 0, last);
-      EACH(j, CHUNK / 8) if (j / 2 <= last) EACH(half, 2) {
+    TW_INLINE void start_weights(Square& products) const { k.add_scores(products, q, 0, threadIdx.x / 32); }
+
+    // The warp's rows of the weights. They are ready once the tiles are shared.
+    TW_INLINE void weigh(const Square& products) const {
+      EACH(j, CHUNK / 8) EACH(half, 2) {
         const int query = chunk_row(half);
         float both[2];
-        EACH(r, 2) both[r] = own_col(j, r) <= query ? products[j][2 * half + r] * gates.between(own_col(j, r), query) : 0;
+        EACH(r, 2) {
+          const float weight = products[j][2 * half + r] * gates.between(own_col(j, r), query);
+          both[r] = own_col(j, r) <= query ? weight : 0;
+        }
         packed<T>(both).write(weights.element(query, own_col(j, 0)));
       }
     }
 
-    TW_INLINE float value(int col, int at) const { return ::load(values.element(at, col), true); }
-
     // Writes a transposed result, by way of the warp's own columns of the values.
     TW_INLINE void deliver(Square& result, Window<T> to) const {
       constexpr int LANES = Tile::LANES, UNITS = 16 / LANES;
-      each_element(result, [&](float& own, int col, int at) { store(values.element(at, col), own); });
+      __syncwarp();
+      values.write_transposed(result);
       __syncwarp();
       EACH(i, CHUNK * UNITS / 32) {
         const int row = i * (32 / UNITS) + threadIdx.x % 32 / UNITS, unit = threadIdx.x / 32 * UNITS + threadIdx.x % UNITS;
@@ -87,52 +88,69 @@ struct ChunkWalk {
     if constexpr (ASKS) last = kernel.result1();
     walk<false>(kernel, block, kernel.values(), last, [&](Stage stage, Place place, int col, typename Keys::Wide& state) {
       const Gates& gates = stage.gates;
-      Square updates = {};
-      if constexpr (ASKS) stage.weigh();
-      else Place::state(kernel.result0(), place.number(), col).put(state);
-      if constexpr (CORRECTS) {
-        Square errors = {};
-        stage.k.add_scores(errors, state);
-        each_element(errors, [&](float& own, int col, int at) { own = gates.rates[at] * (stage.value(col, at) - gates.since(at) * own); });
-        stage.inverse.template add_scores<LOWER>(updates, errors);
-      } else each_element(updates, [&](float& own, int col, int at) { own = stage.value(col, at); });
+      Square products = {}, errors = {}, updates = {}, out = {};
+      if constexpr (ASKS) stage.start_weights(products);
+      if constexpr (CORRECTS) stage.k.add_scores(errors, state);
       if constexpr (ASKS) {
-        Square out = {};
+        await<CORRECTS>(products);
+        stage.weigh(products);
         stage.q.add_scores(out, state);
-        each_element(out, [&](float& own, int, int at) { own *= gates.since(at); });
-        __syncthreads();
-        stage.weights.template add_scores<LOWER>(out, updates);
-        stage.deliver(out, place.values(kernel.result0(), col));
-      } else if constexpr (CORRECTS) stage.deliver(updates, place.values(kernel.result1(), col));
+      } else Place::state(kernel.result0(), place.number(), col).put(state);
+      if constexpr (CORRECTS) {
+        Square values;
+        stage.values.read_transposed(values);
+        await<ASKS>(errors);
+        EACH(j, CHUNK / 8) EACH(r, 4) errors[j][r] = gates.rates[own_col(j, r)] * (values[j][r] - gates.since(own_col(j, r)) * errors[j][r]);
+        stage.inverse.template add_scores<LOWER>(updates, errors);
+      } else stage.values.read_transposed(updates);
       const float whole = gates.since(CHUNK - 1);
       each_element(state, [&](float& own, int, int) { own *= whole; });
+      if constexpr (ASKS) {
+        await<CORRECTS>(out);
+        each_element(out, [&](float& own, int, int at) { own *= gates.since(at); });
+        share_tiles();
+      }
+      await<0>(updates);
+      if constexpr (ASKS) stage.weights.template add_scores<LOWER>(out, updates);
+      else if constexpr (CORRECTS) stage.deliver(updates, place.values(kernel.result1(), col));
       each_element(updates, [&](float& own, int, int at) { own *= gates.until(at); });
       stage.k.add_blend(state, updates);
+      if constexpr (ASKS) {
+        await<1>(out);
+        stage.deliver(out, place.values(kernel.result0(), col));
+      }
+      await<0>(state);
     });
   }
 
   static TW_INLINE void reverse(const Kernel& kernel, int block) {
     walk<true>(kernel, block, kernel.out_gradients(), kernel.result2(), [&](Stage stage, Place place, int col, typename Keys::Wide& d_state) {
       const Gates& gates = stage.gates;
-      Square d_updates = {}, d_out;
-      stage.weigh();
-      Place::state(kernel.result0(), place.number(), col).put(d_state);
+      Square products = {}, d_updates = {}, d_out;
+      stage.start_weights(products);
       stage.k.add_scores(d_updates, d_state);
+      Place::state(kernel.result0(), place.number(), col).put(d_state);
+      await<1>(products);
+      stage.weigh(products);
+      await<0>(d_updates);
       each_element(d_updates, [&](float& own, int, int at) { own *= gates.until(at); });
-      each_element(d_out, [&](float& own, int col, int at) { own = stage.value(col, at); });
-      __syncthreads();
+      stage.values.read_transposed(d_out);
+      share_tiles();
       stage.weights.template add_blend<LOWER>(d_updates, d_out);
       const float whole = gates.since(CHUNK - 1);
       each_element(d_state, [&](float& own, int, int) { own *= whole; });
       each_element(d_out, [&](float& own, int, int at) { own *= gates.since(at); });
       stage.q.add_blend(d_state, d_out);
+      await<1>(d_updates);
       if constexpr (CORRECTS) {
         Square d_errors = {};
         stage.inverse.template add_blend<LOWER>(d_errors, d_updates);
+        await<0>(d_errors);
         stage.deliver(d_errors, place.values(kernel.result1(), col));
         each_element(d_errors, [&](float& own, int, int at) { own *= -gates.rates[at] * gates.since(at); });
         stage.k.add_blend(d_state, d_errors);
       } else stage.deliver(d_updates, place.values(kernel.result1(), col));
+      await<0>(d_state);
     });
   }
 };
@@ -158,9 +176,10 @@ struct Inversion {
     place.load(shared.gates);
     ptx::commit_copies();
     ptx::wait_copies<0>();
-    __syncthreads();
+    share_tiles();
     typename Keys::Square products = {};
     shared.k.add_scores(products, shared.k, warp, 3);
+    await<0>(products);
     each_element(products, [&](float& own, int col, int row) {
       shared.columns[col][row] = row > col ? own * shared.gates.rates[row] * shared.gates.between(col, row) : 0;
     });

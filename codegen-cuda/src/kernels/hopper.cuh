@@ -79,6 +79,11 @@ TW_INLINE void store_matrices(void* shared, unsigned a, unsigned b, unsigned c, 
                ::"r"(shared_address(shared)), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
+TW_INLINE void store_matrices_transposed(void* shared, const unsigned (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(shared_address(shared)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+}
+
 // Opaque, so that the compiler does not merge the stores of different branches into moves.
 TW_INLINE void store_pair(float* shared, float low, float high) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(shared_address(shared)), "f"(low), "f"(high) : "memory");

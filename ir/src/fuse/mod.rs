@@ -20,6 +20,7 @@ pub use cut::cut;
 pub(crate) use form::matvec_operands;
 pub use form::{Fused, Group, GroupId, Kind, Space};
 pub use group::group;
+pub(crate) use quadratic::never_stored;
 pub use rematerialize::rematerialize;
 
 use crate::layout::LaidOut;

@@ -10,7 +10,7 @@ use crate::{Expr, Var};
 const MOST_OPERATIONS: usize = 12;
 
 /// Those that are not stored whatever it would save, so that memory stays linear in the length.
-pub(super) fn never_stored(graph: &Graph) -> FxHashSet<NodeId> {
+pub(crate) fn never_stored(graph: &Graph) -> FxHashSet<NodeId> {
     let is_quadratic = |flat: Expr| flat.uses(Var::Row) && flat.uses(Var::Col);
     let mut all = FxHashSet::default();
     for node in &graph.nodes {
@@ -26,7 +26,8 @@ pub(super) fn never_stored(graph: &Graph) -> FxHashSet<NodeId> {
             {
                 all.extend(found);
             } else if kind == Modifier::Score {
-                let is_huge = |&id: &NodeId| graph.nodes[id].bytes().at_bounds() > MOST_QUADRATIC_BYTES;
+                let is_huge =
+                    |&id: &NodeId| graph.nodes[id].bytes().at_bounds() > MOST_QUADRATIC_BYTES;
                 all.extend(found.into_iter().filter(is_huge));
             }
         }

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::form::{LaidOut, Placement, Start, Storage};
 use super::placer::Placer;
 use crate::Expr;
-use crate::analysis::bases;
+use crate::analysis::{bases, follow};
 use crate::graph::{Graph, NodeId, Op};
 use crate::target::Device;
 
@@ -50,10 +50,33 @@ pub(super) fn place(graph: &Graph, device: &Device) -> LaidOut {
         let placement = placer.whole(Storage::Output(number), id);
         placer.place_or_copy(id, placement);
     }
+    let users = graph.users();
+    for id in graph.ids().filter(|&id| is_strided_row(graph, id, &users[id])) {
+        let row = placer.node(id).inputs[0];
+        let placement = placer.laid.temporary(row, None);
+        placer.laid.graph.nodes[id].inputs[0] = placer.copy(row, placement);
+    }
     graph.ids().for_each(|id| placer.place_operands(id));
     graph.ids().rev().for_each(|id| placer.assemble(id));
     graph.ids().for_each(|id| placer.place_results(id));
     sorted(&placer.laid, &placer.originals)
+}
+
+/// Whether the node repeats a row whose elements lie apart, such as one tap of each channel's filter, for a large
+/// map. That would load them one by one, for every point.
+fn is_strided_row(graph: &Graph, id: NodeId, users: &[NodeId]) -> bool {
+    const FEWEST_POINTS: i64 = 1 << 20;
+    const FEWEST_REPEATS: i64 = 256;
+    let (node, is_pointwise) =
+        (&graph.nodes[id], |&user: &NodeId| graph.nodes[user].op.is_elementwise());
+    if node.op != Op::Broadcast || !users.iter().all(is_pointwise) {
+        return false;
+    }
+    let (row, points) = (&graph.nodes[node.inputs[0]], node.count().at_bounds());
+    let at = |flat: Expr| follow(graph, node.inputs[0], flat).1.at_bounds();
+    points >= FEWEST_POINTS.max(FEWEST_REPEATS.saturating_mul(row.count().at_bounds()))
+        && row.shape.last().is_some_and(|size| size.at_bounds() >= 8)
+        && at(Expr::ONE) - at(Expr::ZERO) > 1
 }
 
 /// The same in topological order, with each copy straight after what it copies.

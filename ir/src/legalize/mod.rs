@@ -27,7 +27,7 @@ mod updates;
 
 use std::fmt;
 
-pub use calls::resolve_calls;
+pub use calls::{missed_kernels, resolve_calls};
 pub use derived::{Derived, derive};
 pub use strips::in_strips;
 

@@ -22,7 +22,7 @@ use crate::graph::{Graph, Module};
 use crate::hoist::hoist;
 use crate::kernel::Kernel;
 use crate::layout::lay_out;
-use crate::legalize::{derive, in_strips, legalize, resolve_calls};
+use crate::legalize::{derive, in_strips, legalize, missed_kernels, resolve_calls};
 use crate::plan::{ClassRoutine, Location, Plan, Routine, Wave};
 use crate::select::{Selected, select};
 use crate::target::Target;
@@ -125,10 +125,15 @@ struct Catalog<'t> {
 impl Catalog<'_> {
     /// With `repeats`, the graph is in a loop's body.
     fn routine(&mut self, graph: &Graph, repeats: bool) -> Routine<Wave> {
-        let has_bodies = |graph: &Graph| graph.nodes.iter().any(|node| node.op.body().is_some());
-        let graph = if has_bodies(graph) { &resolve_calls(graph, self.target) } else { graph };
-        let stripped = in_strips(graph, MOST_QUADRATIC_BYTES);
-        let graph = stripped.as_ref().unwrap_or(graph);
+        let resolved = if has_bodies(graph) { &resolve_calls(graph, self.target) } else { graph };
+        let stripped = in_strips(resolved, MOST_QUADRATIC_BYTES);
+        let mut routine = self.resolved(stripped.as_ref().unwrap_or(resolved), repeats);
+        routine.cliffs.extend(missed_kernels(graph, self.target));
+        routine
+    }
+
+    /// For a graph whose calls have no kernels.
+    fn resolved(&mut self, graph: &Graph, repeats: bool) -> Routine<Wave> {
         if has_bodies(graph) {
             return nested::routine(graph, &mut |piece, turns| {
                 self.routine(piece, repeats || turns != Expr::ONE)
@@ -149,6 +154,10 @@ impl Catalog<'_> {
         }
         routine
     }
+}
+
+fn has_bodies(graph: &Graph) -> bool {
+    graph.nodes.iter().any(|node| node.op.body().is_some())
 }
 
 fn numbered<T: std::hash::Hash + Eq>(known: &mut FxHashMap<T, usize>, items: Vec<T>) -> Vec<usize> {

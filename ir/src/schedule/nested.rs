@@ -5,9 +5,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::masks::moved_into_bodies;
+use crate::fuse::never_stored;
 use crate::graph::{Graph, Loop, NodeId, Op};
 use crate::hoist::trimmed;
 use crate::plan::{ALIGNMENT, Location, Repeat, Routine, Wave};
@@ -197,6 +198,8 @@ struct Cutter<'g> {
     /// Where values lie that later pieces may read.
     spots: FxHashMap<NodeId, Spot>,
     slot_bytes: Vec<Expr>,
+    /// Attention's masks and biases, which each stage computes for itself.
+    quadratic: FxHashSet<NodeId>,
 }
 
 impl<'g> Cutter<'g> {
@@ -210,7 +213,8 @@ impl<'g> Cutter<'g> {
         let mut exports = vec![Vec::new(); bodies.len()];
         let outputs = (0..).map(|number| Spot::Given(Location::Output(number)));
         exports.push(graph.outputs.iter().copied().zip(outputs).collect());
-        Cutter { graph, stages, exports, spots: FxHashMap::default(), slot_bytes: Vec::new() }
+        let (spots, slot_bytes) = Default::default();
+        Cutter { graph, stages, exports, spots, slot_bytes, quadratic: never_stored(graph) }
     }
 
     fn allocate(&mut self, bytes: Expr) -> usize {
@@ -323,6 +327,9 @@ impl<'g> Cutter<'g> {
         let is_given = |id: NodeId| match &graph.nodes[id].op {
             Op::Input(_) => true,
             Op::Read(_) => false,
+            op if (op.is_elementwise() || *op == Op::Gather) && self.quadratic.contains(&id) => {
+                false
+            }
             op => self.stages[id] < stage && !op.costs_nothing(),
         };
         let mut given = Vec::new();

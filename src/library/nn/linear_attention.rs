@@ -231,7 +231,8 @@ pub mod linear_attention {
     /// The f32 SiLU of the causal convolution of `x` after `recent`, and the inputs that the next call needs.
     fn filter(layer: &Conv1d, x: Tensor, recent: Option<Tensor>) -> (Tensor, Tensor) {
         assert!(x.rank() == 3, "the input must be [batch, length, width]");
-        let (taps, x) = (layer.weight.get().squeeze(1).t(), x.to_dtype(DType::F32));
+        let (taps, dtype) = (layer.weight.get().squeeze(1).t(), x.dtype());
+        let x = x.to_dtype(DType::F32);
         let (reach, length) = (taps.size(0).bound() - 1, x.size(1));
         let joined = match recent {
             Some(recent) => Tensor::cat([recent.to_dtype(DType::F32), x], 1),
@@ -239,6 +240,8 @@ pub mod linear_attention {
         };
         let term = |tap: usize| joined.narrow(1, tap, length) * taps.select(0, tap);
         let sum = (1..=reach).fold(term(0), |sum, tap| sum + term(tap));
-        (layer.bias.map_or(sum, |bias| sum + bias.get()).silu(), joined.narrow(1, length, reach))
+        // It is stored for the gradient, so it is rounded as a convolution's result is.
+        let sum = layer.bias.map_or(sum, |bias| sum + bias.get()).to_dtype(dtype);
+        (sum.to_dtype(DType::F32).silu(), joined.narrow(1, length, reach))
     }
 }

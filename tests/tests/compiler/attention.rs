@@ -301,6 +301,16 @@ fn a_checkpoint_under_a_shared_mask_stores_no_scores() {
 }
 
 #[test]
+fn a_loop_between_attention_and_its_gradient_stores_no_mask() {
+    const LENGTH: usize = 8192;
+    let module = trained(Precision::Bf16, LENGTH, |[q, k, v]| {
+        checkpoint(q.masked_attention(k, v, (age(q) % 3).eq(0)), Tensor::tanh)
+    });
+    let arena = compile(&rewrite(&module), Tier::Sm90a).plan.entries[0].arena_bytes.at_bounds();
+    assert!(arena < (LENGTH * LENGTH) as i64 / 2, "{arena}");
+}
+
+#[test]
 fn a_bias_of_bools_is_a_mask() {
     let keep = || Tensor::arange(7).unsqueeze(1).ge(Tensor::arange(7));
     let biased = trained(Precision::F32, 7, |[q, k, v]| q.biased_attention(k, v, keep()));

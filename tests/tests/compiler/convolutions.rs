@@ -36,6 +36,20 @@ fn neither_pass_stores_patches() {
 }
 
 #[test]
+fn the_channels_of_an_image_store_no_patches_in_any_precision() {
+    for precision in [Precision::Bf16, Precision::Tf32, Precision::F32] {
+        let mut cases = Cases::new(precision);
+        cases.add("convolve", |inputs| {
+            let (x, filter) = (inputs.floats((16, 3, 96, 96)), inputs.floats((64, 3, 7, 7)));
+            [x.conv2d(filter, None, 2, 3, 1, 1)]
+        });
+        let arena = compile(&rewrite(&cases.module()), Tier::Sm90a).plan.entries[0].arena_bytes;
+        let patches = 16 * 48 * 48 * 3 * 49 * if precision == Precision::Bf16 { 2 } else { 4 };
+        assert!(arena.at_bounds() < patches, "{precision:?}: {arena:?} of {patches}");
+    }
+}
+
+#[test]
 fn the_gradient_of_resizing_scatters_nothing() {
     let module = crate::module(Precision::F32, |inputs| {
         let x = inputs.floats((2, 8, 20, 30));

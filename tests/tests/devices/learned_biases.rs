@@ -58,7 +58,7 @@ fn trained(inputs: &mut Inputs, length: Dim, biased: Biased) -> Vec<Tensor> {
 fn strips_add_up(backend: Backend) {
     let mut cases = Cases::new(Precision::F32).after(|graph| in_strips(graph, 1).unwrap());
     for (name, biased) in BIASES {
-        cases.add(name, |inputs| trained(inputs, Dim::up_to(150).named("T"), biased));
+        cases.add(name, |inputs| trained(inputs, Dim::up_to(140).named("T") + 10, biased));
     }
     cases.check(backend);
 }

@@ -1,6 +1,7 @@
 //! Linear attention's passes against their bodies, and those against the plain recurrence.
 
 use tensorweld::prelude::*;
+use tensorweld_codegen_cuda::{Tier, compile};
 use tensorweld_ir::Precision;
 use tensorweld_tests::{Backend, Cases, Inputs, on_each_device};
 
@@ -95,7 +96,8 @@ fn heads_of_any_shape(backend: Backend) {
 fn chunks_nest(backend: Backend) {
     let mut cases = Cases::new(Precision::F32);
     cases.add("in a checkpoint, with no state", |inputs| {
-        let [q, k, v, log_decays, rates, _] = operands(inputs, (1.into(), T), [1, 1, 4, 4]);
+        // With one position, the decay's gradient would be nothing but rounding errors.
+        let [q, k, v, log_decays, rates, _] = operands(inputs, (1.into(), T + 2), [1, 1, 4, 4]);
         let out =
             checkpoint((q, k), |(q, k)| q.linear_attention(k, v, log_decays, Some(rates), None).0);
         with_gradients(out, [q, k, v, log_decays, rates])
@@ -106,4 +108,21 @@ fn chunks_nest(backend: Backend) {
         with_gradients(first, [given[0], given[2]])
     });
     cases.check(backend);
+}
+
+#[test]
+fn explain_says_which_widths_have_no_kernel() {
+    let cliffs = |precision, tier, width, values| {
+        let mut cases = Cases::new(precision);
+        cases.add("train", |inputs| {
+            let given = operands(inputs, (1.into(), 128.into()), [1, 1, width, values]);
+            with_gradients(attend(given, true), given)
+        });
+        compile(&cases.module(), tier).plan.entries.swap_remove(0).cliffs
+    };
+    for tier in Tier::ALL {
+        assert_eq!(cliffs(Precision::Bf16, tier, 256, 512), []);
+        assert!(cliffs(Precision::Bf16, tier, 20, 64)[0].message.contains("keys of width 20"));
+    }
+    assert_eq!(cliffs(Precision::F32, Tier::Sm90a, 128, 128), []);
 }
