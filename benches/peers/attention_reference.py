@@ -5,6 +5,7 @@ A job is VARIANT:BATCH,HEADS,LENGTH,WIDTH, then perhaps :tf32 or :f32. Dropout a
 are `scaled_dot_product_attention`'s. The block mask is made outside the timed step.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -26,6 +27,10 @@ def stepper(job: str) -> Callable[[], object]:
     document = (torch.rand(batch, length) < 1 / 512).cumsum(1)
     slopes, bias = 2 ** (-8 * (torch.arange(heads) + 1) / heads), torch.randn(heads, length, length)
 
+    bias = torch.randn(32, heads) if variant == "buckets" else bias
+    age = torch.arange(length)
+    buckets = torch.where(age < 16, age, ((age / 16).log() * (16 / math.log(8)) + 16).long().clamp(max=31))
+
     masks = {
         "window": lambda b, h, i, j: (i >= j) & (i - j < 512),
         "documents": lambda b, h, i, j: (i >= j) & (document[b, i] == document[b, j]),
@@ -35,11 +40,12 @@ def stepper(job: str) -> Callable[[], object]:
     flex = partial(torch.compile(flex_attention), block_mask=block_mask)
 
     def step() -> object:
-        leaves = [t.detach().requires_grad_() for t in [*qkv, bias][: 4 if variant == "bias" else 3]]
+        leaves = [t.detach().requires_grad_() for t in [*qkv, bias][: 4 if variant in ("bias", "buckets") else 3]]
         scores = {
             "alibi": lambda s, b, h, i, j: s - slopes[h] * (i - j),
             "cap": lambda s, b, h, i, j: torch.tanh(s / 30) * 30,
             "bias": lambda s, b, h, i, j: s + leaves[3][h, i, j],
+            "buckets": lambda s, b, h, i, j: s + leaves[3][buckets[(i - j).clamp(min=0)], h],
         }
         if variant in ("plain", "dropout"):
             out = F.scaled_dot_product_attention(*leaves, None, 0.1 if variant == "dropout" else 0, True)

@@ -4,13 +4,15 @@ use tensorweld_ir::Expr;
 use tensorweld_ir::graph::{CHUNK, ChunkOperand, ChunkPass, ChunkShape, Chunked};
 use tensorweld_ir::kernel::Kernel;
 
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, processors_found};
 use crate::names::{binding, skeleton};
 use crate::piece::{Family, Geometry, Members, Piece};
 use crate::print::stored_type;
 
 /// A warp's rows of a wider state leave it no registers.
 const WIDEST_KEYS: i64 = 256;
+/// Of one forward walk, each with a block of its own.
+const MOST_STRETCHES: i64 = 6;
 
 /// How many steps' operands shared memory holds at once, if there is a kernel for the pass.
 pub fn stages(pass: &Chunked, gpu: Gpu) -> Option<i64> {
@@ -78,7 +80,8 @@ pub fn piece(
     let walks = batch * shape.heads * Expr::from(shape.value_width).div_ceil(CHUNK);
     let (function, blocks, warpgroups) = match pass.pass {
         ChunkPass::Invert => ("Inversion<Self>::run", chunks * shape.heads, 1),
-        ChunkPass::Forward | ChunkPass::Replay => ("ChunkWalk<Self>::forward", walks, 1),
+        ChunkPass::Forward => ("ChunkWalk<Self>::forward", walks * MOST_STRETCHES, 1),
+        ChunkPass::Replay => ("ChunkWalk<Self>::replay", walks, 1),
         ChunkPass::Reverse => ("ChunkWalk<Self>::reverse", walks, 1),
         ChunkPass::Keys => {
             let blocks = chunks * (shape.heads / shape.sharing() * shape.key_parts());
@@ -90,14 +93,19 @@ pub fn piece(
     let (threads, is_sociable) = (128 * warpgroups, false);
     let geometry =
         Geometry { threads, shared_bytes, resident, is_sociable, ..Geometry::light(blocks) };
-    if !gpu.is_hopper() || shape.dtype.size() != 2 {
-        return members.finish(Family::Chunked, geometry);
+    let has_warpgroups = gpu.is_hopper() && shape.dtype.size() == 2;
+    let mut piece = members
+        .finish(if has_warpgroups { Family::HopperChunked } else { Family::Chunked }, geometry);
+    if pass.pass == ChunkPass::Forward {
+        piece.geometry.blocks = blocks.least(walks.greatest(processors_found()));
     }
     let parts = if pass.pass == ChunkPass::Keys { shape.key_parts() } else { 1 };
-    let widths = [CHUNK, (shape.width / parts + 15) / 16 * 16];
-    let products =
-        widths.iter().flat_map(|&own| [false, true].map(|held| (shape.dtype, own, held)));
-    Piece { products: products.collect(), ..members.finish(Family::HopperChunked, geometry) }
+    let widths =
+        [CHUNK, (shape.width / parts + 15) / 16 * 16].into_iter().filter(|_| has_warpgroups);
+    piece
+        .products
+        .extend(widths.flat_map(|own| [false, true].map(|held| (shape.dtype, own, held))));
+    piece
 }
 
 fn name(operand: ChunkOperand) -> &'static str {

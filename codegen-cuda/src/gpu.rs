@@ -1,6 +1,7 @@
 //! The GPU that code is generated for.
 
 use tensorweld_ir::target::{Device, Rates};
+use tensorweld_ir::{Expr, Var};
 
 use crate::table::{self, Choice};
 use crate::tier::Tier;
@@ -63,4 +64,9 @@ impl<'t> Gpu<'t> {
         let all = [&self.tuning.table].into_iter().chain(built_in).flat_map(|table| &table.choices);
         all.copied().find(|choice| choice.key.tier == self.tier && wanted(choice))
     }
+}
+
+/// The multiprocessors of the card that the model is loaded on.
+pub fn processors_found() -> Expr {
+    Expr::var(Var::Processors, (table::MOST_PROCESSORS + 1).into())
 }

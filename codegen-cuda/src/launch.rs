@@ -9,9 +9,8 @@ use std::collections::BTreeMap;
 use tensorweld_ir::plan::{Call, Cost, Launch, Wave};
 use tensorweld_ir::{Expr, Var};
 
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, processors_found};
 use crate::piece::{Family, Geometry, Piece};
-use crate::table::MOST_PROCESSORS;
 use crate::units::{Function, PieceId, Units};
 
 /// Below the limit that drivers since CUDA 12.1 put on a kernel's parameters.
@@ -106,6 +105,8 @@ impl<'a> Linker<'a> {
                 >= self.gpu.tuning.constant("grouped_megabytes", 100) << 20;
             let is_alone = piece.family == Family::Foreign
                 || piece.draws_tickets
+                // It takes its blocks to be the whole grid.
+                || piece.geometry.blocks.uses(Var::Processors)
                 || (piece.choice.is_some() && is_long)
                 || (piece.work.is_some() && !piece.geometry.is_sociable);
             let class = (
@@ -172,8 +173,7 @@ impl<'a> Linker<'a> {
     /// that it was planned for, and no more than it has tiles.
     fn on_the_card(&self, piece: &Piece, share: Expr) -> Expr {
         let Geometry { blocks, cluster, .. } = piece.geometry;
-        let found = Expr::var(Var::Processors, (MOST_PROCESSORS + 1).into());
-        let clusters = found * share / (self.gpu.processors() * cluster);
+        let clusters = processors_found() * share / (self.gpu.processors() * cluster);
         blocks.least(clusters.greatest(Expr::ONE) * cluster)
     }
 

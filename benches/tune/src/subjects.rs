@@ -128,7 +128,7 @@ fn product(job: &Job, state: &mut Setup) -> Step {
 }
 
 /// Causal unless `causal=0`. A variant is set as in `window=1`: that, `documents`, `alibi`, `cap`, `bias`,
-/// `dropout` or `written`. With a `precision` of 0 or 1, it is of f32. `backward=0` leaves out the gradients.
+/// `buckets`, `dropout` or `written`. With a `precision` of 0 or 1, it is of f32. `backward=0` leaves out the gradients.
 /// `chain` is a number of plain passes that each feed the next, and so share one copy of the result.
 fn attention(job: &Job, state: &mut Setup) -> Step {
     let [batch, length, heads, width] =
@@ -137,10 +137,12 @@ fn attention(job: &Job, state: &mut Setup) -> Step {
     let dtype = if job.get("precision", 2) < 2 { DType::F32 } else { DType::BF16 };
     let [q, k, v, upstream, results @ ..] =
         [(); 8].map(|()| state.normal(dtype, (batch, length, heads, width)));
-    let variants = ["window", "documents", "alibi", "cap", "bias", "dropout", "written"];
+    let variants = ["window", "documents", "alibi", "cap", "bias", "buckets", "dropout", "written"];
     let variant = variants.into_iter().find(|name| job.get(name, 0) == 1);
     let side = if variant == Some("bias") { length } else { 1 };
-    let [bias, d_bias] = [(); 2].map(|()| state.normal(DType::F32, (heads, side, side)));
+    let learned =
+        if variant == Some("buckets") { vec![32, heads] } else { vec![heads, side, side] };
+    let [bias, d_bias] = [(); 2].map(|()| state.normal(DType::F32, learned.clone()));
     let document = Tensor::rand((batch, 1, length)).lt(1.0 / 512.0).cumsum(2);
     let (document, is_causal) = (state.keep(Buffer::new(document)), job.get("causal", 1) == 1);
     let (chain, is_backward) = (job.get("chain", 1), job.get("backward", 1) == 1);
@@ -158,6 +160,16 @@ fn attention(job: &Job, state: &mut Setup) -> Step {
                 Some("alibi") => scores - slopes.reshape((heads, 1, 1)) * age,
                 Some("cap") => (scores / 30.0).tanh() * 30.0,
                 Some("bias") => scores + bias,
+                Some("buckets") => {
+                    let far = (age.maximum(1) / 16.0).log() * (16.0 / 8_f64.ln()) + 16.0;
+                    let bucket =
+                        age.lt(16).where_cond(age.maximum(0), far.to_dtype(DType::I64).minimum(31));
+                    scores
+                        + bias
+                            .index_select(0, bucket.flatten(0, 1))
+                            .t()
+                            .unflatten(1, (length, length))
+                }
                 _ => scores,
             };
             if is_causal { scores.masked_fill(age.lt(0), f64::NEG_INFINITY) } else { scores }
@@ -177,7 +189,7 @@ fn attention(job: &Job, state: &mut Setup) -> Step {
         for (result, value) in results.iter().zip([out, dq, dk, dv]) {
             result.set(value.transpose(1, 2));
         }
-        if variant == Some("bias") {
+        if matches!(variant, Some("bias" | "buckets")) {
             d_bias.set(of_bias);
         }
     };

@@ -32,10 +32,11 @@ struct ChunkWalk {
       return {all.sides[own][0], all.sides[own][ASKS], all.tiles[first], all.tiles[first + CORRECTS], all.tiles[STAGES * (1 + CORRECTS) - 1 + ASKS], all.gates[own]};
     }
 
+    template <bool WITH_QUERIES>
     TW_INLINE void load(Place place, const T* all_values, int col) const {
       k.template load<THREADS>(place.keys(place.kernel.keys()));
       values.template load<THREADS>(place.values(all_values, col));
-      if constexpr (ASKS) q.template load<THREADS>(place.keys(place.kernel.queries()));
+      if constexpr (WITH_QUERIES) q.template load<THREADS>(place.keys(place.kernel.queries()));
       if constexpr (CORRECTS) inverse.template load<THREADS>(place.square(place.kernel.inverses()));
       place.load(gates);
     }
@@ -68,63 +69,99 @@ struct ChunkWalk {
     }
   };
 
-  // Calls `visit(stage, place, col, state)` for each chunk, and leaves the state in `last` if there is one.
-  template <bool IS_REVERSED, class Visit>
-  static TW_INLINE void walk(const Kernel& kernel, int block, const T* values, float* last, Visit visit) {
-    const int col = block % SLABS * CHUNK, head = block / SLABS, chunks = Place::chunks(kernel);
-    const auto place = [&](int step) { return Place{kernel, head / Kernel::HEADS, head % Kernel::HEADS, IS_REVERSED ? chunks - 1 - step : step}; };
-    typename Keys::Wide state = {};
+  const Kernel& kernel;
+  // Among all sequences' heads; and the first of the block's columns of the values.
+  int head, col;
+  typename Keys::Wide state = {};
+
+  TW_INLINE ChunkWalk(const Kernel& kernel, int walk) : kernel(kernel), head(walk / SLABS), col(walk % SLABS * CHUNK) {
     if constexpr (Kernel::RESUMES) {
       const auto first = Place::state(kernel.first(), head, col);
       each_element(state, [&](float& own, int row, int at) { own = load(first.first + row * first.pitch + at, row < first.rows && at < first.cols); });
     }
-    pipeline<STAGES>(chunks, [&](int step) { Stage::of(step).load(place(step), values, col); }, [&](int step) { visit(Stage::of(step), place(step), col, state); });
-    if (last) Place::state(last, head, col).put(state);
   }
 
-  // Gives the results if it ASKS, and otherwise each chunk's state and updates.
+  // Calls `visit(stage, place)` for `count` chunks, which lie `stride` apart.
+  template <bool WITH_QUERIES, class Visit>
+  TW_INLINE void walk(const T* values, int first, int count, int stride, Visit visit) {
+    const auto place = [&](int step) { return Place{kernel, head / Kernel::HEADS, head % Kernel::HEADS, first + step * stride}; };
+    const auto fetch = [&](int step) { Stage::of(step).template load<WITH_QUERIES>(place(step), values, col); };
+    pipeline<STAGES>(count, fetch, [&](int step) { visit(Stage::of(step), place(step)); });
+  }
+
+  // What a chunk leaves besides the next state: nothing, its results, or its state and updates.
+  enum Yield { NOTHING, RESULTS, STATES };
+
+  template <Yield YIELD>
+  TW_INLINE void advance(Stage stage, Place place) {
+    constexpr bool ANSWERS = YIELD == RESULTS;
+    const Gates& gates = stage.gates;
+    Square products = {}, errors = {}, updates = {}, out = {};
+    if constexpr (ANSWERS) stage.start_weights(products);
+    if constexpr (CORRECTS) stage.k.add_scores(errors, state);
+    if constexpr (ANSWERS) {
+      await<CORRECTS>(products);
+      stage.weigh(products);
+      stage.q.add_scores(out, state);
+    } else if constexpr (YIELD == STATES) Place::state(kernel.result0(), place.number(), col).put(state);
+    if constexpr (CORRECTS) {
+      Square values;
+      stage.values.read_transposed(values);
+      await<ANSWERS>(errors);
+      EACH(j, CHUNK / 8) EACH(r, 4) errors[j][r] = gates.rates[own_col(j, r)] * fmaf(-gates.since(own_col(j, r)), errors[j][r], values[j][r]);
+      stage.inverse.template add_scores<LOWER>(updates, errors);
+    } else stage.values.read_transposed(updates);
+    const float whole = gates.since(CHUNK - 1);
+    each_element(state, [&](float& own, int, int) { own *= whole; });
+    if constexpr (ANSWERS) {
+      await<CORRECTS>(out);
+      each_element(out, [&](float& own, int, int at) { own *= gates.since(at); });
+      share_tiles();
+    }
+    await<0>(updates);
+    if constexpr (ANSWERS) stage.weights.template add_scores<LOWER>(out, updates);
+    else if constexpr (CORRECTS && YIELD == STATES) stage.deliver(updates, place.values(kernel.result1(), col));
+    each_element(updates, [&](float& own, int, int at) { own *= gates.until(at); });
+    stage.k.add_blend(state, updates);
+    if constexpr (ANSWERS) {
+      await<1>(out);
+      stage.deliver(out, place.values(kernel.result0(), col));
+    }
+    await<0>(state);
+  }
+
+  template <Yield YIELD>
+  TW_INLINE void advance_over(int first, int end) {
+    walk<YIELD == RESULTS>(kernel.values(), first, end - first, 1, [&](Stage stage, Place place) { advance<YIELD>(stage, place); });
+  }
+
+  static TW_INLINE void replay(const Kernel& kernel, int block) { ChunkWalk(kernel, block).template advance_over<STATES>(0, Place::chunks(kernel)); }
+
+  // Where there are blocks to spare, several share a walk. Each hurries the state to its own stretch, so
+  // the later stretches are shorter.
   static TW_INLINE void forward(const Kernel& kernel, int block) {
-    float* last = nullptr;
-    if constexpr (ASKS) last = kernel.result1();
-    walk<false>(kernel, block, kernel.values(), last, [&](Stage stage, Place place, int col, typename Keys::Wide& state) {
-      const Gates& gates = stage.gates;
-      Square products = {}, errors = {}, updates = {}, out = {};
-      if constexpr (ASKS) stage.start_weights(products);
-      if constexpr (CORRECTS) stage.k.add_scores(errors, state);
-      if constexpr (ASKS) {
-        await<CORRECTS>(products);
-        stage.weigh(products);
-        stage.q.add_scores(out, state);
-      } else Place::state(kernel.result0(), place.number(), col).put(state);
-      if constexpr (CORRECTS) {
-        Square values;
-        stage.values.read_transposed(values);
-        await<ASKS>(errors);
-        EACH(j, CHUNK / 8) EACH(r, 4) errors[j][r] = gates.rates[own_col(j, r)] * (values[j][r] - gates.since(own_col(j, r)) * errors[j][r]);
-        stage.inverse.template add_scores<LOWER>(updates, errors);
-      } else stage.values.read_transposed(updates);
-      const float whole = gates.since(CHUNK - 1);
-      each_element(state, [&](float& own, int, int) { own *= whole; });
-      if constexpr (ASKS) {
-        await<CORRECTS>(out);
-        each_element(out, [&](float& own, int, int at) { own *= gates.since(at); });
-        share_tiles();
-      }
-      await<0>(updates);
-      if constexpr (ASKS) stage.weights.template add_scores<LOWER>(out, updates);
-      else if constexpr (CORRECTS) stage.deliver(updates, place.values(kernel.result1(), col));
-      each_element(updates, [&](float& own, int, int at) { own *= gates.until(at); });
-      stage.k.add_blend(state, updates);
-      if constexpr (ASKS) {
-        await<1>(out);
-        stage.deliver(out, place.values(kernel.result0(), col));
-      }
-      await<0>(state);
-    });
+    constexpr float SAVED = CORRECTS ? 0.55f : 0.7f;
+    const int walks = kernel.batch() * Kernel::HEADS * SLABS, stretches = gridDim.x / walks, stretch = block / walks;
+    const auto weight = [](int count) {
+      float sum = 0;
+      while (count-- > 0) sum = fmaf(sum, SAVED, 1);
+      return sum;
+    };
+    const int chunks = Place::chunks(kernel), first = chunks * (weight(stretch) / weight(stretches));
+    const int end = stretch + 1 < stretches ? (int)(chunks * (weight(stretch + 1) / weight(stretches))) : chunks;
+    if (stretch >= stretches || (first == end && stretch + 1 < stretches)) return;
+    ChunkWalk own(kernel, block % walks);
+    own.template advance_over<NOTHING>(0, first);
+    __syncthreads();
+    own.template advance_over<RESULTS>(first, end);
+    if (stretch + 1 == stretches) Place::state(kernel.result1(), own.head, own.col).put(own.state);
   }
 
   static TW_INLINE void reverse(const Kernel& kernel, int block) {
-    walk<true>(kernel, block, kernel.out_gradients(), kernel.result2(), [&](Stage stage, Place place, int col, typename Keys::Wide& d_state) {
+    ChunkWalk own(kernel, block);
+    auto& d_state = own.state;
+    const int chunks = Place::chunks(kernel), col = own.col;
+    own.template walk<true>(kernel.out_gradients(), chunks - 1, chunks, -1, [&](Stage stage, Place place) {
       const Gates& gates = stage.gates;
       Square products = {}, d_updates = {}, d_out;
       stage.start_weights(products);
@@ -152,6 +189,7 @@ struct ChunkWalk {
       } else stage.deliver(d_updates, place.values(kernel.result1(), col));
       await<0>(d_state);
     });
+    Place::state(kernel.result2(), own.head, col).put(d_state);
   }
 };
 

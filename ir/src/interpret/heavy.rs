@@ -21,6 +21,23 @@ pub(super) fn reduce(op: ReduceOp, source: &Value, shape: &[usize], dtype: DType
     lines.into_iter().map(total).collect()
 }
 
+/// Each of the `splits` partial sums has every so many terms.
+pub(super) fn product(left: &Value, right: &Value, splits: usize) -> Elements {
+    let ([batch, rows, depth], cols) = ([0, 1, 2].map(|axis| left.shape[axis]), right.shape[2]);
+    let [left, right] =
+        [left, right].map(|own| Vec::from_iter(own.elements.iter().map(|x| f64::from(x.as_f32()))));
+    let mut sums = vec![0.0; splits * batch * rows * cols];
+    for (number, line) in sums.chunks_mut(cols.max(1)).enumerate() {
+        let (split, row) = (number / (batch * rows), number % (batch * rows));
+        for k in (split..depth).step_by(splits) {
+            let (factor, terms) =
+                (left[row * depth + k], &right[(row / rows * depth + k) * cols..]);
+            line.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
+        }
+    }
+    sums.into_iter().map(|sum| Literal::of(sum, DType::F32)).collect()
+}
+
 pub(super) fn scatter(op: ReduceOp, source: &Value, index: &Value, shape: &[usize]) -> Elements {
     let (slots, cols) = (shape[1], shape[2]);
     let mut totals = vec![f64::from(op.identity(DType::F32).as_f32()); shape.iter().product()];

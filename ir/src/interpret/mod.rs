@@ -94,6 +94,11 @@ pub fn evaluate(
                 }
             }
             Op::Scatter { op, .. } => heavy::scatter(op, operands[0], operands[1], &shape),
+            Op::Matmul { splits, .. } => heavy::product(operands[0], operands[1], splits as usize),
+            Op::Permute(ref order) => operands[0].rearranged(&shape, |axis| Some(order[axis])),
+            Op::Broadcast => operands[0].rearranged(&shape, |axis| {
+                (operands[0].shape[axis] == shape[axis]).then_some(axis)
+            }),
             _ => (0..shape.iter().product())
                 .map(|flat| element(node, &shape, flat, &operands, &size))
                 .collect(),
@@ -166,8 +171,6 @@ fn element_at(
 ) -> Literal {
     let mut source = operands[0];
     match *op {
-        Op::Permute(ref order) => order.iter().zip(at.clone()).for_each(|(&axis, i)| at[axis] = i),
-        Op::Broadcast => at.iter_mut().zip(&source.shape).for_each(|(i, &size)| *i %= size),
         Op::Slice { axis, start } => at[axis] += size(start) as usize,
         Op::Unfold { axis, stride, dilation } => {
             let tap = at.remove(axis + 1);
@@ -207,14 +210,6 @@ fn element_at(
         }
         Op::GroupedMatmul { grouping, .. } => {
             return heavy::grouped_product(grouping, operands, &at);
-        }
-        Op::Matmul { splits, .. } => {
-            let (split, batch) = (at[0] / source.shape[0], at[0] % source.shape[0]);
-            let products = (split..source.shape[2]).step_by(splits as usize).map(|k| {
-                f64::from(source.at(&[batch, at[1], k]).as_f32())
-                    * f64::from(operands[1].at(&[batch, k, at[2]]).as_f32())
-            });
-            return Literal::of(products.fold(0.0, |sum, term| sum + term), DType::F32);
         }
         _ => unreachable!("{op:?} is not part of a recorded graph"),
     }

@@ -17,6 +17,19 @@ impl Value {
     pub fn at(&self, coordinates: &[usize]) -> Literal {
         self.elements[position(coordinates, &self.shape)]
     }
+
+    /// The elements of a view in which each axis steps along one of this value's, or stands still.
+    pub fn rearranged(&self, shape: &[usize], along: impl Fn(usize) -> Option<usize>) -> Elements {
+        let mut places = vec![0];
+        for (axis, &size) in shape.iter().enumerate() {
+            let stride: usize = along(axis).map_or(0, |own| self.shape[own + 1..].iter().product());
+            places = places
+                .iter()
+                .flat_map(|at| (0..size).map(move |step| at + step * stride))
+                .collect();
+        }
+        places.into_iter().map(|at| self.elements[at]).collect()
+    }
 }
 
 pub(super) fn position(coordinates: &[usize], shape: &[usize]) -> usize {
