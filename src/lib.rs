@@ -30,6 +30,33 @@ pub use tensorweld_runtime::{
     LaunchProfile, Mapping, Profile, Result, bf16, f16,
 };
 
+/// Networks from ONNX files, for use inside a [`#[model]`](model) module.
+///
+/// ```ignore
+/// #[tensorweld::model]
+/// mod net {
+///     use tensorweld::{onnx::Onnx, prelude::*};
+///
+///     const B: Dim = Dim::up_to(32);
+///
+///     #[init]
+///     fn init() -> Onnx {
+///         Onnx::open("model.onnx")
+///     }
+///
+///     #[forward]
+///     fn run(net: &Onnx, x: Tensor![f32; B, 3, 224, 224]) -> Tensor {
+///         net.forward([x])[0]
+///     }
+/// }
+///
+/// let model = net::Model::builder().checkpoint("model.onnx").build(&device)?;
+/// ```
+#[cfg(feature = "onnx")]
+pub mod onnx {
+    pub use tensorweld_onnx::Onnx;
+}
+
 /// Serving a model on one machine, and using it from another as a `remote://host:port` device.
 ///
 /// ```no_run

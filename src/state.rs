@@ -123,6 +123,14 @@ macro_rules! leaves {
 
 leaves!(Param, Buffer);
 
+#[cfg(feature = "onnx")]
+impl State for crate::onnx::Onnx {
+    fn visit(&self, visitor: &mut Visitor) {
+        self.named_params().iter().for_each(|(name, param)| visitor.field(name, param));
+        self.named_buffers().for_each(|(name, buffer)| visitor.field(name, buffer));
+    }
+}
+
 macro_rules! stateless {
     ($($ty:ty),*) => {$(
         impl State for $ty {

@@ -65,7 +65,13 @@ pub fn compile(input: TokenStream) -> TokenStream {
 
     let name = linked.root.syntax.ident.span();
     let mut beside = TokenStream::new();
-    let module = isolated(|| eval::record(&program, precision))
+    let mut outlines = Vec::new();
+    let record = || {
+        let outcome = eval::record(&program, precision);
+        outlines = expand::Outline::take_opened();
+        outcome
+    };
+    let module = isolated(record)
         .map_err(|message| errors.at(name, message))
         .ok()
         .and_then(|outcome| graph(outcome, &spans, &mut errors, &mut beside));
@@ -93,7 +99,7 @@ pub fn compile(input: TokenStream) -> TokenStream {
     let krate = Imports::parse(&linked.root.syntax, &mut Errors::default()).krate;
     match compiled {
         Some((schema, digest, code)) => {
-            let code = code.as_ref().map(|code| (code, &digest));
+            let code = code.as_ref().map(|code| (code, &digest, &outlines[..]));
             [expand::model(&interface, &schema, code, &krate), beside].into_iter().collect()
         }
         None => expand::failed_model(&interface, errors, &krate),

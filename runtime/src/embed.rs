@@ -1,6 +1,8 @@
 //! What the code that `#[model]` generates is written against. None of it is stable.
 
 use serde::de::DeserializeOwned;
+#[cfg(feature = "onnx")]
+pub use tensorweld_onnx::outline::provide as provide_outline;
 
 pub use crate::array::Untyped;
 pub use crate::input::Argument;

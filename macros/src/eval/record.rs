@@ -116,17 +116,29 @@ impl Evaluator<'_> {
                     pending.extend(fields.iter().enumerate().rev().map(|(index, field)| {
                         let path = match kind {
                             Kind::Option => path.clone(),
-                            _ if path.is_empty() => kind.field_name(index).to_string(),
-                            _ => format!("{path}.{}", kind.field_name(index)),
+                            _ => joined(&path, &kind.field_name(index)),
                         };
                         (path, field.clone())
                     }));
+                }
+                #[cfg(feature = "onnx")]
+                Value::Onnx(network) => {
+                    let params =
+                        network.named_params().iter().map(|(name, own)| (name, (*own).into()));
+                    let buffers = network.named_buffers().map(|(name, own)| (name, (*own).into()));
+                    found.extend(
+                        params.chain(buffers).map(|(name, own)| (joined(&path, name), own)),
+                    );
                 }
                 _ => {}
             }
         }
         Ok(found)
     }
+}
+
+fn joined(path: &str, field: &str) -> String {
+    if path.is_empty() { field.to_owned() } else { format!("{path}.{field}") }
 }
 
 fn slot(state: Value) -> Flow<Slot> {

@@ -37,6 +37,8 @@ pub enum Value {
     DType(DType),
     Json(Rc<Json>),
     Quantization(Quantization),
+    #[cfg(feature = "onnx")]
+    Onnx(tensorweld_onnx::Onnx),
     /// `Default::default()`, until its type is known.
     Default,
     /// The value of a variable whose initialiser failed. Reading it fails without a new error.
@@ -64,6 +66,8 @@ impl Clone for Value {
             Self::DType(dtype) => Self::DType(*dtype),
             Self::Json(json) => Self::Json(json.clone()),
             Self::Quantization(quantization) => Self::Quantization(*quantization),
+            #[cfg(feature = "onnx")]
+            Self::Onnx(network) => Self::Onnx(network.clone()),
             Self::Default => Self::Default,
             Self::Failed => Self::Failed,
         }
@@ -190,6 +194,8 @@ impl Value {
             Self::DType(_) => "DType",
             Self::Quantization(_) => "Quantization",
             Self::Json(_) => "Json",
+            #[cfg(feature = "onnx")]
+            Self::Onnx(_) => "Onnx",
             Self::Default => "Default::default()",
             Self::Failed => "{unknown}",
         };

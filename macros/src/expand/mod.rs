@@ -1,12 +1,14 @@
 //! Everything that the macro emits. Nothing here can fail.
 
 mod model;
+mod outline;
 mod program;
 mod record;
 mod rust;
 mod state;
 
 pub use model::{failed_model, model};
+pub use outline::Outline;
 pub use record::record_function;
 pub use rust::rust;
 

@@ -2,11 +2,10 @@
 
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
-use tensorweld_ir::record::Digest;
 use tensorweld_ir::{DType, Schema, Signature, TensorSpec};
 
-use super::{output_names, pack, program::program};
-use crate::backend::Code;
+use super::program::{Compiled, program};
+use super::{output_names, pack};
 use crate::error::Errors;
 use crate::syntax::{Argument, Entry, Interface};
 
@@ -14,7 +13,7 @@ use crate::syntax::{Argument, Entry, Interface};
 pub fn model(
     interface: &Interface,
     schema: &Schema,
-    code: Option<(&Code, &Digest)>,
+    code: Option<Compiled>,
     krate: &TokenStream,
 ) -> TokenStream {
     let entries = interface.entries.iter().zip(&schema.entries).enumerate();
@@ -46,11 +45,7 @@ pub fn failed_model(interface: &Interface, errors: Errors, krate: &TokenStream) 
     }
 }
 
-fn model_type(
-    methods: TokenStream,
-    code: Option<(&Code, &Digest)>,
-    krate: &TokenStream,
-) -> TokenStream {
+fn model_type(methods: TokenStream, code: Option<Compiled>, krate: &TokenStream) -> TokenStream {
     let program = program(code);
     quote! {
         use #krate::__private::embed as __embed;

@@ -4,11 +4,19 @@ use proc_macro2::{Literal, TokenStream};
 use quote::quote;
 use tensorweld_ir::record::Digest;
 
+use super::Outline;
 use crate::backend::{Code, CudaCode, DUMP, is_unoptimised};
 
+/// A model's code, and what holds it to its source.
+pub type Compiled<'a> = (&'a Code, &'a Digest, &'a [Outline]);
+
 /// The contents of a module that defines `PROGRAM`.
-pub fn program(code: Option<(&Code, &Digest)>) -> TokenStream {
-    let Some((Code { schema, fingerprint, cpu_plan, cpu_source, portable, sm90a }, digest)) = code
+pub fn program(code: Option<Compiled>) -> TokenStream {
+    let Some((
+        Code { schema, fingerprint, cpu_plan, cpu_source, portable, sm90a },
+        digest,
+        outlines,
+    )) = code
     else {
         return quote!(
             pub static PROGRAM: super::__embed::Program = super::__embed::Program::EMPTY;
@@ -35,7 +43,10 @@ pub fn program(code: Option<(&Code, &Digest)>) -> TokenStream {
             #kernels
         }
 
-        static SOURCE: embed::Source = embed::Source::new(#digest, super::__PRECISION, super::__run);
+        static SOURCE: embed::Source = embed::Source::new(#digest, super::__PRECISION, |recording| {
+            #(#outlines)*
+            super::__run(recording);
+        });
 
         pub static PROGRAM: embed::Program = embed::Program {
             source: ::core::option::Option::Some(&SOURCE),

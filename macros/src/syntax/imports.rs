@@ -59,7 +59,24 @@ impl Imports {
         find_qualifiers(module.to_token_stream(), &mut qualifiers);
 
         let mut imports = Self { krate: quote!(::tensorweld), libraries: vec![], names: vec![] };
+        // `tensorweld::onnx` is built in, under whatever name the prelude's import gives the crate.
+        let krate = leaves.iter().find(|leaf| {
+            leaf.path.get(1).is_some_and(|own| own == "prelude") && leaf.path[0] != "std"
+        });
+        let krate = krate.map_or("tensorweld".to_owned(), |leaf| leaf.path[0].to_string());
         for leaf in leaves {
+            if let [first, second, ..] = &leaf.path[..]
+                && *first == krate
+                && second == "onnx"
+            {
+                if cfg!(not(feature = "onnx")) {
+                    let help = "add `features = [\"onnx\"]` to `tensorweld` in Cargo.toml";
+                    errors.on(second, with_help("importing ONNX is an optional feature", help));
+                }
+                let Leaf { path, alias, public, .. } = leaf;
+                imports.names.push(Import { alias, source: Source::BuiltIn, path, public });
+                continue;
+            }
             imports.add(leaf, &qualifiers, errors);
         }
         imports

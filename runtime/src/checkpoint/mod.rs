@@ -3,6 +3,8 @@
 pub(crate) mod convert;
 mod files;
 mod mapping;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod quantize;
 mod read;
 pub(crate) mod replace;

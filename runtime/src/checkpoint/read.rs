@@ -25,6 +25,12 @@ pub(crate) fn load(
     mapping: &Mapping,
 ) -> Result<()> {
     let mut load = || {
+        if path.extension().is_some_and(|extension| extension == "onnx") {
+            #[cfg(feature = "onnx")]
+            return take(engine, super::onnx::Weights::open(path)?.stored(), contents, mapping);
+            #[cfg(not(feature = "onnx"))]
+            return Err(refusal("reading ONNX files needs the feature `onnx` of `tensorweld`"));
+        }
         let parts = files::open(path)?;
         take(engine, files::read(&parts)?, contents, mapping)
     };

@@ -11,7 +11,7 @@ use crate::ast::{
 use crate::eval::resolve::Definition;
 
 /// The built-in types whose arguments do not matter. The collections are here to be refused.
-const PLAIN: [&str; 17] = [
+const PLAIN: [&str; 18] = [
     "bool",
     "str",
     "f32",
@@ -22,6 +22,7 @@ const PLAIN: [&str; 17] = [
     "Dim",
     "DType",
     "Json",
+    "Onnx",
     "Quantization",
     "HashSet",
     "BTreeSet",

@@ -153,6 +153,10 @@ const JSON: &str = "
     bool: Variadic<bool>
     string: Variadic<str>";
 
+const ONNX: &str = "
+    forward: Variadic<Vec<Tensor>>
+    param: Variadic<Param>";
+
 const ANY: &str = "
     clone to_owned as_ref: Fn<T, T>
     to_string: Fn<T, str>
@@ -186,6 +190,7 @@ fn rows_of(owner: &str) -> (&'static str, Option<&'static str>) {
         "Grads" => (GRADS, Some("Variadic<Grads>")),
         "Dim" => (DIM, Some("Variadic<Dim>")),
         "Json" => (JSON, Some("Variadic<Json>")),
+        "Onnx" => (ONNX, Some("Variadic<Onnx>")),
         "DType" => (DTYPE, None),
         "f64" => (FLOAT, None),
         "bool" => (BOOL, None),

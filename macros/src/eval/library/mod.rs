@@ -39,6 +39,8 @@ mod collections;
 mod convert;
 mod iterators;
 mod numbers;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod tensors;
 
 pub use tensors::check_tensor;
@@ -64,6 +66,8 @@ pub fn methods(owner: &str) -> impl Iterator<Item = &'static Row> {
         "Dim" => &[tensors::DIM],
         "Json" => &[tensors::JSON],
         "DType" => &[tensors::DTYPE],
+        #[cfg(feature = "onnx")]
+        "Onnx" => &[onnx::ONNX],
         "f64" => &[numbers::FLOAT],
         "bool" => &[numbers::BOOL],
         "str" | "String" => &[collections::STR],
@@ -93,6 +97,8 @@ pub fn functions(owner: &str) -> impl Iterator<Item = &'static Row> {
         "Dim" => &[tensors::NEW_DIM],
         "Json" => &[tensors::NEW_JSON],
         "Grads" => &[tensors::NEW_GRADS],
+        #[cfg(feature = "onnx")]
+        "Onnx" => &[onnx::NEW_ONNX],
         "Vec" => &[collections::NEW_LIST],
         "str" | "String" => &[collections::NEW_STRING],
         "Box" | "Rc" | "Arc" => &[collections::NEW_BOX],

@@ -361,7 +361,7 @@ table!(STATE for Value, |evaluator, value| {
 
 impl Evaluator<'_> {
     /// Drains an argument, whose closures may move the recorder's site.
-    fn gather<T: super::convert::FromValue>(&mut self, items: &Iter) -> Flow<Vec<T>> {
+    pub(super) fn gather<T: super::convert::FromValue>(&mut self, items: &Iter) -> Flow<Vec<T>> {
         let items = items.collect(self)?;
         self.stamp();
         Value::list(items).get()

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-const PARTS: [&str; 6] = ["codegen-cpu", "codegen-cuda", "ir", "macros", "nvrtc", "runtime"];
+const PARTS: [&str; 7] =
+    ["codegen-cpu", "codegen-cuda", "ir", "macros", "nvrtc", "onnx", "runtime"];
 
 fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
@@ -92,8 +93,9 @@ fn from_the_packages() {
         .args(["package", "--workspace", "--allow-dirty", "--no-verify", "--target-dir"])
         .arg(folder.path())
         .current_dir(root()));
-    let mut dependency =
-        format!("{{ version = \"{version}\", features = [\"doctor\"] }}\n[patch.crates-io]\n");
+    let mut dependency = format!(
+        "{{ version = \"{version}\", features = [\"doctor\", \"onnx\"] }}\n[patch.crates-io]\n"
+    );
     for name in
         PARTS.map(|part| format!("tensorweld-{part}")).into_iter().chain(["tensorweld".into()])
     {

@@ -1,0 +1,9 @@
+//! The importer on the reference interpreter.
+
+#[path = "../../case.rs"]
+mod case;
+mod graphs;
+mod node_tests;
+mod refusals;
+mod spelt_out;
+mod weights;
