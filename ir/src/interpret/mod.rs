@@ -13,7 +13,7 @@ use value::{Value, coordinates};
 
 use crate::graph::{Graph, Loop, Module, Node, Op};
 use crate::scalar::uniform;
-use crate::{DType, Expr, INT4_GROUP, Literal, Quantization, Role, encode_fault};
+use crate::{Expr, INT4_GROUP, Literal, Quantization, Role, encode_fault};
 
 /// A model whose entry points are interpreted.
 pub struct Interpreter<'m> {
