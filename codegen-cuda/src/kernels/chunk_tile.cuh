@@ -94,6 +94,29 @@ struct ChunkTile : HeadTile<T, CHUNK, WIDTH, EXACT> {
     }
   }
 
+  // Calls `visit(step, fragment)` for each step along a left operand. In f32 they stay a loop, which would
+  // otherwise take minutes to compile; so a result's fragments wait in local memory.
+  template <int STEPS, int COUNT, class Visit>
+  static TW_INLINE void each_step(const float (&left)[COUNT][4], Visit visit) {
+    alignas(16) Fragment fragments[STEPS];
+    if constexpr (is_half<T>) {
+      EACH(k, STEPS) take(fragments[k], left, k), visit(k, fragments[k]);
+    } else {
+      EACH(k, STEPS) take(fragments[k], left, k);
+      _Pragma("unroll 1") for (int k = 0; k < STEPS; k++) visit(k, fragments[k]);
+    }
+  }
+
+  template <int STEPS, int OTHER, class Visit>
+  static TW_INLINE void each_step(ChunkTile<T, OTHER, EXACT>& left, Visit visit) {
+    constexpr int UNROLLED = is_half<T> ? STEPS : 1;
+    _Pragma("unroll UNROLLED") for (int k = 0; k < STEPS; k++) {
+      Fragment fragment;
+      take(fragment, left, k);
+      visit(k, fragment);
+    }
+  }
+
 #ifdef TW_HOPPER
   // Describes the columns that one instruction takes of a left operand, or of a transposed right one.
   TW_INLINE u64 columns(int step) { return ptx::describe(this->elements, 2 * Base::SLAB) + step / 4 * (Base::SLAB / 8) + step % 4 * 2; }
@@ -128,9 +151,7 @@ struct ChunkTile : HeadTile<T, CHUNK, WIDTH, EXACT> {
     start<true, GROUPS / 2>(sums, left);
 #else
     const int lane = threadIdx.x % 32;
-    EACH(k, 8 * GROUPS / DEPTH) {
-      Fragment fragment;
-      take(fragment, left, k);
+    each_step<8 * GROUPS / DEPTH>(left, [&](int k, const Fragment& fragment) {
       EACH(j, CHUNK / 16) if (j >= first && j <= last && (FILLED == WHOLE || k * DEPTH / 16 <= j)) {
         if constexpr (is_half<T>) {
           Fragment right;
@@ -144,7 +165,7 @@ struct ChunkTile : HeadTile<T, CHUNK, WIDTH, EXACT> {
           }
         }
       }
-    }
+    });
 #endif
   }
 
@@ -155,9 +176,8 @@ struct ChunkTile : HeadTile<T, CHUNK, WIDTH, EXACT> {
     start<false, CHUNK / 16>(sums, left);
 #else
     const int lane = threadIdx.x % 32;
-    EACH(k, CHUNK / DEPTH) if (k * DEPTH / 16 >= first && k * DEPTH / 16 <= last) {
-      Fragment fragment;
-      take(fragment, left, k);
+    each_step<CHUNK / DEPTH>(left, [&](int k, const Fragment& fragment) {
+      if (k * DEPTH / 16 < first || k * DEPTH / 16 > last) return;
       EACH(j, GROUPS / 2) if (FILLED == WHOLE || j <= k * DEPTH / 16) {
         if constexpr (is_half<T>) {
           Fragment right;
@@ -170,7 +190,7 @@ struct ChunkTile : HeadTile<T, CHUNK, WIDTH, EXACT> {
           }
         }
       }
-    }
+    });
 #endif
   }
 
