@@ -40,7 +40,9 @@ def stepper(job: str) -> Callable[[], object]:
     flex = partial(torch.compile(flex_attention), block_mask=block_mask)
 
     def step() -> object:
-        leaves = [t.detach().requires_grad_() for t in [*qkv, bias][: 4 if variant in ("bias", "buckets") else 3]]
+        leaves = [
+            t.detach().requires_grad_() for t in [*qkv, bias][: 4 if variant in ("bias", "buckets") else 3]
+        ]
         scores = {
             "alibi": lambda s, b, h, i, j: s - slopes[h] * (i - j),
             "cap": lambda s, b, h, i, j: torch.tanh(s / 30) * 30,

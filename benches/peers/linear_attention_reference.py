@@ -25,7 +25,9 @@ def stepper(job: str) -> Callable[[], object]:
     v, upstream = (normal(batch, length, heads, values) for _ in range(2))
     gates = {"g": torch.rand(batch, length, heads) * -0.1} if passes != "undecayed" else {}
     gates |= {"beta": normal(batch, length, heads).sigmoid()} if kind == "delta" else {}
-    chunked = chunk_simple_gla if kind == "mamba" else chunk_gated_delta_rule if "g" in gates else chunk_delta_rule
+    chunked = (
+        chunk_simple_gla if kind == "mamba" else chunk_gated_delta_rule if "g" in gates else chunk_delta_rule
+    )
     recurrent = fused_recurrent_simple_gla if kind == "mamba" else fused_recurrent_gated_delta_rule
     state = torch.randn(batch, heads, width, values)
 

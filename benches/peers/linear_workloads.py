@@ -15,7 +15,9 @@ def chunks(x: Tensor) -> Tensor:
 def fades(totals: Tensor) -> Tensor:
     """What is left between each two places along the last axis, from running totals of log-decays."""
     places = torch.arange(totals.shape[-1], device=totals.device)
-    return (totals[..., :, None] - totals[..., None, :]).masked_fill(places[:, None] < places, -torch.inf).exp()
+    return (
+        (totals[..., :, None] - totals[..., None, :]).masked_fill(places[:, None] < places, -torch.inf).exp()
+    )
 
 
 def state_space(q: Tensor, k: Tensor, v: Tensor, log_decays: Tensor) -> Tensor:
@@ -39,7 +41,9 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decays: Tensor, rates: Tenso
     onward = (k * (totals[..., -1:] - totals).exp()[..., None]).to(parts[0].dtype)
     state = since.new_zeros(*q.shape[:2], q.shape[-1], v.shape[-1])
     states, updates = [], []
-    for fresh, read, keys, whole in zip(*(x.unbind(2) for x in (*parts, onward, since[..., -1:, :])), strict=True):
+    for fresh, read, keys, whole in zip(
+        *(x.unbind(2) for x in (*parts, onward, since[..., -1:, :])), strict=True
+    ):
         states.append(state.to(fresh.dtype))
         updates.append(fresh - read @ states[-1])
         state = state * whole + keys.mT @ updates[-1]
