@@ -1,6 +1,5 @@
 //! Tensor functions that are compiled together, and compared with the reference interpreter.
 
-use tensorweld_ir::graph::Graph;
 use tensorweld_ir::interpret::Interpreter;
 use tensorweld_ir::{
     DType, Literal, Module, Precision, Recording, Role, Schema, Shape, Slot, Tensor,
@@ -17,8 +16,8 @@ pub struct Cases {
     precision: Precision,
     /// For each case and input, the bound of its integers.
     bounds: Vec<Vec<i64>>,
-    /// What is done to each case before it is compiled, but not before it is interpreted.
-    pass: fn(&Graph) -> Graph,
+    /// What is done to the module before it is compiled, but not before it is interpreted.
+    pass: fn(&Module) -> Module,
 }
 
 /// Declares a case's inputs, which are filled with random values.
@@ -54,12 +53,12 @@ impl Cases {
             recording: Recording::begin(precision),
             precision,
             bounds: Vec::new(),
-            pass: Graph::clone,
+            pass: Module::clone,
         }
     }
 
-    /// Has the checks run what `pass` makes of each case.
-    pub fn after(self, pass: fn(&Graph) -> Graph) -> Cases {
+    /// Has the checks run what `pass` makes of the module.
+    pub fn after(self, pass: fn(&Module) -> Module) -> Cases {
         Cases { pass, ..self }
     }
 
@@ -131,9 +130,7 @@ impl Cases {
     ) {
         let (precision, bounds) = (self.precision, std::mem::take(&mut self.bounds));
         let (pass, module) = (self.pass, self.module());
-        let passed =
-            Module { entries: module.entries.iter().map(pass).collect(), ..module.clone() };
-        let (schema, program) = (&module.schema, program(&passed, backend));
+        let (schema, program) = (&module.schema, program(&pass(&module), backend));
         let mut model = backend.build(Recorded::builder(program).seed(SEED));
         let mut reference = Interpreter::new(&module, SEED as i64).unwrap();
         let mut random = fastrand::Rng::with_seed(SEED);

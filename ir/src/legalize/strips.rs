@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use crate::graph::{Attention, Graph, Limit, Modifier, Node, NodeId, Op};
+use crate::graph::{Attention, Graph, Node, NodeId, Op};
 use crate::nested::bare_loop;
 use crate::record::{Outcome, emit, rebuild};
 use crate::tensor::attention::Attending;
@@ -86,7 +86,7 @@ impl Strips {
     /// For the node, if it is a scores' gradient that is too large.
     fn of(graph: &Graph, id: NodeId, most_bytes: i64) -> Option<Strips> {
         let node = &graph.nodes[id];
-        scores_source(graph, node).filter(|op| op.limit != Limit::Start)?;
+        scores_source(graph, node)?;
         let (queries, keys) = (node.shape[2].at_bounds(), node.shape[3].at_bounds());
         let each = node.bytes().at_bounds().checked_div(queries)?;
         let width = (most_bytes.checked_div(each)? / QUERY_TILE).max(1) * QUERY_TILE;
@@ -242,7 +242,7 @@ impl Strip<'_> {
         };
         let is_scores = along == Along::axis(2) && node.shape[2] == queries;
         let made = match scores_source(graph, node) {
-            Some(op) if is_scores && op.limit != Limit::Start => {
+            Some(op) if is_scores => {
                 self.scores_gradient(op, &graph.nodes[node.inputs[0]].inputs)?
             }
             _ if inputs.is_empty() => self.taken(id, along)?,
@@ -272,20 +272,14 @@ impl Strip<'_> {
             new.lse = self.taken(old.lse, along)?;
             new.d_out = self.taken(old.d_out, along)?;
         }
-        if std::mem::take(&mut attention.op.causal) {
-            let is_past = self.rows.unsqueeze(1).ge(Tensor::arange(operands.k.size(2)));
-            let own = operands.modifiers.extract_if(.., |own| own.0 == Modifier::Mask).last();
-            attention =
-                attention.modified(Modifier::Mask, own.map_or(is_past, |own| own.1 & is_past))?;
-        }
         Ok(attention.record(1)?[3])
     }
 }
 
-/// The attention, if the node is the gradient of its scores.
+/// The attention, if the node is the gradient of its scores. One that has those is `causal` only over a cache.
 fn scores_source<'g>(graph: &'g Graph, node: &Node) -> Option<&'g Attention> {
     match &graph.nodes[*node.inputs.first()?].op {
-        Op::AttentionGrad(op) if node.op == Op::Result(3) => Some(op),
+        Op::AttentionGrad(op) if node.op == Op::Result(3) && !op.causal => Some(op),
         _ => None,
     }
 }

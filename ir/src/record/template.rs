@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Outcome, emit, with};
+use super::{Outcome, emit, recorded, tensor_at, with};
 use crate::graph::{NodeId, Op};
 use crate::{DType, Expr, Tensor};
 
@@ -47,7 +47,7 @@ impl Substitution {
             if self.moved.borrow().contains_key(&id) {
                 continue;
             }
-            let node = with(|recorder| recorder.graph.nodes[id].clone());
+            let node = recorded(id);
             let inputs: Vec<Tensor> = node.inputs.iter().map(|&input| self.get(input)).collect();
             let changed =
                 inputs.iter().zip(&node.inputs).any(|(new, &old)| new.node as NodeId != old);
@@ -62,7 +62,7 @@ impl Substitution {
             };
             // Every result follows its operation, even one that has been replaced.
             for result in with(|recorder| recorder.graph.results(id)) {
-                let own = with(|recorder| recorder.graph.nodes[result].clone());
+                let own = recorded(result);
                 let made = if changed {
                     emit(own.op, &[copy], own.dtype, &own.shape)
                 } else {
@@ -77,11 +77,7 @@ impl Substitution {
     }
 
     fn get(&self, id: NodeId) -> Tensor {
-        self.moved
-            .borrow()
-            .get(&id)
-            .copied()
-            .unwrap_or_else(|| with(|recorder| recorder.tensor(id)))
+        self.moved.borrow().get(&id).copied().unwrap_or_else(|| tensor_at(id))
     }
 
     /// The nodes behind `pending` that may need copying, inputs first.

@@ -56,7 +56,11 @@ fn trained(inputs: &mut Inputs, length: Dim, biased: Biased) -> Vec<Tensor> {
 }
 
 fn strips_add_up(backend: Backend) {
-    let mut cases = Cases::new(Precision::F32).after(|graph| in_strips(graph, 1).unwrap());
+    let mut cases = Cases::new(Precision::F32).after(|module| {
+        let mut module = rewrite(module);
+        module.entries.iter_mut().for_each(|graph| *graph = in_strips(graph, 1).unwrap());
+        module
+    });
     for (name, biased) in BIASES {
         cases.add(name, |inputs| trained(inputs, Dim::up_to(140).named("T") + 10, biased));
     }

@@ -211,7 +211,7 @@ impl Attending {
     }
 
     /// With an operand that broadcasts to the scores.
-    pub fn modified(mut self, kind: Modifier, operand: Tensor) -> Outcome<Attending> {
+    fn modified(mut self, kind: Modifier, operand: Tensor) -> Outcome<Attending> {
         self.operands.modifiers.push((kind, operand.expand(self.scores_shape()?)));
         Ok(self)
     }
