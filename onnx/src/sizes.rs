@@ -55,7 +55,13 @@ pub fn fold(call: &Call) -> Option<Known> {
         "Or" if !is_float => chain(BinaryOp::Or),
         "Mod" if !call.flag("fmod", false) => zip(first.dtype, &|all| {
             let (a, b) = (all[0].size()?, all.get(1)?.size()?);
-            (b - 1).is_non_negative().then(|| Number::Int(a % b))
+            if a.as_const().is_some() && b.as_const() > Some(0) {
+                return Some(Number::Int(a % b));
+            }
+            // A roll's shift may be negative, which a size may not.
+            let a = if a.is_non_negative() { a } else { a + b };
+            (is_positive(a + 1) && is_positive(b))
+                .then(|| Number::Int(demanding(a) % (demanding(b - 1) + 1)))
         }),
         "Equal" => compare(BinaryOp::Eq, [0, 1]),
         "Less" => compare(BinaryOp::Lt, [0, 1]),

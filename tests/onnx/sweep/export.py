@@ -1,8 +1,6 @@
 #!/usr/bin/env python3
 """Exports networks with both of PyTorch's exporters, and records ONNX Runtime's results.
 
-    export.py DIR [--full] [NAME...]
-
 Each folder that it makes is laid out as one of ONNX's node tests is. The `sweep` program runs them.
 """
 
@@ -15,18 +13,25 @@ import huggingface_hub
 import onnx
 import onnxruntime
 import torch
-from networks import NETWORKS, TEXT, Input, Network
+from networks import FULL_CALL, NETWORKS, TEXT, Input, Network
 
+EXPORTERS = ["script", "dynamo"]
 SMALL_CALLS = [{"B": 2, "T": 9}, {"B": 1, "T": 1}, {"B": 3, "T": 21}]
-FULL_CALLS = [{"B": 32, "T": 128}]
 PUBLISHED = {"minilm": ("Xenova/all-MiniLM-L6-v2", TEXT | {"token_type_ids": Input(("B", "T"), "zeros")})}
 
 
-def disturb(module: torch.nn.Module) -> None:
-    """Makes every weight matter: fresh biases are all zeros, and fresh norms do nothing."""
-    for name, tensor in module.state_dict().items():
-        if tensor.is_floating_point() and tensor.dim() == 1:
-            tensor += 0.2 * (torch.rand_like(tensor) if name.endswith("_var") else torch.randn_like(tensor))
+def disturb(network: Network) -> None:
+    """Makes every weight matter. Fresh biases are zeros, and with fresh statistics a signal dies away."""
+    for parameter in network.module.parameters():
+        if parameter.dim() == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    norms = [own for own in network.module.eval().modules() if isinstance(own, torch.nn.BatchNorm2d)]
+    for norm in norms:
+        norm.train().momentum = 1.0
+    if norms:
+        with torch.no_grad():
+            network.module(*(spec.sample({"B": 4}) for spec in network.inputs.values()))
+    network.module.eval()
 
 
 def export(network: Network, file: Path, dynamo: bool) -> None:
@@ -60,9 +65,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=[*PUBLISHED, *NETWORKS])
-    parser.add_argument("--full", action="store_true", help="the published sizes, with a batch of 32")
+    parser.add_argument("--full", action="store_true", help="the published sizes, and one call")
+    parser.add_argument("--batch", type=int, default=FULL_CALL["B"], help="of that call")
+    parser.add_argument("--exporter", choices=EXPORTERS, help="only this one")
     options = parser.parse_args()
-    calls = FULL_CALLS if options.full else SMALL_CALLS
+    calls = [FULL_CALL | {"B": options.batch}] if options.full else SMALL_CALLS
     for name in options.names:
         torch.manual_seed(0)
         if name in PUBLISHED:
@@ -75,8 +82,8 @@ def main() -> None:
             record(folder, inputs, calls)
             continue
         network = NETWORKS[name](options.full)
-        disturb(network.module.eval())
-        for exporter in ["script", "dynamo"]:
+        disturb(network)
+        for exporter in [options.exporter] if options.exporter else EXPORTERS:
             folder = options.folder / f"{name}_{exporter}"
             folder.mkdir(parents=True, exist_ok=True)
             try:

@@ -10,6 +10,7 @@ mod case;
 
 use std::env;
 use std::error::Error;
+use std::fs::File;
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
@@ -103,6 +104,9 @@ fn run(
         (0..steps).try_for_each(|_| embed::call_dynamic(&mut model, 0, &arguments).map(drop))?;
         model.sync().map(|()| start.elapsed().as_secs_f64() * 1e6 / f64::from(steps))
     };
+    // Several may compile at once, and take turns here.
+    let turn = File::create(env::temp_dir().join("tensorweld-sweep.lock"))?;
+    turn.lock()?;
     // As `benches/peers/measure.py` times the peers.
     per_step(2)?;
     let steps = ((150_000.0 / per_step(3)?) as u32).max(2);

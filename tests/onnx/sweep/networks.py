@@ -46,6 +46,7 @@ class FirstResult(torch.nn.Module):
         return self.model(**dict(zip(self.names, inputs)))[0]
 
 
+FULL_CALL = {"B": 32, "T": 128}
 Make = Callable[[bool], Network]
 TEXT = {"input_ids": Input(("B", "T"), "ids"), "attention_mask": Input(("B", "T"), "mask")}
 SMALL_TEXT = dict(
@@ -101,7 +102,7 @@ def recurrent(kind: type[torch.nn.RNNBase]) -> Make:
 
 
 DECODER: dict[str, Any] = dict(
-    hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9
+    hidden_size=576, intermediate_size=1536, num_hidden_layers=8, num_attention_heads=9
 )
 NETWORKS: dict[str, Make] = {
     "resnet": from_torchvision("resnet18"),
@@ -128,12 +129,10 @@ NETWORKS: dict[str, Make] = {
     "roberta": from_transformers("RobertaModel", {}, max_position_embeddings=514),
     "distilbert": from_transformers("DistilBertModel", dict(hidden_dim=128)),
     "deberta": from_transformers("DebertaV2Model", {}, relative_attention=True, pos_att_type=["p2c", "c2p"]),
-    "gpt2": from_transformers("GPT2LMHeadModel", {}),
-    "llama": from_transformers(
-        "LlamaForCausalLM", dict(num_key_value_heads=2), num_key_value_heads=3, **DECODER
-    ),
+    "gpt2": from_transformers("GPT2Model", {}),
+    "llama": from_transformers("LlamaModel", dict(num_key_value_heads=2), num_key_value_heads=3, **DECODER),
     "qwen3": from_transformers(
-        "Qwen3ForCausalLM", dict(num_key_value_heads=2, head_dim=16), num_key_value_heads=3, **DECODER
+        "Qwen3Model", dict(num_key_value_heads=2, head_dim=16), num_key_value_heads=3, **DECODER
     ),
     "t5_encoder": from_transformers("T5EncoderModel", dict(d_kv=16, d_ff=128)),
     "clip_text": from_transformers("CLIPTextModel", {}, max_position_embeddings=128),

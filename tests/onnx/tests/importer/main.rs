@@ -5,5 +5,6 @@ mod case;
 mod graphs;
 mod node_tests;
 mod refusals;
+mod sizes;
 mod spelt_out;
 mod weights;
