@@ -47,7 +47,8 @@ impl<M> Instance<M> {
     }
 
     /// Reads the weights from a safetensors file, which may be one that `save_state` wrote, from an
-    /// index of shards, or from a folder that holds either.
+    /// index of shards, or from a folder that holds either. It also reads a state dict that
+    /// `torch.save` wrote, and runs no code in it.
     ///
     /// Floating types are converted by value. If the file does not fit, nothing changes, and the
     /// error lists every tensor that is missing, unexpected or misshapen.
@@ -58,6 +59,11 @@ impl<M> Instance<M> {
     /// Like [`load`](Self::load), for a checkpoint that is named or laid out differently.
     pub fn load_with(&mut self, path: impl AsRef<Path>, mapping: &Mapping) -> Result<()> {
         checkpoint::load(&mut *self.engine, path.as_ref(), Contents::Weights, mapping)
+    }
+
+    /// The names of the weights that loading with this mapping leaves as they are.
+    pub fn left_fresh(&self, mapping: &Mapping) -> Vec<&str> {
+        checkpoint::left_fresh(self.engine.schema(), mapping)
     }
 
     /// Like [`save`](Self::save), but with all that it takes to resume bit for bit: the weights,

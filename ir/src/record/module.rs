@@ -83,15 +83,6 @@ impl Recording {
                 }
                 self.groups.push(values);
             }
-            for slot in recorder.slots.iter().filter(|slot| slot.role.is_none() && slot.is_param) {
-                recorder.diagnostics.push(Diagnostic {
-                    message:
-                        "this parameter is not part of what `#[init]` returns, so it has no name"
-                            .into(),
-                    help: Some("keep it in a field of the model".into()),
-                    site: slot.site,
-                });
-            }
             self.order = keys::assign(&places, &mut recorder.slots);
             recorder.initialising = false;
             self.digest.0.push(Section::new("#[init]", recorder, first_values(recorder)));
@@ -229,6 +220,14 @@ impl Recording {
             let epoch = recorder.epoch + 1;
             std::mem::replace(recorder, Recorder { epoch, ..Recorder::default() })
         });
+        // A quantised parameter's name goes to its codes.
+        let stored = recorder.slots.iter().filter(|slot| slot.packed.is_none());
+        let nameless = stored.filter(|slot| slot.role.is_none() && slot.is_used);
+        recorder.diagnostics.extend(nameless.map(|slot| Diagnostic {
+            message: "this state is used, but is not part of what `#[init]` returns, so it has no name".into(),
+            help: Some("keep it in a field of the model".into()),
+            site: slot.site,
+        }));
         if recorder.diagnostics.is_empty() {
             let starved = recorder.slots.iter().filter(|slot| !slot.has_gradient);
             recorder.diagnostics.extend(starved.filter(|slot| slot.wants_gradient).map(|slot| {
@@ -246,7 +245,7 @@ impl Recording {
             return Err(recorder.diagnostics);
         }
 
-        // Buffers that `#[init]` dropped have no role, and no entry point can reach them.
+        // State that `#[init]` dropped has no role, and no entry point uses it.
         let (mut states, mut dropped) = (Vec::new(), Vec::new());
         let mut numbers = vec![0; recorder.slots.len()];
         for (slot, data) in recorder.slots.iter().enumerate() {

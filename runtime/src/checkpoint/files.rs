@@ -6,9 +6,9 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::refusal;
 use super::shard::Shard;
 use super::stored::{Stored, Tensor};
+use super::{refusal, torch};
 use crate::Result;
 
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
@@ -43,12 +43,18 @@ pub(super) fn open(path: &Path) -> Result<Vec<Part>> {
 pub(super) fn read(parts: &[Part]) -> Result<Stored<'_>> {
     let mut stored = Stored::default();
     for Part { shard, assigned } in parts {
-        let (header, data) = shard.header()?;
-        stored.metadata = header.metadata().clone().into_iter().flatten().collect();
-        for key in assigned.clone().unwrap_or_else(|| header.offset_keys()) {
+        let mut tensors = if torch::is_own(&shard.opening()?) {
+            torch::read(shard)?
+        } else {
+            let (header, data) = shard.header()?;
+            stored.metadata = header.metadata().clone().into_iter().flatten().collect();
+            let tensors = header.tensors().into_iter();
+            tensors.map(|(key, info)| (key, Tensor::in_file(shard, data, info))).collect()
+        };
+        for key in assigned.clone().unwrap_or_else(|| tensors.keys().cloned().collect()) {
             let absent =
                 || shard.refusal(format!("it lacks `{key}`, which the index assigns to it"));
-            let tensor = Tensor::in_file(shard, data, header.info(&key).ok_or_else(absent)?);
+            let tensor = tensors.remove(&key).ok_or_else(absent)?;
             stored.tensors.insert(key, tensor);
         }
     }
@@ -66,13 +72,14 @@ fn choose_in(folder: &Path) -> Result<PathBuf, String> {
     if let Some(name) = usual.iter().find(|&name| names.contains(name)) {
         return Ok(folder.join(name));
     }
-    // The last three are never read, but their error says what to do about them.
-    for suffix in [INDEX_SUFFIX, ".safetensors", ".bin", ".pt", ".gguf"] {
+    // The last is never read, but its error says what to do about it.
+    let suffixes = ["pytorch_model.bin", ".bin.index.json", ".bin", ".pt", ".pth", ".gguf"];
+    for suffix in [INDEX_SUFFIX, ".safetensors"].into_iter().chain(suffixes) {
         let found: Vec<&str> =
             names.iter().map(String::as_str).filter(|n| n.ends_with(suffix)).collect();
         match found[..] {
             [] => {}
-            [_, _, ..] if suffix.contains("safetensors") => {
+            [_, _, ..] if suffix != ".gguf" => {
                 return Err(format!(
                     "the folder holds {} and no index; name one",
                     found.join(", ")
@@ -81,7 +88,7 @@ fn choose_in(folder: &Path) -> Result<PathBuf, String> {
             [first, ..] => return Ok(folder.join(first)),
         }
     }
-    Err("the folder holds no safetensors file".to_owned())
+    Err("the folder holds no safetensors file, and none of PyTorch's".to_owned())
 }
 
 /// The keys of each shard.

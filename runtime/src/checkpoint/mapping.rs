@@ -5,6 +5,16 @@ use std::sync::Arc;
 
 type Test = Arc<dyn Fn(&str) -> bool + Send + Sync>;
 type Rename = Arc<dyn Fn(&str) -> String + Send + Sync>;
+type Reshape = Arc<dyn Fn(&str, &[usize]) -> Option<Vec<usize>> + Send + Sync>;
+
+/// The endings of the keys of a tensor and of its parts.
+#[derive(Clone)]
+pub(super) enum Fusion {
+    /// The model has the whole, and each part has a number of shares.
+    Join { whole: String, parts: Vec<(String, usize)> },
+    /// The file has the whole.
+    Split { whole: String, parts: Vec<String> },
+}
 
 /// How the tensors in a checkpoint differ from a model's weights. One mapping serves for both
 /// [`save_with`](crate::Instance::save_with) and [`load_with`](crate::Instance::load_with).
@@ -28,6 +38,9 @@ pub struct Mapping {
     prefixes: Vec<String>,
     aliases: Vec<(String, String)>,
     ignores: Vec<Test>,
+    fresh: Vec<Test>,
+    fusions: Vec<Fusion>,
+    reshapes: Vec<Reshape>,
 }
 
 impl Mapping {
@@ -73,6 +86,78 @@ impl Mapping {
     pub fn ignore(mut self, extra: impl Fn(&str) -> bool + Send + Sync + 'static) -> Mapping {
         self.ignores.push(Arc::new(extra));
         self
+    }
+
+    /// When loading, leaves the weights whose names pass as they are, such as a new head, whatever
+    /// the file has for them. [`left_fresh`](crate::Instance::left_fresh) lists them.
+    pub fn fresh(mut self, chosen: impl Fn(&str) -> bool + Send + Sync + 'static) -> Mapping {
+        self.fresh.push(Arc::new(chosen));
+        self
+    }
+
+    /// The file's tensors whose keys end in `whole` are split along the model's first axis, into the
+    /// weights whose keys end in `parts` instead: `.split("qkv.weight", ["q.weight", "k.weight", "v.weight"])`.
+    pub fn split<'p>(mut self, whole: &str, parts: impl IntoIterator<Item = &'p str>) -> Mapping {
+        let parts = parts.into_iter().map(str::to_owned).collect();
+        self.fusions.push(Fusion::Split { whole: whole.to_owned(), parts });
+        self
+    }
+
+    /// The weights whose keys end in `whole` are joined along their first axis, from the file's
+    /// tensors whose keys end in `parts` instead. Each part has its share of the rows:
+    /// `.join("qkv.weight", [("q.weight", 4), ("k.weight", 1), ("v.weight", 1)])`.
+    pub fn join<'p>(
+        mut self,
+        whole: &str,
+        parts: impl IntoIterator<Item = (&'p str, usize)>,
+    ) -> Mapping {
+        let parts = parts.into_iter().map(|(end, shares)| (end.to_owned(), shares)).collect();
+        self.fusions.push(Fusion::Join { whole: whole.to_owned(), parts });
+        self
+    }
+
+    /// Gives a weight's shape in the file, where that differs, from its name in the model and its
+    /// shape after any [`transpose`](Self::transpose).
+    pub fn reshape(
+        mut self,
+        shape: impl Fn(&str, &[usize]) -> Option<Vec<usize>> + Send + Sync + 'static,
+    ) -> Mapping {
+        self.reshapes.push(Arc::new(shape));
+        self
+    }
+
+    pub(super) fn fusions(&self) -> &[Fusion] {
+        &self.fusions
+    }
+
+    pub(super) fn reshaped(&self, name: &str, shape: &[usize]) -> Option<Vec<usize>> {
+        self.reshapes.iter().find_map(|reshape| reshape(name, shape))
+    }
+
+    /// Whether loading leaves the weight with these names as it is.
+    pub(super) fn leaves(&self, names: &[&str]) -> bool {
+        names.iter().any(|name| self.fresh.iter().any(|chosen| chosen(name)))
+            || !names.iter().any(|name| self.covers(name))
+    }
+
+    /// Whether each call of `fresh` chooses one of these.
+    pub(super) fn finds_fresh(&self, names: &[&str]) -> bool {
+        self.fresh.iter().all(|chosen| names.iter().any(|name| chosen(name)))
+    }
+
+    /// The keys that a file has in place of this one, where it is split or joined.
+    pub(super) fn regrouped(&self, key: &str) -> Vec<String> {
+        let replaced =
+            |old: &str, new: &str| key.strip_suffix(old).map(|start| format!("{start}{new}"));
+        let keys = self.fusions.iter().flat_map(|fusion| match fusion {
+            Fusion::Join { whole, parts } => {
+                Vec::from_iter(parts.iter().map(|part| replaced(whole, &part.0)))
+            }
+            Fusion::Split { whole, parts } => {
+                parts.iter().map(|part| replaced(part, whole)).collect()
+            }
+        });
+        keys.flatten().collect()
     }
 
     pub(super) fn covers(&self, name: &str) -> bool {

@@ -1,15 +1,18 @@
-//! Saving and loading state as safetensors files.
+//! Saving and loading state as safetensors files, and loading other programs' weights.
 
 pub(crate) mod convert;
 mod files;
 mod mapping;
 #[cfg(feature = "onnx")]
 mod onnx;
+mod pickle;
 mod quantize;
 mod read;
+mod regroup;
 pub(crate) mod replace;
 mod shard;
 mod stored;
+mod torch;
 mod write;
 
 use std::collections::HashMap;
@@ -18,7 +21,7 @@ use std::fmt::Display;
 use tensorweld_ir::{DType, Schema, StateSpec};
 
 pub use mapping::Mapping;
-pub(crate) use read::{copy, load};
+pub(crate) use read::{copy, left_fresh, load};
 pub(crate) use write::save;
 
 use crate::state::{WEIGHTS, shape_of, with_role};
@@ -65,6 +68,8 @@ struct Member {
     dtype: DType,
     shape: Vec<usize>,
     transposed: bool,
+    /// Its shape in the file, if that is not `shape`.
+    reshaped: Option<Vec<usize>>,
     is_optional: bool,
 }
 
@@ -111,7 +116,13 @@ impl Contents {
                 shape.reverse();
             }
             let (dtype, is_optional) = (spec.tensor.dtype, spec.is_optional);
-            members.push(Member { state, keys, dtype, shape, transposed, is_optional });
+            let reshaped = mapping.reshaped(name, &shape);
+            let count =
+                |sizes: &[usize]| sizes.iter().fold(1, |all: usize, &own| all.saturating_mul(own));
+            if let Some(other) = reshaped.as_ref().filter(|other| count(other) != count(&shape)) {
+                return Err(format!("the mapping reshapes `{name}` from {shape:?} to {other:?}"));
+            }
+            members.push(Member { state, keys, dtype, shape, transposed, reshaped, is_optional });
         }
         if members.is_empty() && !states.is_empty() {
             return Err("the mapping's `only` matches no weight; `names()` lists them".to_owned());

@@ -9,11 +9,12 @@ use super::quantize::{Made, quantized};
 use super::stored::{Stored, Tensor};
 use super::{
     Contents, Mapping, Member, Naming, ORDER_KEY, VERSION, VERSION_KEY, convert, files, refusal,
+    regroup,
 };
-use crate::Result;
 use crate::engine::{Engine, Sink};
 use crate::input::byte_count;
 use crate::memory::host_bytes;
+use crate::{Error, Result};
 
 /// The file's tensors by stripped key, each with its key as written.
 type Tensors<'a> = BTreeMap<String, (String, Tensor<'a>)>;
@@ -37,6 +38,13 @@ pub(crate) fn load(
     load().map_err(|error| error.in_checkpoint(format_args!("cannot load {}", path.display())))
 }
 
+/// The weights that a load with this mapping leaves as they are.
+pub(crate) fn left_fresh<'s>(schema: &'s Schema, mapping: &Mapping) -> Vec<&'s str> {
+    let states = Contents::Weights.states(schema).into_iter();
+    let names = states.map(|state| Naming::Paths.names(&schema.states[state]));
+    names.filter(|own| mapping.leaves(own)).map(|own| own[0]).collect()
+}
+
 /// Gives `to` the weights of `from`.
 pub(crate) fn copy(from: &mut dyn Engine, to: &mut dyn Engine) -> Result<()> {
     let (contents, mapping) = (Contents::Weights, &Mapping::new());
@@ -56,7 +64,7 @@ pub(crate) fn copy(from: &mut dyn Engine, to: &mut dyn Engine) -> Result<()> {
 /// Writes the members from the stored tensors, if all of them fit.
 fn take(
     engine: &mut dyn Engine,
-    Stored { tensors, metadata }: Stored,
+    Stored { mut tensors, metadata }: Stored,
     contents: Contents,
     mapping: &Mapping,
 ) -> Result<()> {
@@ -65,6 +73,20 @@ fn take(
     let naming = naming(version, contents).map_err(refusal)?;
     let holds_more = version.is_some() && contents == Contents::Weights;
     let mut members = contents.members(&schema, naming, mapping).map_err(refusal)?;
+    let names = Vec::from_iter(
+        contents.states(&schema).into_iter().flat_map(|state| naming.names(&schema.states[state])),
+    );
+    if !mapping.finds_fresh(&names) {
+        return Err(refusal("the mapping's `fresh` matches no weight; `names()` lists them"));
+    }
+    members.retain(|member| !mapping.leaves(&naming.names(&schema.states[member.state])));
+    let groups = regroup::groups(&members, mapping).map_err(refusal)?;
+    let misfits = Vec::from_iter(
+        groups.iter().filter_map(|group| group.undo(&mut tensors, &members, mapping).err()),
+    );
+    if !misfits.is_empty() {
+        return Err(unfit(&misfits));
+    }
 
     let made = quantized(&tensors, &mut members, &schema, mapping)?;
     let mut tensors: BTreeMap<String, Tensor> = tensors;
@@ -73,11 +95,10 @@ fn take(
     }
 
     // A weight that the mapping leaves out is no surprise in the file.
-    let states = contents.states(&schema).into_iter().map(|state| &schema.states[state]);
-    let mut known =
-        Vec::from_iter(states.flat_map(|state| naming.names(state)).map(|name| mapping.key(name)));
+    let mut known = Vec::from_iter(names.iter().map(|name| mapping.key(name)));
     known.extend(schema.dropped.iter().map(|name| mapping.key(name)));
     known.extend(Vec::from_iter(known.iter().flat_map(|key| mapping.aliases(key))));
+    known.extend(Vec::from_iter(known.iter().flat_map(|key| mapping.regrouped(key))));
     let allowed = |key: &str| {
         holds_more || mapping.ignores(key) || known.iter().any(|k| mapping.stripped(k) == key)
     };
@@ -183,11 +204,11 @@ fn assign<'a>(
     problems.extend(
         tensors.values().map(|(key, tensor)| format!("unexpected: `{key}` {:?}", tensor.shape)),
     );
-    if problems.is_empty() {
-        Ok(sources)
-    } else {
-        Err(refusal(format!("it does not fit the model\n  {}", problems.join("\n  "))))
-    }
+    if problems.is_empty() { Ok(sources) } else { Err(unfit(&problems)) }
+}
+
+fn unfit(problems: &[String]) -> Error {
+    refusal(format!("it does not fit the model\n  {}", problems.join("\n  ")))
 }
 
 fn misfit(member: &Member, key: &str, source: &Tensor) -> Result<Option<String>> {

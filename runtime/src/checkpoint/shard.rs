@@ -1,4 +1,4 @@
-//! One open safetensors file. It is read, not mapped: touching a map of a file that another process
+//! One open file of a checkpoint. It is read, not mapped: touching a map of a file that another process
 //! has truncated kills this one with SIGBUS.
 
 use std::fmt::Display;
@@ -51,9 +51,22 @@ impl Shard {
         Ok(Shard { name, file, stamp })
     }
 
-    /// The header, and the offset at which the tensors' data starts.
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn length(&self) -> u64 {
+        self.stamp.length
+    }
+
+    /// The first bytes, which show its format.
+    pub fn opening(&self) -> Result<Vec<u8>> {
+        self.read(0, self.stamp.length.min(64) as usize)
+    }
+
+    /// The safetensors header, and the offset at which the tensors' data starts.
     pub fn header(&self) -> Result<(Metadata, u64)> {
-        let opening = self.read(0, self.stamp.length.min(64) as usize)?;
+        let opening = self.opening()?;
         let damaged = |error| self.refusal(diagnose(&opening, error));
         let length =
             opening.first_chunk().ok_or_else(|| damaged(SafeTensorError::HeaderTooSmall))?;
@@ -99,10 +112,6 @@ fn diagnose(opening: &[u8], error: SafeTensorError) -> String {
         [] => "it is empty",
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => {
             return format!("it is damaged or cut short ({error})");
-        }
-        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
-            "it is a PyTorch pickle, which can run code when it is read; use the model's \
-             safetensors files, or convert it with `safetensors.torch.save_file`"
         }
         [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file; use the model's safetensors files",
         [0, 5, 0x16, 7, ..] => "it holds macOS's attributes of the file without `._` in its name",

@@ -7,6 +7,7 @@ mod calls;
 mod checkpoints;
 mod cpu;
 mod driver;
+mod edited_models;
 mod emulator;
 mod experts;
 mod heavy;
@@ -21,6 +22,7 @@ mod mpirun;
 #[cfg(unix)]
 mod network;
 mod pages;
+mod pytorch_files;
 mod quantised;
 mod ranks;
 mod recurrences;
