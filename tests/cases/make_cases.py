@@ -18,7 +18,8 @@ matches only a NaN, an infinity only the same infinity, and integers and bools a
 PyTorch, run in the declared dtypes, passes every case with at least a fourfold margin
 (`"margin"`; null if it makes no error at all).
 
-An expression sees its inputs, `torch`, `F` (torch.nn.functional), `inf` and `train`.
+An expression sees its inputs, `torch`, `F` (torch.nn.functional), `inf`, `train` and
+`expert_blocks`, which needs transformers.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import expert_blocks
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -159,6 +161,7 @@ def seeded(*key: object) -> np.random.Generator:
 def forward(expression: str, inputs: Tensors) -> Tensor:
     """Evaluate on copies, so that an op that updates its argument leaves `inputs` alone."""
     scope: dict[str, Any] = {"torch": torch, "F": F, "inf": math.inf, "train": train}
+    scope["expert_blocks"] = expert_blocks
     out: Tensor = eval(expression, scope | {name: x.clone() for name, x in inputs.items()})
     return out
 

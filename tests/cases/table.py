@@ -417,6 +417,15 @@ LAYERS = [
          x=normal(12, 3), y=normal(12, 5), w=normal(5, 3, std=0.4), grad="", floor=BF16_STEPS),
 ]
 
+ROUTED: dict[str, Any] = dict(x=normal(2, 9, 8), r=normal(6, 8, std=0.5), u=normal(6, 10, 8, std=0.4), d=normal(6, 8, 5, std=0.4))
+SHARED: dict[str, Any] = dict(s=normal(14, 8, std=0.4), t=normal(8, 7, std=0.4))
+
+EXPERTS = [
+    case("experts_mixtral", "experts", "expert_blocks.mixtral(x, r, u, d)", **ROUTED),
+    case("experts_granite", "experts", "expert_blocks.granite(x, r, u, d, s, t)", **ROUTED, **SHARED),
+    case("experts_qwen2", "experts", "expert_blocks.qwen2(x, r, u, d, s, t, g)", **ROUTED, **SHARED, g=normal(1, 8)),
+]
+
 AGE = "(torch.arange(67)[:, None] - torch.arange(67))"
 FUTURE = "torch.ones(5, 5).triu().bool()"
 SQUARE: dict[str, Any] = dict(q=normal(2, 5, 4), k=normal(2, 5, 4), v=normal(2, 5, 4))
@@ -452,5 +461,5 @@ VARIANTS = [
 CASES = [
     *ELEMENTWISE, *OVERFLOW, *SELECTION, *CASTS_AND_INTEGERS, *AUTODIFF, *REWRITES, *REDUCTIONS, *VIEWS,
     *MATMUL, *INDEXING, *SOFTMAX, *NORMS, *LOSSES, *ATTENTION, *CONVOLUTION, *OPTIMISERS,
-    *FUNCTIONS, *ORDERING, *LAYERS, *VARIANTS,
+    *FUNCTIONS, *ORDERING, *LAYERS, *EXPERTS, *VARIANTS,
 ]

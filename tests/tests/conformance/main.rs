@@ -78,6 +78,7 @@ mod attention;
 mod case;
 mod edges;
 mod elementwise;
+mod experts;
 mod layers;
 mod mixers;
 mod singular;
@@ -85,9 +86,15 @@ mod stateful;
 
 #[test]
 fn every_case_is_run() {
-    let run =
-        [elementwise::NAMES, arrangements::NAMES, attention::NAMES, layers::NAMES, stateful::NAMES]
-            .concat();
+    let run = [
+        elementwise::NAMES,
+        arrangements::NAMES,
+        attention::NAMES,
+        experts::NAMES,
+        layers::NAMES,
+        stateful::NAMES,
+    ]
+    .concat();
     let missing: Vec<_> = case::names().filter(|name| !run.contains(name)).collect();
     assert!(missing.is_empty(), "no model has {missing:?}");
 }

@@ -3,7 +3,7 @@
 use tensorweld::{ErrorKind, Mapping, model};
 use tensorweld_tests::{Backend, assert_close, on_each_device};
 
-on_each_device!(floats_are_quantised_on_load);
+on_each_device!(floats_are_quantised_on_load, stacks_of_experts_are_quantised_on_load);
 
 macro_rules! tied_model {
     ($name:ident $(, $quantization:ident)?) => {
@@ -62,13 +62,7 @@ fn floats_are_quantised_on_load(backend: Backend) {
             let mut model =
                 backend.build($name::Model::builder().seed(9).checkpoint_with(&plain, &turned));
             let table = model.table().unwrap().to_vec().unwrap();
-            for (got, exact) in table.chunks($group).zip(exact.chunks($group)) {
-                let step = exact.iter().fold(0.0, |largest, x| x.abs().max(largest)) / $steps;
-                assert!(
-                    got.iter().zip(exact).all(|(a, b)| (a - b).abs() <= step * 1.01),
-                    "{got:?}"
-                );
-            }
+            assert_rounded(&table, &exact, $group, $steps);
             let (first, all) = model.run(ids).unwrap();
             assert_close("the logits", &all.to_vec().unwrap(), &wanted, $tolerance);
             assert_close("a vector's", &first.to_vec().unwrap(), &all.to_vec().unwrap()[..7], 1e-5);
@@ -94,6 +88,81 @@ fn floats_are_quantised_on_load(backend: Backend) {
     original.save(&plain).unwrap();
     let error = backend.build(bytes::Model::builder()).load(&plain).unwrap_err().to_string();
     assert!(error.contains("`mix.weight`") && error.contains("NaN"), "{error}");
+}
+
+macro_rules! experts_model {
+    ($name:ident $(, $quantization:ident)?) => {
+        #[model]
+        mod $name {
+            use tensorweld::nn::MixtureOfExperts;
+            use tensorweld::prelude::*;
+
+            const T: Dim = Dim::up_to(9);
+
+            #[init]
+            fn init() -> MixtureOfExperts {
+                let layer = MixtureOfExperts::new(64, 32, 4, 2);
+                // Each expert needs scales of its own.
+                let (down, sizes) = (layer.experts.down_proj, Tensor::arange(4) * 3 + 1);
+                down.set(down.get() * sizes.reshape((4, 1, 1)));
+                $(layer.experts.gate_up_proj.quantize(Quantization::$quantization);
+                down.quantize(Quantization::$quantization);)?
+                layer
+            }
+
+            #[forward]
+            fn run(layer: &MixtureOfExperts, x: Tensor![f32; T, 64]) -> (Tensor, Tensor, Tensor) {
+                (layer.forward(x), layer.experts.gate_up_proj.get(), layer.experts.down_proj.get())
+            }
+        }
+    };
+}
+
+experts_model!(float_experts);
+experts_model!(byte_experts, Int8);
+experts_model!(nibble_experts, Int4);
+
+fn stacks_of_experts_are_quantised_on_load(backend: Backend) {
+    let folder = tempfile::tempdir().unwrap();
+    let (plain, packed) = (folder.path().join("plain"), folder.path().join("packed"));
+    let x = Vec::from_iter((0..9 * 64).map(|at| (at as f32 * 0.7).sin()));
+    macro_rules! run {
+        ($model:expr) => {{
+            let (y, up, down) = $model.run((&x, [9, 64])).unwrap();
+            [y, up, down].map(|own| own.to_vec().unwrap())
+        }};
+    }
+    let mut floats = backend.build(float_experts::Model::builder());
+    let [_, exact_up, exact_down] = run!(floats);
+    floats.save(&plain).unwrap();
+
+    macro_rules! check {
+        ($name:ident, $up_group:expr, $steps:expr) => {
+            let mut model = backend.build($name::Model::builder().seed(9).checkpoint(&plain));
+            let [y, up, down] = run!(model);
+            assert_rounded(&up, &exact_up, $up_group, $steps);
+            assert_rounded(&down, &exact_down, 32, $steps);
+            floats.set::<f32>("experts.gate_up_proj", &up).unwrap();
+            floats.set::<f32>("experts.down_proj", &down).unwrap();
+            assert_close("the result", &y, &run!(floats)[0], 1e-4);
+
+            model.save(&packed).unwrap();
+            assert!(packed.metadata().unwrap().len() * 3 < plain.metadata().unwrap().len());
+            let mut reloaded = backend.build($name::Model::builder().seed(5).checkpoint(&packed));
+            assert_eq!(run!(reloaded)[0], y);
+        };
+    }
+    check!(byte_experts, 64, 254.0);
+    check!(nibble_experts, 32, 8.0);
+}
+
+/// Each element is within one of `steps` steps of its group's largest.
+fn assert_rounded(got: &[f32], exact: &[f32], group: usize, steps: f32) {
+    assert_eq!(got.len(), exact.len());
+    for (got, exact) in got.chunks(group).zip(exact.chunks(group)) {
+        let step = exact.iter().fold(0.0, |largest, x| x.abs().max(largest)) / steps;
+        assert!(got.iter().zip(exact).all(|(a, b)| (a - b).abs() <= step * 1.01), "{got:?}");
+    }
 }
 
 #[expect(deprecated, reason = "the build warns of the stack")]
