@@ -64,6 +64,16 @@ pub fn write(text: &mut Text, printer: Printer, variant: &Variant, number: usize
     }
 }
 
+/// Whether so much of the time goes on functions such as `exp`, as in a recurrent layer's gates, that a
+/// third copy of the body is worth building.
+fn is_wide(kernel: &Kernel) -> bool {
+    let step =
+        if let Skeleton::Scan(scan) = &kernel.skeleton { &scan.step.values[..] } else { &[] };
+    let calls =
+        kernel.body.iter().chain(step).filter(|value| passes::cost(&value.op) == passes::CALL);
+    calls.count() >= 3 && (kernel.rows * kernel.cols).at_bounds() >= 256
+}
+
 fn modifier_name(kind: Modifier) -> String {
     format!("{kind:?}").to_lowercase()
 }
@@ -74,9 +84,11 @@ fn optional(value: Option<String>) -> String {
 
 impl Describer<'_> {
     fn call(&self, number: usize) -> String {
-        let (kernel, body) = (self.kernel, format!("body!(call, body_{number})"));
+        let kernel = self.kernel;
         let space = format!("call, {}, {}", self.index(kernel.rows), self.index(kernel.cols));
         let cost = kernel.body.iter().map(|value| passes::cost(&value.op)).sum::<i64>() + 1;
+        let body =
+            format!("body!(call, body_{number}{})", if is_wide(kernel) { ", wide" } else { "" });
         let by_rows = |across: bool| {
             format!("rows({space}, {}, {cost}, {body})", if across { ROWS_ACROSS } else { 1 })
         };
@@ -183,6 +195,10 @@ impl Describer<'_> {
             }
         });
         let packed = self.is_packed.then(|| self.operand(self.kernel.bindings.len() - 1));
+        let is_invariant = self.kernel.bindings[b.buffer].is_invariant
+            && matmul.unpacked.is_none()
+            && matmul.groups.is_none()
+            && !b.offset.has_vars();
         let fields = [
             ("a", self.matrices(a)),
             ("b", self.matrices(b)),
@@ -190,6 +206,7 @@ impl Describer<'_> {
             ("unpack", optional(unpack)),
             ("quantised", optional(quantised)),
             ("packed", optional(packed)),
+            ("is_invariant", is_invariant.to_string()),
             ("groups", optional(groups)),
             ("touched", format!("&[{}]", self.touched())),
         ];

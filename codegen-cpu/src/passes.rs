@@ -47,13 +47,16 @@ pub enum Action {
     Fill,
 }
 
+/// The [`cost`] of a function such as `exp`.
+pub const CALL: i64 = 20;
+
 /// About how many simple operations a value takes.
 pub fn cost(op: &Scalar) -> i64 {
     use UnaryOp::{Cos, Erf, Exp, Log, Log1p, Rsqrt, Sigmoid, Sin, Sqrt, Tanh};
     match op {
         Scalar::Const(_) | Scalar::Immediate(_) => 0,
         Scalar::Unary(Sin | Cos, _) | Scalar::Binary(BinaryOp::Pow, ..) => 50,
-        Scalar::Unary(Exp | Log | Log1p | Tanh | Sigmoid | Erf, _) | Scalar::Random(..) => 20,
+        Scalar::Unary(Exp | Log | Log1p | Tanh | Sigmoid | Erf, _) | Scalar::Random(..) => CALL,
         Scalar::Unary(Sqrt | Rsqrt, _) | Scalar::Binary(BinaryOp::Div | BinaryOp::Rem, ..) => 5,
         _ => 1,
     }

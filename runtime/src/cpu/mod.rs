@@ -8,7 +8,7 @@ pub mod support;
 
 use std::num::NonZero;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 use std::{env, ptr, slice, thread};
 
@@ -17,7 +17,7 @@ use tensorweld_ir::plan::{self, Exchange, Plan, Wave};
 use self::host::Host;
 pub(crate) use self::isa::Isa;
 use self::pool::Pool;
-use self::support::{Call, Kernel};
+use self::support::{Call, Kernel, Turn};
 use crate::backend::{Address, Backend, Executor, Frame, Loaded, Options, RoutineId};
 use crate::embed::{Program, parse};
 use crate::memory::Memory;
@@ -45,6 +45,8 @@ struct CpuExecutor {
     isa: Isa,
     ranks: Option<Ranks>,
     buffers: Vec<Address>,
+    /// The last routine with loops, and what each of its steps keeps from turn to turn.
+    rooms: (Option<RoutineId>, Vec<Mutex<Vec<f32>>>),
 }
 
 impl Cpu {
@@ -136,6 +138,7 @@ impl Backend for Cpu {
             isa,
             ranks: options.ranks.clone(),
             buffers: Vec::new(),
+            rooms: Default::default(),
         });
         Ok(Loaded { executor, memory: Memory::new(Arc::new(Host)), outline })
     }
@@ -156,7 +159,14 @@ impl CpuExecutor {
         // SAFETY: the fault word is an aligned u64 that outlives the run, and the host reads it
         // only between runs.
         let fault = unsafe { AtomicU64::from_ptr(ptr::with_exposed_provenance_mut(frame.fault)) };
-        let routine = routine.of(&self.plan);
+        let (id, routine) = (Some(routine), routine.of(&self.plan));
+        let mut counts = Vec::new();
+        if only.is_none() && !routine.repeats.is_empty() {
+            counts.extend((0..routine.steps.len()).map(|at| frame.sizes.eval(routine.turns(at))));
+            if self.rooms.0 != id {
+                self.rooms = (id, counts.iter().map(|_| Mutex::default()).collect());
+            }
+        }
         let all = only.is_none().then(|| routine.unrolled(|count| frame.sizes.eval(count)));
         for (place, turn) in all.into_iter().flatten().chain(only.map(|at| (at, frame.turn))) {
             let (step, frame) = (&routine.steps[place], Frame { turn, ..*frame });
@@ -172,7 +182,7 @@ impl CpuExecutor {
             }
             self.buffers.clear();
             self.buffers.extend(step.buffers.iter().map(|&location| frame.address(location)));
-            let call = Call::new(
+            let mut call = Call::new(
                 &self.buffers,
                 &step.immediates,
                 frame.sizes.values,
@@ -180,6 +190,9 @@ impl CpuExecutor {
                 &self.pool,
                 self.isa,
             );
+            let count = counts.get(place).filter(|&&count| count > 1);
+            call.turn =
+                count.map(|&count| Turn { number: turn, count, room: &self.rooms.1[place] });
             // SAFETY: the buffers are those that the plan gives this kernel, at these sizes.
             unsafe { (kernel.run)(&call) };
             finished(kernel, step, &frame);

@@ -39,6 +39,37 @@ fn weights_that_nothing_writes_are_packed() {
     assert_eq!(names, ["w0 packed", "w0 packed", "w1 packed"]);
 }
 
+#[test]
+fn a_loop_packs_its_weights_anew_in_each_call() {
+    let mut cases = Cases::new(Precision::F32);
+    let weight = Buffer::new(Tensor::randn((397, 45)) * 0.1);
+    cases.weights([weight.slot()]);
+    for rows in [3, 11] {
+        cases.add(&format!("{rows} rows"), |inputs| {
+            let step = |h: Tensor, x: Tensor| {
+                let wide = (h.linear(weight.get(), None) + x).tanh();
+                (wide.matmul(weight.get()) * 0.1, wide)
+            };
+            let (_, all) = scan(inputs.floats((rows, 45)), inputs.floats((B, rows, 397)), step);
+            weight.set(weight.get() * -0.9);
+            [all]
+        });
+    }
+    cases.check(Backend::Cpu);
+}
+
+#[test]
+fn threads_share_a_long_scatter_and_a_long_search() {
+    const SLOTS: i64 = 1_100_000;
+    let mut cases = Cases::new(Precision::F32);
+    cases.add("both", |inputs| {
+        let (x, to) = (inputs.floats(5000), inputs.indices(5000, SLOTS));
+        let sums = Tensor::zeros(SLOTS).scatter_add(0, to, x);
+        [sums.index_select(0, to), (Tensor::arange(1001) * 1000).searchsorted(to, true)]
+    });
+    cases.check(Backend::Cpu);
+}
+
 #[model]
 mod layer {
     use tensorweld::nn::Linear;

@@ -252,7 +252,7 @@ unsafe fn walk<V: Vector, const M: usize, const STEPS: usize>(
 vectorised! {
     /// # Safety
     /// The view must be readable, and `packed` must have room for whole pairs of panels of it.
-    unsafe fn pack(b: View, packed: *mut f32) {
+    pub(super) unsafe fn pack(b: View, packed: *mut f32) {
         let View { shape: [k, cols], strides: [down, across], .. } = b;
         let from = |row: usize, col: usize| b.start.wrapping_offset(row as isize * down + col as isize * across);
         let to = |row: usize, col: usize| packed.wrapping_add(col / PANEL * PANEL * k + row * PANEL + col % PANEL);

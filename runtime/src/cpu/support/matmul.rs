@@ -7,6 +7,7 @@ use super::matrix::{Stored, View, sized, with_scratch};
 use super::matvec::{FEW, Rows, TOGETHER, dots, weigh_rows};
 use super::prefetch::Wanted;
 use super::quantised::{MOST_VECTORS, Quantised};
+use super::turns::Kept;
 use super::{Body, Call, DType, Matrices, Operand, Tile, ceil_div, piece, span};
 
 /// The most rows and columns of a tile, and how much of the inner axis is multiplied at once.
@@ -49,6 +50,8 @@ pub struct Matmul<'a> {
     pub quantised: Option<Quantised<'a>>,
     /// `b` again, as `[panel, k, column]` with zeros up to a whole pair of panels.
     pub packed: Option<Operand>,
+    /// There is one right matrix, which lies in `b` and which nothing writes while a loop runs.
+    pub is_invariant: bool,
     /// Matrices with the kernel's rows and columns that the body loads or stores.
     pub touched: &'a [Matrices<'a>],
     pub groups: Option<Groups>,
@@ -88,6 +91,8 @@ struct Task<'a> {
     quantised: Option<&'a Quantised<'a>>,
     /// A row for each panel.
     packed: Option<Stored>,
+    /// A loop keeps them, which it does only if that pays, for however few rows.
+    is_kept: bool,
     touched: &'a [Matrices<'a>],
     batch: i64,
     /// The kernel's row for the problem's first.
@@ -114,10 +119,16 @@ pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
         packed,
         touched,
         groups,
+        ..
     } = product;
     if batch <= 0 || m <= 0 || n <= 0 {
         return;
     }
+    // SAFETY: the contract is the same.
+    let kept = if packed.is_none() { unsafe { Kept::of(call, product) } } else { None };
+    let packed = packed.map(|packed| packed.matrix(call, 0, [k * PANEL as i64, 1]));
+    let is_kept = kept.is_some();
+    let packed = packed.or(kept.as_ref().map(|kept| kept.panels));
     // SAFETY: the table has an entry for each problem, and one more if it holds their starts.
     let entry =
         |table: Operand, at: i64| unsafe { *call.buffer::<i64>(table.buffer).add(at as usize) };
@@ -168,7 +179,8 @@ pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
             gather,
             unpack,
             quantised: quantised.as_ref().filter(|_| m <= MOST_VECTORS as i64 && splits == 1),
-            packed: packed.map(|packed| packed.matrix(call, 0, [k * PANEL as i64, 1])),
+            packed,
+            is_kept,
             touched,
             batch: problem % batch,
             first_row: problem * m,
@@ -196,7 +208,7 @@ impl Task<'_> {
     unsafe fn run(&self, m: i64, n: i64, next: Option<&Task>) {
         let Task { call, a, b, ref rows, ref cols, ref inner, .. } = *self;
         let (width, length) = (span(cols), span(inner));
-        let is_few = |count| count <= FEW && self.gather.or(self.unpack).is_none();
+        let is_few = |count| count <= FEW && self.gather.or(self.unpack).is_none() && !self.is_kept;
         // SAFETY: every block is within the tile's part of its operand.
         with_scratch(|[sums, left, right, strips, panels, ..]| unsafe {
             let all = span(rows) * width;
@@ -336,7 +348,9 @@ impl Task<'_> {
         }
         let shares = ceil_div(span(&self.rows) as i64, height).min(LEAD);
         let share = shares - ceil_div(self.rows.end - strip.start, height);
-        if let Some((task, part)) = coming.filter(|_| share >= 0 && self.unpack.is_none()) {
+        // What a loop keeps is in the last cache, from which the processor streams it faster unasked.
+        let is_asked_for = share >= 0 && self.unpack.is_none() && !self.is_kept;
+        if let Some((task, part)) = coming.filter(|_| is_asked_for) {
             let (right, block) = match task.packed {
                 Some(packed) => (packed, task.packed_block(part)),
                 None => (task.b, [part.clone(), task.cols.clone()]),

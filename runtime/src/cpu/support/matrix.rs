@@ -30,6 +30,9 @@ pub(super) struct Stored {
     strides: [i64; 2],
 }
 
+// SAFETY: it is only an address. Its unsafe methods say which threads may use the elements.
+unsafe impl Sync for Stored {}
+
 /// A matrix of f32s that is readable for as long as it is used.
 #[derive(Clone, Copy)]
 pub(super) struct View {
@@ -59,6 +62,10 @@ impl Matrices<'_> {
 }
 
 impl Stored {
+    pub fn floats(start: *mut f32, strides: [i64; 2]) -> Stored {
+        Stored { start: start.cast(), dtype: DType::F32, strides }
+    }
+
     fn at<T>(self, row: i64, col: i64) -> *mut T {
         self.start
             .cast::<T>()

@@ -27,6 +27,7 @@ mod softmax;
 mod sort;
 mod sparse;
 mod tiles;
+mod turns;
 mod vector;
 
 use std::ops::Range;
@@ -50,6 +51,7 @@ pub use sparse::{Sparse, SparseCall, sparse};
 pub use tensorweld_ir::DType;
 pub use tensorweld_ir::scalar::uniform;
 pub use tiles::{map, partials, rows};
+pub(super) use turns::Turn;
 pub use vector::BASELINE_FMA;
 
 use super::Isa;
@@ -76,6 +78,7 @@ pub struct Call<'a> {
     fault: &'a AtomicU64,
     pool: &'a Pool,
     isa: Isa,
+    pub(super) turn: Option<Turn<'a>>,
 }
 
 /// A rectangle of a kernel's points.
@@ -133,7 +136,8 @@ impl<'a> Call<'a> {
         pool: &'a Pool,
         isa: Isa,
     ) -> Self {
-        Call { buffers, immediates, sizes, healthy: fault.load(Relaxed) == 0, fault, pool, isa }
+        let healthy = fault.load(Relaxed) == 0;
+        Call { buffers, immediates, sizes, healthy, fault, pool, isa, turn: None }
     }
 
     #[inline(always)]
@@ -145,6 +149,11 @@ impl<'a> Call<'a> {
     #[cfg(target_arch = "x86_64")]
     pub fn has_avx2(&self) -> bool {
         self.isa >= Isa::Avx2
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub fn has_avx512(&self) -> bool {
+        self.isa >= Isa::Avx512
     }
 
     /// Sets the fault word, unless it is set already, if an index is outside `0..bound`.
@@ -185,7 +194,7 @@ impl<'a> Call<'a> {
 }
 
 /// The [`Body`] that suits this processor, made from a function that is generic over whether
-/// multiply-adds are fused.
+/// multiply-adds are fused. A `wide` one is compiled for AVX-512 too, which gives the same bits as AVX2.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! __cpu_body {
@@ -199,6 +208,19 @@ macro_rules! __cpu_body {
                 unsafe { $generic::<true>(call, tile) }
             }
             if $call.has_avx2() { avx2 as Body } else { body }
+        };
+        body
+    }};
+    ($call:ident, $generic:ident, wide) => {{
+        let body = $crate::__cpu_body!($call, $generic);
+        #[cfg(target_arch = "x86_64")]
+        let body = {
+            #[target_feature(enable = "avx512f")]
+            unsafe fn avx512(call: &Call, tile: &Tile) {
+                // SAFETY: the contract is the generic function's.
+                unsafe { $generic::<true>(call, tile) }
+            }
+            if $call.has_avx512() { avx512 as Body } else { body }
         };
         body
     }};

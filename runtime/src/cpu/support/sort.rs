@@ -1,4 +1,6 @@
-//! Sorting and selecting within one row.
+//! Sorting, selecting and searching within one row.
+
+use std::hint::select_unpredictable;
 
 use super::{BASELINE_FMA, exp};
 
@@ -150,6 +152,27 @@ fn sort_by_digits(entries: &mut Vec<u64>, spare: &mut Vec<u64>, bits: u32) {
             starts[digit(entry)] += 1;
         }
         std::mem::swap(entries, spare);
+    }
+}
+
+/// Fills `places` with how many of the ascending `keys` are below each that is `sought`, or with `right`
+/// not above it. Several searches take their steps together, so that their loads overlap.
+pub(super) fn search<K: Key, P: Position>(keys: &[K], sought: &[K], right: bool, places: &mut [P]) {
+    const TOGETHER: usize = 16;
+    for (places, sought) in places.chunks_mut(TOGETHER).zip(sought.chunks(TOGETHER)) {
+        let ranks: [u64; TOGETHER] =
+            std::array::from_fn(|at| sought[at.min(sought.len() - 1)].rank());
+        // Each place is one of `open` from its lowest on.
+        let (mut lowest, mut open) = ([0; TOGETHER], keys.len() + 1);
+        while open > 1 {
+            let half = open / 2;
+            for (low, &rank) in lowest.iter_mut().zip(&ranks) {
+                let other = keys[*low + half - 1].rank();
+                *low += select_unpredictable((other < rank) | (right & (other == rank)), half, 0);
+            }
+            open -= half;
+        }
+        places.iter_mut().zip(lowest).for_each(|(place, low)| *place = P::of(low));
     }
 }
 

@@ -5,7 +5,7 @@ use std::slice;
 pub use tensorweld_ir::graph::Sparse;
 
 use super::scatter::update_slots;
-use super::sort::{Key, Position, Sorter, threshold};
+use super::sort::{Key, Position, Sorter, search, threshold};
 use super::{Call, DType, Operand, ceil_div, piece};
 
 /// The first operand is `[rows, length]`, and the result is `[rows, count]`.
@@ -22,14 +22,20 @@ pub struct SparseCall<'a> {
 /// See the [module](super).
 pub unsafe fn sparse(call: &Call, own: &SparseCall) {
     const ELEMENTS_PER_TASK: i64 = 1 << 13;
+    const SEARCHES_PER_TASK: i64 = 1 << 11;
     if own.count <= 0 {
         return;
     }
     let (each, dtype) = (own.length + own.count, own.operands[0].dtype);
     let height = ceil_div(ELEMENTS_PER_TASK, each);
-    call.for_each(ceil_div(own.rows, height), 8 * own.rows * each, &|task| {
-        let rows = piece(task, height, own.rows).map(|number| Row { call, own, number });
-        // SAFETY: each type is that of the operand that it is used for, and a row has one task.
+    // Only a search's results do not depend on each other.
+    let width = if let Sparse::Search { .. } = own.op { SEARCHES_PER_TASK } else { own.count };
+    let across = ceil_div(own.count, width);
+    call.for_each(ceil_div(own.rows, height) * across, 8 * own.rows * each, &|task| {
+        let (first, length) = (task % across * width, width.min(own.count - task % across * width));
+        let rows = piece(task / across, height, own.rows);
+        let rows = rows.map(|number| Row { call, own, number, results: [first, length] });
+        // SAFETY: each type is that of the operand that it is used for, and a result has one task.
         unsafe {
             match (own.op, dtype, own.result.dtype.size()) {
                 (Sparse::Overwrite, _, 1) => rows.for_each(|row| row.overwrite::<u8>()),
@@ -65,25 +71,21 @@ unsafe fn order<'a, K: Key, P: Position>(rows: impl Iterator<Item = Row<'a>>) {
             sorter.sort(keys, descending, result);
             continue;
         }
-        let right = row.own.op == Sparse::Search { right: true };
         // SAFETY: a search's second operand has a key for each result.
-        for (place, key) in result.iter_mut().zip(unsafe { row.operand::<K>(1, row.own.count) }) {
-            let rank = key.rank();
-            *place = P::of(match right {
-                true => keys.partition_point(|own| own.rank() <= rank),
-                false => keys.partition_point(|own| own.rank() < rank),
-            });
-        }
+        let sought = &unsafe { row.operand::<K>(1, row.own.count) }[row.results[0] as usize..];
+        search(keys, sought, row.own.op == Sparse::Search { right: true }, result);
     }
 }
 
 /// Its unsafe methods need the types and lengths that the operation's matrices have, and the
-/// result's row to be no other thread's.
+/// results to be no other thread's.
 #[derive(Clone, Copy)]
 struct Row<'a> {
     call: &'a Call<'a>,
     own: &'a SparseCall<'a>,
     number: i64,
+    /// The first of its results that the task makes, and how many.
+    results: [i64; 2],
 }
 
 impl<'a> Row<'a> {
@@ -103,9 +105,10 @@ impl<'a> Row<'a> {
     }
 
     unsafe fn result<T>(self) -> &'a mut [T] {
-        let SparseCall { result, count, .. } = *self.own;
-        // SAFETY: the row is within the buffer, is not empty, and is this thread's.
-        unsafe { slice::from_raw_parts_mut(self.start(result, count), count as usize) }
+        let (start, [first, length]) =
+            (self.start::<T>(self.own.result, self.own.count), self.results);
+        // SAFETY: they are within the buffer, are at least one, and are this thread's.
+        unsafe { slice::from_raw_parts_mut(start.add(first as usize), length as usize) }
     }
 
     /// `next` is given a slot's tally so far, and the position of an index that names it.

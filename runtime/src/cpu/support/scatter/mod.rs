@@ -6,7 +6,7 @@ mod slots;
 use std::ops::Range;
 
 pub(super) use slots::update_slots;
-use slots::with_slots;
+use slots::{CACHED_BYTES, with_slots};
 
 use super::matrix::{sized, with_scratch};
 use super::{Body, Call, Matrices, Tile, ceil_div, maximum, piece, span};
@@ -48,8 +48,12 @@ pub unsafe fn scatter(call: &Call, scatter: &Scatter, body: Body) {
     let work = batch * (slots + count) * cols;
     let (width, shares) = (cols.min(TILE), ceil_div(call.threads_for(work), batch));
     // Sorting single elements by tile would take longer than adding them up.
-    let tallest = if let Source::Column(_) = source { slots } else { 1 << (TILE / width).ilog2() };
-    let height = tallest.min(ceil_div(slots, shares));
+    // Each of their tiles reads them all, which pays only if the cache misses are shared out.
+    let height = match source {
+        Source::Column(_) if slots as usize * size_of::<f32>() <= CACHED_BYTES => slots,
+        Source::Column(_) => ceil_div(slots, shares),
+        Source::Rows(..) => ceil_div(slots, shares).min(1 << (TILE / width).ilog2()),
+    };
     let (down, across) = (ceil_div(slots, height), ceil_div(cols, width));
     // SAFETY: the contract is the same.
     let lists = (down > shares).then(|| unsafe { Lists::new(call, scatter, height) });
@@ -124,24 +128,37 @@ impl Part<'_> {
     unsafe fn take_column(&self, totals: &mut [f32], fill: Body, values: &mut Vec<f32>) {
         let Part { call, scatter, problem, .. } = *self;
         let (slot_of, lowest) = (scatter.slots_of(call, problem), self.slots.start);
+        let mut places = [0; BATCH as usize];
         for number in 0..ceil_div(scatter.count, BATCH) {
             let rows = piece(number, BATCH, scatter.count);
             let (values, first) = (sized(values, span(&rows)), rows.start);
             // SAFETY: the source has those rows, and the room holds them.
             unsafe { fill(call, &Tile::with_room(0..1, rows, problem, values)) };
             let place = |at: usize| slot_of(first + at as i64).wrapping_sub(lowest) as usize;
-            if scatter.is_max {
-                update_slots(totals, values.len(), place, |own, at| {
-                    *own = maximum(*own, values[at])
-                });
-            } else {
-                update_slots(totals, values.len(), place, |own, at| *own += values[at]);
+            if totals.len() as i64 == scatter.slots {
+                scatter.combine(totals, values, place);
+                continue;
             }
+            // A branch on whether an element is this tile's could not be predicted.
+            let mut kept = 0;
+            for at in 0..values.len() {
+                (places[kept], values[kept]) = (place(at), values[at]);
+                kept += usize::from(place(at) < totals.len());
+            }
+            scatter.combine(totals, &values[..kept], |at| places[at]);
         }
     }
 }
 
 impl Scatter<'_> {
+    fn combine(&self, totals: &mut [f32], values: &[f32], place: impl Fn(usize) -> usize) {
+        if self.is_max {
+            update_slots(totals, values.len(), place, |own, at| *own = maximum(*own, values[at]));
+        } else {
+            update_slots(totals, values.len(), place, |own, at| *own += values[at]);
+        }
+    }
+
     /// The index of each of a problem's rows. It may be asked only for those below `count`.
     fn slots_of(&self, call: &Call, problem: i64) -> impl Fn(i64) -> i64 + Copy + use<> {
         let (first, stride) = (self.index.first::<i64>(call, problem), self.index.strides[0]);

@@ -8,7 +8,7 @@ use crate::cpu::support::matrix::sized;
 use crate::cpu::support::prefetch;
 
 /// Up to this much is near enough in the caches for fetching ahead to gain nothing.
-const CACHED_BYTES: usize = 4 << 20;
+pub(super) const CACHED_BYTES: usize = 4 << 20;
 
 /// For each number below `count`, in order, updates the slot that is its `place`, if there is one.
 #[inline(always)]
