@@ -78,7 +78,8 @@ impl Target for Cpu {
             | Problem::Matvec { .. }
             | Problem::Rows { .. }
             | Problem::MatmulWithSums(_)
-            | Problem::Segments(_)
+            | Problem::Totals(_)
+            | Problem::Segments { .. }
             | Problem::Foreign(_) => return Vec::new(),
         };
         vec![CORE.candidate(problem, parts.max(1))]

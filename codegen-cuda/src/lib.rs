@@ -100,7 +100,7 @@ fn pieces(kernel: &Kernel, gpu: Gpu) -> Vec<Piece> {
         Skeleton::Map => vec![map::piece(kernel)],
         Skeleton::Matvec { vectors: Expr::ONE } => vec![matvec::piece(kernel, gpu)],
         Skeleton::Matvec { vectors } => vec![batched_matvec::piece(kernel, *vectors, gpu)],
-        Skeleton::Scan(scan) => vec![scan::piece(kernel, scan, gpu)],
+        Skeleton::Scan(scan) => scan::pieces(kernel, scan, gpu),
         Skeleton::Window(window) => vec![window::piece(kernel, window)],
         Skeleton::Foreign(own, arguments) => vec![match &own.code {
             Code::User { source, threads } => user::piece(kernel, own, arguments, source, *threads),

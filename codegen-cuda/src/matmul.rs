@@ -6,7 +6,7 @@ use tensorweld_ir::{BinaryOp, DType, Expr, Var};
 
 use crate::gpu::Gpu;
 use crate::names::{address, binding, by_number, given, skeleton};
-use crate::operand::Operand;
+use crate::operand::{Operand, has_invariant_rights};
 use crate::piece::{Family, Geometry, Members, Piece};
 use crate::print::stored_type;
 use crate::table::Choice;
@@ -76,10 +76,7 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
     piece.choice =
         Some(Choice { key: tiling::key(matmul, epilogue, gpu), splits: product.splits, tile });
     let Problem { m, n, k, .. } = problem;
-    piece.name += &format!("_{m}x{n}x{k}");
-    if product.splits > 1 {
-        piece.name += &format!("_in{}", product.splits);
-    }
+    piece.name += &tiling::suffix([m, n, k], product.splits);
     piece
 }
 
@@ -135,15 +132,11 @@ fn portable(
     let none = matmul.paired.is_empty().then(|| Term::given("nullptr", Type::Opaque));
     let paired = by_number("number", others.chain(none).collect());
     members.function("const Element* paired(int number)", paired);
-    let across =
-        product.n.div_ceil(tile.n / (matmul.accumulators() as u64).next_power_of_two() as i64);
+    let across = product.n.div_ceil(tile.n / tiling::shares(matmul.accumulators()));
     let blocks = product.batch * product.splits * product.m.div_ceil(tile.m) * across;
     let steps = matmul.whole().k.div_ceil(depth * product.splits).at_bounds();
     let stages = (SHARED_BYTES / stage_bytes).min(tile.stages).min(steps + 1).max(2);
-    let mut weights = [&matmul.b].into_iter().chain(&matmul.paired);
-    let loads_early =
-        matmul.unpacked.is_none() && weights.all(|own| kernel.bindings[own.buffer].is_invariant);
-    members.constants(&[("LOADS_EARLY", loads_early.into())]);
+    members.constants(&[("LOADS_EARLY", has_invariant_rights(kernel, matmul).into())]);
     let [warps_m, warps_n, warps_k] = tile.warps;
     members.constants(&[
         ("TILE_M", tile.m),

@@ -1,6 +1,6 @@
 //! A product's operands, as its tiles see them.
 
-use tensorweld_ir::kernel::{Matmul, Product, Strided};
+use tensorweld_ir::kernel::{Kernel, Matmul, Product, Strided};
 use tensorweld_ir::{DType, Expr, Var};
 
 /// One side of a product, as `rows` by `k`.
@@ -46,6 +46,11 @@ impl Operand<'_> {
         let is_even = first + stride * Expr::var(Var::Batch, self.matrices) == self.strided.offset;
         (is_even && stride.is_non_negative()).then_some((first, stride))
     }
+}
+
+/// Whether the right operands can be loaded before the launch ahead of this one ends.
+pub fn has_invariant_rights(kernel: &Kernel, matmul: &Matmul) -> bool {
+    matmul.unpacked.is_none() && matmul.rights().all(|own| kernel.bindings[own.buffer].is_invariant)
 }
 
 /// Whether each operand of an sm_90a product is f32 that must be transposed, rounded or split in shared

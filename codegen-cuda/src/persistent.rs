@@ -8,7 +8,7 @@ use tensorweld_ir::{DType, Expr};
 use crate::epilogue::direct_stores;
 use crate::gpu::Gpu;
 use crate::names::{by_number, is_sound, skeleton};
-use crate::operand::{Operand, are_arranged};
+use crate::operand::{Operand, are_arranged, has_invariant_rights};
 use crate::piece::{Family, Geometry, Members, Piece};
 use crate::print::BRACES;
 use crate::tile::{Epilogue, HopperTile, Problem};
@@ -31,11 +31,7 @@ impl Matrices {
         Matrices {
             buffer: side.strided.buffer,
             // A map of f32 rounds to tf32, and one of integers keeps every bit.
-            dtype: if product.dtype == DType::F32 && !product.tf32 {
-                DType::I32
-            } else {
-                product.dtype
-            },
+            dtype: if product.is_exact_f32() { DType::I32 } else { product.dtype },
             first,
             sizes: [length, count, if stride == Expr::ZERO { Expr::ONE } else { side.matrices }],
             strides: [side.pitch, stride],
@@ -68,7 +64,7 @@ pub fn piece(
     gpu: Gpu,
 ) -> Piece {
     let (product, problem) = (&matmul.product, tiling::problem(matmul, gpu));
-    let parts = if product.dtype == DType::F32 && !product.tf32 { 2 } else { 1 };
+    let parts = if product.is_exact_f32() { 2 } else { 1 };
     members.constants(&[("PARTS", parts)]);
     let b_rows = describe_terms(&mut members, matmul, tile);
     let staging_bytes = match epilogue.direct_stores > 0 {
@@ -87,13 +83,8 @@ pub fn piece(
         .map(|steps| stages / steps * steps)
         .filter(|&kept| kept >= gpu.tuning.constant("kept_stages", 4));
     members.constants(&[("KEEPS_B", kept.is_some().into())]);
-    let rights = [
-        Some(Operand::pair(matmul)[1].strided.buffer),
-        Operand::paired(matmul).map(|own| own.strided.buffer),
-    ];
-    let primes = rights.into_iter().flatten().all(|buffer| kernel.bindings[buffer].is_invariant)
-        && matmul.addends.is_empty()
-        && matmul.groups.is_none()
+    let primes = matmul.is_plain()
+        && has_invariant_rights(kernel, matmul)
         && tile.cluster_m * tile.cluster_n == 1
         && !problem.has_busy_producer()
         // With more rows, the weights' latency is hidden anyway.

@@ -3,8 +3,11 @@
 //! In a round each member loads a stretch of a few steps. It runs them from the identity, the team
 //! joins those totals, and it runs them again from the carries that it then knows. So memory is read
 //! once, with many loads in flight. A scan that cannot be joined has teams of one.
+//!
+//! A few long lines are cut into parts of whole rounds. A first launch totals each part, and in the second
+//! each team begins by joining the totals of the parts before its own.
 
-use tensorweld_ir::kernel::{Join, Kernel, Scan, Store, ValueId};
+use tensorweld_ir::kernel::{Join, Kernel, Parts, Scan, Store, ValueId};
 use tensorweld_ir::loops::{Block, Loop, Place, Point, Term, Type};
 use tensorweld_ir::target::Reduction;
 use tensorweld_ir::{Expr, Var};
@@ -20,17 +23,19 @@ use crate::vectors::{Vectors, choose_lanes};
 const STRETCH: i64 = 32;
 /// About how many points a block does in a round.
 const ROUND: i64 = 2048;
+/// A line of up to this many rounds is done sooner than another launch would be.
+const FEW_ROUNDS: i64 = 4;
 
-/// Into how many pieces to cut each line, to fill the GPU with blocks. Pieces are read twice.
-pub fn pieces(Reduction { lines, length, across }: Reduction, gpu: Gpu) -> i64 {
+/// Into how many parts to cut each line, to fill the GPU with blocks. Parts are read twice.
+pub fn parts(Reduction { lines, length, across }: Reduction, gpu: Gpu) -> i64 {
     let together = if across { lines.clamp(1, STRETCH) } else { 1 };
     let (blocks, rounds) = ((lines / together).max(1), length.saturating_mul(together) / ROUND);
-    if 2 * blocks > gpu.processors() || rounds < 8 {
+    if 2 * blocks > gpu.processors() || rounds < 2 * FEW_ROUNDS {
         return 1;
     }
-    let wanted = (4 * gpu.processors() / blocks).min(rounds);
-    // Pieces that need no padding keep the scan fused with its users.
-    (wanted / 2 + 1..=wanted).rev().find(|parts| length % (8 * parts) == 0).unwrap_or(wanted)
+    // Teams that lie across lines are small, and would take long to join many parts.
+    let each = gpu.tuning.constant("scan_blocks", if across { 4 } else { 16 });
+    (each * gpu.processors() / blocks).min(rounds)
 }
 
 /// How a kernel's points are dealt out.
@@ -44,6 +49,16 @@ struct Walk {
     /// Of a team.
     size: i64,
     items: i64,
+    /// How many parts a call's lines have.
+    parts: Expr,
+}
+
+/// What a launch does.
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    /// It totals each part but the last.
+    Totals,
+    Results,
 }
 
 impl Walk {
@@ -66,9 +81,11 @@ impl Walk {
         let loads = kernel.ids().filter(|&id| vectors.is_load(id) && vectors.varies(id).item);
         let held = loads.map(|id| vectors.registers(id, 1)).sum::<i64>()
             + scan.operands.len() as i64 * lanes;
-        let most = if across || !can_join { 16 / lanes } else { 8 / lanes };
+        // Along a line a thread's items are adjacent, so with more of them a warp's stores are not coalesced.
+        let most = if across || !can_join { 16 / lanes } else { (8 / lanes).min(2) };
         let items = gpu.tuning.constant("scan_items", (96 / held.max(1)).clamp(1, most));
-        let mut walk = Walk { vectors, across, is_backwards, threads: THREADS, size: 1, items };
+        let (threads, parts) = (THREADS, Expr::ONE);
+        let mut walk = Walk { vectors, across, is_backwards, threads, size: 1, items, parts };
 
         let (teams, steps) = (walk.teams().at_bounds().max(1), walk.steps().upper_bound());
         if !can_join {
@@ -84,7 +101,31 @@ impl Walk {
         {
             walk.size *= 2;
         }
+        if let Some(Parts { most, .. }) = scan.parts.filter(|_| walk.size > 1) {
+            let is_long = (walk.rounds() / (FEW_ROUNDS + 1)).least(Expr::ONE);
+            walk.parts = (walk.rounds().least(most.into()) * is_long).greatest(Expr::ONE);
+        }
         walk
+    }
+
+    fn rounds(&self) -> Expr {
+        self.steps().div_ceil(self.size * self.items)
+    }
+
+    /// How many parts of each line the pass does.
+    fn parts_in(&self, pass: Pass) -> Expr {
+        self.parts - i64::from(pass == Pass::Totals)
+    }
+
+    /// The steps that the block takes.
+    fn span(&self) -> [Term; 2] {
+        if self.parts == Expr::ONE {
+            return [0.into(), self.steps().into()];
+        }
+        // The first parts have one round more than the others.
+        let (each, longer) = (self.rounds() / self.parts, self.rounds() % self.parts);
+        let start = |part: Term| (&part * each + part.min(longer)) * (self.size * self.items);
+        [start(Term::named("part")), start(Term::named("part") + 1)]
     }
 
     fn teams(&self) -> Expr {
@@ -103,9 +144,17 @@ impl Walk {
         if self.across { self.vectors.lanes } else { 1 }
     }
 
-    /// Defines where the team's lines are.
-    fn locate_team(&self, block: &mut Block) {
-        let number = block_number() * (self.threads / self.size) + team();
+    /// Defines where the team's lines are, and which part of them it has.
+    fn locate_team(&self, block: &mut Block, pass: Pass) {
+        let mut number = block_number();
+        if self.parts != Expr::ONE {
+            // The second launch starts on what the first has left in L2.
+            let count = Term::from(self.parts_in(pass).greatest(Expr::ONE));
+            let part = &number % &count;
+            block.define("part", if pass == Pass::Totals { part } else { &count - 1 - part });
+            number = number / count;
+        }
+        let number = number * (self.threads / self.size) + team();
         if self.across {
             block.define("group", number);
             block.define("count", self.vectors.count());
@@ -143,6 +192,13 @@ impl Walk {
                 false => block.when(lane.lt(Term::named("count")), |block| fill(block, 0.into())),
             }
         });
+    }
+
+    fn has_line(&self, line: &Term) -> Term {
+        match self.across {
+            true => line.clone().lt(Term::named("count")),
+            false => Place::flag("has_row").get(),
+        }
     }
 
     /// Has `fill` do each of the team's lines, as lane `l`.
@@ -199,40 +255,67 @@ impl Carries {
     }
 }
 
-pub fn piece(kernel: &Kernel, scan: &Scan, gpu: Gpu) -> Piece {
+pub fn pieces(kernel: &Kernel, scan: &Scan, gpu: Gpu) -> Vec<Piece> {
     let walk = Walk::new(kernel, scan, gpu);
+    let totals = (walk.parts != Expr::ONE).then(|| Piece {
+        name: "scan_totals".into(),
+        ..piece(kernel, scan, &walk, Pass::Totals, gpu)
+    });
+    totals.into_iter().chain([piece(kernel, scan, &walk, Pass::Results, gpu)]).collect()
+}
+
+fn piece(kernel: &Kernel, scan: &Scan, walk: &Walk, pass: Pass, gpu: Gpu) -> Piece {
     let (vectors, round) = (&walk.vectors, walk.size * walk.items);
     let item = Block::of(|item| walk.locate_item(item, Term::named("base")));
     let (mut thread, mut run) = (Thread::new(vectors, walk.items, item), Block::default());
-    walk.locate_team(&mut run);
+    walk.locate_team(&mut run, pass);
     thread.read_fault(&mut run);
-    let roots = [scan.operands.clone(), kernel.point_roots()].concat();
+    let mut roots = scan.operands.clone();
+    roots.extend(kernel.point_roots().into_iter().filter(|_| pass == Pass::Results));
     let mut shared = thread.needed(&[&scan.first[..], &roots].concat());
     shared.retain(|&id| !vectors.varies(id).item);
     thread.compute(&mut run, &shared);
 
-    let own = Carries::declare(&mut run, "carry", scan, &walk);
+    let own = Carries::declare(&mut run, "carry", scan, walk);
     let first = || scan.first.iter().map(|&id| thread.value(id));
     walk.each_line(&mut run, |block, line| own.set(block, &line, first()));
     let join = scan.join.as_ref().filter(|_| walk.size > 1);
     let lengths = [walk.lines(), own.0.len() as i64].map(Term::from);
     let passed = Place::array("passed", own.0[0].ty, lengths);
-    if join.is_some() {
+    let totals = scan.parts.filter(|_| walk.parts != Expr::ONE).map(|parts| Totals {
+        walk,
+        first: binding(kernel, parts.totals),
+        carries: own.0.len() as i64,
+    });
+    if let Some(join) = join {
         run.declare(&passed);
-        walk.each_line(&mut run, |block, line| pack(block, &passed.at(line), first()));
+        walk.each_line(&mut run, |block, line| match pass {
+            Pass::Totals => pack(block, &passed.at(line), identity(walk, scan, join)),
+            Pass::Results => pack(block, &passed.at(line), first()),
+        });
+        if let Some(totals) = totals.as_ref().filter(|_| pass == Pass::Results) {
+            totals.join_earlier(&mut run, &Vec::from_iter(identity(walk, scan, join)), &passed);
+        }
     }
-    run.repeat(Loop::new("base", 0, walk.steps()).step_by(round), |block, base| {
+    let [start, end] = walk.span();
+    run.repeat(Loop::new("base", start, &end).step_by(round), |block, base| {
         let mut thread = thread.clone();
         thread.fetch(block, &roots, false);
-        prefetch(block, &walk, &thread, base + round * gpu.tuning.constant("scan_lead", 1));
+        let ahead = base + round * gpu.tuning.constant("scan_lead", 1);
+        block.when(ahead.clone().lt(end), |block| prefetch(block, walk, &thread, &roots, ahead));
         thread.compute(block, &scan.operands);
         if let Some(join) = join {
-            find_carries(block, &walk, &thread, scan, join, &own, &passed);
+            find_carries(block, walk, &thread, scan, join, &own, &passed);
         }
-        thread.accumulators = run_steps(block, &walk, &thread, scan, &own);
-        thread.store_points(block, &|_| None);
+        if pass == Pass::Results {
+            thread.accumulators = run_steps(block, walk, &thread, scan, &own);
+            thread.store_points(block, &|_| None);
+        }
     });
-    store_last(&mut run, &walk, &thread, &own);
+    match totals.filter(|_| pass == Pass::Totals) {
+        Some(totals) => totals.store(&mut run, &passed),
+        None => store_last(&mut run, walk, &thread, &own),
+    }
 
     let mut members = Members::new(kernel);
     let team = format!("{}, {}, {}", walk.threads, walk.size, walk.across);
@@ -251,9 +334,67 @@ pub fn piece(kernel: &Kernel, scan: &Scan, gpu: Gpu) -> Piece {
         // Its registers would leave the others in a launch too few threads.
         is_sociable: walk.threads == THREADS
             && (kernel.rows * kernel.cols).at_bounds() <= 64 * ROUND,
-        ..Geometry::light(walk.teams().div_ceil(walk.threads / walk.size))
+        ..Geometry::light(walk.teams().div_ceil(walk.threads / walk.size) * walk.parts_in(pass))
     };
     members.finish(Family::Light, geometry)
+}
+
+/// The scratch space that holds each part's totals.
+struct Totals<'w> {
+    walk: &'w Walk,
+    first: Term,
+    carries: i64,
+}
+
+impl Totals<'_> {
+    fn address(&self, part: &Term, line: &Term, carry: i64) -> Term {
+        let Walk { vectors, across, parts, .. } = self.walk;
+        let place = match across {
+            true => part * vectors.kernel.cols + Term::named("group") * vectors.lanes + line,
+            false => Term::named("row") * *parts + part,
+        };
+        self.first.clone().offset(place * self.carries + carry)
+    }
+
+    fn store(&self, block: &mut Block, passed: &Place) {
+        self.walk.each_line(block, |block, line| {
+            block.when(Term::all([rank().equals(0), self.walk.has_line(&line)]), |block| {
+                for (carry, total) in (0..).zip(unpack(&passed.at(&line), self.carries as usize)) {
+                    block.store(self.address(&Term::named("part"), &line, carry), total);
+                }
+            });
+        });
+    }
+
+    /// Moves `passed` over the parts before the block's.
+    fn join_earlier(&self, block: &mut Block, identity: &[Term], passed: &Place) {
+        let (walk, part) = (self.walk, Term::named("part"));
+        block.repeat(Loop::new("joined", 0, &part).step_by(walk.size), |block, joined| {
+            let other = block.define("other", joined + rank());
+            let totals = Place { name: "totals".into(), ..passed.clone() };
+            block.declare(&totals);
+            walk.each_line(block, |block, line| {
+                pack(block, &totals.at(&line), identity.iter().cloned());
+                block.when(Term::all([other.lt(&part), walk.has_line(&line)]), |block| {
+                    let load = |carry| self.address(&Term::named("other"), &line, carry).load();
+                    pack(block, &totals.at(&line), (0..self.carries).map(load));
+                });
+            });
+            join_stretches(block, walk, &totals, passed);
+        });
+    }
+}
+
+fn identity(walk: &Walk, scan: &Scan, join: &Join) -> impl Iterator<Item = Term> {
+    let dtype = walk.vectors.dtype(scan.first[0]);
+    join.identity.iter().map(move |&value| Term::literal(value, dtype))
+}
+
+fn join_stretches(block: &mut Block, walk: &Walk, totals: &Place, passed: &Place) {
+    block.call(
+        format!("join_stretches<{}, {}, {}>", walk.threads, walk.size, walk.across),
+        [itself(), totals.get(), passed.get()],
+    );
 }
 
 fn pack(block: &mut Block, array: &Place, values: impl IntoIterator<Item = Term>) {
@@ -265,10 +406,11 @@ fn unpack(array: &Place, count: usize) -> impl Iterator<Item = Term> {
 }
 
 /// Brings into L2 what the round that starts at `base` will load.
-fn prefetch(block: &mut Block, walk: &Walk, thread: &Thread, base: Term) {
+fn prefetch(block: &mut Block, walk: &Walk, thread: &Thread, roots: &[ValueId], base: Term) {
     let vectors = &walk.vectors;
     let mut streams = Vec::from_iter(vectors.plain_streams());
-    streams.retain(|&id| vectors.varies(id).item);
+    let needed = thread.needed(roots);
+    streams.retain(|id| vectors.varies(*id).item && needed.contains(id));
     block.repeat(Loop::unrolled("i", walk.items), |block, _| {
         walk.locate_item(block, base);
         streams.iter().for_each(|&id| thread.at(0).prefetch(block, id));
@@ -285,19 +427,14 @@ fn find_carries(
     own: &Carries,
     passed: &Place,
 ) {
-    let dtype = walk.vectors.dtype(scan.first[0]);
-    let identity = join.identity.iter().map(|&value| Term::literal(value, dtype));
-    walk.each_line(block, |block, line| own.set(block, &line, identity));
+    walk.each_line(block, |block, line| own.set(block, &line, identity(walk, scan, join)));
     thread.each_item(block, |block| {
         walk.each_point(block, |block, line| _ = own.step(block, &line, scan, thread))
     });
     let totals = Place { name: "totals".into(), ..passed.clone() };
     block.declare(&totals);
     walk.each_line(block, |block, line| pack(block, &totals.at(&line), own.get(&line)));
-    block.call(
-        format!("join_stretches<{}, {}, {}>", walk.threads, walk.size, walk.across),
-        [itself(), totals.get(), passed.get()],
-    );
+    join_stretches(block, walk, &totals, passed);
     walk.each_line(block, |block, line| {
         own.set(block, &line, unpack(&totals.at(&line), own.0.len()))
     });
@@ -335,12 +472,12 @@ fn store_last(block: &mut Block, walk: &Walk, thread: &Thread, own: &Carries) {
     for store in &kernel.stores {
         let &Store::Row { buffer, offset, value } = store else { continue };
         walk.each_line(block, |block, line| {
-            let exists = match walk.across {
-                true => line.clone().lt(Term::named("count")),
-                false => Place::flag("has_row").get(),
-            };
-            let is_allowed = thread.is_allowed(buffer);
-            block.when(Term::all([rank().equals(&last), exists, is_allowed]), |block| {
+            let mut conditions =
+                vec![rank().equals(&last), walk.has_line(&line), thread.is_allowed(buffer)];
+            conditions.extend(
+                (walk.parts != Expr::ONE).then(|| Term::named("part").equals(walk.parts - 1)),
+            );
+            block.when(Term::all(conditions), |block| {
                 let address = binding(kernel, buffer).offset(thread.at(0).index(offset));
                 block.store(address, own.0[kernel.last_carry(value)].at(line).get());
             });

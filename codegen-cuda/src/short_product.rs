@@ -1,28 +1,27 @@
 //! Specialises `short_product.cuh`, for a product with few rows in a loop's body, such as a
 //! recurrent layer's step. Its tiles are small enough for every multiprocessor to have one.
 
+use tensorweld_ir::Expr;
 use tensorweld_ir::kernel::{Kernel, Matmul, Product};
 use tensorweld_ir::loops::{Block, Statement};
 use tensorweld_ir::target::Candidate;
-use tensorweld_ir::{DType, Expr};
 
 use crate::epilogue;
 use crate::gpu::Gpu;
 use crate::names::{address, by_number, skeleton};
-use crate::operand::Operand;
+use crate::operand::{Operand, has_invariant_rights};
 use crate::piece::{Family, Geometry, Piece};
 use crate::print::stored_type;
 use crate::table::precision;
 use crate::tile::count_of;
 use crate::tile_time::{CLOCK, LAUNCH};
+use crate::tiling::{shares, suffix, suits_tensor_cores};
 
 const WARPS: i64 = 8;
 const CHUNK_BYTES: i64 = 64;
 const MOST_ROWS: i64 = 256;
 /// A block that loads more than this is better off with the larger tiles of the other kernels.
 const MOST_BYTES: i64 = 256 << 10;
-/// In a shorter sum, plain f32 arithmetic loses less than splitting the operands does.
-const SHORTEST_SPLIT_SUM: i64 = 128;
 /// The bytes that a multiprocessor gets from L2 in a cycle, and the cycles that a block takes besides.
 const L2_RATE: f64 = 45.0;
 const LATENCY: f64 = 1200.0;
@@ -41,15 +40,6 @@ pub struct Tile {
 const TILES: [Tile; 4] =
     [Tile { m: 16, n: 16 }, Tile { m: 16, n: 32 }, Tile { m: 32, n: 16 }, Tile { m: 32, n: 32 }];
 
-/// Into how many equal shares a tile's columns fall, for this many products.
-fn shares(products: i64) -> i64 {
-    (products as u64).next_power_of_two() as i64
-}
-
-fn is_exact(product: &Product) -> bool {
-    product.dtype == DType::F32 && !product.tf32
-}
-
 /// The best tile for `count` such products of one left operand and its cycles, if there is one.
 fn best(product: &Product, count: i64, gpu: Gpu) -> Option<(Tile, f64)> {
     let [batch, m, n, k] =
@@ -60,7 +50,7 @@ fn best(product: &Product, count: i64, gpu: Gpu) -> Option<(Tile, f64)> {
     // In 16 bits, sm_90a's tiled kernel measures faster.
     let is_short = gpu.repeats
         && (size == 4 || !gpu.is_hopper())
-        && (!is_exact(product) || k >= SHORTEST_SPLIT_SUM)
+        && suits_tensor_cores(product)
         && m <= MOST_ROWS
         && product.k.is_multiple_of(16 / size)
         && product.n.is_multiple_of(4)
@@ -94,24 +84,21 @@ pub fn splits(product: &Product, gpu: Gpu) -> Vec<Candidate> {
 
 /// The product's tile, if this kernel is the one for it.
 pub fn tile(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Option<Tile> {
-    let Matmul { product, a: _, b: _, paired: _, gathered, unpacked, addends, groups } = matmul;
-    let is_plain =
-        gathered.is_none() && unpacked.is_none() && addends.is_empty() && groups.is_none();
-    let fits = is_plain && Operand::pair(matmul)[0].is_k_major && kernel.column_sums().is_empty();
-    best(product, matmul.accumulators(), gpu).filter(|_| fits).map(|(tile, _)| tile)
+    let fits =
+        matmul.is_plain() && Operand::pair(matmul)[0].is_k_major && kernel.column_sums().is_empty();
+    best(&matmul.product, matmul.accumulators(), gpu).filter(|_| fits).map(|(tile, _)| tile)
 }
 
 pub fn piece(kernel: &Kernel, matmul: &Matmul, tile: Tile) -> Piece {
     let Product { batch, m, n, k, dtype, splits, .. } = matmul.product;
     let mut members = epilogue::write(kernel, [batch, m, n, k, splits.into()]);
     let [a, b] = Operand::pair(matmul);
-    let weights = || [&matmul.b].into_iter().chain(&matmul.paired);
     members.alias("Element", stored_type(dtype));
     members.function(
         "const Element* a(Index batch)",
         address(kernel, matmul.a.buffer, matmul.a.offset),
     );
-    let each = weights().map(|own| address(kernel, own.buffer, own.offset)).collect();
+    let each = matmul.rights().map(|own| address(kernel, own.buffer, own.offset)).collect();
     members.function("const Element* b(Index batch, int number)", by_number("number", each));
     members.function("Index a_pitch()", a.pitch);
     members.function("Index b_pitch()", b.pitch);
@@ -123,10 +110,10 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, tile: Tile) -> Piece {
     members.constants(&[("TILE_M", tile.m), ("TILE_N", tile.n), ("SHARES", shares)]);
     members.constants(&[
         ("B_K_MAJOR", b.is_k_major.into()),
-        ("IS_EXACT", is_exact(&matmul.product).into()),
+        ("IS_EXACT", matmul.product.is_exact_f32().into()),
         ("AHEAD", ahead),
         ("RELOADS", (ahead < chunks).into()),
-        ("LOADS_EARLY", weights().all(|own| kernel.bindings[own.buffer].is_invariant).into()),
+        ("LOADS_EARLY", has_invariant_rights(kernel, matmul).into()),
     ]);
     let run = Block::of(|run| run.push(Statement::Call(skeleton("short_product", true))));
     members.template("class Begin").procedure("run(int block, Begin begin)", &[], &run);
@@ -138,14 +125,6 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, tile: Tile) -> Piece {
         ..Geometry::light(blocks)
     };
     let mut piece = members.finish(Family::Matmul, geometry);
-    piece.name += &format!(
-        "_{}x{}x{}",
-        m.at_bounds(),
-        (n * matmul.accumulators()).at_bounds(),
-        k.at_bounds()
-    );
-    if splits > 1 {
-        piece.name += &format!("_in{splits}");
-    }
+    piece.name += &suffix([m, n * matmul.accumulators(), k].map(|size| size.at_bounds()), splits);
     piece
 }

@@ -5,6 +5,7 @@ use tensorweld_ir::graph::Code;
 use tensorweld_ir::target::{Candidate, Device, Problem, Reduction, Target};
 
 use crate::gpu::Gpu;
+use crate::scatter::Narrow;
 use crate::{
     attention, batched_matvec, chunked, matvec, row, scan, scatter, short_product, sparse, tiling,
     window,
@@ -58,9 +59,10 @@ impl Target for Gpu<'_> {
             }
             Problem::Attention(shape) => attention::partials(&shape, gpu).map(Expr::from),
             Problem::Reduce(lines) => Some(row::pieces(lines, gpu).into()),
-            Problem::PrefixScan(lines) => Some(scan::pieces(lines, gpu).into()),
+            Problem::PrefixScan(lines) => Some(scan::parts(lines, gpu).into()),
             Problem::Scatter(shape) => Some(scatter::splits(shape, gpu).into()),
-            Problem::Segments(shape) => scatter::scratch_floats(shape, gpu),
+            Problem::Totals(shape) => Narrow::new(shape, gpu).map(|own| own.scratch_words()),
+            Problem::Segments { shape, sharers } => scatter::scratch_floats(shape, sharers, gpu),
             Problem::Sparse(shape) => sparse::scratch_words(shape),
             Problem::Window { window, channels } => {
                 Some(window::splits(window, channels, gpu).into())

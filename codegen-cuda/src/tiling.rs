@@ -27,17 +27,29 @@ pub fn key(matmul: &Matmul, epilogue: Epilogue, gpu: Gpu) -> Key {
     Key { tier: gpu.tier, precision, sizes: [batch, m, n, k], k_major, epilogue: epilogue.class() }
 }
 
+/// Whether tensor cores may do the product. For exact f32 they split the operands, which in a short sum
+/// loses more than plain arithmetic does.
+pub fn suits_tensor_cores(product: &Product) -> bool {
+    const SHORTEST_SPLIT_SUM: i64 = 128;
+    !product.is_exact_f32() || product.k.at_bounds() >= SHORTEST_SPLIT_SUM
+}
+
+/// Into how many equal shares a tile's columns fall, for this many products.
+pub fn shares(products: i64) -> i64 {
+    (products as u64).next_power_of_two() as i64
+}
+
+/// What a piece's name says of its product.
+pub fn suffix([m, n, k]: [i64; 3], splits: i64) -> String {
+    format!("_{m}x{n}x{k}{}", if splits > 1 { format!("_in{splits}") } else { String::new() })
+}
+
 /// The sm_90a tiles that may do this product.
 pub fn hopper_tiles(product: &Product, gpu: Gpu) -> Vec<HopperTile> {
-    /// In a shorter sum, plain f32 arithmetic loses less than splitting the operands does.
-    const SHORTEST_SPLIT_SUM: i64 = 128;
-    let is_exact = product.dtype == DType::F32 && !product.tf32;
     match gpu.tuning.tile {
-        _ if !gpu.is_hopper() || (is_exact && product.k.at_bounds() < SHORTEST_SPLIT_SUM) => {
-            Vec::new()
-        }
+        _ if !gpu.is_hopper() || !suits_tensor_cores(product) => Vec::new(),
         Some(tile) => vec![tile],
-        None if is_exact => HopperTile::for_exact_f32(),
+        None if product.is_exact_f32() => HopperTile::for_exact_f32(),
         None => HopperTile::all(),
     }
 }

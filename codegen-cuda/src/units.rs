@@ -159,7 +159,9 @@ fn skeletons(family: Family) -> Vec<&'static str> {
     match family {
         Family::Foreign => Vec::new(),
         Family::Light => files!("row"),
-        Family::Matmul => files!("tile", "matmul", "short_product", "scatter", "sort", "sparse"),
+        Family::Matmul => {
+            files!("tile", "matmul", "short_product", "scatter", "sort", "sparse", "narrow_scatter")
+        }
         Family::HopperMatmul => {
             files!("tile", "hopper", "epilogue_hopper", "floats_hopper", "matmul_hopper")
         }

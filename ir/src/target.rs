@@ -82,9 +82,11 @@ pub enum Problem<'a> {
     PrefixScan(Reduction),
     /// Pieces of the rows, each scattered into slots of its own.
     Scatter(ScatterShape),
-    /// A scatter whose rows are sorted by slot first, which is offered where that pays. Words of
-    /// scratch space.
-    Segments(ScatterShape),
+    /// A whole scatter of rows in any order, which is offered where that pays. Words of scratch space.
+    Totals(ScatterShape),
+    /// A scatter whose rows are sorted by slot first, which is offered where that pays for all the
+    /// `sharers` of its indices, itself among them. Words of scratch space.
+    Segments { shape: ScatterShape, sharers: &'a [ScatterShape] },
     /// Words of scratch space. A target need not offer to overwrite, or to find a few largest keys
     /// in short rows.
     Sparse(SparseShape),
@@ -174,7 +176,9 @@ impl Device {
             Problem::Scatter(ScatterShape { batch, slots, count: rows, cols }) => {
                 (streaming(count(&[batch, slots + rows, cols])), count(&[batch, slots, cols]))
             }
-            Problem::Segments(own) => (self.candidate(&Problem::Scatter(own), 1).time, 0.0),
+            Problem::Totals(own) | Problem::Segments { shape: own, .. } => {
+                (self.candidate(&Problem::Scatter(own), 1).time, 0.0)
+            }
             Problem::Sparse(own) => (streaming(count(&[own.rows, own.length + own.count])), 0.0),
             Problem::Window { window, channels } => {
                 let taps = window.axes.iter().map(|axis| axis.taps as f64).product::<f64>();

@@ -18,6 +18,10 @@ pub fn operation(job: &Job) -> Option<Operation> {
         "nucleus" => Box::new(|x, _| (x * 4.0).keep_top_p(0.9, 1.0).sample(1.0)),
         "bincount" => Box::new(move |_, ids| ids.bincount(below)),
         "scatter" => Box::new(move |x, ids| Tensor::zeros((x.size(0), below)).scatter(1, ids, x)),
+        "scatter_add" => {
+            Box::new(move |x, ids| Tensor::zeros((x.size(0), below)).scatter_add(1, ids, x))
+        }
+        "cumsum" => Box::new(|x, _| x.cumsum(1)),
         "index_add" => Box::new(move |x, ids| {
             let ids = ids.reshape(-1).narrow(0, 0, x.size(0));
             Tensor::zeros((below, x.size(1))).index_add(0, ids, x)

@@ -4,7 +4,7 @@
 use tensorweld::__private::named_slots;
 use tensorweld::models::gpt::{Config, Gpt};
 use tensorweld::models::{bert, llama, resnet};
-use tensorweld::nn::Linear;
+use tensorweld::nn::{Linear, MixtureOfExperts};
 use tensorweld::optim::AdamW;
 use tensorweld::prelude::*;
 use tensorweld_benches::model::{self, descend};
@@ -61,6 +61,7 @@ pub fn record(job: &Job) -> Result<Module> {
         "gpt" => gpt(job, &mut state),
         "mlp" => mlp(job, &mut state),
         "decode" => decode(job, &mut state),
+        "experts" => experts(job, &mut state),
         "lora" => lora(job, &mut state),
         "resnet" => resnet(job, &mut state),
         "encoder" => encoder(job, &mut state),
@@ -322,12 +323,18 @@ fn llama(job: &Job) -> llama::Llama {
         tied: true,
     });
     net.to_dtype(DType::BF16);
-    match job.get("bits", 16) {
-        8 => net.quantize(Quantization::Int8),
-        4 => net.quantize(Quantization::Int4),
-        _ => {}
+    if let Some(format) = quantization(job) {
+        net.quantize(format);
     }
     net
+}
+
+fn quantization(job: &Job) -> Option<Quantization> {
+    match job.get("bits", 16) {
+        8 => Some(Quantization::Int8),
+        4 => Some(Quantization::Int4),
+        _ => None,
+    }
 }
 
 fn decode(job: &Job, state: &mut Setup) -> Step {
@@ -341,6 +348,26 @@ fn decode(job: &Job, state: &mut Setup) -> Step {
         ids.set(net.logits(hidden.narrow(1, length - 1, 1)).argmax(-1).expand((batch, length)));
     };
     (Box::new(step), vec![ids])
+}
+
+/// `layers` bf16 mixtures of experts, by default of Qwen3-30B-A3B's shape, on a few `tokens`.
+fn experts(job: &Job, state: &mut Setup) -> Step {
+    let size = |name, default| job.get(name, default) as usize;
+    let width = size("width", 2048);
+    let layer = |_| {
+        let own =
+            MixtureOfExperts::new(width, size("hidden", 768), size("experts", 128), size("top", 8));
+        own.to_dtype(DType::BF16);
+        if let Some(format) = quantization(job) {
+            own.experts.gate_up_proj.quantize(format);
+            own.experts.down_proj.quantize(format);
+        }
+        state.keep(own)
+    };
+    let layers = Vec::from_iter((0..size("layers", 4)).map(layer));
+    let [x, result] = [(); 2].map(|()| state.normal(DType::BF16, (size("tokens", 1), width)));
+    let step = move || result.set(layers.iter().fold(x.get(), |x, layer| x + layer.forward(x)));
+    (Box::new(step), vec![result])
 }
 
 fn lora(job: &Job, state: &mut Setup) -> Step {

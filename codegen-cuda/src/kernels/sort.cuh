@@ -216,6 +216,18 @@ TW_INLINE void sort_in_block(const Kernel& kernel, int row) {
   constexpr int WIDTH = Kernel::WIDTH;
   SortTile<Rank, Kernel::ITEMS> tile(kernel.held());
   read_candidates(kernel, tile, row, 0);
+  if (tile.size <= 128) {
+    // So few are placed sooner by counting those ahead of each.
+    if (tile.has(0)) tile.shared.ranks[threadIdx.x] = tile.ranks[0];
+    __syncthreads();
+    if (!tile.has(0)) return;
+    int ahead = 0;
+    _Pragma("unroll 8") for (int other = 0; other < tile.size; other++) {
+      ahead += other < threadIdx.x ? tile.shared.ranks[other] <= tile.ranks[0] : tile.shared.ranks[other] < tile.ranks[0];
+    }
+    if (ahead < kernel.count()) kernel.result()[(i64)row * kernel.count() + ahead] = tile.places[0];
+    return;
+  }
   const Rank varying = tile.varying_bits(tile.size > 0 ? rank_at(kernel, row, 0) : 0);
   _Pragma("unroll 1") for (int shift = 0; shift < Kernel::BITS; shift += WIDTH) {
     if (varying >> shift & (1 << WIDTH) - 1) tile.template sort_by_digit<WIDTH>(shift);

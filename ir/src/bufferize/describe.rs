@@ -7,8 +7,8 @@ use super::form::{Task, Tasks};
 use super::work::{flops, name};
 use crate::analysis::{Lines, bases};
 use crate::fuse::{Fused, GroupId, Kind};
-use crate::graph::{NodeId, Op};
-use crate::kernel::{Attention, Kernel, Skeleton, Store};
+use crate::graph::{Grouping, NodeId, Op};
+use crate::kernel::{Attention, Groups, Kernel, Skeleton, Store};
 use crate::layout::{Buffer, Storage};
 use crate::plan::Cost;
 use crate::{Expr, Var};
@@ -141,8 +141,13 @@ impl Describer<'_> {
                         && store.buffer().is_some_and(|to| task.buffers[to] == own)
                 })
             };
-            let is_displaced =
-                operands.contains(&id) || task.kernel.slides() || !offsets.iter().all(is_stored_at);
+            // Each piece of a line reads the first carries, and one of them stores the last.
+            let is_shared = matches!(&task.kernel.skeleton, Skeleton::Scan(own) if own.parts.is_some())
+                && offsets.iter().any(|at| !at.uses(Var::Col));
+            let is_displaced = operands.contains(&id)
+                || task.kernel.slides()
+                || is_shared
+                || !offsets.iter().all(is_stored_at);
             task.states_read.insert(state);
             task.states_displaced.extend(is_displaced.then_some(state));
         }
@@ -205,6 +210,31 @@ impl Describer<'_> {
         (keys[0] * keys[2] - shape.batch * shape.keys) * per_slot
     }
 
+    /// The bytes of a stack's matrices beyond one for each block of rows, which no routing can choose.
+    fn unread_matrices(&self, kernel: &Kernel, builder: &Builder) -> Expr {
+        let (Skeleton::Matmul(matmul), Kind::Epilogue(anchor)) =
+            (&kernel.skeleton, self.fused.groups[self.group].space.kind)
+        else {
+            return Expr::ZERO;
+        };
+        let Some(Groups { grouping: Grouping::Rows, matrices, .. }) = matmul.groups else {
+            return Expr::ZERO;
+        };
+        // These are the matrices themselves, or their codes and scales.
+        let (graph, mut pending) =
+            (&self.fused.laid.graph, vec![self.fused.node(anchor).inputs[1]]);
+        let mut each = Expr::ZERO;
+        while let Some(id) = pending.pop() {
+            match builder.loads.contains_key(&id) {
+                true => {
+                    each = each + graph.nodes[id].bytes().exact_div(matrices).unwrap_or(Expr::ZERO)
+                }
+                false => pending.extend(&graph.nodes[id].inputs),
+            }
+        }
+        each * (matrices - matrices.least(matmul.product.batch))
+    }
+
     /// `operands` are the skeleton's, which it reads whole.
     fn cost(&self, kernel: &Kernel, builder: &Builder, operands: &[NodeId]) -> Cost {
         let visited = match kernel.skeleton {
@@ -218,7 +248,7 @@ impl Describer<'_> {
                 || node.count().at_bounds() <= visited.at_bounds();
             bytes + if is_whole { node.bytes() } else { visited * node.dtype.size() as i64 }
         });
-        let bytes = bytes - self.unread_pages(kernel);
+        let bytes = bytes - self.unread_pages(kernel) - self.unread_matrices(kernel, builder);
         let mut sites = builder.sites.clone();
         sites.extend(self.effects.iter().map(|&id| self.fused.node(id).site.0));
         let (flops, precision) = flops(kernel);

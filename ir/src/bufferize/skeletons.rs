@@ -5,7 +5,7 @@ use crate::analysis::{Lines, attention_shape};
 use crate::fuse::Kind;
 use crate::graph::{NodeId, Op};
 use crate::kernel::{
-    Attention, AttentionGradients, AttentionShape, Join, Scan, Scatter, ScatterShape, Segments,
+    Attention, AttentionGradients, AttentionShape, Join, Parts, Scan, Scatter, ScatterShape,
     Skeleton, SparseCall, SparseShape, Strided, Unpacked, Window,
 };
 use crate::{DType, Expr};
@@ -46,11 +46,9 @@ impl Builder<'_> {
                 let shape = ScatterShape { batch, slots, count, cols };
                 let source = self.as_float(|own| own.value(node.inputs[0], shape.point()));
                 let index = self.operand_of(anchor, 1);
-                let segments = (node.inputs.len() > 2).then(|| Segments {
-                    starts: self.operand_of(anchor, 2),
-                    scratch: (scratch != Expr::ZERO).then(|| self.scratch(DType::F32, scratch)),
-                });
-                Skeleton::Scatter(Scatter { op, shape, index, source, segments })
+                let starts = (node.inputs.len() > 2).then(|| self.operand_of(anchor, 2));
+                let scratch = (scratch != Expr::ZERO).then(|| self.scratch(DType::F32, scratch));
+                Skeleton::Scatter(Scatter { op, shape, index, source, starts, scratch })
             }
             &Op::Sparse { op, scratch } => {
                 let [first, result] = [node.inputs[0], anchor + 1].map(|id| self.fused.node(id));
@@ -103,7 +101,13 @@ impl Builder<'_> {
         let (first, operands) = node.inputs.split_at(scan.carries);
         let [first, operands] = [(first, lines.row()), (operands, self.point)]
             .map(|(inputs, flat)| inputs.iter().map(|&input| self.value(input, flat)).collect());
-        Scan { across: lines.is_across(), first, operands, step, join }
+        let parts = (scan.parts > 1).then(|| {
+            let dtype = self.fused.node(node.inputs[0]).dtype;
+            let dtype = if dtype.is_float() { DType::F32 } else { dtype };
+            let count = lines.count() * scan.parts * scan.carries as i64;
+            Parts { most: scan.parts, totals: self.scratch(dtype, count) }
+        });
+        Scan { across: lines.is_across(), first, operands, step, join, parts }
     }
 
     /// An input of the operation, or after those a result.

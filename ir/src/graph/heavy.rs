@@ -163,6 +163,8 @@ pub struct PrefixScan {
     pub step: Region,
     /// Without it, each line is walked in order.
     pub join: Option<Join>,
+    /// Into how many pieces, at most, the target cuts each line. With several, a first pass totals each.
+    pub parts: i64,
 }
 
 /// How a scan's stretches can be run apart. Its carries then have one type.

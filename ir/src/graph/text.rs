@@ -59,7 +59,8 @@ impl Display for Op {
             }
             Op::PrefixScan(own) => {
                 let reverse = flag(own.reverse, "reverse");
-                write!(f, "prefix_scan axis={}{reverse} carries={}", own.axis, own.carries)
+                write!(f, "prefix_scan axis={}{reverse} carries={}", own.axis, own.carries)?;
+                if own.parts > 1 { write!(f, " parts={}", own.parts) } else { Ok(()) }
             }
             Op::Loop(own) => {
                 let (length, carries, sequences) = (own.length, own.carries, own.sequences);

@@ -38,7 +38,7 @@ impl Division {
     }
 
     fn new(parts: &Parts, components: &[Vec<NodeId>], lifts_products: bool) -> Division {
-        let (body, varies, uses) = (&parts.body, parts.varies(), parts.body.uses());
+        let (body, varies, uses) = (&parts.body, parts.varies(), &parts.uses);
         let is_liftable = |id: NodeId| {
             let is_product = matches!(body.nodes[id].op, Op::Matmul { .. });
             !varies[id] || (can_lift(parts, id) && (lifts_products || !is_product))

@@ -37,7 +37,7 @@ pub(super) fn can_lift(parts: &Parts, id: NodeId) -> bool {
 /// What a cycle adds to its carry in each turn, if it does nothing else and only its last value is used.
 fn addend(parts: &Parts, cycle: &[NodeId]) -> Option<NodeId> {
     let &[carry, next] = cycle else { return None };
-    let (node, uses) = (&parts.body.nodes[next], parts.body.uses());
+    let (node, uses) = (&parts.body.nodes[next], &parts.uses);
     let is_sum = node.op == Op::Binary(BinaryOp::Add) && node.dtype == DType::F32;
     let other = node.inputs.iter().copied().find(|&input| input != carry);
     other.filter(|_| is_sum && uses[carry] == 1 && uses[next] == 1)
@@ -62,10 +62,9 @@ fn commutes_with_sums(parts: &Parts, id: NodeId) -> bool {
 
 /// For a cycle that is a sum, the nodes that are summed over the turns.
 pub(super) fn summands(parts: &Parts, cycle: &[NodeId]) -> Option<Vec<NodeId>> {
-    let (mut found, mut pending, uses) =
-        (Vec::new(), vec![addend(parts, cycle)?], parts.body.uses());
+    let (mut found, mut pending) = (Vec::new(), vec![addend(parts, cycle)?]);
     while let Some(id) = pending.pop() {
-        match uses[id] == 1 && commutes_with_sums(parts, id) {
+        match parts.uses[id] == 1 && commutes_with_sums(parts, id) {
             true => pending.extend(&parts.body.nodes[id].inputs),
             false => found.push(id),
         }

@@ -15,16 +15,17 @@ mod split;
 mod trim;
 
 use std::borrow::Cow;
+use std::mem::take;
 
 use parts::Parts;
 pub(crate) use trim::trimmed;
 
 use crate::Tensor;
 use crate::graph::{Graph, Module, NodeId, Op};
-use crate::record::rebuild;
+use crate::record::{rebuild, with};
 use crate::rewrite::rewrite_graph;
 use crate::target::Target;
-use crate::verify::verified;
+use crate::verify::{verified, verify};
 
 pub fn hoist<'m>(module: &'m Module, target: &dyn Target) -> Cow<'m, Module> {
     if !module.entries.iter().chain(&module.inits).any(has_loops) {
@@ -55,9 +56,14 @@ fn hoisted(graph: &Graph) -> Graph {
         let node = &graph.nodes[id];
         let Op::Loop(own) = &node.op else { return None };
         let operands = Vec::from_iter(node.inputs.iter().map(|&input| moved[input]));
-        let Ok(ran) = split::run(Parts::of(own, &operands)) else {
-            panic!("a loop was rebuilt badly")
-        };
+        let ran = split::run(Parts::of(own, &operands)).ok();
+        // A step may pass a limit on tensors that the loop as it was written keeps. That loop then stays.
+        let mistakes = with(|recorder| take(&mut recorder.diagnostics));
+        let ran = ran.filter(|_| mistakes.is_empty());
+        let verdict =
+            || ran.as_ref().map(drop).ok_or_else(|| format!("%{id} failed: {mistakes:?}"));
+        verify("hoist", verdict, &graph);
+        let ran = ran?;
         let results = ran.results.iter().zip(&graph.nodes[graph.results(id)]);
         let results = results.map(|(new, old)| new.reshaped(&old.shape));
         Some(ran.node.or(ran.results.first().copied()).into_iter().chain(results).collect())

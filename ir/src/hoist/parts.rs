@@ -3,12 +3,14 @@
 use rustc_hash::FxHashMap;
 
 use crate::graph::{Graph, Loop, Node, NodeId, Op};
-use crate::record::{Outcome, emit, set_site, with};
+use crate::record::{Outcome, Problem, emit, recorded, set_site, with};
 use crate::{Expr, Tensor};
 
 pub(super) struct Parts {
     /// It has one input node for each operand, and these come first.
     pub body: Graph,
+    /// How many readers each of its nodes has.
+    pub uses: Vec<usize>,
     pub length: Expr,
     pub reverse: bool,
     pub carries: usize,
@@ -40,7 +42,7 @@ impl Parts {
         let Loop { length, reverse, carries, sequences, .. } = *own;
         let mut body = Graph::default();
         for (number, operand) in operands.iter().enumerate() {
-            let old = with(|recorder| recorder.graph.nodes[operand.node as NodeId].clone());
+            let old = recorded(operand.node as NodeId);
             let is_sliced = (carries..carries + sequences).contains(&number);
             let shape = old.shape[usize::from(is_sliced)..].to_vec();
             body.push(Node { op: Op::Input(number), inputs: Vec::new(), shape, ..old });
@@ -53,7 +55,8 @@ impl Parts {
             });
         }
         let body = own.body.with_nodes(body.nodes, |id| moved[id]);
-        Parts { body, length, reverse, carries, sequences, operands: operands.to_vec() }
+        let (uses, operands) = (body.uses(), operands.to_vec());
+        Parts { body, uses, length, reverse, carries, sequences, operands }
     }
 
     /// The loop's own operands, for a new one that starts from them.
@@ -125,15 +128,18 @@ impl Parts {
         let outputs = outputs(&mut known, &inputs);
         let checks = self.replay(&mut known, &self.body.checks);
         let inner = with(|recorder| std::mem::replace(recorder, outer));
+        if !inner.diagnostics.is_empty() || outputs.iter().any(|x| x.node == Tensor::POISON.node) {
+            return Err(Problem::Poisoned);
+        }
         let [outputs, checks] =
             [outputs, checks].map(|all| all.iter().map(|x| x.node as NodeId).collect());
         let body = Graph { outputs, checks, ..inner.graph };
         let operands = all.into_iter().map(|(_, x)| x).collect();
-        Ok(Parts { body, carries, sequences, operands, ..*self })
+        Ok(Parts { uses: body.uses(), body, carries, sequences, operands, ..*self })
     }
 
     pub fn emit(self) -> Outcome<Ran> {
-        let Parts { body, length, reverse, carries, sequences, operands } = self;
+        let Parts { body, length, reverse, carries, sequences, operands, .. } = self;
         let own = Loop { body: body.pruned(), length, reverse, carries, sequences };
         let (node, results) = own.emit(&operands, |count, _| count)?;
         Ok(Ran { node: Some(node), results })

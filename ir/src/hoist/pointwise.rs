@@ -45,8 +45,8 @@ pub(super) fn scan(lifter: &mut Lifter, cycle: &[NodeId]) -> Outcome<Vec<Tensor>
         // It only says how long the scan is.
         sequences.push(Tensor::splat(0.0, DType::F32, &shape(*length)));
     }
-    let mut scan =
-        PrefixScan { axis: 0, reverse: parts.reverse, carries: carries.len(), step, join: None };
+    let (reverse, count) = (parts.reverse, carries.len());
+    let mut scan = PrefixScan { axis: 0, reverse, carries: count, step, join: None, parts: 1 };
     if let Some(joinable) = linear::joinable(&scan, &dtypes)? {
         scan = joinable;
         let added = scan.join.iter().flat_map(|join| &join.identity[carries.len()..]);

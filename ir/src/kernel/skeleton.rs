@@ -56,6 +56,13 @@ pub struct Product {
     pub splits: i64,
 }
 
+impl Product {
+    /// Whether its operands are f32 and must keep that precision.
+    pub fn is_exact_f32(&self) -> bool {
+        self.dtype == DType::F32 && !self.tf32
+    }
+}
+
 /// Accumulator 0 at row `(split * batch + b) * m + i`, column `j`, is element `(i, j)` of that
 /// part of product `b`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -127,6 +134,18 @@ impl Matmul {
         1 + self.paired.len() as i64
     }
 
+    /// `b`, and those that are paired with it.
+    pub fn rights(&self) -> impl Iterator<Item = &Strided> {
+        [&self.b].into_iter().chain(&self.paired)
+    }
+
+    /// Whether nothing is gathered, unpacked, added or grouped.
+    pub fn is_plain(&self) -> bool {
+        let Matmul { product: _, a: _, b: _, paired: _, gathered, unpacked, addends, groups } =
+            self;
+        gathered.is_none() && unpacked.is_none() && addends.is_empty() && groups.is_none()
+    }
+
     /// How many matrices `a` and `b` have.
     pub fn matrices(&self) -> [Expr; 2] {
         match self.groups {
@@ -183,6 +202,15 @@ pub struct Scan {
     pub operands: Vec<ValueId>,
     pub step: Function,
     pub join: Option<Join>,
+    pub parts: Option<Parts>,
+}
+
+/// The pieces that the target cuts a scan's lines into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Parts {
+    pub most: i64,
+    /// The binding of scratch space with the carries of that many, for each line. Floats are f32.
+    pub totals: usize,
 }
 
 /// As in the [graph](crate::graph::Join).

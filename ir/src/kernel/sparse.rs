@@ -23,14 +23,9 @@ pub struct Scatter {
     pub index: Strided,
     /// The last is the source's f32 element at [`ScatterShape::point`].
     pub source: Vec<Value>,
-    /// With these the indices are i32, ascend, and lie in `0..=slots`.
-    pub segments: Option<Segments>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Segments {
-    /// `[slots + 1]`, i32: how many indices are below each slot.
-    pub starts: Strided,
+    /// `[slots + 1]`, i32: how many indices are below each slot. With these the indices are i32, ascend,
+    /// and lie in `0..=slots`.
+    pub starts: Option<Strided>,
     /// The binding of the f32 scratch space that the target asked for, if it did.
     pub scratch: Option<usize>,
 }

@@ -113,7 +113,7 @@ impl fmt::Display for Skeleton {
             Skeleton::Scatter(scatter) => {
                 values(f, "  source: ", &scatter.source)?;
                 writeln!(f, "  index: {}", scatter.index)?;
-                scatter.segments.iter().try_for_each(|own| writeln!(f, "  starts: {}", own.starts))
+                scatter.starts.iter().try_for_each(|starts| writeln!(f, "  starts: {starts}"))
             }
             Skeleton::Sparse(own) => {
                 writeln!(f, "  b{} = {:?} of {:?}", own.result, own.shape.op, own.operands)

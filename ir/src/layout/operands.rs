@@ -81,7 +81,8 @@ impl Placer {
         let strided = |laid: &LaidOut, view| laid.as_strided(view, demand);
         self.in_a_copy(id, source, strided).unwrap_or_else(|| {
             // Tensor cores take f32 only with k contiguous.
-            let by_columns = match side.filter(|_| self.node(id).dtype == DType::F32) {
+            let is_strict = self.laid.alignment.is_some() && self.node(id).dtype == DType::F32;
+            let by_columns = match side.filter(|_| is_strict) {
                 Some(1) => !is_transposition,
                 _ => lies_by_columns(&self.laid.graph, source),
             };

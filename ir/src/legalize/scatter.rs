@@ -1,11 +1,11 @@
-//! Chooses how a scatter is done: written out, in pieces, or over rows that are sorted by slot.
+//! Chooses how a scatter is done: written out, whole, in pieces, or over rows that are sorted by slot.
 
 use rustc_hash::FxHashMap;
 
 use super::reductions::{along_lines, in_pieces};
 use super::sparse::{MOST_COMPARED, bits_for, legal};
 use crate::analysis::Lines;
-use crate::graph::{Graph, NodeId, Op, Sparse};
+use crate::graph::{Graph, Node, NodeId, Op, Sparse};
 use crate::kernel::ScatterShape;
 use crate::record::{Outcome, emit};
 use crate::target::{Problem, Target};
@@ -43,10 +43,22 @@ pub(super) fn legalize(
         return Ok(written_out(op, source, index, count, &node.shape));
     }
     let shape = ScatterShape { batch, slots, count, cols };
-    let Some(segments) = target.best(&Problem::Segments(shape)) else {
-        return by_pieces(op, source, index, shape, target);
-    };
     let key = (node.inputs[1], slots);
+    let is_sharer =
+        |own: &&Node| matches!(own.op, Op::Scatter { .. }) && (own.inputs[1], own.shape[1]) == key;
+    let sharers = graph.nodes.iter().filter(is_sharer);
+    let sharers = Vec::from_iter(sharers.map(|own| ScatterShape { cols: own.shape[2], ..shape }));
+    let Some(segments) = target.best(&Problem::Segments { shape, sharers: &sharers }) else {
+        let Some(totals) = target.best(&Problem::Totals(shape)) else {
+            return by_pieces(op, source, index, shape, target);
+        };
+        return Ok(emit(
+            Op::Scatter { op, scratch: totals.parts },
+            inputs,
+            DType::F32,
+            &node.shape,
+        ));
+    };
     let sorted = match sorts.get(&key) {
         Some(&known) => known,
         None => sorted(shared_line(graph, key.0, index), slots, target)?,

@@ -2,10 +2,10 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::Tensor;
 use crate::graph::{Graph, NodeId, Op};
 use crate::plan::Cliff;
 use crate::record::{Outcome, copied, emit};
+use crate::{Expr, Tensor};
 
 pub(super) fn legalize(
     graph: &Graph,
@@ -23,22 +23,32 @@ pub(super) fn legalize(
     };
     let is_only = |&(own, value): &(usize, NodeId)| (own == state) == (value == id);
     let is_replaced = graph.writes.contains(&(state, id)) && graph.writes.iter().all(is_only);
-    if is_replaced && uses[whole] == 1 && is_simple(graph, start) {
-        // With a start of its own, the kernel that stores the slices waits for no other.
-        let start = copied(graph, start, &mut FxHashMap::default());
-        return Ok(emit(node.op.clone(), &[inputs[0], inputs[1], start], node.dtype, &node.shape));
+    if is_replaced && uses[whole] == 1 {
+        let (values, start) = match is_simple(graph, start) {
+            // With a start of its own, the kernel that stores the slices waits for no other.
+            true => (inputs[1], copied(graph, start, &mut FxHashMap::default())),
+            false => (after(inputs[1], inputs[2])?, inputs[2]),
+        };
+        return Ok(emit(node.op.clone(), &[inputs[0], values, start], node.dtype, &node.shape));
     }
-    let (name, place) = match graph.nodes[start].shape[..] {
-        [] => ("write_at", "start"),
-        _ if axis == node.shape.len() => ("scatter", "index"),
-        _ => ("write_paged", "start"),
+    let name = match graph.nodes[start].shape[..] {
+        [] => "write_at",
+        _ if axis == node.shape.len() => "scatter",
+        _ => "write_paged",
     };
     let message = format!(
-        "`{name}` copies the whole state. It writes in place if nothing else reads the old value, and \
-         the {place} is arithmetic on inputs and state"
+        "`{name}` copies the whole state. It writes in place if nothing else reads the old value"
     );
     cliffs.extend(is_replaced.then_some(Cliff { site: node.site.0, message }));
     inputs[0].updated(axis, inputs[2], inputs[1])
+}
+
+/// The same values, each computed from its own start. Fusion sees what a node is computed from and not
+/// what its address is, so this is what puts the start at hand in the kernel that stores them.
+fn after(values: Tensor, start: Tensor) -> Outcome {
+    let mut shape = start.sizes()?;
+    shape.resize(values.rank(), Expr::ONE);
+    Ok(start.eq(start).reshaped(&shape).where_cond(values, values))
 }
 
 /// Whether any kernel can work the value out for itself.

@@ -6,6 +6,7 @@
 
 mod masks;
 mod nested;
+mod rows;
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -135,7 +136,7 @@ impl Catalog<'_> {
     /// For a graph whose calls have no kernels.
     fn resolved(&mut self, graph: &Graph, repeats: bool) -> Routine<Wave> {
         if has_bodies(graph) {
-            return nested::routine(graph, &mut |piece, turns| {
+            return nested::routine(graph, self.target.device().alignment, &mut |piece, turns| {
                 self.routine(piece, repeats || turns != Expr::ONE)
             });
         }

@@ -8,20 +8,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::masks::moved_into_bodies;
+use super::rows::{aligned, with_aligned_rows};
 use crate::fuse::never_stored;
-use crate::graph::{Graph, Loop, NodeId, Op};
+use crate::graph::{Graph, NodeId, Op};
 use crate::hoist::trimmed;
-use crate::plan::{ALIGNMENT, Location, Repeat, Routine, Wave};
-use crate::record::rebuild;
+use crate::plan::{Location, Repeat, Routine, Wave};
 use crate::select::pack_by_lifetime;
-use crate::{DType, Expr, Tensor, Var};
+use crate::{Expr, Var};
 
-/// The routine for such a graph, given the means to schedule a piece that runs so many times.
+/// The routine for such a graph, given the means to schedule a piece that runs so many times. Products
+/// want operands with this `alignment`.
 pub(super) fn routine(
     graph: &Graph,
+    alignment: Option<i64>,
     schedule: &mut dyn FnMut(&Graph, Expr) -> Routine<Wave>,
 ) -> Routine<Wave> {
-    let graph = &with_aligned_rows(&trimmed(&moved_into_bodies(graph)));
+    let graph = &with_aligned_rows(&trimmed(&moved_into_bodies(graph)), alignment);
     let bodies: Vec<NodeId> =
         graph.ids().filter(|&id| graph.nodes[id].op.body().is_some()).collect();
     let mut cutter = Cutter::new(graph, &bodies);
@@ -102,35 +104,6 @@ fn largest(sizes: &[Expr]) -> Expr {
         ([], rest) => rest.first().copied().unwrap_or(Expr::ZERO),
         (left, right) => -(-largest(left)).least(-largest(right)),
     }
-}
-
-fn aligned(bytes: Expr) -> Expr {
-    bytes.div_ceil(ALIGNMENT) * ALIGNMENT
-}
-
-/// The graph with loops whose sequences and results are aligned rows.
-fn with_aligned_rows(graph: &Graph) -> Graph {
-    let replace = |id: NodeId, moved: &[Tensor]| {
-        let node = &graph.nodes[id];
-        let Op::Loop(own) = &node.op else { return None };
-        let pitch = |count: Expr, dtype: DType| match own.length {
-            Expr::ONE => count,
-            _ => aligned(count * dtype.size() as i64) / dtype.size() as i64,
-        };
-        let mut operands = Vec::from_iter(node.inputs.iter().map(|&input| moved[input]));
-        for sequence in &mut operands[own.carries..][..own.sequences] {
-            let count = Expr::product(&sequence.sizes().ok()?[1..]);
-            *sequence = sequence.reshaped(&[own.length, count]);
-            let spare = pitch(count, sequence.dtype()) - count;
-            if spare != Expr::ZERO {
-                *sequence = sequence.pad(1, 0, spare, 0);
-            }
-        }
-        let (own, results) = Loop::clone(own).emit(&operands, pitch).ok()?;
-        let results = results.into_iter().zip(&graph.nodes[graph.results(id)]);
-        Some([own].into_iter().chain(results.map(|(new, old)| new.reshaped(&old.shape))).collect())
-    };
-    rebuild(graph, replace, |_| Vec::new())
 }
 
 fn behind_reshapes(graph: &Graph, mut id: NodeId) -> NodeId {

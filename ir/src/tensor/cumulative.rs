@@ -108,7 +108,7 @@ impl Direction {
         step.0.outputs.extend_from_within(..);
         let identity = identity.iter().map(|&value| Literal::of(value, dtype)).collect();
         let (Direction { axis, reverse }, join) = (self, Some(Join { identity, combine }));
-        let scan = PrefixScan { axis, reverse, carries: count, step, join };
+        let scan = PrefixScan { axis, reverse, carries: count, step, join, parts: 1 };
         Ok(scan.emit(&first, operands)?.split_off(count))
     }
 

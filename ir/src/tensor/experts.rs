@@ -49,8 +49,7 @@ impl Tensor {
         // How far each expert's rows lie past its place among the sorted choices.
         let shifts = (last_blocks - sizes) * Dim::from(height) - starts;
 
-        let owners =
-            last_blocks.le(Tensor::arange(blocks).unsqueeze(1)).to_dtype(DType::I64).sum(1);
+        let owners = last_blocks.searchsorted(Tensor::arange(blocks), true);
         let of_owner = |all: Tensor| Ok(all.taken(0, owners)?.unsqueeze(1));
         let places =
             Tensor::arange(blocks * height).reshaped(&[blocks, height]) - of_owner(shifts)?;

@@ -106,6 +106,18 @@ impl Tensor {
         Ok(table.gathered(index.broadcast(&[outer, count]))?.reshaped(&shape))
     }
 
+    /// These lengths of a recurrent layer's sequences, as i64. One that is negative or above `longest`
+    /// makes the call fail.
+    #[doc(hidden)]
+    pub fn checked_lengths(self, longest: impl Into<Dim>) -> Tensor {
+        let longest = longest.into().expr();
+        attempt("resume", || {
+            let lengths = self.as_indices("lengths")?;
+            check_range(lengths, longest + 1, "sequence length")?;
+            Ok(lengths)
+        })
+    }
+
     /// This tensor of one integer, as an i64 with no axes.
     pub(super) fn as_offset(self) -> Outcome {
         match self.sizes()? {

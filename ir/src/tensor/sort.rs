@@ -47,8 +47,7 @@ impl Tensor {
             let (rows, count) = (Expr::product(&own[..last]), Expr::product(&shape[last..]));
             let keys = [(self, own[last]), (values, count)]
                 .map(|(x, length)| x.detach().to_dtype(dtype).reshaped(&[rows, length]));
-            let places = Tensor::sparse(Sparse::Search { right }, &keys, DType::I32, count)?;
-            Ok(places.to_dtype(DType::I64).reshaped(&shape))
+            Ok(Tensor::sparse(Sparse::Search { right }, &keys, DType::I64, count)?.reshaped(&shape))
         })
     }
 

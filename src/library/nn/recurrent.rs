@@ -282,8 +282,7 @@ pub mod recurrent {
         let (given, mut shape) = (lengths.shape(), x.shape());
         shape.truncate(shape.len() - 2);
         assert!(given == shape, "the lengths of these sequences are {shape:?}, not {given:?}");
-        // Looking them up fails the call if one is negative or too long.
-        let lengths = Tensor::arange(x.size(-2) + 1).index_select(0, lengths.reshape(-1));
+        let lengths = lengths.reshape(-1).checked_lengths(x.size(-2));
         let is_within = Tensor::arange(x.size(-2)).unsqueeze(1).lt(lengths);
         is_within.reshape([vec![x.size(-2)], shape, vec![Dim::from(1)]].concat())
     }

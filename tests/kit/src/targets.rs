@@ -78,7 +78,7 @@ impl Target for ToyTarget {
             }
             Problem::Reduce(lines) | Problem::PrefixScan(lines) => pieces(lines.length),
             Problem::Scatter(shape) => pieces(shape.count.at_bounds()),
-            Problem::Segments(_) => (self.partials == Some(1)).then_some(0),
+            Problem::Segments { .. } => (self.partials == Some(1)).then_some(0),
             Problem::Sparse(shape) => {
                 let is_few = shape.count.as_const().is_some_and(|count| count <= 4);
                 let is_optional = match shape.op {
@@ -90,7 +90,7 @@ impl Target for ToyTarget {
             Problem::Window { .. } => Some(self.splits),
             Problem::Rows { reach, .. } => self.partials.filter(|_| reach == 0 || self.splits == 1),
             Problem::MatmulWithSums(_) => self.partials,
-            Problem::Foreign(_) => None,
+            Problem::Totals(_) | Problem::Foreign(_) => None,
         };
         Vec::from_iter(parts.map(|parts| self.device.candidate(problem, parts)))
     }

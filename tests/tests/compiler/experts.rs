@@ -70,3 +70,14 @@ fn work_follows_the_choices_and_not_the_experts() {
         assert!(flops(tokens, experts) <= needed * 3 / 2, "{tokens} tokens, {experts} experts");
     }
 }
+
+#[test]
+fn one_token_moves_only_its_experts_matrices() {
+    let module = module(Precision::F32, |inputs| {
+        let routing = Routing::new(inputs.indices((1, 2), 64), 64);
+        [routing.matmul(routing.dispatch(inputs.floats((1, 256))), inputs.floats((64, 256, 256)))]
+    });
+    let plan = compile(&rewrite(&module), Tier::Sm90a).plan;
+    let moved: i64 = plan.entries[0].steps.iter().map(|launch| launch.cost.bytes.at_bounds()).sum();
+    assert_eq!(moved / (256 * 256 * 4), 2);
+}

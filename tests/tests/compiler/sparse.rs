@@ -65,3 +65,74 @@ fn a_scatter_into_state_moves_only_what_it_names() {
     let moved: i64 = routine.steps.iter().map(|launch| launch.cost.bytes.at_bounds()).sum();
     assert!(moved < 50_000 && routine.arena_bytes.at_bounds() < 50_000, "{moved} bytes move");
 }
+
+#[test]
+fn a_write_to_state_stays_in_place_whatever_computes_its_index() {
+    let choices: [fn(Tensor) -> Tensor; 4] = [
+        |scores| scores.argmax(1),
+        |scores| scores.topk(1, 1).1,
+        |scores| scores.sum(1).argsort(0, false),
+        |scores| scores.sum(1).gt(0.0).cumsum(0),
+    ];
+    for choose in choices {
+        let mut cases = Cases::new(Precision::F32);
+        let [table, cache] = [(); 2].map(|()| Buffer::new(Tensor::zeros((1_000_000, 16))));
+        cases.weights([table.slot(), cache.slot()]);
+        cases.add("write", |inputs| {
+            let x = inputs.floats((100, 16));
+            let rows = choose(x).reshape((100, 1));
+            table.set(table.get().scatter(0, rows.expand((100, 16)), x));
+            cache.set(cache.get().write_at(0, rows.amax(0), x));
+            []
+        });
+        let routine = routine(&cases.module());
+        let moved: i64 = routine.steps.iter().map(|launch| launch.cost.bytes.at_bounds()).sum();
+        assert!(moved < 100_000, "{moved} bytes move");
+    }
+}
+
+#[test]
+fn a_scatter_of_single_elements_sorts_nothing() {
+    for (count, slots, most) in [(4_000_000, 4_000_000, 5), (1 << 22, 100, 3), (1000, 1000, 2)] {
+        let routine = routine(&module(Precision::F32, |inputs| {
+            [inputs.floats(slots).scatter_add(
+                0,
+                inputs.indices(count, slots),
+                inputs.floats(count),
+            )]
+        }));
+        assert!(routine.steps.len() <= most, "{} launches", routine.steps.len());
+    }
+}
+
+#[test]
+fn narrow_scatters_take_a_sort_that_a_wide_one_needs() {
+    let routine = routine(&module(Precision::F32, |inputs| {
+        let to = inputs.indices(600_000, 50_000);
+        [4, 128].map(|cols| {
+            Tensor::zeros((50_000, cols)).index_add(0, to, inputs.floats((600_000, cols)))
+        })
+    }));
+    assert_eq!((launches(&routine, "search"), launches(&routine, "scatter_peaks")), (1, 0));
+}
+
+#[test]
+fn a_long_running_sum_takes_two_launches_and_no_copy() {
+    let length = Dim::up_to(10_000_000).named("N");
+    let routine = routine(&module(Precision::F32, |inputs| [inputs.floats(length).cumsum(0)]));
+    assert_eq!((launches(&routine, "scan"), routine.steps.len()), (2, 2));
+}
+
+#[test]
+fn a_loop_aligns_its_weights_once() {
+    let routine = routine(&module(Precision::Tf32, |inputs| {
+        let (weight, first) = (inputs.floats((650, 650)), inputs.floats((20, 650)));
+        [scan(first, inputs.floats((35, 20, 650)), |h, x| {
+            ((h.linear(weight, None) + x).tanh(), ())
+        })
+        .0]
+    }));
+    let each_turn = routine.repeats.iter().flat_map(|own| &routine.steps[own.steps.clone()]);
+    let moved: i64 = each_turn.map(|launch| launch.cost.bytes.at_bounds()).sum();
+    assert_eq!(moved / (650 * 650 * 4), 1);
+}

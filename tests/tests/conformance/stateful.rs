@@ -286,7 +286,10 @@ fn stacked_layers(backend: Backend) {
         let (result, gradients) = call([7, 4, 1]).unwrap();
         case.check_result(&result).unwrap();
         case.check_gradients(&gradients).unwrap();
-        let error = call([7, 8, 1]).unwrap_err().to_string();
-        assert!(error.contains("index_select") && error.contains('8'), "{error}");
+        for length in [8, -1] {
+            let error = call([7, length, 1]).unwrap_err().to_string();
+            let cause = format!("resume: sequence length {length} is out of range 0..8");
+            assert!(error.contains(&cause), "{error}");
+        }
     }
 }

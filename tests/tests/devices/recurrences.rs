@@ -6,7 +6,7 @@ use tensorweld_tests::{Backend, Cases, on_each_device};
 
 use crate::kernels::with_gradients;
 
-on_each_device!(pointwise_loops, loops_with_products, short_products);
+on_each_device!(pointwise_loops, long_lines, loops_with_products, short_products);
 
 const B: Dim = Dim::up_to(3).named("B");
 const T: Dim = Dim::up_to(19).named("T");
@@ -65,6 +65,24 @@ fn pointwise_loops(backend: Backend) {
     cases.check(backend);
 }
 
+/// A GPU cuts these into parts.
+fn long_lines(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    let carry = Buffer::new(Tensor::randn((1, 37)));
+    cases.weights([carry.slot()]);
+    cases.add("along", |inputs| {
+        let (x, counts) = (inputs.floats(T * 1501), inputs.indices((B, T * 901), 9));
+        [with_gradients(x.logcumsumexp(0), [x]), vec![counts.cumsum(1)]].concat()
+    });
+    cases.add("across, from state and back into it", |inputs| {
+        let x = inputs.floats((T * 160, 1, 37));
+        let (last, all) = scan(carry.get(), ((x + 7.0).sigmoid(), x * 0.01), linear);
+        carry.set(last);
+        [all]
+    });
+    cases.check(backend);
+}
+
 fn loops_with_products(backend: Backend) {
     for precision in [Precision::F32, Precision::Bf16] {
         let mut cases = Cases::new(precision);
@@ -99,9 +117,13 @@ fn loops_with_products(backend: Backend) {
 fn short_products(backend: Backend) {
     for precision in [Precision::F32, Precision::Tf32, Precision::Bf16] {
         let mut cases = Cases::new(precision);
-        for (rows, n, k) in
-            [(T + 1, 20, 1096), (T * 2, 776, 40), (T * 7, 420, 24), (T + 1, 8, 4104)]
-        {
+        for (rows, n, k) in [
+            (T + 1, 20, 1096),
+            (T * 2, 776, 40),
+            (T * 7, 420, 24),
+            (T + 1, 8, 4104),
+            (T + 1, 37, 50),
+        ] {
             cases.add(&format!("{n} by {k}"), |inputs| {
                 let (x, y) = (inputs.floats((rows, k)), inputs.floats((rows, n)));
                 let (w, u) = (inputs.floats((n, k)), inputs.floats((k, n)));

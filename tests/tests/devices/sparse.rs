@@ -7,6 +7,7 @@ use tensorweld_tests::{Backend, Cases, on_each_device};
 use crate::kernels::with_gradients;
 
 on_each_device!(sorts, selections, scatters, sorted_scatters, overwrites, odd_shapes);
+on_each_device!(narrow_scatters, computed_places);
 
 const B: Dim = Dim::up_to(3).named("B");
 const T: Dim = Dim::up_to(19).named("T");
@@ -117,6 +118,63 @@ fn scatters(backend: Backend) {
     cases.check(backend);
 }
 
+/// A GPU totals these in fixed point: in a block, in pieces of the rows, and in scratch space.
+fn narrow_scatters(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    for (name, count, slots, cols) in [
+        ("in blocks", T * 100, 5000, 1),
+        ("in pieces", T * 500, 70, 3),
+        ("in scratch space", T * 400, 17_000, 1),
+        ("in scratch space, in rows", T * 100, 2100, 5),
+    ] {
+        cases.add(name, |inputs| {
+            let (x, any) = (inputs.floats((2, count, cols)), inputs.indices((2, count, 1), slots));
+            // Half of the rows go to three slots.
+            let to = any.lt(slots / 2).where_cond(any % 3, any);
+            let (index, zeros) = (to.expand(x.shape()), Tensor::zeros((2, slots, cols)));
+            // Each slot's terms have a size of their own, from 2^-100 to 2^100.
+            let size = |slot: Tensor| ((slot % 201) - 100).to_dtype(DType::F32).exp2();
+            let scaled = zeros.scatter_add(1, index, x.abs() * size(to));
+            [
+                scaled / size(Tensor::arange(slots).unsqueeze(1)),
+                zeros.scatter_add(1, index, awkward(x * 0.5)),
+                zeros.scatter_max(1, index, awkward(x * 0.5)),
+                zeros.scatter_mean(1, index, x),
+            ]
+        });
+    }
+    cases.check(backend);
+}
+
+/// Writes to state whose places come from kernels of other kinds.
+fn computed_places(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    let [table, cache] = [(); 2].map(|()| Buffer::new(Tensor::randn((50, 6))));
+    let line = Buffer::new(Tensor::randn(50));
+    cases.weights([table.slot(), cache.slot(), line.slot()]);
+    type Choose = fn(Tensor) -> Tensor;
+    let choices: [(&str, Choose); 5] = [
+        ("a maximum", |x| x.argmax(1)),
+        ("a count", |x| x.gt(0.0).sum(1)),
+        ("a sort", |x| x.select(1, 0).argsort(0, false)),
+        ("a scan", |x| x.select(1, 0).gt(0.0).cumsum(0)),
+        ("a product", |x| x.sign().matmul(Tensor::ones((6, 1))).abs().to_dtype(DType::I64)),
+    ];
+    for (name, choose) in choices {
+        for (kind, count) in [("many", T + 1), ("one", Dim::from(1))] {
+            cases.add(&format!("{kind} by {name}"), |inputs| {
+                let x = inputs.floats((count, 6));
+                let rows = choose(x).reshape((count, 1));
+                table.set(table.get().scatter(0, rows.expand((count, 6)), x));
+                line.set(line.get().scatter(0, rows.squeeze(1), x.amax(1)));
+                cache.set(cache.get().write_at(0, rows.amax(0), x));
+                [table.get() + cache.get() + line.get().unsqueeze(1)]
+            });
+        }
+    }
+    cases.check(backend);
+}
+
 /// Enough rows and slots for a GPU to sort them, and for the CPU to have several tiles.
 fn sorted_scatters(backend: Backend) {
     let mut cases = Cases::new(Precision::F32);
@@ -128,6 +186,12 @@ fn sorted_scatters(backend: Backend) {
         let messages = (x.index_select(0, from) * 4.0).round();
         let largest = nodes.scatter_max(0, to.unsqueeze(1).expand((T * 1000, 66)), messages);
         [nodes.index_add(0, to, messages) + largest]
+    });
+    cases.add("narrow ones that share a sort", |inputs| {
+        let (x, to) = (inputs.floats((T * 300, 6)), inputs.indices(T * 300, 17_000));
+        let sums =
+            |cols: usize| Tensor::zeros((17_000, cols)).index_add(0, to, x.narrow(1, 0, cols));
+        [sums(1), sums(2), sums(3), sums(6)]
     });
     cases.check(backend);
 }

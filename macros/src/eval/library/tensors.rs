@@ -127,6 +127,7 @@ table!(TENSOR for Tensor, |evaluator, x| {
     argsort(axis: i64, descending: bool);
     sort(axis: i64, descending: bool);
     topk(count: usize, axis: i64);
+    checked_lengths(longest: Dim);
     routes(count: usize);
     moved_rows(sources: Tensor, places: Tensor);
     routed_matmul(matrices: Tensor, owners: Tensor);

@@ -10,9 +10,9 @@ impl Launch<'_> {
     pub(super) fn scatter(&mut self, scatter: &Scatter, row: i64, col: i64) -> f64 {
         let [slots, count] = [scatter.shape.slots, scatter.shape.count].map(|e| self.sizes.eval(e));
         let (batch, slot) = (row / slots, row % slots);
-        let rows = match &scatter.segments {
-            Some(own) => {
-                let mut start = |slot: i64| self.element(&own.starts, batch, &[slot]).as_i64();
+        let rows = match &scatter.starts {
+            Some(starts) => {
+                let mut start = |slot: i64| self.element(starts, batch, &[slot]).as_i64();
                 start(slot)..start(slot + 1)
             }
             None => 0..count,
@@ -20,7 +20,7 @@ impl Launch<'_> {
         let mut total = f64::from(scatter.op.identity(DType::F32).as_f32());
         for index in rows {
             if self.element(&scatter.index, batch, &[index]).as_i64() != slot {
-                assert!(scatter.segments.is_none(), "row {index} is in another's segment");
+                assert!(scatter.starts.is_none(), "row {index} is in another's segment");
                 continue;
             }
             let values = self.point(&scatter.source, Row { index, batch, ..Row::default() }, col);

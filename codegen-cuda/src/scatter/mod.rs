@@ -1,15 +1,16 @@
-//! Specialises `scatter.cuh`.
+//! Chooses a scatter's kernels, and specialises `scatter.cuh`.
 
-use tensorweld_ir::kernel::{Kernel, Scalar, Scatter, ScatterShape, Segments, Strided, ValueId};
-use tensorweld_ir::loops::{Block, Place, Term, Type};
-use tensorweld_ir::{DType, Expr, Var};
+mod members;
+mod narrow;
 
-use crate::epilogue;
+use members::{begin, covering, element, finish};
+pub use narrow::Narrow;
+use tensorweld_ir::Expr;
+use tensorweld_ir::kernel::{Kernel, Scalar, Scatter, ScatterShape, Strided};
+
 use crate::gpu::Gpu;
-use crate::names::{address, binding, given, skeleton};
-use crate::piece::{Family, Geometry, Members, Piece, THREADS};
-use crate::thread::Thread;
-use crate::vectors::{Vectors, choose_lanes};
+use crate::piece::{Piece, THREADS};
+use crate::vectors::choose_lanes;
 
 /// The most results that a block owns.
 const TILE_ELEMENTS: i64 = 8192;
@@ -19,6 +20,8 @@ const LIST_BYTES: i64 = 4 * 4 * THREADS + 4 * THREADS / 32;
 const CHUNK: i64 = 64;
 /// No thread adds up more than about this many rows or totals of one level.
 const LONGEST_WALK: i64 = 256;
+/// The microseconds that one of these kernels takes at least.
+const LAUNCH: f64 = 4.0;
 
 /// Into how many pieces to cut the rows, so that there are blocks enough.
 pub fn splits(ScatterShape { batch, slots, count, cols }: ScatterShape, gpu: Gpu) -> i64 {
@@ -26,20 +29,32 @@ pub fn splits(ScatterShape { batch, slots, count, cols }: ScatterShape, gpu: Gpu
     1 << (2 * gpu.processors() / tiles).min(count.at_bounds() / 256).max(1).ilog2()
 }
 
-/// The floats of scratch space for a scatter of sorted rows, if sorting them pays.
-pub fn scratch_floats(shape: ScatterShape, gpu: Gpu) -> Option<Expr> {
+/// The microseconds that a scatter would save if its rows were sorted.
+fn saving(shape: ScatterShape, gpu: Gpu) -> f64 {
     /// The microseconds in which a block looks through 1,024 indices, or adds eight rows.
     const ROUND: f64 = 0.7;
-    /// The launches that sort indices and find each slot's.
-    const SORTING: f64 = 40.0;
+    if let Some(narrow) = Narrow::new(shape, gpu) {
+        return narrow.overhead();
+    }
     let ScatterShape { batch, slots, count, cols } = shape;
-    let (tile_slots, tile_cols) = tile(shape);
+    let ((tile_slots, tile_cols), splits) = (tile(shape), splits(shape, gpu));
     let tiles = (batch * slots.div_ceil(tile_slots) * cols.div_ceil(tile_cols)).at_bounds() as f64;
     let rows = count.at_bounds() as f64;
     let looking = tiles * rows / 1024.0 / (4 * gpu.processors()) as f64;
     // Tokens and the like are far from uniform, so a tile may get a quarter of the rows.
-    let adding = rows / splits(shape, gpu) as f64 / 4.0 / 8.0;
-    let pays = ROUND * (looking + adding) > SORTING;
+    let adding = rows / splits as f64 / 4.0 / 8.0;
+    ROUND * (looking + adding) + if splits > 1 { LAUNCH } else { 0.0 }
+}
+
+/// The floats of scratch space for a scatter of sorted rows, if one sort pays for all its `sharers`.
+pub fn scratch_floats(shape: ScatterShape, sharers: &[ScatterShape], gpu: Gpu) -> Option<Expr> {
+    /// The microseconds that an index adds to a pass of the sort.
+    const EACH: f64 = 12e-6;
+    let ScatterShape { batch, slots, count, cols } = shape;
+    // There is a pass for each byte, and finding each slot's rows takes about as long as another.
+    let passes = f64::from(slots.upper_bound().max(1).ilog2() / 8 + 2);
+    let sorting = passes * (2.0 * LAUNCH + EACH * count.at_bounds() as f64);
+    let pays = sharers.iter().map(|&own| saving(own, gpu)).sum::<f64>() > sorting;
     let fits = count.upper_bound().max(slots.upper_bound()) < 1 << 30;
     let chunks = (1..=levels(count)).fold(Expr::ZERO, |all, level| all + count / CHUNK.pow(level));
     (fits && gpu.tuning.constant("sorted_scatter", pays.into()) == 1)
@@ -49,10 +64,6 @@ pub fn scratch_floats(shape: ScatterShape, gpu: Gpu) -> Option<Expr> {
 /// How many levels of chunks there are above the rows.
 fn levels(count: Expr) -> u32 {
     (0..).find(|&level| count.at_bounds() / CHUNK.pow(level) <= LONGEST_WALK).unwrap_or(0)
-}
-
-fn covering(size: i64) -> i64 {
-    (size.max(1) as u64).next_power_of_two() as i64
 }
 
 /// The slots and columns that a block owns, if the rows are not sorted.
@@ -66,8 +77,12 @@ pub fn pieces(kernel: &Kernel, scatter: &Scatter, gpu: Gpu) -> Vec<Piece> {
     let immediates = scatter.source.iter().filter(|own| matches!(own.op, Scalar::Immediate(_)));
     let body = kernel.body.iter().chain(immediates).cloned().collect();
     let kernel = &Kernel { body, ..kernel.clone() };
-    match &scatter.segments {
-        Some(segments) => by_segments(kernel, scatter, segments, gpu),
+    // The pieces of a scatter that was too long to be narrow have been given no scratch space.
+    let narrow = Narrow::new(scatter.shape, gpu)
+        .filter(|own| scatter.scratch.is_some() || own.scratch_words() == Expr::ZERO);
+    match &scatter.starts {
+        Some(starts) => by_segments(kernel, scatter, starts, gpu),
+        None if let Some(narrow) = narrow => narrow.pieces(kernel, scatter),
         None => vec![by_tiles(kernel, scatter)],
     }
 }
@@ -81,7 +96,7 @@ fn by_tiles(kernel: &Kernel, scatter: &Scatter) -> Piece {
     finish(members, "scatter", blocks, 4 * tile_slots * tile_cols + LIST_BYTES)
 }
 
-fn by_segments(kernel: &Kernel, scatter: &Scatter, segments: &Segments, gpu: Gpu) -> Vec<Piece> {
+fn by_segments(kernel: &Kernel, scatter: &Scatter, starts: &Strided, gpu: Gpu) -> Vec<Piece> {
     let ScatterShape { batch, slots, count, cols } = scatter.shape;
     let (lanes, levels) = (choose_lanes(kernel, 4), levels(count));
     let groups = cols.div_ceil(lanes);
@@ -93,10 +108,7 @@ fn by_segments(kernel: &Kernel, scatter: &Scatter, segments: &Segments, gpu: Gpu
             ("LEVEL", level.into()),
             ("IN_FLIGHT", gpu.tuning.constant("segment_rows", 16 / lanes)),
         ]);
-        members.function("int start(Index batch, Index row)", element(kernel, &segments.starts));
-        if let Some(scratch) = segments.scratch {
-            members.function("float* scratch()", binding(kernel, scratch));
-        }
+        members.function("int start(Index batch, Index row)", element(kernel, starts));
         let blocks = (batch * lines).div_ceil(THREADS / team) * groups.div_ceil(team);
         finish(members, function, blocks, 0)
     };
@@ -105,53 +117,4 @@ fn by_segments(kernel: &Kernel, scatter: &Scatter, segments: &Segments, gpu: Gpu
         ..piece(level, "total_chunks", count / CHUNK.pow(level))
     });
     chunks.chain([piece(levels, "total_segments", slots)]).collect()
-}
-
-/// Element `row` of a vector for each `batch`.
-fn element(kernel: &Kernel, vector: &Strided) -> Term {
-    address(kernel, vector.buffer, vector.offset).offset(given("row") * vector.strides[0]).load()
-}
-
-/// The epilogue, the index, and the source in vectors of `lanes`.
-fn begin<'k>(kernel: &'k Kernel, scatter: &Scatter, lanes: i64) -> Members<'k> {
-    let ScatterShape { batch, slots, count, cols } = scatter.shape;
-    let mut members = epilogue::write(kernel, [batch, slots, cols, count, Expr::ONE]);
-    members.alias("Op", format_args!("{:?}", scatter.op));
-    members.function("float nothing()", Term::literal(scatter.op.identity(DType::F32), DType::F32));
-    members.function("i64 index(Index batch, Index row)", element(kernel, &scatter.index));
-
-    let source = kernel.source().expect("a scatter has one");
-    let (vectors, last) =
-        (Vectors::new(&source, lanes, Var::Row), source.body.len() as ValueId - 1);
-    let rows = Place::array("rows", Type::Index, [given("ITEMS")]);
-    let values = Place::array("values", Type::F32, [given("ITEMS"), lanes.into()]);
-    let item = Block::of(|item| {
-        let row = item.define("row", rows.at(Term::named("i")).get());
-        item.define("has_row", row.is_non_negative());
-    });
-    let (mut thread, mut body) =
-        (Thread::new(&vectors, given("ITEMS"), item), epilogue::counted(&vectors));
-    body.define("has_batch", Term::all([]));
-    thread.fetch(&mut body, &[last], false);
-    thread.for_items(&mut body, &[last], |thread, block| {
-        thread.each_lane(block, |block, lane| {
-            block.assign(&values.at(Term::named("i")).at(lane), thread.value(last))
-        });
-    });
-    members.template("int ITEMS").procedure(
-        format_args!(
-            "source(Index batch, const Index (&rows)[ITEMS], Index group, float (&values)[ITEMS][{lanes}])"
-        ),
-        &[Place::index("batch"), rows, Place::index("group"), values],
-        &body,
-    );
-    members
-}
-
-fn finish(mut members: Members, function: &str, blocks: Expr, shared_bytes: i64) -> Piece {
-    members.function("void run(int block)", skeleton(function, false));
-    members.finish(
-        Family::Matmul,
-        Geometry { shared_bytes, resident: 4, is_sociable: false, ..Geometry::light(blocks) },
-    )
 }
