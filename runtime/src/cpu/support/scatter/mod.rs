@@ -3,13 +3,14 @@
 
 mod slots;
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 pub(super) use slots::update_slots;
 use slots::{CACHED_BYTES, with_slots};
 
 use super::matrix::{sized, with_scratch};
-use super::{Body, Call, Matrices, Tile, ceil_div, maximum, piece, span};
+use super::{Body, Call, Matrices, Tile, ceil_div, piece, span};
 
 /// The most totals in a tile of rows.
 const TILE: i64 = 1 << 16;
@@ -135,7 +136,10 @@ impl Part<'_> {
             // SAFETY: the source has those rows, and the room holds them.
             unsafe { fill(call, &Tile::with_room(0..1, rows, problem, values)) };
             let place = |at: usize| slot_of(first + at as i64).wrapping_sub(lowest) as usize;
-            if totals.len() as i64 == scatter.slots {
+            if totals.len() as i64 == scatter.slots && scatter.index.strides[0] == 1 {
+                let index = scatter.index.first::<i64>(call, problem);
+                // SAFETY: the index has those rows.
+                let place = |at: usize| unsafe { *index.add(first as usize + at) as usize };
                 scatter.combine(totals, values, place);
                 continue;
             }
@@ -152,10 +156,17 @@ impl Part<'_> {
 
 impl Scatter<'_> {
     fn combine(&self, totals: &mut [f32], values: &[f32], place: impl Fn(usize) -> usize) {
+        // SAFETY: it is asked only for those below their count.
+        let value = |at: usize| unsafe { *values.get_unchecked(at) };
         if self.is_max {
-            update_slots(totals, values.len(), place, |own, at| *own = maximum(*own, values[at]));
+            update_slots(totals, values.len(), place, |own, at| {
+                // Bits are chosen without a branch, where floats are not.
+                let keeps = (*own > value(at)) | own.is_nan();
+                *own =
+                    f32::from_bits(select_unpredictable(keeps, own.to_bits(), value(at).to_bits()));
+            });
         } else {
-            update_slots(totals, values.len(), place, |own, at| *own += values[at]);
+            update_slots(totals, values.len(), place, |own, at| *own += value(at));
         }
     }
 

@@ -30,7 +30,12 @@ pub fn update_slots<T>(
         prefetch::line(first.wrapping_add(place(number + LEAD)).cast());
         visit(number);
     }
-    (fetched..count).for_each(visit);
+    // An update is so short that the loop's own instructions would be a good part of it.
+    let unrolled = count - (count - fetched) % 4;
+    for first in (fetched..unrolled).step_by(4) {
+        (0..4).for_each(|own| visit(first + own));
+    }
+    (unrolled..count).for_each(visit);
 }
 
 /// Lends `count` floats that are `initial`. Many get huge pages, and are not kept as `scratch` is.
