@@ -188,7 +188,7 @@ impl Operands {
     }
 }
 
-/// The least of five batches, each of about 20 ms.
+/// The least of batches of about 2 ms, which take about 100 ms in all but are at least five.
 fn microseconds(
     model: &mut operations::Model,
     call: impl Fn(&mut operations::Model) -> Result<()>,
@@ -199,6 +199,7 @@ fn microseconds(
         model.sync().map(|()| start.elapsed().as_secs_f64() * 1e6 / count as f64)
     };
     batch(3)?;
-    let count = (20e3 / batch(1)?).ceil() as usize;
-    (0..5).try_fold(f64::INFINITY, |least, _| Ok(least.min(batch(count)?)))
+    let time = batch(1)?;
+    let (count, batches) = ((2e3 / time).ceil() as usize, ((1e5 / time) as usize).clamp(5, 50));
+    (0..batches).try_fold(f64::INFINITY, |least, _| Ok(least.min(batch(count)?)))
 }

@@ -53,7 +53,7 @@ def replayed(work: Work) -> Work:
 
 
 def microseconds(work: Work, device: str) -> float:
-    """The least of five batches, each of about 20 ms."""
+    """The least of batches of about 2 ms, which take about 100 ms in all but are at least five."""
     run = replayed(work) if device == "cuda" else work
 
     def batch(count: int) -> float:
@@ -65,8 +65,8 @@ def microseconds(work: Work, device: str) -> float:
         return (time.perf_counter() - start) * 1e6 / count
 
     batch(3)
-    count = math.ceil(20e3 / batch(1))
-    return min(batch(count) for _ in range(5))
+    once = batch(1)
+    return min(batch(math.ceil(2e3 / once)) for _ in range(min(max(int(1e5 / once), 5), 50)))
 
 
 def main() -> None:

@@ -34,7 +34,7 @@ pub fn parts(Reduction { lines, length, across }: Reduction, gpu: Gpu) -> i64 {
         return 1;
     }
     // Teams that lie across lines are small, and would take long to join many parts.
-    let each = gpu.tuning.constant("scan_blocks", if across { 4 } else { 16 });
+    let each = gpu.tuning.constant("scan_blocks", if across { 4 } else { 8 });
     (each * gpu.processors() / blocks).min(rounds)
 }
 
