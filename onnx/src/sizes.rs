@@ -60,8 +60,8 @@ pub fn fold(call: &Call) -> Option<Known> {
             }
             // A roll's shift may be negative, which a size may not.
             let a = if a.is_non_negative() { a } else { a + b };
-            (is_positive(a + 1) && is_positive(b))
-                .then(|| Number::Int(demanding(a) % (demanding(b - 1) + 1)))
+            let a = demanding(Some(a).filter(|&a| is_positive(a + 1) && is_positive(b))?);
+            Some(Number::Int(if is_positive(b - a) { a } else { a % (demanding(b - 1) + 1) }))
         }),
         "Equal" => compare(BinaryOp::Eq, [0, 1]),
         "Less" => compare(BinaryOp::Lt, [0, 1]),

@@ -19,6 +19,7 @@ fn a_roll_by_a_remainder() {
     let model = Written::new(18, graph(nodes, constants));
     let module =
         record(&model.file, &[(DType::F32, vec![Expr::size("T", 8)])], Precision::F32).unwrap();
+    assert_eq!(module.schema.entries[0].outputs[0].shape, [Expr::size("T", 8)]);
     for length in [1, 2, 8] {
         let mut x = Vec::from_iter((0..length).map(|at| Literal::Float(at as f32)));
         let results =
