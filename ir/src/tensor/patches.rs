@@ -1,6 +1,7 @@
 //! A convolution and both its gradients as products with a view of patches, which a target can
 //! read in place.
 
+use super::matmul::allows_tf32;
 use super::window::Window;
 use crate::graph::Op;
 use crate::record::{Outcome, emit, try_attempt};
@@ -81,7 +82,8 @@ impl<const N: usize> Convolution<N> {
 
     /// Channels that are no whole runs, such as an image's three, cannot be read in place. The last
     /// axis's taps then join them in a copy, if windows overlap and that is not much larger than the
-    /// patches. This gives the zeros that fill up its last run.
+    /// patches. Exact f32 is bound by its arithmetic, and gains nothing. This gives the zeros that
+    /// fill up its last run.
     fn spare_channels(self, x: Tensor) -> Outcome<Option<Dim>> {
         let (dtype, shape) = x.layout()?;
         let (Some(channels), [others @ .., last]) = (shape[1].as_const(), &self.windows[..]) else {
@@ -93,7 +95,8 @@ impl<const N: usize> Convolution<N> {
         let copied =
             others.iter().fold(used.saturating_add(spare), |n, own| n.saturating_mul(own.stride));
         let patch = others.iter().fold(used, |n, own| n.saturating_mul(own.size));
-        let is_odd = self.groups == Expr::ONE && channels % run_of(x) != 0;
+        let is_rounded = dtype.size() == 2 || allows_tf32(dtype);
+        let is_odd = is_rounded && self.groups == Expr::ONE && channels % run_of(x) != 0;
         let overlaps = others.iter().any(|own| own.stride < own.size);
         Ok((is_odd && overlaps && copied / 2 < patch).then(|| Expr::from(spare).into()))
     }

@@ -36,8 +36,8 @@ fn neither_pass_stores_patches() {
 }
 
 #[test]
-fn the_channels_of_an_image_store_no_patches_in_any_precision() {
-    for precision in [Precision::Bf16, Precision::Tf32, Precision::F32] {
+fn the_channels_of_an_image_store_no_patches_on_tensor_cores() {
+    for precision in [Precision::Bf16, Precision::Tf32] {
         let mut cases = Cases::new(precision);
         cases.add("convolve", |inputs| {
             let (x, filter) = (inputs.floats((16, 3, 96, 96)), inputs.floats((64, 3, 7, 7)));
