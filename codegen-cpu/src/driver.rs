@@ -143,14 +143,15 @@ impl Describer<'_> {
                     "scatter(call, &Scatter {{{sizes}\n    is_max: {is_max},\n    index: {index},\n    source: Source::{source},\n}}, {body})"
                 )
             }
-            Skeleton::Sparse(SparseCall { shape: s, operands, result, .. }) => {
+            Skeleton::Sparse(SparseCall { shape: s, operands, result, scratch }) => {
                 let sizes =
                     self.fields(&[("rows", s.rows), ("length", s.length), ("count", s.count)]);
                 let operands =
                     Vec::from_iter(operands.iter().map(|&own| self.operand(own))).join(", ");
                 let (op, result) = (s.op, self.operand(*result));
+                let scratch = optional(scratch.map(|buffer| self.operand(buffer)));
                 format!(
-                    "sparse(call, &SparseCall {{{sizes}\n    op: Sparse::{op:?},\n    operands: &[{operands}],\n    result: {result},\n}})"
+                    "sparse(call, &SparseCall {{{sizes}\n    op: Sparse::{op:?},\n    operands: &[{operands}],\n    result: {result},\n    scratch: {scratch},\n}})"
                 )
             }
             Skeleton::Attention(attention) => {

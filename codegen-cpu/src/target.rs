@@ -2,6 +2,8 @@
 //! any result.
 
 use tensorweld_ir::Expr;
+use tensorweld_ir::graph::Sparse;
+use tensorweld_ir::kernel::SparseShape;
 use tensorweld_ir::target::{Candidate, Device, Problem, Rates, Reduction, Target};
 
 /// Work is divided until it could keep this many threads busy.
@@ -14,6 +16,8 @@ const FEWEST_ROWS: i64 = 32;
 const LONGEST_SUM: i64 = 1 << 12;
 /// A shorter row is not worth a call to a matvec's routine.
 const SHORTEST_DOT: i64 = 32;
+/// A longer sort has its scratch space in the arena.
+const LONG_SORT: i64 = 1 << 15;
 
 /// One core with AVX2.
 const CORE: Device = Device {
@@ -58,7 +62,11 @@ impl Target for Cpu {
                 shape.heads / shape.kv_heads
             }
             Problem::Attention(_) | Problem::Scatter(_) => 1,
-            Problem::Sparse(_) => return vec![CORE.candidate(problem, 0)],
+            Problem::Sparse(SparseShape { op, rows, length, count, .. }) => {
+                let is_long = matches!(op, Sparse::Sort { .. }) && count.at_bounds() >= LONG_SORT;
+                let words = if is_long { rows * length * 4 } else { Expr::ZERO };
+                return vec![CORE.candidate(problem, words)];
+            }
             Problem::Reduce(lines) => pieces(lines),
             Problem::PrefixScan(_) => 1,
             Problem::Window { window, .. } => {

@@ -2,7 +2,7 @@
 
 use std::hint::select_unpredictable;
 
-use super::{BASELINE_FMA, exp};
+use super::{BASELINE_FMA, exp, prefetch};
 
 /// How many keys are tested at once, in a loop that vectorises.
 const STRETCH: usize = 32;
@@ -62,34 +62,39 @@ impl Position for i64 {
 #[derive(Default)]
 pub(super) struct Sorter {
     wide: Vec<u128>,
-    narrow: [Vec<u64>; 2],
+    narrow: Vec<u64>,
 }
 
 impl Sorter {
-    /// Fills `first` with the positions of as many keys, from the start of their order.
-    pub fn sort<K: Key, P: Position>(&mut self, keys: &[K], descending: bool, first: &mut [P]) {
-        let flip = if descending { u64::MAX } else { 0 };
-        let rank = |key: K| key.rank() ^ flip;
+    /// Fills `first` with the positions of as many keys, from the start of their order. `room` has
+    /// two words for each key, and spares a long row the faults of fresh pages.
+    pub fn sort<K: Key, P: Position>(
+        &mut self,
+        keys: &[K],
+        descending: bool,
+        room: Option<&mut [u64]>,
+        first: &mut [P],
+    ) {
         if descending && first.len() <= MOST_INSERTED.max(keys.len() / 16) {
             self.select_largest(keys, first.len());
             return write(first, self.wide.iter().map(|&entry| entry as u32));
         }
+        let room = room.unwrap_or_else(|| {
+            self.narrow.resize(2 * keys.len(), 0);
+            &mut self.narrow
+        });
+        let flip = if descending { u64::MAX } else { 0 };
+        let rank = |key: K| key.rank() ^ flip;
         let ranks = || keys.iter().map(|&key| rank(key));
         let (low, high) = ranks().fold((u64::MAX, 0), |(a, b), own| (a.min(own), b.max(own)));
         let bits = u64::BITS - high.saturating_sub(low).leading_zeros();
-        if bits > 32 {
-            self.wide.clear();
-            self.wide.extend(ranks().zip(0..).map(|(rank, at)| u128::from(rank) << 32 | at));
-            self.wide.sort_unstable();
-            return write(first, self.wide.iter().map(|&entry| entry as u32));
-        }
-        let [entries, spare] = &mut self.narrow;
-        entries.clear();
-        entries.extend(ranks().zip(0..).map(|(rank, at)| (rank - low) << 32 | at));
-        if keys.len() < SHORTEST_COUNTED {
-            entries.sort_unstable();
-        } else {
-            sort_by_digits(entries, spare, bits);
+        let dropped = bits.saturating_sub(32);
+        let unsorted = ranks().zip(0..).map(|(rank, at)| (rank - low) >> dropped << 32 | at);
+        let entries = sort_entries(unsorted, room, bits - dropped);
+        if dropped > 0 {
+            for alike in entries.chunk_by_mut(|a, b| a >> 32 == b >> 32) {
+                alike.sort_unstable_by_key(|&entry| (rank(keys[entry as u32 as usize]), entry));
+            }
         }
         write(first, entries.iter().map(|&entry| entry as u32));
     }
@@ -137,22 +142,47 @@ fn write<P: Position>(first: &mut [P], positions: impl Iterator<Item = u32>) {
     first.iter_mut().zip(positions).for_each(|(place, at)| *place = P::of(at as usize));
 }
 
-/// A radix sort of entries whose ranks have `bits` bits.
-fn sort_by_digits(entries: &mut Vec<u64>, spare: &mut Vec<u64>, bits: u32) {
-    let passes = bits.div_ceil(DIGIT_BITS);
-    spare.resize(entries.len(), 0);
-    for pass in 0..passes {
-        let width = bits.div_ceil(passes);
-        let digit = |entry: u64| (entry >> (32 + pass * width)) as usize & ((1 << width) - 1);
-        let (mut starts, mut total) = (vec![0_u32; 1 << width], 0);
-        entries.iter().for_each(|&entry| starts[digit(entry)] += 1);
-        starts.iter_mut().for_each(|start| (*start, total) = (total, total + *start));
-        for &entry in entries.iter() {
-            spare[starts[digit(entry)] as usize] = entry;
-            starts[digit(entry)] += 1;
-        }
-        std::mem::swap(entries, spare);
+/// Sorts entries whose ranks have `bits` bits into one half of `room`, by radix if there are many.
+fn sort_entries(
+    unsorted: impl Iterator<Item = u64> + Clone,
+    room: &mut [u64],
+    bits: u32,
+) -> &mut [u64] {
+    let (mut entries, mut spare) = room.split_at_mut(room.len() / 2);
+    if entries.len() < SHORTEST_COUNTED {
+        entries.iter_mut().zip(unsorted).for_each(|(place, entry)| *place = entry);
+        entries.sort_unstable();
+        return entries;
     }
+    let passes = bits.div_ceil(DIGIT_BITS).max(1);
+    let width = bits.div_ceil(passes);
+    let digit =
+        |pass: u32| move |entry: u64| (entry >> (32 + pass * width)) as usize % (1 << width);
+    deal(unsorted, digit(0), 1 << width, entries);
+    for pass in 1..passes {
+        deal(entries.iter().copied(), digit(pass), 1 << width, spare);
+        std::mem::swap(&mut entries, &mut spare);
+    }
+    entries
+}
+
+/// One pass of a radix sort, by a digit that is below `base`.
+fn deal(
+    entries: impl Iterator<Item = u64> + Clone,
+    digit: impl Fn(u64) -> usize,
+    base: usize,
+    into: &mut [u64],
+) {
+    let (mut starts, mut total) = (vec![0_u32; base], 0);
+    entries.clone().for_each(|entry| starts[digit(entry)] += 1);
+    starts.iter_mut().for_each(|start| (*start, total) = (total, total + *start));
+    entries.for_each(|entry| {
+        let start = &mut starts[digit(entry)];
+        // There are more streams of stores than the processor follows by itself.
+        prefetch::line(into.as_ptr().wrapping_add(*start as usize + 8).cast());
+        into[*start as usize] = entry;
+        *start += 1;
+    });
 }
 
 /// Fills `places` with how many of the ascending `keys` are below each that is `sought`, or with `right`

@@ -16,6 +16,8 @@ pub struct SparseCall<'a> {
     pub count: i64,
     pub operands: &'a [Operand],
     pub result: Operand,
+    /// For a sort of long rows: `[rows, 2 * length]` words of 64 bits.
+    pub scratch: Option<Operand>,
 }
 
 /// # Safety
@@ -68,7 +70,11 @@ unsafe fn order<'a, K: Key, P: Position>(rows: impl Iterator<Item = Row<'a>>) {
         // SAFETY: the types are right.
         let (keys, result) = unsafe { (row.first::<K>(), row.result::<P>()) };
         if let Sparse::Sort { descending, .. } = row.own.op {
-            sorter.sort(keys, descending, result);
+            // SAFETY: each row has that much of the scratch space to itself.
+            let room = row.own.scratch.map(|scratch| unsafe {
+                slice::from_raw_parts_mut(row.start(scratch, 2 * row.own.length), 2 * keys.len())
+            });
+            sorter.sort(keys, descending, room, result);
             continue;
         }
         // SAFETY: a search's second operand has a key for each result.
