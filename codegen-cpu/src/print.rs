@@ -160,6 +160,12 @@ impl Printer<'_> {
             }
             Kind::ShiftRight(x, bits) => self.term(x).infix(">>", self.term(bits)),
             Kind::MulAdd(a, b, c) => self.call("mul_add::<FMA>", [a, b, c]),
+            // Of a plain `if` between two loads, LLVM makes one load that does not vectorise.
+            Kind::Select(holds, a, b)
+                if [a, b].iter().all(|x| matches!(*x.kind, Kind::Read(_))) =>
+            {
+                self.call("select_unpredictable", [holds, a, b])
+            }
             Kind::Select(holds, a, b) => either(self.term(holds), self.term(a), self.term(b)),
             Kind::Cast(x) => match (x.ty, term.ty, type_name(term.ty)) {
                 (from, _, name) if type_name(from) == name => self.term(x),

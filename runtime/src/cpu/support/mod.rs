@@ -48,6 +48,7 @@ pub use quantised::Quantised;
 pub use reduce::{RowScratch, Run, fold, or_zeros};
 pub use scatter::{Scatter, Source, scatter};
 pub use sparse::{Sparse, SparseCall, sparse};
+pub use std::hint::select_unpredictable;
 pub use tensorweld_ir::DType;
 pub use tensorweld_ir::scalar::uniform;
 pub use tiles::{map, partials, rows};
