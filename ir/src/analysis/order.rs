@@ -115,15 +115,18 @@ impl Order {
         Some((own, digit))
     }
 
-    /// The nearest order in which the axis is one digit, if that has the same innermost one. A strided
-    /// convolution's gradient lies by phases, and is then cropped.
+    /// The nearest order in which the axis is one digit, if that keeps the same elements near each other.
+    /// A strided convolution's gradient lies by phases, and is then cropped. Shuffled channels are split.
     fn with_whole_axis(&self, shape: &[Expr], axis: usize) -> Option<Order> {
         let (mut own, axes) = self.along(shape)?;
         let digits = Vec::from_iter((0..axes.len()).filter(|&digit| axes[digit] == axis));
         if let [first, rest @ ..] = &digits[..]
             && !rest.is_empty()
         {
-            own.digits.last().filter(|&innermost| !digits.contains(innermost))?;
+            let innermost = own.digits.iter().rev().take_while(|own| digits.contains(own)).count();
+            if ![0, digits.len()].contains(&innermost) {
+                return None;
+            }
             own.sizes[*first] = shape[axis];
             rest.iter().for_each(|&digit| own.sizes[digit] = Expr::ONE);
         }

@@ -1,6 +1,6 @@
 //! Gives places, in order of need: arguments and state, results, then the operands of skeletons.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::form::{LaidOut, Placement, Start, Storage};
 use super::placer::Placer;
@@ -107,10 +107,14 @@ impl Placer {
             return;
         }
         let (graph, node) = (&self.laid.graph, self.node(id).clone());
-        let is_constant = |&base: &NodeId| matches!(graph.nodes[base].op, Op::Const(_));
-        let computed =
-            node.inputs.iter().filter(|&&part| !bases(graph, part).iter().all(is_constant));
-        if computed.count() > MOST_SELECTED_PARTS {
+        let mut computed = Vec::from_iter(node.inputs.iter().map(|&part| bases(graph, part)));
+        for shown in &mut computed {
+            shown.retain(|&base| !matches!(graph.nodes[base].op, Op::Const(_)));
+        }
+        computed.retain(|shown| !shown.is_empty());
+        // A part may select among others in turn, as the halves of shuffled channels do.
+        let sources = FxHashSet::from_iter(computed.iter().flatten()).len();
+        if computed.len() > 1 && sources.max(computed.len()) > MOST_SELECTED_PARTS {
             self.laid.store(id, None);
         }
         let Some(whole) = &self.laid.placements[id] else { return };

@@ -76,3 +76,19 @@ fn no_kernel_grows_with_the_number_of_parameters() {
         recording.finish(Vec::new()).unwrap()
     });
 }
+
+#[test]
+fn channels_that_are_split_and_shuffled_again_and_again() {
+    keeps_its_size(4, 16, |blocks| {
+        module(Precision::F32, |inputs| {
+            let block = |x: Tensor, filter: Tensor| {
+                let halves = x.chunk(2, 1);
+                let joined =
+                    Tensor::cat([halves[0], halves[1].conv2d(filter, None, 1, 0, 1, 1)], 1);
+                joined.unflatten(1, (2, 24)).transpose(1, 2).flatten(1, 2)
+            };
+            let x = inputs.floats((2, 48, 14, 14));
+            [(0..blocks).map(|_| inputs.floats((24, 24, 1, 1))).fold(x, block)]
+        })
+    });
+}
