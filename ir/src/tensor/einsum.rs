@@ -40,8 +40,10 @@ impl Tensor {
             while !operands.is_empty() {
                 let next = operands.remove(0).without_repeats()?;
                 let later = operands.iter().flat_map(|operand| &operand.labels);
-                product = product
-                    .times(next, &wanted.iter().chain(later).copied().collect::<Vec<_>>())?;
+                let needed = Vec::from_iter(wanted.iter().chain(later).copied());
+                let is_swapped = product.goes_after(&next, &needed);
+                let (left, right) = if is_swapped { (next, product) } else { (product, next) };
+                product = left.times(right, &needed)?;
             }
             Ok(product.summed_to(&wanted).ordered(&wanted))
         })
@@ -138,16 +140,31 @@ impl Labelled {
         Ok(labels.iter().filter_map(|&label| Some(shape[self.place(label)?])).collect())
     }
 
+    /// Whether a batch of products is better taken with this on the right: so that the result lies as it
+    /// is `needed`, and so that attention is recognised.
+    fn goes_after(&self, other: &Labelled, needed: &[Label]) -> bool {
+        let is_in = |operand: &Labelled, label: &Label| operand.labels.contains(label);
+        let is_batched = needed.iter().any(|label| is_in(self, label) && is_in(other, label));
+        let has_last = needed.last().is_some_and(|last| is_in(self, last) && !is_in(other, last));
+        let [own, others] = [self, other].map(|operand| operand.tensor.is_attention_weights());
+        !own && (others || is_batched && has_last)
+    }
+
     /// The product, summed over every axis that is not `needed`.
     fn times(self, other: Labelled, needed: &[Label]) -> Outcome<Labelled> {
         let left = self.summed_to(&[needed, &other.labels].concat());
         let right = other.summed_to(&[needed, &left.labels].concat());
-        let (shared, rows): (Vec<Label>, Vec<Label>) =
+        let (shared, mut rows): (Vec<Label>, Vec<Label>) =
             left.labels.iter().partition(|label| right.labels.contains(label));
-        let (batch, inner): (Vec<Label>, Vec<Label>) =
+        let (mut batch, inner): (Vec<Label>, Vec<Label>) =
             shared.iter().partition(|label| needed.contains(label));
-        let columns: Vec<Label> =
+        let mut columns: Vec<Label> =
             right.labels.iter().filter(|l| !shared.contains(l)).copied().collect();
+        if !left.tensor.is_attention_weights() {
+            for labels in [&mut batch, &mut rows, &mut columns] {
+                labels.sort_by_key(|label| needed.iter().position(|own| own == label));
+            }
+        }
 
         let shapes = (left.tensor.sizes()?, right.tensor.sizes()?);
         let common = |labels: &[Label]| {

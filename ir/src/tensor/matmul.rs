@@ -14,6 +14,10 @@ impl Tensor {
     /// `f` works element by element.
     pub fn matmul(self, other: Tensor) -> Tensor {
         attempt("matmul", || {
+            let fits = |own: &Tensor| self.rank() > 1 && own.size(-1) == self.size(-1);
+            if let Some(weights) = other.transposed_weights().filter(fits) {
+                return Ok(weights.matmul(self.t()).t());
+            }
             let dtype = product_dtype(&[self, other])?;
             let product = self.to_dtype(dtype).product_with(other.to_dtype(dtype))?;
             as_attention(product.to_dtype(dtype))

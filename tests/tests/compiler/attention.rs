@@ -22,7 +22,7 @@ fn age(x: Tensor) -> Tensor {
 }
 
 /// Each with whether it needs a score region, and a mask.
-const SPELLINGS: [(Spelling, [bool; 2]); 10] = [
+const SPELLINGS: [(Spelling, [bool; 2]); 16] = [
     (|[q, k, v], softmax| softmax(q.matmul(k.t()) / 4.0).matmul(v), [false, false]),
     (|[q, k, v], softmax| softmax((q * 0.25).matmul(k.t())).dropout(0.1).matmul(v), [false, false]),
     (
@@ -81,6 +81,45 @@ const SPELLINGS: [(Spelling, [bool; 2]); 10] = [
         },
         [false, false],
     ),
+    (
+        |[q, k, v], softmax| {
+            let weights = softmax(Tensor::einsum("bhkd,bhqd->bhqk", [k, q]));
+            Tensor::einsum("bhkd,bhqk->bhqd", [v, weights])
+        },
+        [false, false],
+    ),
+    (
+        |[q, k, v], softmax| {
+            let grouped = q.transpose(1, 2).unflatten(3, (2, 8));
+            let [k, v] = [k, v].map(|x| x.transpose(1, 2).narrow(3, 0, 8));
+            let scores = Tensor::einsum("btkgh,bskh->bkgts", [grouped, k]);
+            let weights = softmax(scores.masked_fill(age(q).lt(0), HIDDEN));
+            Tensor::einsum("bkgts,bskh->btkgh", [weights, v])
+        },
+        [false, true],
+    ),
+    (|[q, k, v], softmax| v.t().matmul(softmax(q.matmul(k.t())).t()), [false, false]),
+    (
+        |[q, k, v], softmax| {
+            let scores = q.matmul(k.t());
+            softmax(scores - scores.amax_keepdim(-1).detach()).matmul(v)
+        },
+        [false, false],
+    ),
+    (
+        |[q, k, v], softmax| {
+            let hidden = age(q).lt(0) | age(q).gt(2);
+            softmax(q.matmul(k.t()).masked_fill(hidden, HIDDEN)).masked_fill(hidden, 0.0).matmul(v)
+        },
+        [false, true],
+    ),
+    (
+        |[q, k, v], softmax| {
+            let scores = q.matmul(k.t()) * 0.25;
+            softmax(scores - scores.amax_keepdim(-1)).dropout(0.2).matmul(v)
+        },
+        [false, false],
+    ),
 ];
 
 fn trained(precision: Precision, length: usize, mix: impl Fn([Tensor; 3]) -> Tensor) -> Module {
@@ -133,6 +172,35 @@ fn written_attention_is_fused_and_keeps_its_results() {
 }
 
 #[test]
+fn a_softmax_that_is_written_out_is_recognised() {
+    let [by_hand, plain] = [true, false].map(|is_by_hand| {
+        trained(Precision::F32, 7, |[q, k, v]| {
+            let scores = q.matmul(k.t());
+            let powers = (scores - scores.amax_keepdim(-1)).exp();
+            if is_by_hand { powers / powers.sum_keepdim(-1) } else { scores.softmax(-1) }.matmul(v)
+        })
+    });
+    assert!(attention_of(&by_hand.entries[0]).is_some());
+    assert_eq!(results(&by_hand), results(&plain));
+    let along_columns = trained(Precision::F32, 7, |[q, k, v]| {
+        let powers = q.matmul(k.t()).exp();
+        (powers / powers.sum_keepdim(-1).t()).matmul(v)
+    });
+    assert!(attention_of(&along_columns.entries[0]).is_none());
+}
+
+#[test]
+fn zeroed_weights_give_zeros_for_a_query_that_sees_no_key() {
+    let hidden = || Tensor::arange(7).unsqueeze(1).le(Tensor::arange(7));
+    let zeroed = trained(Precision::F32, 7, |[q, k, v]| {
+        let (scores, hidden) = (q.matmul(k.t()) * 0.25, hidden());
+        scores.masked_fill(hidden, HIDDEN).softmax(-1).masked_fill(hidden, 0.0).matmul(v)
+    });
+    let masked = trained(Precision::F32, 7, |[q, k, v]| q.masked_attention(k, v, !hidden()));
+    assert_eq!(results(&zeroed), results(&masked));
+}
+
+#[test]
 fn memory_grows_as_the_length_does() {
     for (number, (spelling, _)) in SPELLINGS.into_iter().enumerate() {
         let precision = [Precision::Bf16, Precision::F32][number % 2];
@@ -158,6 +226,24 @@ fn explain_says_why_scores_are_stored() {
     assert!(shared[0].1.contains("another reader"), "{shared:?}");
     let mixed = notes(|[q, k, v]| q.attention_with(k, v, None, 0.0, |s| s + s.flip(1)));
     assert!(mixed[0].1.contains("other products than its own"), "{mixed:?}");
+
+    type Mix = fn([Tensor; 3]) -> Tensor;
+    let declined: [(Mix, &str); 6] = [
+        (|[q, k, v]| q.matmul(k.t()).softmax(-1).nan_to_num(0.0).matmul(v), "not a softmax"),
+        (|[q, k, v]| (q.matmul(k.t()).softmax(-1) * q.narrow(3, 0, 1)).matmul(v), "not a softmax"),
+        (|[q, k, v]| v.t().matmul(k.matmul(q.t()).softmax(-2)), "not a softmax"),
+        (|[q, k, v]| k.matmul(q.t()).t().softmax(-1).matmul(v), "rearranged"),
+        (|[q, k, v]| q.matmul(k.t()).softmax(-1).matmul(v.repeat((1, 1, 1, 20))), "widths"),
+        (
+            |[q, k, v]| q.matmul(k.t()).softmax(-1).masked_fill(age(q).lt(0), 0.0).matmul(v),
+            "another mask",
+        ),
+    ];
+    for (mix, why) in declined {
+        let own = notes(mix);
+        assert!(own.len() == 1 && own[0].1.contains(why), "{why}: {own:?}");
+    }
+    assert_eq!(notes(|[q, k, v]| q.matmul(k.t()).elu(1.0).matmul(v)), []);
 }
 
 /// Each tile's kind must be true of the mask, and is the best one for masks that are `is_exact`.

@@ -5,9 +5,11 @@ mod gradients;
 mod pages;
 mod recognition;
 mod scoring;
+mod weights;
 
-pub(super) use recognition::{as_attention, is_softmax};
+pub(super) use recognition::as_attention;
 use scoring::Scoring;
+pub(super) use weights::is_softmax;
 
 use super::matmul::{allows_tf32, product_dtype};
 use crate::graph::{Attention, AttentionOperands, Limit, Modifier, Op};

@@ -4,10 +4,11 @@
 use rustc_hash::FxHashSet;
 
 use super::Attending;
-use super::scoring::{Scoring, choices};
+use super::scoring::Scoring;
+use super::weights::{behind_casts, products_behind, weights};
 use crate::graph::{Modifier, NodeId, Op};
-use crate::record::{Outcome, can_bypass, note_stored_scores, recorded, tensor_at, with};
-use crate::{BinaryOp, Expr, Tensor};
+use crate::record::{Outcome, note_stored_scores, recorded, tensor_at};
+use crate::{Expr, Tensor};
 
 /// No kernel holds wider heads, so products over more are taken to be something else.
 const WIDEST: i64 = 256;
@@ -15,40 +16,44 @@ const WIDEST: i64 = 256;
 /// kernel would add up each key's gradient in a single block.
 const MOST_QUERIES_PER_KEY: i64 = 8;
 
-/// The probabilities that a product's left operand is.
-struct Weights {
-    scores: NodeId,
-    /// Of dropout.
-    factor: Option<NodeId>,
-    /// The nodes from the softmax on.
-    steps: Vec<NodeId>,
-}
-
 /// The result of `matmul`, or the same from fused attention.
 pub(in crate::tensor) fn as_attention(written: Tensor) -> Outcome {
     let blend = recorded(behind_casts(written.id()?, &mut Vec::new()));
     let Op::Matmul { tf32, .. } = blend.op else { return Ok(written) };
-    let Some(weights) = weights(blend.inputs[0]) else { return Ok(written) };
+    let declined = |why: &str| {
+        let products = blend.inputs.iter().filter_map(|&operand| products_behind(operand));
+        products.for_each(|own| note_stored_scores(&own, why));
+        Ok(written)
+    };
+    let Some(weights) = weights(blend.inputs[0]) else {
+        return declined(
+            "its weights are not a softmax along the last axis, with or without dropout. \
+             `attention_with` has sinks, and gives zeros where no key is seen",
+        );
+    };
     let (left, shape) = (recorded(blend.inputs[0]).shape, recorded(weights.scores).shape);
-    let Some(products) = products(weights.scores, &left) else { return Ok(written) };
+    let products = products(weights.scores, &left).filter(|_| shape.last() == Some(&left[2]));
+    let Some(products) = products else {
+        return declined("they are rearranged between its two products");
+    };
     let factors = recorded(products).inputs;
     let [q, k, v] = [factors[0], factors[1], blend.inputs[1]].map(tensor_at);
     let (widths, [groups, queries, keys]) =
         ([q.sizes()?[2], blend.shape[2]], [0, 1, 2].map(|at| left[at]));
-    let is_narrow =
-        widths.iter().all(|own| own.as_const().is_some_and(|n| (1..=WIDEST).contains(&n)));
-    let is_layer =
-        groups == Expr::ONE && queries.at_bounds() / MOST_QUERIES_PER_KEY > keys.at_bounds();
-    if !is_narrow || is_layer || shape.last() != Some(&keys) {
-        return Ok(written);
+    if !widths.iter().all(|own| own.as_const().is_some_and(|n| (1..=WIDEST).contains(&n))) {
+        return declined(&format!("its heads' widths are not constants of at most {WIDEST}"));
+    }
+    if groups == Expr::ONE && queries.at_bounds() / MOST_QUERIES_PER_KEY > keys.at_bounds() {
+        return declined("its one head has so few keys that plain products are faster");
     }
     let mut scoring = match Scoring::of(products, weights.scores) {
         Ok(scoring) => scoring,
-        Err(why) => {
-            note_stored_scores(&recorded(products), why);
-            return Ok(written);
-        }
+        Err(why) => return declined(why),
     };
+    let hides = |condition| matches!(scoring.hiding[..], [Some(own)] if is_same(own, condition));
+    if !weights.zeroed.is_none_or(hides) {
+        return declined("its weights are zeroed by another mask than its scores' only one");
+    }
     scoring.bypassed.extend(weights.steps);
     scoring.operands.extend([factors[0], factors[1], blend.inputs[1]]);
 
@@ -60,43 +65,18 @@ pub(in crate::tensor) fn as_attention(written: Tensor) -> Outcome {
     let k = k.reshaped(&[batch, heads, widths[0], keys]).t();
     let v = v.reshaped(&[batch, heads, keys, widths[1]]);
     let mut attention = Attending::new(q, k, v, false)?;
-    (attention.op.is_strict, attention.op.tf32) = (true, tf32 && attention.op.tf32);
+    attention.op.is_strict = weights.zeroed.is_none();
+    attention.op.tf32 &= tf32;
     let factor = weights.factor.map(|own| tensor_at(own).reshaped(&[batch, heads, queries, keys]));
     attention.operands.modifiers.extend(factor.map(|factor| (Modifier::Factor, factor)));
     attention.in_place_of(written, scoring)
 }
 
-/// The first node behind `id` that does more than reshape floats or change their type.
-fn behind_casts(mut id: NodeId, steps: &mut Vec<NodeId>) -> NodeId {
-    loop {
-        steps.push(id);
-        let node = recorded(id);
-        if !matches!(node.op, Op::Reshape | Op::Cast) || !recorded(node.inputs[0]).dtype.is_float()
-        {
-            return id;
-        }
-        id = node.inputs[0];
-    }
-}
-
-fn weights(id: NodeId) -> Option<Weights> {
-    let (mut steps, mut factor) = (Vec::new(), None);
-    let mut last = behind_casts(id, &mut steps);
-    let node = recorded(last);
-    if node.op == Op::Binary(BinaryOp::Mul) {
-        let (values, choosing) = choices(node.inputs[1]);
-        let is_constant = values.iter().all(Option::is_some) && can_bypass(&choosing);
-        factor = Some(is_constant.then_some(node.inputs[1])?);
-        steps.extend(choosing);
-        last = behind_casts(node.inputs[0], &mut steps);
-    }
-    is_softmax(last).then(|| Weights { scores: recorded(last).inputs[1], factor, steps })
-}
-
-/// Whether the node is a softmax along its last axis, but for its shape and its type.
-pub(in crate::tensor) fn is_softmax(id: NodeId) -> bool {
-    let Op::Rule(rule) = recorded(behind_casts(id, &mut Vec::new())).op else { return false };
-    with(|recorder| recorder.softmaxes.binary_search(&rule).is_ok())
+/// Whether the nodes are the same views of one node.
+fn is_same(first: NodeId, second: NodeId) -> bool {
+    let [a, b] = [first, second].map(recorded);
+    let is_alike = a.op.is_simple_view() && a.op == b.op && a.shape == b.shape;
+    first == second || is_alike && is_same(a.inputs[0], b.inputs[0])
 }
 
 /// The latest product of this shape that the scores are made from, element by element.

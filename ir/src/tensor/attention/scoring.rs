@@ -21,6 +21,8 @@ pub(super) struct Scoring {
     pub captured: Vec<Tensor>,
     /// A query sees a key where they all hold.
     pub masks: Vec<Tensor>,
+    /// For each mask that was written as a `masked_fill`, its condition.
+    pub hiding: Vec<Option<NodeId>>,
     /// The nodes that `captured` are made from.
     pub operands: Vec<NodeId>,
     /// The nodes that it stands for.
@@ -38,9 +40,9 @@ impl Scoring {
             return Err("they are made outside the loop or the checkpoint that uses them");
         }
         let bypassed = Vec::from_iter([products].into_iter().chain(path.iter().map(|own| own.0)));
-        let (captured, masks, operands) = Default::default();
+        let (region, captured, masks, hiding, operands) = Default::default();
         let mut scoring =
-            Scoring { products, scale: 1.0, region: None, captured, masks, operands, bypassed };
+            Scoring { products, scale: 1.0, region, captured, masks, hiding, operands, bypassed };
         let kept = scoring.take_masks(&path);
         scoring.take_rest(&path, &kept, scores);
         Ok(scoring)
@@ -63,6 +65,7 @@ impl Scoring {
                     }
                     let condition = tensor_at(node.inputs[0]);
                     self.masks.push(if side == 1 { condition } else { !condition });
+                    self.hiding.push((side == 2).then_some(node.inputs[0]));
                     kept.insert(*id, node.inputs[side]);
                 }
                 Op::Binary(BinaryOp::Add) if node.dtype.is_float() => {
@@ -70,6 +73,7 @@ impl Scoring {
                     let (values, steps) = choices(addend);
                     if values.contains(&Some(f32::NEG_INFINITY)) {
                         self.masks.push(tensor_at(addend).ne(f64::NEG_INFINITY));
+                        self.hiding.push(None);
                     }
                     let only_hides = |&own| matches!(own, Some(0.0 | f32::NEG_INFINITY));
                     if values.iter().all(only_hides) && can_bypass(&steps) {
