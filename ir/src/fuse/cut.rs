@@ -279,11 +279,18 @@ impl Chooser<'_> {
         } else {
             None
         };
+        let graph = &self.fused.laid.graph;
+        let is_updated = || {
+            let mut written = graph.writes.iter().map(|&(_, value)| &graph.nodes[value]);
+            written.any(|node| matches!(node.op, Op::Update { .. }) && node.inputs[0] == id)
+        };
         let cost = |(reader, total): (GroupId, Reading)| {
             let reads_anyway =
                 self.readers[id].range((reader, 0)..(reader + 1, 0)).next().is_some();
             match overwritten_at {
-                Some(&writer) if writer == reader && self.is_in_source(reader, readers) => {
+                Some(&writer)
+                    if writer == reader && (is_updated() || self.is_in_source(reader, readers)) =>
+                {
                     STALE_READ
                 }
                 _ if reads_anyway && !is_member => 0,

@@ -2,7 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::graph::{Graph, NodeId, Op};
+use crate::analysis::behind_views;
+use crate::graph::{Graph, Node, NodeId, Op};
 use crate::plan::Cliff;
 use crate::record::{Outcome, copied, emit};
 use crate::{Expr, Tensor};
@@ -23,7 +24,7 @@ pub(super) fn legalize(
     };
     let is_only = |&(own, value): &(usize, NodeId)| (own == state) == (value == id);
     let is_replaced = graph.writes.contains(&(state, id)) && graph.writes.iter().all(is_only);
-    if is_replaced && uses[whole] == 1 {
+    if is_replaced && (uses[whole] == 1 || is_only_looked_up(graph, whole, id)) {
         let (values, start) = match is_simple(graph, start) {
             // With a start of its own, the kernel that stores the slices waits for no other.
             true => (inputs[1], copied(graph, start, &mut FxHashMap::default())),
@@ -37,10 +38,22 @@ pub(super) fn legalize(
         _ => "write_paged",
     };
     let message = format!(
-        "`{name}` copies the whole state. It writes in place if nothing else reads the old value"
+        "`{name}` copies the whole state. It writes in place if the old value is only indexed"
     );
     cliffs.extend(is_replaced.then_some(Cliff { site: node.site.0, message }));
     inputs[0].updated(axis, inputs[2], inputs[1])
+}
+
+/// Whether all else that reads the old value gathers from it, before the update. Fusion then stores
+/// what it took.
+fn is_only_looked_up(graph: &Graph, old: NodeId, update: NodeId) -> bool {
+    let shows_old = |id: NodeId| behind_views(graph, id) == old;
+    let is_allowed = |(id, node): (NodeId, &Node)| {
+        let tables = usize::from(node.op.is_simple_view() || id == update)
+            + usize::from(node.op == Op::Gather && id < update);
+        !node.inputs[tables..].iter().copied().any(shows_old)
+    };
+    !graph.roots().any(shows_old) && graph.nodes.iter().enumerate().all(is_allowed)
 }
 
 /// The same values, each computed from its own start. Fusion sees what a node is computed from and not

@@ -11,29 +11,27 @@ use crate::{DType, Dim, Expr, Operand, ReduceOp, Tensor};
 impl Tensor {
     /// Adds each element of `source` to this tensor, at the position along `axis` that `index` gives.
     pub fn scatter_add(self, axis: i64, index: Tensor, source: Tensor) -> Tensor {
-        attempt("scatter_add", || {
-            let (_, sums) = self.combined(ReduceOp::Sum, axis, index, source)?;
-            Ok((self + sums).to_dtype(self.dtype()))
+        self.accumulated("scatter_add", axis, index, source, |old, lines, source| {
+            Ok((old + lines.totals(ReduceOp::Sum, source, old)?).to_dtype(old.dtype()))
         })
     }
 
     /// The largest of the elements of `source` that `index` sends to each position along `axis`. A
     /// position that gets none keeps this tensor's element. Ties share the gradient equally.
     pub fn scatter_max(self, axis: i64, index: Tensor, source: Tensor) -> Tensor {
-        attempt("scatter_max", || {
-            let (lines, largest) = self.combined(ReduceOp::Max, axis, index, source)?;
-            Ok(lines.counts(self)?.gt(0).where_cond(largest.to_dtype(self.dtype()), self))
+        self.accumulated("scatter_max", axis, index, source, |old, lines, source| {
+            let largest = lines.totals(ReduceOp::Max, source, old)?;
+            Ok(lines.counts(old)?.gt(0).where_cond(largest.to_dtype(old.dtype()), old))
         })
     }
 
     /// The mean of the elements of `source` that `index` sends to each position along `axis`. A
     /// position that gets none keeps this tensor's element.
     pub fn scatter_mean(self, axis: i64, index: Tensor, source: Tensor) -> Tensor {
-        attempt("scatter_mean", || {
-            let (lines, sums) = self.combined(ReduceOp::Sum, axis, index, source)?;
-            let counts = lines.counts(self)?;
+        self.accumulated("scatter_mean", axis, index, source, |old, lines, source| {
+            let (sums, counts) = (lines.totals(ReduceOp::Sum, source, old)?, lines.counts(old)?);
             let means = sums / counts.maximum(1).to_dtype(DType::F32);
-            Ok(counts.gt(0).where_cond(means.to_dtype(self.dtype()), self))
+            Ok(counts.gt(0).where_cond(means.to_dtype(old.dtype()), old))
         })
     }
 
@@ -83,6 +81,10 @@ impl Tensor {
                 )));
             }
             let index = index.as_indices("indices")?;
+            if self.is_sparsely_written(at, added[at])? {
+                let index = index.along(at, shape.len())?.broadcast(&added);
+                return Ok(self.scatter_add(axis, index, source.summand()?));
+            }
             check_range(index, shape[at], "index")?;
             let (outer, inner) = (Expr::product(&shape[..at]), Expr::product(&shape[at + 1..]));
             let rows = source.summand()?.reshaped(&[outer, added[at], inner]);
@@ -104,23 +106,40 @@ impl Tensor {
         })
     }
 
-    /// In f32 and this tensor's shape, the elements of `source` that fall on each position.
-    fn combined(
+    /// The operation `name`, which `combine` does given the old elements, the index and the source.
+    fn accumulated(
         self,
-        op: ReduceOp,
+        name: &'static str,
         axis: i64,
         index: Tensor,
         source: Tensor,
-    ) -> Outcome<(Lines, Tensor)> {
-        let (index_shape, source_shape) = (index.sizes()?, source.summand()?.sizes()?);
-        if index_shape != source_shape {
-            return Err(mistake(format!(
-                "the index is {index_shape:?} but the source is {source_shape:?}"
-            )));
-        }
-        let lines = Lines::new(self, axis, index)?;
-        let totals = lines.split(source)?.scattered(op, lines.index, self.size(axis).expr())?;
-        Ok((lines, lines.restore(totals, self)?))
+        combine: fn(Tensor, Lines, Tensor) -> Outcome,
+    ) -> Tensor {
+        attempt(name, || {
+            let (index_shape, source_shape) = (index.sizes()?, source.summand()?.sizes()?);
+            if index_shape != source_shape {
+                return Err(mistake(format!(
+                    "the index is {index_shape:?} but the source is {source_shape:?}"
+                )));
+            }
+            let (lines, at) = (Lines::new(self, axis, index)?, self.axis(axis)?);
+            if !self.is_sparsely_written(at, index_shape[at])? {
+                return combine(self, lines, source);
+            }
+            // Equal indices meet at the last of them, which is the one that `scatter` keeps.
+            let named = lines.restore(lines.split(self)?.gathered(lines.index)?, source)?;
+            let mut among_named = lines;
+            among_named.index = lines.winners()?;
+            Ok(self.scatter(axis, index, combine(named, among_named, source)?))
+        })
+    }
+
+    /// Whether this is a state with so many more slots than `count` that sorting the indices takes less
+    /// time than a pass over it.
+    fn is_sparsely_written(self, axis: usize, count: Expr) -> Outcome<bool> {
+        const FEWEST_SLOTS_EACH: i64 = 4;
+        let slots = self.sizes()?[axis].at_bounds();
+        Ok(count.at_bounds() <= slots / FEWEST_SLOTS_EACH && self.is_state()?)
     }
 
     fn summand(self) -> Outcome {
@@ -193,6 +212,12 @@ impl Tensor {
 }
 
 impl Lines {
+    /// In f32, the elements of `source` that fall on each element of `like`.
+    fn totals(&self, op: ReduceOp, source: Tensor, like: Tensor) -> Outcome {
+        let slots = self.split(like)?.sizes()?[1];
+        self.restore(self.split(source)?.scattered(op, self.index, slots)?, like)
+    }
+
     /// How many indices name each element of `like`.
     fn counts(&self, like: Tensor) -> Outcome {
         let shape = self.split(like)?.sizes()?;

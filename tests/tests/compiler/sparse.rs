@@ -2,10 +2,11 @@
 
 use tensorweld::prelude::*;
 use tensorweld_codegen_cuda::{Tier, compile};
+use tensorweld_ir::interpret::Interpreter;
 use tensorweld_ir::plan::{Launch, Routine};
 use tensorweld_ir::rewrite::rewrite;
 use tensorweld_ir::{Module, Precision};
-use tensorweld_tests::Cases;
+use tensorweld_tests::{Cases, assert_close};
 
 use crate::module;
 
@@ -88,6 +89,54 @@ fn a_write_to_state_stays_in_place_whatever_computes_its_index() {
         let routine = routine(&cases.module());
         let moved: i64 = routine.steps.iter().map(|launch| launch.cost.bytes.at_bounds()).sum();
         assert!(moved < 100_000, "{moved} bytes move");
+    }
+}
+
+/// Of a table, indices for its rows, and as many rows of a source.
+const ACCUMULATIONS: [fn(Tensor, Tensor, Tensor) -> Tensor; 5] = [
+    |table, rows, x| table.index_add(0, rows, x),
+    |table, rows, x| table.scatter_add(0, rows.unsqueeze(1).expand(x.shape()), x),
+    |table, rows, x| table.scatter_add(0, rows.unsqueeze(1) + Tensor::arange(x.size(1)), x),
+    |table, rows, x| table.scatter_max(0, rows.unsqueeze(1) + Tensor::arange(x.size(1)), x),
+    |table, rows, x| table.scatter_mean(0, rows.unsqueeze(1).expand(x.shape()), x),
+];
+
+#[test]
+fn accumulating_into_state_touches_only_what_is_named() {
+    for (number, accumulate) in ACCUMULATIONS.into_iter().enumerate() {
+        let mut cases = Cases::new(Precision::F32);
+        let table = Buffer::new(Tensor::zeros((1_000_000, 16)));
+        cases.weights([table.slot()]);
+        cases.add("write", |inputs| {
+            table.set(accumulate(table.get(), inputs.indices(100, 9), inputs.floats((100, 16))));
+            []
+        });
+        let routine = routine(&cases.module());
+        let moved: i64 = routine.steps.iter().map(|launch| launch.cost.bytes.at_bounds()).sum();
+        assert!(moved < 1_000_000, "{number}: {moved} bytes move");
+    }
+}
+
+#[test]
+fn accumulating_into_state_gives_what_it_gives_elsewhere() {
+    for (number, accumulate) in ACCUMULATIONS.into_iter().enumerate() {
+        let mut cases = Cases::new(Precision::F32);
+        let table = Buffer::new(Tensor::randn((60, 3)));
+        cases.weights([table.slot()]);
+        cases.add("both", |_| {
+            let (rows, x) = (Tensor::arange(12) * 7 % 5, Tensor::randn((12, 3)));
+            let with_gradients = |table: Tensor| {
+                let result = accumulate(table, rows, x);
+                let [d_table, dx] = grad(result.sin().sum_all(), [table, x]);
+                [result, d_table, dx]
+            };
+            [table.get(), table.get().flip(0).flip(0)].map(with_gradients).concat()
+        });
+        let results = Interpreter::new(&cases.module(), 1).unwrap().call(0, &|_| 0, &[]).unwrap();
+        let floats = |at: usize| Vec::from_iter(results[at].iter().map(|x| x.as_f32()));
+        for at in 0..3 {
+            assert_close(&format!("{number}, result {at}"), &floats(at), &floats(3 + at), 1e-6);
+        }
     }
 }
 

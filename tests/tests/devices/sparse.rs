@@ -213,6 +213,10 @@ fn overwrites(backend: Backend) {
         table.set(table.get().scatter(0, inputs.indices((T, 6), 50), inputs.floats((T, 6))));
         []
     });
+    cases.add("sums into state", |inputs| {
+        table.set(table.get().index_add(0, inputs.indices(12, 5), inputs.floats((12, 6))));
+        []
+    });
     cases.add("from state", |inputs| {
         [table.get().scatter(1, inputs.indices((50, T), 6), inputs.floats((50, T)))]
     });
