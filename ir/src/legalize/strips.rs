@@ -95,6 +95,11 @@ impl Strips {
         (count > 1).then_some(Strips { queries: node.shape[2], width, pairs: queries * keys })
     }
 
+    /// How many queries a strip has. A short call has one strip, of its own length.
+    fn length(self) -> Expr {
+        self.queries.least(self.width.into())
+    }
+
     fn is_large(self, node: &Node) -> bool {
         node.count().at_bounds() >= self.pairs
     }
@@ -140,7 +145,7 @@ impl Strips {
 
     fn shape(self, whole: &[Expr], along: Along) -> Vec<Expr> {
         let mut shape = whole.to_vec();
-        shape[along.axis] = self.around(whole, along)[0] * self.width * along.run;
+        shape[along.axis] = self.around(whole, along)[0] * self.length() * along.run;
         shape
     }
 
@@ -163,7 +168,7 @@ impl End {
         let zeros = Vec::from_iter(is_sum.then(|| Tensor::splat(0.0, DType::F32, &node.shape)));
         let count = strips.queries.div_ceil(strips.width);
         let result = bare_loop(zeros, count, |sums, turn| {
-            let rows = turn * strips.width + Tensor::arange(strips.width);
+            let rows = turn * strips.width + Tensor::arange(strips.length());
             let mut strip = Strip { graph, moved, strips, rows, made: FxHashMap::default() };
             match sums.first() {
                 Some(&sum) => Ok(sum + strip.summed(node, along)?),
@@ -174,7 +179,7 @@ impl End {
             return Ok(result.to_dtype(node.dtype));
         }
         let (outer, pitch) = (strips.around(&node.shape, along)[1], along.pitch(&node.shape));
-        let joined = result.reshaped(&[count, outer, strips.width.into(), pitch]).transpose(0, 1);
+        let joined = result.reshaped(&[count, outer, strips.length(), pitch]).transpose(0, 1);
         Ok(joined.flatten(1, 2).sliced(1, Expr::ZERO, strips.queries).reshaped(&node.shape))
     }
 }
@@ -194,7 +199,7 @@ impl Strip<'_> {
     fn summed(&mut self, node: &Node, along: Along) -> Outcome {
         let mut inputs = self.inputs(node, along)?;
         let (strips, whole) = (self.strips, &self.graph.nodes[node.inputs[0]].shape);
-        let terms = strips.by_query(inputs[0], whole, along, strips.width.into());
+        let terms = strips.by_query(inputs[0], whole, along, strips.length());
         let exists = self.rows.lt(crate::Dim::from(strips.queries)).unsqueeze(1);
         let terms = exists.where_cond(terms.to_dtype(DType::F32), 0.0);
         inputs[0] = terms.reshaped(&strips.shape(whole, along));

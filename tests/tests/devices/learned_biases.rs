@@ -81,3 +81,14 @@ fn memory_grows_as_the_length_does() {
         assert!((0..2).all(|at| arenas[1][at] < 11 * arenas[0][at]), "{name}: {arenas:?}");
     }
 }
+
+#[test]
+fn a_short_call_has_a_short_strip() {
+    let [tight, generous] = [100, 16384].map(|bound| {
+        let mut cases = Cases::new(Precision::F32);
+        cases.add("slopes", |inputs| trained(inputs, Dim::up_to(bound).named("T"), BIASES[1].1));
+        let routine = compile(&rewrite(&cases.module()), Tier::Sm90a).plan.entries.remove(0);
+        routine.steps.iter().map(|launch| launch.cost.flops.eval_sizes(&|_| 10)).sum::<i64>()
+    });
+    assert!(generous < 3 * tight, "{generous} against {tight}");
+}
