@@ -31,7 +31,11 @@ pub mod experts {
 
         /// Maps `[tokens, width]` to `[blocks, rows, width]`: a copy of each token for each of its choices.
         pub fn dispatch(&self, x: Tensor) -> Tensor {
-            assert!(x.rank() == 2, "`dispatch` takes [tokens, width]");
+            let (shape, tokens) = (x.shape(), self.rows.size(0));
+            assert!(
+                shape.len() == 2 && shape[0] == tokens,
+                "`dispatch` takes [{tokens:?}, width], not {shape:?}"
+            );
             let copies = x.unsqueeze(1).expand((self.rows.size(0), self.rows.size(1), x.size(1)));
             let moved = copies
                 .flatten(0, 1)
@@ -54,7 +58,13 @@ pub mod experts {
         /// Maps `[blocks, rows, width]` back to `[tokens, width]`: the sum of each token's rows, times its
         /// `gates`, which are `[tokens, choices]`.
         pub fn combine(&self, x: Tensor, gates: Tensor) -> Tensor {
-            let x = x.expand((self.choices.size(0), self.choices.size(1), x.size(-1)));
+            let (shape, blocks) = (x.shape(), self.choices.shape());
+            assert!(
+                shape.len() == 3 && shape[0] == blocks[0] && shape[1] == blocks[1],
+                "`combine` takes a row for each of {blocks:?} that `dispatch` made, not {shape:?}"
+            );
+            let (given, chosen) = (gates.shape(), self.rows.shape());
+            assert!(given == chosen, "the gates are {given:?}, but the choices are {chosen:?}");
             let moved =
                 x.flatten(0, 1).moved_rows(self.rows.flatten(0, 1), self.choices.flatten(0, 1));
             (moved.reshape((self.rows.size(0), self.rows.size(1), x.size(2))) * gates.unsqueeze(-1))

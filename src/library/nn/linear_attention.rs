@@ -235,7 +235,11 @@ pub mod linear_attention {
         let x = x.to_dtype(DType::F32);
         let (reach, length) = (taps.size(0).bound() - 1, x.size(1));
         let joined = match recent {
-            Some(recent) => Tensor::cat([recent.to_dtype(DType::F32), x], 1),
+            Some(recent) => {
+                let (given, wanted) = (recent.shape(), vec![x.size(0), reach.into(), x.size(2)]);
+                assert!(given == wanted, "the convolution's state is {given:?}, not {wanted:?}");
+                Tensor::cat([recent.to_dtype(DType::F32), x], 1)
+            }
             None => x.pad(1, reach, 0, 0.0),
         };
         let term = |tap: usize| joined.narrow(1, tap, length) * taps.select(0, tap);

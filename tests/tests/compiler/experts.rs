@@ -81,3 +81,20 @@ fn one_token_moves_only_its_experts_matrices() {
     let moved: i64 = plan.entries[0].steps.iter().map(|launch| launch.cost.bytes.at_bounds()).sum();
     assert_eq!(moved / (256 * 256 * 4), 2);
 }
+
+#[test]
+#[should_panic(expected = "the gates are [3], but the choices are [3, 1]")]
+fn gates_must_have_the_shape_of_the_choices() {
+    module(Precision::F32, |inputs| {
+        let routing = Routing::new(inputs.indices((3, 1), 2), 2);
+        [routing.combine(routing.dispatch(inputs.floats((3, 4))), inputs.floats(3))]
+    });
+}
+
+#[test]
+#[should_panic(expected = "`dispatch` takes [5, width], not [1, 6]")]
+fn one_token_is_not_dispatched_as_many() {
+    module(Precision::F32, |inputs| {
+        [Routing::new(inputs.indices((5, 1), 2), 2).dispatch(inputs.floats((1, 6)))]
+    });
+}

@@ -137,3 +137,14 @@ fn explain_says_which_widths_have_no_kernel() {
     }
     assert_eq!(cliffs(Precision::F32, Tier::Sm90a, 128, 128), []);
 }
+
+#[test]
+#[should_panic(expected = "the convolution's state is [1, 4, 8], not [1, 3, 8]")]
+fn a_state_of_the_wrong_length_is_refused() {
+    let mut cases = Cases::new(Precision::F32);
+    let mixer = tensorweld::nn::Mamba2::new(2, 2, 2, 2, 1);
+    cases.weights(mixer.params().iter().map(|own| own.slot()));
+    cases.add("resume", |inputs| {
+        [mixer.resume(inputs.floats((1, 3, 2)), (Tensor::zeros((1, 4, 8)), mixer.blank(1).1)).0]
+    });
+}
