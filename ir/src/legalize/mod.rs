@@ -12,6 +12,7 @@ mod concatenations;
 mod derived;
 mod gates;
 mod groups;
+mod heads;
 mod messages;
 mod pages;
 mod products;
@@ -47,7 +48,8 @@ pub struct Legal {
 
 /// `graph` has no loops or calls.
 pub fn legalize(graph: &Graph, target: &dyn Target) -> Legal {
-    let graph = sums::sum_products(&buckets::fill_buckets(graph), target);
+    let graph = heads::share_repeated(&buckets::fill_buckets(graph));
+    let graph = sums::sum_products(&graph, target);
     let graph = axes::reorder(&groups::join_groups(&graph, target));
     let graph = concatenations::slice_paddings(&concatenations::narrow_parts(&graph));
     let (mut cliffs, mut tiles, uses) = (Vec::new(), tiles::Known::default(), graph.uses());

@@ -403,3 +403,21 @@ fn a_bias_of_bools_is_a_mask() {
     let masked = trained(Precision::F32, 7, |[q, k, v]| q.masked_attention(k, v, keep()));
     assert_eq!(results(&biased), results(&masked));
 }
+
+#[test]
+fn repeated_heads_are_read_once() {
+    let mix = |repeat: fn(Tensor) -> Tensor| {
+        let module = module(Precision::F32, |inputs| {
+            let [q, k, v] = [(); 3].map(|()| inputs.floats((2, 2, 7, 16)));
+            [Tensor::cat([q, -q, q * 2.0], 1).causal_attention(repeat(k), repeat(v))]
+        });
+        let graph = legalize(&rewrite(&module).entries[0], &Cpu).graph;
+        let attention = graph.nodes.iter().find(|node| matches!(node.op, Op::Attention(_)));
+        let heads = graph.nodes[attention.unwrap().inputs[1]].shape[1].at_bounds();
+        assert_eq!(results(&module), results(&Module { entries: vec![graph], ..module.clone() }));
+        heads
+    };
+    assert_eq!(mix(|x| x.repeat_interleave(3, 1)), 2);
+    assert_eq!(mix(|x| x.narrow(1, 0, 1).expand((2, 6, 7, 16))), 1);
+    assert_eq!(mix(|x| x.repeat((1, 3, 1, 1))), 6);
+}
