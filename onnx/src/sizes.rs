@@ -9,6 +9,9 @@ use crate::value::broadcast;
 
 /// The result of a pointwise node whose operands are known, if it can be worked out.
 pub fn fold(call: &Call) -> Option<Known> {
+    if call.operator() == "Clip" {
+        return clip(call);
+    }
     let values = call.values(0).ok()?;
     let first = values.first()?.known()?;
     let cast_to = |dtype| map(first, dtype, |x| cast(x, dtype));
@@ -81,6 +84,18 @@ pub fn fold(call: &Call) -> Option<Known> {
         }
         _ => None,
     }
+}
+
+fn clip(call: &Call) -> Option<Known> {
+    let limits = [(1, "min", BinaryOp::Max), (2, "max", BinaryOp::Min)];
+    limits.into_iter().try_fold(call.known(0).ok()?.clone(), |known, (input, name, op)| {
+        let limit = match call.node.find(name) {
+            Some(_) => Number::Float(call.float(name, 0.0) as f32),
+            None if call.has(input) => call.known(input).ok()?.only()?,
+            None => return Some(known),
+        };
+        map(&known, known.dtype, |x| binary(op, x, limit, known.dtype))
+    })
 }
 
 fn map(known: &Known, dtype: DType, element: impl Fn(Number) -> Option<Number>) -> Option<Known> {

@@ -104,6 +104,14 @@ def recurrent(kind: type[torch.nn.RNNBase]) -> Make:
 DECODER: dict[str, Any] = dict(
     hidden_size=576, intermediate_size=1536, num_hidden_layers=8, num_attention_heads=9
 )
+DEBERTA_BASE: dict[str, Any] = dict(
+    hidden_size=768,
+    intermediate_size=3072,
+    num_hidden_layers=12,
+    num_attention_heads=12,
+    relative_attention=True,
+    pos_att_type=["p2c", "c2p"],
+)
 NETWORKS: dict[str, Make] = {
     "resnet": from_torchvision("resnet18"),
     "mobilenet_v2": from_torchvision("mobilenet_v2"),
@@ -128,7 +136,7 @@ NETWORKS: dict[str, Make] = {
     "bert": from_transformers("BertModel", {}),
     "roberta": from_transformers("RobertaModel", {}, max_position_embeddings=514),
     "distilbert": from_transformers("DistilBertModel", dict(hidden_dim=128)),
-    "deberta": from_transformers("DebertaV2Model", {}, relative_attention=True, pos_att_type=["p2c", "c2p"]),
+    "deberta": from_transformers("DebertaV2Model", {}, **DEBERTA_BASE),
     "gpt2": from_transformers("GPT2Model", {}),
     "llama": from_transformers("LlamaModel", dict(num_key_value_heads=2), num_key_value_heads=3, **DECODER),
     "qwen3": from_transformers(

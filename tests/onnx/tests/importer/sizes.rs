@@ -28,3 +28,16 @@ fn a_roll_by_a_remainder() {
         assert_eq!(results, [x]);
     }
 }
+
+#[test]
+fn a_padding_that_is_clipped() {
+    let nodes = vec![
+        node("length", "Shape", "x"),
+        node("lack", "Sub", "wanted length"),
+        node("pads", "Clip", "lack zero"),
+        node("y", "Pad", "x pads"),
+    ];
+    let constants = vec![integers("wanted", &[2], &[2, 7]), integers("zero", &[], &[0])];
+    let module = Written::new(18, graph(nodes, constants)).record(&[4]).unwrap();
+    assert_eq!(module.schema.entries[0].outputs[0].shape, [Expr::from(7)]);
+}
