@@ -7,14 +7,15 @@
 use std::error::Error;
 use std::f64::consts::PI;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::ops::{DerefMut, Range};
+use std::ops::Range;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use clap::{Parser, ValueEnum};
+use clap::Parser;
+use gpt::{Model, Size};
 use indicatif::{ProgressBar, ProgressStyle};
-use tensorweld::{Array, Builder, Device, Instance, model};
+use tensorweld::{Builder, Device, model};
 
 /// What is learnt when no text is given: the source of some of Tensorweld's own layers.
 const DEFAULT_TEXT: &str = concat!(
@@ -74,115 +75,101 @@ struct Shard {
     ranks: usize,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Size {
-    /// 4 layers, 128 wide, in f32: minutes on a CPU
-    Small,
-    /// 6 layers, 384 wide, in bf16: for a GPU
-    Mini,
-}
+#[model]
+mod gpt {
+    use tensorweld::models::gpt::{Config, Gpt};
+    use tensorweld::{optim::AdamW, prelude::*};
 
-/// What the training loop needs of either size. A window is `CONTEXT + 1` bytes.
-trait Recipe: DerefMut<Target = Instance<Self>> + Sized {
-    const BATCH: usize;
-    const CONTEXT: usize;
-    const STEPS: usize;
-    fn builder() -> Builder<Self>;
-    fn learn(&mut self, windows: &[u8], lr: f32) -> tensorweld::Result<Array<f32>>;
-    fn loss(&mut self, windows: &[u8]) -> tensorweld::Result<Array<f32>>;
-    fn next_byte(&mut self, context: &[u8]) -> tensorweld::Result<Array<u8>>;
-}
+    #[derive(Clone, Copy, clap::ValueEnum)]
+    pub enum Size {
+        /// 4 layers, 128 wide, in f32: minutes on a CPU
+        Small,
+        /// 6 layers, 384 wide, in bf16: for a GPU
+        #[model(precision = bf16)]
+        Mini,
+    }
 
-macro_rules! recipe {
-    ($name:ident: $precision:ident, layers $layers:literal, heads $heads:literal,
-     width $width:literal, context $context:literal, dropout $dropout:literal,
-     batch $batch:literal, steps $steps:literal) => {
-        #[model(precision = $precision)]
-        mod $name {
-            use tensorweld::models::gpt::{Config, Gpt};
-            use tensorweld::{optim::AdamW, prelude::*};
+    pub struct Recipe {
+        /// The most windows in a step. A window is `context + 1` bytes.
+        pub batch: Dim,
+        pub context: Dim,
+        pub steps: usize,
+    }
 
-            const B: Dim = Dim::up_to($batch);
-            const T: Dim = Dim::up_to($context);
+    const SMALL_B: Dim = Dim::up_to(12);
+    const SMALL_T: Dim = Dim::up_to(64);
+    const MINI_B: Dim = Dim::up_to(64);
+    const MINI_T: Dim = Dim::up_to(256);
 
-            /// The lowest validation loss so far, kept here so that checkpoints have it.
-            type Best = Buffer;
-
-            #[init]
-            fn init() -> (Gpt, AdamW, Best) {
-                let gpt = Gpt::new(Config {
-                    vocab: 256,
-                    context: $context,
-                    layers: $layers,
-                    heads: $heads,
-                    width: $width,
-                    dropout: $dropout,
-                });
-                let optimizer = AdamW::new(gpt.params()).betas(0.9, 0.99).weight_decay(0.1);
-                (gpt, optimizer, Buffer::new(Tensor::full((), f64::INFINITY)))
-            }
-
-            fn loss_of(gpt: &Gpt, windows: Tensor) -> Tensor {
-                gpt.loss(windows.narrow(1, 0, $context), windows.narrow(1, 1, $context))
-            }
-
-            #[train]
-            fn learn(
-                gpt: &Gpt,
-                optimizer: &AdamW,
-        windows: Tensor![u8; B, $context + 1],
-                lr: Tensor![f32],
-            ) -> Tensor {
-                let loss = loss_of(gpt, windows);
-                optimizer.step(loss.backward().all_reduce().clip_norm(1.0), lr);
-                loss.all_reduce()
-            }
-
-            #[forward]
-    fn loss(gpt: &Gpt, windows: Tensor![u8; B, $context + 1]) -> Tensor {
-                loss_of(gpt, windows)
-            }
-
-            #[forward]
-    fn next_byte(gpt: &Gpt, context: Tensor![u8; 1, T]) -> Tensor {
-                gpt.logits(gpt.hidden(context).select(1, -1)).sample(0.8).to_dtype(DType::U8)
+    impl Size {
+        pub fn recipe(self) -> Recipe {
+            match self {
+                Size::Small => Recipe { batch: SMALL_B, context: SMALL_T, steps: 2000 },
+                Size::Mini => Recipe { batch: MINI_B, context: MINI_T, steps: 3000 },
             }
         }
+    }
 
-        impl Recipe for $name::Model {
-            const BATCH: usize = $batch;
-            const CONTEXT: usize = $context;
-            const STEPS: usize = $steps;
+    /// The lowest validation loss so far, kept here so that checkpoints have it.
+    type Best = Buffer;
 
-            fn builder() -> Builder<Self> {
-                Self::builder()
-            }
+    #[init]
+    fn init(size: Size) -> (Gpt, AdamW, Best, Recipe) {
+        let (layers, heads, width, dropout) = match size {
+            Size::Small => (4, 4, 128, 0.0),
+            Size::Mini => (6, 6, 384, 0.2),
+        };
+        let context = size.recipe().context.bound();
+        let gpt = Gpt::new(Config { vocab: 256, context, layers, heads, width, dropout });
+        let optimizer = AdamW::new(gpt.params()).betas(0.9, 0.99).weight_decay(0.1);
+        (gpt, optimizer, Buffer::new(Tensor::full((), f64::INFINITY)), size.recipe())
+    }
 
-            fn learn(&mut self, windows: &[u8], lr: f32) -> tensorweld::Result<Array<f32>> {
-                self.learn(windows, lr)
-            }
+    fn loss_of(gpt: &Gpt, windows: Tensor) -> Tensor {
+        let context = windows.size(1) - 1;
+        gpt.loss(windows.narrow(1, 0, context), windows.narrow(1, 1, context))
+    }
 
-            fn loss(&mut self, windows: &[u8]) -> tensorweld::Result<Array<f32>> {
-                self.loss(windows)
-            }
+    #[train]
+    fn learn(
+        gpt: &Gpt,
+        optimizer: &AdamW,
+        recipe: &Recipe,
+        windows: Tensor![u8; recipe.batch, recipe.context.bound() + 1],
+        lr: Tensor![f32],
+    ) -> Tensor {
+        let loss = loss_of(gpt, windows);
+        optimizer.step(loss.backward().all_reduce().clip_norm(1.0), lr);
+        loss.all_reduce()
+    }
 
-            fn next_byte(&mut self, context: &[u8]) -> tensorweld::Result<Array<u8>> {
-                self.next_byte(context)
-            }
-        }
-    };
+    #[forward]
+    fn loss(
+        gpt: &Gpt,
+        recipe: &Recipe,
+        windows: Tensor![u8; recipe.batch, recipe.context.bound() + 1],
+    ) -> Tensor {
+        loss_of(gpt, windows)
+    }
+
+    #[forward]
+    fn next_byte(gpt: &Gpt, recipe: &Recipe, context: Tensor![u8; 1, recipe.context]) -> Tensor {
+        gpt.logits(gpt.hidden(context).select(1, -1)).sample(0.8).to_dtype(DType::U8)
+    }
 }
 
-recipe!(small: f32, layers 4, heads 4, width 128, context 64, dropout 0.0, batch 12, steps 2000);
-recipe!(mini: bf16, layers 6, heads 6, width 384, context 256, dropout 0.2, batch 64, steps 3000);
+impl Size {
+    fn batch(self) -> usize {
+        self.recipe().batch.bound()
+    }
+
+    fn context(self) -> usize {
+        self.recipe().context.bound()
+    }
+}
 
 fn main() -> ExitCode {
-    let options = Options::parse();
-    let outcome = match options.size {
-        Size::Small => start::<small::Model>(&options),
-        Size::Mini => start::<mini::Model>(&options),
-    };
-    outcome.map_or_else(
+    start(&Options::parse()).map_or_else(
         |error| {
             eprintln!("error: {error}");
             ExitCode::FAILURE
@@ -191,8 +178,8 @@ fn main() -> ExitCode {
     )
 }
 
-fn start<M: Recipe>(options: &Options) -> Result<(), Box<dyn Error>> {
-    let builder = M::builder().seed(options.seed);
+fn start(options: &Options) -> Result<(), Box<dyn Error>> {
+    let builder = Model::builder(options.size).seed(options.seed);
     if let Some(address) = &options.serve {
         return serve(builder, address, options);
     }
@@ -212,7 +199,7 @@ fn start<M: Recipe>(options: &Options) -> Result<(), Box<dyn Error>> {
 }
 
 #[cfg(feature = "remote")]
-fn serve<M>(builder: Builder<M>, address: &str, options: &Options) -> Result<(), Box<dyn Error>> {
+fn serve(builder: Builder<Model>, address: &str, options: &Options) -> Result<(), Box<dyn Error>> {
     let device: Device = options.device.parse()?;
     let server = tensorweld::remote::Server::new(builder, &device).address(address);
     let (server, secure) = match &options.tls[..] {
@@ -227,30 +214,31 @@ fn serve<M>(builder: Builder<M>, address: &str, options: &Options) -> Result<(),
 }
 
 #[cfg(not(feature = "remote"))]
-fn serve<M>(_: Builder<M>, _: &str, _: &Options) -> Result<(), Box<dyn Error>> {
+fn serve(_: Builder<Model>, _: &str, _: &Options) -> Result<(), Box<dyn Error>> {
     Err("--serve needs `--features remote`".into())
 }
 
-fn run<M: Recipe>(
-    builder: Builder<M>,
+fn run(
+    builder: Builder<Model>,
     device: &Device,
     shard: &Shard,
     options: &Options,
 ) -> Result<(), Box<dyn Error>> {
-    if options.batch.is_some_and(|batch| batch == 0 || batch > M::BATCH) {
-        return Err(format!("this size takes a batch of 1 to {}", M::BATCH).into());
+    let size = options.size;
+    if options.batch.is_some_and(|batch| batch == 0 || batch > size.batch()) {
+        return Err(format!("this size takes a batch of 1 to {}", size.batch()).into());
     }
     let (text, usual_steps) = match &options.text {
         Some(path) => {
             let text =
                 std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
-            (text, M::STEPS)
+            (text, size.recipe().steps)
         }
         None => (DEFAULT_TEXT.into(), DEFAULT_TEXT_STEPS),
     };
     let (learnt, held) = text.split_at(text.len() * 9 / 10);
-    if held.len() <= M::CONTEXT {
-        let (length, least) = (text.len(), 10 * M::CONTEXT + 1);
+    if held.len() <= size.context() {
+        let (length, least) = (text.len(), 10 * size.context() + 1);
         return Err(format!("the text has {length} bytes, and this size needs {least}").into());
     }
 
@@ -265,33 +253,34 @@ fn run<M: Recipe>(
         return Ok(model.sync()?);
     }
 
-    let best = validate(&mut model, held)?.min(model.get("Best")?.item()?);
-    println!("{}", sample(&mut model, options.sample)?);
+    let best = validate(&mut model, size, held)?.min(model.get("Best")?.item()?);
+    println!("{}", sample(&mut model, size, options.sample)?);
     println!("val_loss {best:.4}");
     Ok(())
 }
 
-fn train<M: Recipe>(
-    model: &mut M,
+fn train(
+    model: &mut Model,
     learnt: &[u8],
     held: &[u8],
     steps: usize,
     shard: &Shard,
     options: &Options,
 ) -> Result<(), Box<dyn Error>> {
+    let size = options.size;
     let taken = usize::try_from(model.get::<i64>("AdamW.steps")?.item()?)?;
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg} eta {eta}")?;
     let bar = ProgressBar::new(steps as u64).with_style(style).with_position(taken as u64);
-    let (rows, mut start, mut tokens) = (options.batch.unwrap_or(M::BATCH), Instant::now(), 0);
+    let (rows, mut start, mut tokens) = (options.batch.unwrap_or(size.batch()), Instant::now(), 0);
     for step in taken + 1..=steps {
         let windows =
-            batch::<M>(learnt, options.seed, step, shard.rank * rows..(shard.rank + 1) * rows);
+            batch(size, learnt, options.seed, step, shard.rank * rows..(shard.rank + 1) * rows);
         let loss = model.learn(&windows, rate(step, steps))?;
         // The first rank reports, validates and saves for all.
         if shard.rank > 0 {
             continue;
         }
-        tokens += shard.ranks * rows * M::CONTEXT;
+        tokens += shard.ranks * rows * size.context();
         let validates = step % STEPS_PER_VALIDATION == 0 || step == steps;
         if step % STEPS_PER_REPORT == 0 || validates {
             let loss = loss.item()?;
@@ -300,7 +289,7 @@ fn train<M: Recipe>(
             bar.set_position(step as u64);
         }
         if validates {
-            let validation = validate(model, held)?;
+            let validation = validate(model, size, held)?;
             let best = validation.min(model.get("Best")?.item()?);
             model.set::<f32>("Best", best)?;
             let line = format!("step {step}: {}, validation loss {validation:.4}", bar.message());
@@ -322,30 +311,30 @@ fn rate(step: usize, steps: usize) -> f32 {
 }
 
 /// Random windows that depend only on the seed and the step, so that a resumed run sees the same.
-fn batch<M: Recipe>(text: &[u8], seed: u64, step: usize, rows: Range<usize>) -> Vec<u8> {
+fn batch(size: Size, text: &[u8], seed: u64, step: usize, rows: Range<usize>) -> Vec<u8> {
     let window = |row: usize| {
         let mut hasher = DefaultHasher::new();
         (seed, step, row).hash(&mut hasher);
-        let start = hasher.finish() % (text.len() - M::CONTEXT) as u64;
-        &text[start as usize..][..=M::CONTEXT]
+        let start = hasher.finish() % (text.len() - size.context()) as u64;
+        &text[start as usize..][..=size.context()]
     };
     rows.flat_map(window).copied().collect()
 }
 
 /// The mean loss over all of `text`.
-fn validate<M: Recipe>(model: &mut M, text: &[u8]) -> tensorweld::Result<f32> {
-    let windows: Vec<&[u8]> = text.windows(M::CONTEXT + 1).step_by(M::CONTEXT).collect();
+fn validate(model: &mut Model, size: Size, text: &[u8]) -> tensorweld::Result<f32> {
+    let windows: Vec<&[u8]> = text.windows(size.context() + 1).step_by(size.context()).collect();
     let mut total = 0.0;
-    for batch in windows.chunks(M::BATCH) {
-        total += f64::from(model.loss(&batch.concat())?.item()?) * batch.len() as f64;
+    for batch in windows.chunks(size.batch()) {
+        total += f64::from(model.loss(batch.concat())?.item()?) * batch.len() as f64;
     }
     Ok((total / windows.len() as f64) as f32)
 }
 
-fn sample<M: Recipe>(model: &mut M, length: usize) -> tensorweld::Result<String> {
+fn sample(model: &mut Model, size: Size, length: usize) -> tensorweld::Result<String> {
     let mut bytes = vec![b'\n'];
     for _ in 0..length {
-        let context = &bytes[bytes.len().saturating_sub(M::CONTEXT)..];
+        let context = &bytes[bytes.len().saturating_sub(size.context())..];
         bytes.push(model.next_byte(context)?.item()?);
     }
     // An untrained model draws control bytes, which would upset a terminal.

@@ -103,9 +103,12 @@ pub mod models {
 /// | `#[train]` | An entry point in which dropout is active. |
 ///
 /// An entry point borrows state by its type, takes inputs of type
-/// [`Tensor![..]`](macro@prelude::Tensor), and returns a tensor, a tuple of them or nothing.
-/// `Model::new(&device)` and `Model::builder()` create the model, and it dereferences to an
+/// [`Tensor![..]`](macro@prelude::Tensor), and returns a tensor, a `Vec` of them, a tuple of those or
+/// nothing. `Model::new(&device)` and `Model::builder()` create the model, and it dereferences to an
 /// [`Instance`] for saving and loading.
+///
+/// `#[init]` may take an enum of the module. The model is then compiled for each of its variants, and
+/// `Model::new(&device, variant)` or `Model::builder(variant)` chooses one.
 ///
 /// A module with none of these functions is a library, which other models import with `use`, as
 /// they do [`nn`] and [`optim`].

@@ -76,6 +76,9 @@ pub struct Signature {
     pub name: String,
     pub inputs: Vec<TensorSpec>,
     pub outputs: Vec<TensorSpec>,
+    /// If the result has a `Vec` in it, how many of the outputs each of its parts has.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parts: Vec<usize>,
     /// The graph has these as further outputs.
     pub taps: Vec<TensorSpec>,
     /// What the entry point assumes about its sizes; the runtime checks it before each call.

@@ -37,16 +37,20 @@ pub struct Init {
     pub returns_tuple: bool,
     /// How the type of each group of state is spelt.
     pub type_names: Vec<String>,
+    /// The values that its argument may have. `None` if its arguments have been refused.
+    pub variants: Option<Vec<Path>>,
 }
 
 pub struct Entry {
     pub function: Path,
     pub training: bool,
     pub arguments: Vec<Argument>,
+    pub returns_tuple: bool,
+    pub parts: Vec<crate::syntax::Part>,
 }
 
 pub enum Argument {
-    State(usize),
+    State(usize, Option<Name>),
     Input(Name, TensorType),
 }
 

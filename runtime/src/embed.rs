@@ -10,7 +10,7 @@ pub use crate::ranks::Group;
 pub use crate::source::{Source, is_being_checked, run_outside};
 #[cfg(feature = "tune")]
 pub use crate::tuner::tune;
-use crate::{Builder, Element, Error, Input, Instance, Result};
+use crate::{Array, Builder, Element, Error, Input, Instance, Result};
 
 /// What generated CPU kernels are written against.
 pub mod cpu {
@@ -87,6 +87,21 @@ pub fn call<M, const N: usize>(
     call_dynamic(instance, entry, arguments)?
         .try_into()
         .map_err(|_| Error::input(format!("the entry point does not have {N} results")))
+}
+
+/// Like [`call`], for a result with a `Vec` among its `N` parts. A lone tensor is a part of one.
+pub fn call_in_parts<M, const N: usize>(
+    instance: &mut Instance<M>,
+    entry: usize,
+    arguments: &[Argument],
+) -> Result<[Vec<Untyped>; N]> {
+    let mut results = call_dynamic(instance, entry, arguments)?.into_iter();
+    let lengths = &instance.engine.schema().entries[entry].parts;
+    Ok(std::array::from_fn(|part| results.by_ref().take(lengths[part]).collect()))
+}
+
+pub fn typed<T: Element>(arrays: Vec<Untyped>) -> Vec<Array<T>> {
+    arrays.into_iter().map(Untyped::typed).collect()
 }
 
 /// Like [`call`], for a model that was recorded at run time.

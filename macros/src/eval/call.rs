@@ -121,6 +121,10 @@ impl Evaluator<'_> {
             let items = self.program.modules[self.frame.module.0].items.keys();
             return Err(with_suggestion(message, name, locals.chain(items).map(|n| &**n)).into());
         }
+        if (owner, name) == ("Tensor", "from_slice") {
+            let message = "`from_slice` is for tensors outside a model";
+            return Err(with_help(message, "write `Tensor::from_values(..).reshape(..)`").into());
+        }
         if library::functions(owner).next().is_some() {
             return Err(
                 with_suggestion(message, name, library::functions(owner).map(|f| f.0)).into()
@@ -224,6 +228,10 @@ impl Evaluator<'_> {
         if &**type_name == "Default::default()" {
             let help = "name the type, as in `Config::default()`";
             return with_help(format_args!("a model cannot tell which `{name}` this is"), help);
+        }
+        if &**type_name == "Tensor" && matches!(name, "item" | "to_vec") {
+            let message = "a tensor in a model has no values while the model is built";
+            return with_help(message, "return it or `tap` it, and read it on the host");
         }
         let natives = library::methods(type_name).chain(library::common_methods());
         let known = natives.map(|(name, _)| *name).chain(self.resolver.member_names(owner));

@@ -20,7 +20,7 @@ use std::collections::HashMap;
 
 use tensorweld_ir::Site;
 
-pub use record::{Outcome, record};
+pub use record::record;
 
 use crate::ast::{Const, Loc, ModuleId, Name, Program};
 use crate::error::with_help;

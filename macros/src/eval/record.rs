@@ -3,34 +3,42 @@
 use tensorweld_ir::record::{Digest, state_name};
 use tensorweld_ir::{Buffer, Diagnostic, Module, Precision, Recording, Slot, Tensor};
 
+use super::place::Place;
 use super::value::{Kind, Value};
-use super::{Evaluator, Exit, Flow, Location, MAX_STEPS, Problem};
+use super::{Evaluator, Exit, Flow, Location, MAX_STEPS, Problem, fail};
 use crate::ast::{Argument, Entry, Init, Loc, Path, Program};
 use crate::error::with_help;
+use crate::syntax::Part;
 
 /// A module with its digest and the location of each of its sites, or why there is none.
 pub type Outcome = Result<(Module, Digest, Vec<Location>), Vec<Problem>>;
 
-pub fn record(program: &Program, precision: Precision) -> Outcome {
+/// `variant` is the number of `#[init]`'s argument, if it takes one.
+pub fn record(program: &Program, precision: Precision, variant: usize) -> Outcome {
     let mut evaluator = Evaluator::new(program);
     let mut recording = Recording::begin(precision);
     evaluator.stamp();
     let state = match &program.init {
-        Some(init) => evaluator.attempt(init.function.loc, |e| e.init(init, &mut recording)),
+        Some(init) => {
+            evaluator.attempt(init.function.loc, |e| e.init(init, variant, &mut recording))
+        }
         None => Some(Vec::new()),
     };
-    let mut complete = state.is_some();
+    let (mut complete, mut parts) = (state.is_some(), Vec::new());
     if let Some(state) = &state {
         for entry in &program.entries {
             let run = |e: &mut Evaluator| e.entry(entry, state, &mut recording);
-            complete &= evaluator.attempt(entry.function.loc, run).is_some();
+            let lengths = evaluator.attempt(entry.function.loc, run);
+            complete &= lengths.is_some();
+            parts.extend(lengths);
         }
     }
 
     let mistakes = tensorweld_ir::record::mistakes();
     let digest = recording.take_digest().thinned();
     let mut diagnostics = match recording.finish(Vec::new()) {
-        Ok(module) if complete && evaluator.problems.is_empty() => {
+        Ok(mut module) if complete && evaluator.problems.is_empty() => {
+            module.schema.entries.iter_mut().zip(parts).for_each(|(own, parts)| own.parts = parts);
             return Ok((module, digest, evaluator.locations));
         }
         outcome => outcome.err().unwrap_or_default(),
@@ -66,8 +74,10 @@ impl Evaluator<'_> {
     }
 
     /// Returns the groups of state.
-    fn init(&mut self, init: &Init, recording: &mut Recording) -> Flow<Vec<Value>> {
-        let result = self.call_path(&init.function, Vec::new())?;
+    fn init(&mut self, init: &Init, variant: usize, recording: &mut Recording) -> Flow<Vec<Value>> {
+        let variants = init.variants.as_ref().ok_or(Exit::Reported)?;
+        let argument = variants.get(variant).map(|path| self.global(path)).transpose()?;
+        let result = self.call_path(&init.function, Vec::from_iter(argument))?;
         let groups = if init.returns_tuple { result.get()? } else { vec![result] };
         let mut named = Vec::new();
         for (index, (group, type_name)) in groups.iter().zip(&init.type_names).enumerate() {
@@ -81,27 +91,55 @@ impl Evaluator<'_> {
         Ok(groups)
     }
 
-    fn entry(&mut self, entry: &Entry, state: &[Value], recording: &mut Recording) -> Flow<()> {
+    /// Returns the entry point's [`Signature::parts`](tensorweld_ir::Signature::parts).
+    fn entry(
+        &mut self,
+        entry: &Entry,
+        state: &[Value],
+        recording: &mut Recording,
+    ) -> Flow<Vec<usize>> {
         recording.begin_entry(&entry.function.to_string(), entry.training);
-        let mut arguments = Vec::new();
-        for argument in &entry.arguments {
-            arguments.push(match argument {
-                Argument::State(group) => state.get(*group).cloned().unwrap_or(Value::Failed),
-                Argument::Input(name, ty) => {
-                    let shape = self.dims(ty)?;
-                    self.visit(ty.loc);
-                    self.stamp();
-                    recording.input(name, ty.dtype, shape).into()
-                }
+        let arguments = self.enter(self.frame.clone(), |this| {
+            entry.arguments.iter().map(|own| this.argument(own, state, recording)).collect()
+        })?;
+        let result = self.call_path(&entry.function, arguments)?;
+        let values: Vec<Value> = if entry.returns_tuple { result.get()? } else { vec![result] };
+        if values.len() != entry.parts.len() {
+            fail!("expected {} results, found {}", entry.parts.len(), values.len());
+        }
+        let mut parts: Vec<Vec<Tensor>> = Vec::new();
+        for (value, part) in values.into_iter().zip(&entry.parts) {
+            parts.push(match part {
+                Part::Tensor => vec![value.get()?],
+                Part::List => of_one_type(value.get()?)?,
             });
         }
-        let outputs: Vec<Tensor> = match self.call_path(&entry.function, arguments)? {
-            tuple @ Value::Compound(Kind::Tuple, _) => tuple.get()?,
-            tensor => vec![tensor.get()?],
-        };
         self.stamp();
-        recording.end_entry(&outputs);
-        Ok(())
+        recording.end_entry(&parts.concat());
+        Ok(parts.iter().map(Vec::len).filter(|_| entry.parts.contains(&Part::List)).collect())
+    }
+
+    fn argument(
+        &mut self,
+        own: &Argument,
+        state: &[Value],
+        recording: &mut Recording,
+    ) -> Flow<Value> {
+        match own {
+            Argument::State(group, name) => {
+                let value = state.get(*group).cloned().unwrap_or(Value::Failed);
+                self.frame
+                    .locals
+                    .extend(name.clone().map(|name| (name, Place::new(value.clone()))));
+                Ok(value)
+            }
+            Argument::Input(name, ty) => {
+                let shape = self.dims(ty)?;
+                self.visit(ty.loc);
+                self.stamp();
+                Ok(recording.input(name, ty.dtype, shape).into())
+            }
+        }
     }
 
     /// Every `Param` and `Buffer` inside `value`, with its field path.
@@ -134,6 +172,20 @@ impl Evaluator<'_> {
             }
         }
         Ok(found)
+    }
+}
+
+/// The host gets a `Vec` of tensors as a `Vec` of one type of array.
+fn of_one_type(list: Vec<Tensor>) -> Flow<Vec<Tensor>> {
+    let dtypes =
+        Vec::from_iter(list.iter().filter(|own| !own.is_poisoned()).map(|own| own.dtype()));
+    match dtypes.iter().find(|dtype| **dtype != dtypes[0]) {
+        None => Ok(list),
+        Some(other) => fail!(
+            "a returned `Vec` has one element type, not {} and {other}\n\
+             help: convert them with `to_dtype`, or return a tuple",
+            dtypes[0]
+        ),
     }
 }
 

@@ -7,8 +7,9 @@ mod record;
 mod rust;
 mod state;
 
-pub use model::{failed_model, model};
+pub use model::{element_types, failed_model, model};
 pub use outline::Outline;
+pub use program::Compiled;
 pub use record::record_function;
 pub use rust::rust;
 
@@ -17,17 +18,14 @@ use quote::{ToTokens, format_ident, quote};
 
 use crate::syntax::Entry;
 
-/// A variable for each tensor that an entry point returns.
+/// A variable for each part of what an entry point returns.
 fn output_names(entry: &Entry) -> Vec<syn::Ident> {
-    (0..entry.tuple_length.unwrap_or(1)).map(|index| format_ident!("__output{index}")).collect()
+    (0..entry.parts.len()).map(|index| format_ident!("__output{index}")).collect()
 }
 
 /// Arranges one type, pattern or value per output as the entry point does: alone or in a tuple.
 fn pack(entry: &Entry, outputs: &[impl ToTokens]) -> TokenStream {
-    match entry.tuple_length {
-        Some(_) => quote!((#(#outputs,)*)),
-        None => quote!(#(#outputs)*),
-    }
+    if entry.returns_tuple { quote!((#(#outputs,)*)) } else { quote!(#(#outputs)*) }
 }
 
 /// Whether one of `names` is among the tokens, at any depth.

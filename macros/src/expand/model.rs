@@ -2,29 +2,39 @@
 
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
-use tensorweld_ir::{DType, Schema, Signature, TensorSpec};
+use tensorweld_ir::{DType, Signature, TensorSpec};
 
 use super::program::{Compiled, program};
 use super::{output_names, pack};
 use crate::error::Errors;
-use crate::syntax::{Argument, Entry, Interface};
+use crate::syntax::{Argument, Entry, Interface, Part, Variant};
 
-/// Without `code`, the model has its signatures but cannot be created.
-pub fn model(
-    interface: &Interface,
-    schema: &Schema,
-    code: Option<Compiled>,
-    krate: &TokenStream,
-) -> TokenStream {
-    let entries = interface.entries.iter().zip(&schema.entries).enumerate();
-    let methods = entries.map(|(index, (entry, signature))| {
-        let outputs = signature.outputs.iter().map(|output| element_type(output.dtype, krate));
-        let outputs: Vec<_> = outputs.map(|element| quote!(#krate::Array<#element>)).collect();
-        let docs = document(entry, signature);
-        let method = method(entry, index, &pack(entry, &outputs), krate);
+/// `builds` has one for each of [`Interface::builds`], and their [`element_types`] agree.
+pub fn model(interface: &Interface, builds: &[Compiled], krate: &TokenStream) -> TokenStream {
+    let methods = interface.entries.iter().enumerate().map(|(index, entry)| {
+        let signatures = Vec::from_iter(builds.iter().map(|own| &own.schema.entries[index]));
+        let outputs = entry.parts.iter().enumerate().map(|(place, part)| {
+            let dtype = signatures.iter().find_map(|own| element_types(own)[place]);
+            let element = element_type(dtype.unwrap_or(DType::F32), krate);
+            match part {
+                Part::Tensor => quote!(#krate::Array<#element>),
+                Part::List => quote!(::std::vec::Vec<#krate::Array<#element>>),
+            }
+        });
+        let method = method(entry, index, &pack(entry, &Vec::from_iter(outputs)), krate);
+        let docs = document(entry, &interface.builds(), &signatures);
         quote!(#docs #method)
     });
-    model_type(methods.collect(), code, krate)
+    model_type(interface, methods.collect(), builds, krate)
+}
+
+/// The element type of each part of an entry point's result. An empty `Vec` has none.
+pub fn element_types(signature: &Signature) -> Vec<Option<DType>> {
+    let mut dtypes = signature.outputs.iter().map(|output| output.dtype);
+    match signature.parts.as_slice() {
+        [] => dtypes.map(Some).collect(),
+        parts => parts.iter().map(|&length| dtypes.by_ref().take(length).last()).collect(),
+    }
 }
 
 /// Reports `errors`, with a `Model` that keeps the code that uses it from adding more.
@@ -37,7 +47,7 @@ pub fn failed_model(interface: &Interface, errors: Errors, krate: &TokenStream) 
     });
     let entries = interface.entries.iter().enumerate();
     let methods = entries.map(|(index, entry)| method(entry, index, &quote!(__Unknown), krate));
-    let model = model_type(methods.collect(), None, krate);
+    let model = model_type(interface, methods.collect(), &[], krate);
     quote! {
         type __Unknown = [(); #first];
         #(#errors)*
@@ -45,14 +55,29 @@ pub fn failed_model(interface: &Interface, errors: Errors, krate: &TokenStream) 
     }
 }
 
-fn model_type(methods: TokenStream, code: Option<Compiled>, krate: &TokenStream) -> TokenStream {
-    let program = program(code);
+fn model_type(
+    interface: &Interface,
+    methods: TokenStream,
+    builds: &[Compiled],
+    krate: &TokenStream,
+) -> TokenStream {
+    let variants = interface.builds();
+    let modules = Vec::from_iter((0..variants.len()).map(|at| format_ident!("__program{at}")));
+    let programs = variants.iter().enumerate().map(|(at, own)| program(builds.get(at), at, *own));
+    let (parameter, argument, chosen) = match interface.choice() {
+        Some(ty) => (
+            quote!(variant: #ty),
+            quote!(variant),
+            quote!(match variant { #(#variants => &#modules::PROGRAM,)* }),
+        ),
+        None => (quote!(), quote!(), quote!(&__program0::PROGRAM)),
+    };
     quote! {
         use #krate::__private::embed as __embed;
 
-        mod __program {
-            #program
-        }
+        #(mod #modules {
+            #programs
+        })*
 
         /// The compiled model, with its state on one device.
         ///
@@ -63,13 +88,13 @@ fn model_type(methods: TokenStream, code: Option<Compiled>, krate: &TokenStream)
         #[allow(dead_code, clippy::too_many_arguments, clippy::type_complexity)]
         impl Model {
             /// Creates the model on `device`, with freshly initialised state.
-            pub fn new(device: &#krate::Device) -> #krate::Result<Self> {
-                Self::builder().build(device)
+            pub fn new(device: &#krate::Device, #parameter) -> #krate::Result<Self> {
+                Self::builder(#argument).build(device)
             }
 
             /// Creates the model with options, such as a seed or a checkpoint to start from.
-            pub fn builder() -> #krate::Builder<Self> {
-                __embed::builder(&__program::PROGRAM, Self)
+            pub fn builder(#parameter) -> #krate::Builder<Self> {
+                __embed::builder(#chosen, Self)
             }
 
             #methods
@@ -93,7 +118,7 @@ fn model_type(methods: TokenStream, code: Option<Compiled>, krate: &TokenStream)
 
 fn method(entry: &Entry, index: usize, output: &TokenStream, krate: &TokenStream) -> TokenStream {
     let inputs = entry.arguments.iter().filter_map(|argument| match argument {
-        Argument::State(_) => None,
+        Argument::State(..) => None,
         Argument::Input(name, ty) => {
             let element = element_type(ty.dtype, krate);
             Some((name, quote!(impl #krate::Input<#element>)))
@@ -102,28 +127,41 @@ fn method(entry: &Entry, index: usize, output: &TokenStream, krate: &TokenStream
     });
     let (inputs, types): (Vec<_>, Vec<_>) = inputs.unzip();
     let (name, outputs) = (&entry.name, output_names(entry));
-    let typed: Vec<_> = outputs.iter().map(|output| quote!(#output.typed())).collect();
-    let result = pack(entry, &typed);
+    let has_lists = entry.parts.contains(&Part::List);
+    let typed = outputs.iter().zip(&entry.parts).map(|(output, part)| match part {
+        Part::List => quote!(__embed::typed(#output)),
+        Part::Tensor if has_lists => quote!(__embed::typed(#output).remove(0)),
+        Part::Tensor => quote!(#output.typed()),
+    });
+    let result = pack(entry, &Vec::from_iter(typed));
+    let call = if has_lists { quote!(call_in_parts) } else { quote!(call) };
     quote! {
         pub fn #name(&mut self, #(#inputs: #types),*) -> #krate::Result<#output> {
-            let [#(#outputs),*] = __embed::call(&mut self.0, #index, &[#(__embed::argument(&#inputs)),*])?;
+            let [#(#outputs),*] = __embed::#call(&mut self.0, #index, &[#(__embed::argument(&#inputs)),*])?;
             ::core::result::Result::Ok(#result)
         }
     }
 }
 
 /// The entry point's own documentation, then its shapes.
-fn document(entry: &Entry, signature: &Signature) -> TokenStream {
+fn document(
+    entry: &Entry,
+    variants: &[Option<&Variant>],
+    signatures: &[&Signature],
+) -> TokenStream {
     let describe = |tensor: &TensorSpec| {
         let dims: Vec<_> = tensor.shape.iter().map(ToString::to_string).collect();
         format!("`{}[{}]`", tensor.dtype, dims.join(", "))
     };
-    let inputs = signature.inputs.iter().map(|t| format!(" - `{}`: {}", t.name, describe(t)));
-    let outputs = signature.outputs.iter().map(|t| format!(" - returns {}", describe(t)));
-    let shapes = inputs.chain(outputs);
+    let mut shapes = Vec::new();
+    for (variant, Signature { inputs, outputs, .. }) in variants.iter().zip(signatures) {
+        shapes.extend(variant.iter().flat_map(|own| [String::new(), format!(" With `{own}`:")]));
+        shapes.extend(inputs.iter().map(|t| format!(" - `{}`: {}", t.name, describe(t))));
+        shapes.extend(outputs.iter().map(|t| format!(" - returns {}", describe(t))));
+    }
     let docs = match entry.docs.as_slice() {
         [] => {
-            let summary = format!(" Runs the entry point `{}`.", signature.name);
+            let summary = format!(" Runs the entry point `{}`.", signatures[0].name);
             quote!(#[doc = #summary])
         }
         docs => quote!(#(#docs)*),

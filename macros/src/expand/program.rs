@@ -2,26 +2,36 @@
 
 use proc_macro2::{Literal, TokenStream};
 use quote::quote;
+use tensorweld_ir::Schema;
 use tensorweld_ir::record::Digest;
 
 use super::Outline;
 use crate::backend::{Code, CudaCode, DUMP, is_unoptimised};
+use crate::syntax::Variant;
 
-/// A model's code, and what holds it to its source.
-pub type Compiled<'a> = (&'a Code, &'a Digest, &'a [Outline]);
+/// A model, or one variant of it.
+pub struct Compiled {
+    pub schema: Schema,
+    /// Without it, the model has its signatures but cannot be created.
+    pub code: Option<Code>,
+    /// What holds the code to its source.
+    pub digest: Digest,
+    pub outlines: Vec<Outline>,
+}
 
-/// The contents of a module that defines `PROGRAM`.
-pub fn program(code: Option<Compiled>) -> TokenStream {
-    let Some((
-        Code { schema, fingerprint, cpu_plan, cpu_source, portable, sm90a },
-        digest,
-        outlines,
-    )) = code
-    else {
+/// The contents of a module that defines `PROGRAM`, for the model's build with this number.
+pub fn program(
+    compiled: Option<&Compiled>,
+    number: usize,
+    variant: Option<&Variant>,
+) -> TokenStream {
+    let Some(Compiled { code: Some(code), digest, outlines, .. }) = compiled else {
         return quote!(
             pub static PROGRAM: super::__embed::Program = super::__embed::Program::EMPTY;
         );
     };
+    let Code { schema, fingerprint, cpu_plan, cpu_source, portable, sm90a } = code;
+    let variant = variant.map(|variant| quote!(super::#variant));
     // The compiler's own lexer is optimised even when this crate is not.
     let kernels = cpu_source.parse::<proc_macro::TokenStream>().map_or_else(
         |_| quote!(::core::compile_error! { "Tensorweld generated malformed CPU code" }),
@@ -43,9 +53,9 @@ pub fn program(code: Option<Compiled>) -> TokenStream {
             #kernels
         }
 
-        static SOURCE: embed::Source = embed::Source::new(#digest, super::__PRECISION, |recording| {
+        static SOURCE: embed::Source = embed::Source::new(#digest, super::__PRECISIONS[#number], |recording| {
             #(#outlines)*
-            super::__run(recording);
+            super::__run(recording, #variant);
         });
 
         pub static PROGRAM: embed::Program = embed::Program {

@@ -8,10 +8,16 @@ use syn::punctuated::Punctuated;
 
 use super::mentions;
 use super::state::{derive_state, visit_fields};
-use crate::syntax::{Role, is_named};
+use crate::syntax::{Role, is_model, is_named};
 
 /// `module` without the macro's own attributes, with what it derives, and with `additions`.
-pub fn rust(mut module: syn::ItemMod, krate: &TokenStream, additions: TokenStream) -> TokenStream {
+/// `choice` is the enum that `#[init]` takes.
+pub fn rust(
+    mut module: syn::ItemMod,
+    choice: Option<&syn::Ident>,
+    krate: &TokenStream,
+    additions: TokenStream,
+) -> TokenStream {
     let mut derived = TokenStream::new();
     let (_, items) = module.content.get_or_insert_default();
     for item in items.iter_mut() {
@@ -22,6 +28,7 @@ pub fn rust(mut module: syn::ItemMod, krate: &TokenStream, additions: TokenStrea
                 let lints =
                     quote!(clippy::too_many_arguments, clippy::ptr_arg, clippy::borrowed_box);
                 function.attrs.push(parse_quote!(#[allow(#lints)]));
+                allow_use_in_shapes(&mut function.sig);
             }
             syn::Item::Const(constant) if is_named(&constant.ty, "Dim") => {
                 let (value, name) = (&constant.expr, constant.ident.to_string());
@@ -32,6 +39,9 @@ pub fn rust(mut module: syn::ItemMod, krate: &TokenStream, additions: TokenStrea
                 derived.extend(derive_state(&item.ident, &item.generics, arm, krate));
             }
             syn::Item::Enum(item) => {
+                for variant in item.variants.iter_mut().filter(|_| choice == Some(&item.ident)) {
+                    variant.attrs.retain(|attribute| !is_model(attribute));
+                }
                 let arms = item.variants.iter().map(|variant| {
                     let name = &variant.ident;
                     visit_fields(quote!(Self::#name), &variant.fields, krate)
@@ -52,6 +62,18 @@ pub fn rust(mut module: syn::ItemMod, krate: &TokenStream, additions: TokenStrea
     items.push(syn::Item::Verbatim(quote!(#derived #additions)));
     // `#[model] mod layers;` is not stable Rust, so `layers.rs` has to say `mod layers { .. }`.
     quote!(#[allow(clippy::module_inception)] #module)
+}
+
+/// rustc does not see inside `Tensor![..]`, and would call an argument that is used only there unused.
+fn allow_use_in_shapes(signature: &mut syn::Signature) {
+    let mut later = TokenStream::new();
+    for input in signature.inputs.iter_mut().rev() {
+        let syn::FnArg::Typed(input) = input else { continue };
+        if mentions(later.clone(), &[&input.pat.to_token_stream().to_string()]) {
+            input.attrs.push(parse_quote!(#[allow(unused_variables)]));
+        }
+        input.ty.to_tokens(&mut later);
+    }
 }
 
 /// Keeps `println!` and its like silent while the runtime checks the model. They print in the build.

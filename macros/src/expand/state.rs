@@ -6,6 +6,7 @@ use syn::ext::IdentExt;
 use syn::parse_quote;
 
 use super::mentions;
+use crate::syntax::container;
 
 pub fn derive_state(
     name: &syn::Ident,
@@ -93,16 +94,5 @@ fn visit_around_functions(ty: &syn::Type, value: &TokenStream, krate: &TokenStre
             use #krate::__private::Opaque as _;
             #krate::__private::Perhaps(#value).visit(__visitor);
         }),
-    }
-}
-
-/// The name and the one argument of a type such as `Vec<T>`.
-fn container(ty: &syn::Type) -> Option<(&syn::Ident, &syn::Type)> {
-    let syn::Type::Path(path) = ty else { return None };
-    let last = path.path.segments.last()?;
-    let syn::PathArguments::AngleBracketed(arguments) = &last.arguments else { return None };
-    match arguments.args.first()? {
-        syn::GenericArgument::Type(argument) => Some((&last.ident, argument)),
-        _ => None,
     }
 }

@@ -47,6 +47,8 @@ pub fn program(linked: &Linked, interface: &Interface, errors: &mut Errors) -> (
         function: root.ident_path(&init.name),
         returns_tuple: init.returns_tuple,
         type_names: init.groups.clone(),
+        variants: (init.variants.as_ref())
+            .map(|all| all.iter().map(|own| root.path(&syn::parse_quote!(#own))).collect()),
     });
     let entries = interface.entries.iter().filter_map(|entry| root.entry(entry)).collect();
 
@@ -78,7 +80,9 @@ impl<'a> Lowering<'a> {
 
     fn entry(&mut self, entry: &Entry) -> Option<ast::Entry> {
         let arguments = entry.arguments.iter().map(|argument| match argument {
-            Argument::State(group) => Some(ast::Argument::State(*group)),
+            Argument::State(group, ident) => {
+                Some(ast::Argument::State(*group, ident.as_ref().map(name)))
+            }
             Argument::Input(ident, ty) => {
                 Some(ast::Argument::Input(name(ident), self.tensor_type(ty, ident.span())))
             }
@@ -86,7 +90,14 @@ impl<'a> Lowering<'a> {
         });
         let arguments = arguments.collect::<Option<_>>()?;
         let function = self.ident_path(&entry.name);
-        Some(ast::Entry { function, training: entry.training, arguments })
+        let Entry { training, returns_tuple, .. } = *entry;
+        Some(ast::Entry {
+            function,
+            training,
+            arguments,
+            returns_tuple,
+            parts: entry.parts.clone(),
+        })
     }
 
     fn loc(&mut self, span: Span) -> Loc {

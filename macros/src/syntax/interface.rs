@@ -1,12 +1,13 @@
 //! The functions that the host calls: `#[init]`, `#[forward]` and `#[train]`.
 
-use quote::ToTokens;
+use proc_macro2::TokenStream;
+use quote::{ToTokens, quote};
 use syn::parse::{Parse, ParseStream};
 use syn::punctuated::Punctuated;
 use syn::{Ident, Token, Type};
 use tensorweld_ir::DType;
 
-use super::{is_named, last_name, ungroup};
+use super::{container, is_named, last_name, ungroup};
 use crate::error::{Errors, with_help};
 
 /// The associated functions of every `Model`. Other built-ins come through `Deref`, so an entry
@@ -25,6 +26,30 @@ pub struct Init {
     pub returns_tuple: bool,
     /// The type of each group of state, as it is spelt: the weights, then the rest.
     pub groups: Vec<String>,
+    /// The values of its argument, if it has one. The model is compiled once for each. `None` if its
+    /// arguments have been refused.
+    pub variants: Option<Vec<Variant>>,
+}
+
+/// One value of the enum that `#[init]` takes.
+pub struct Variant {
+    pub owner: Ident,
+    pub name: Ident,
+    /// The arguments of a `#[model(..)]` on it, which override the module's.
+    pub options: TokenStream,
+}
+
+impl ToTokens for Variant {
+    fn to_tokens(&self, tokens: &mut TokenStream) {
+        let Variant { owner, name, .. } = self;
+        tokens.extend(quote!(#owner::#name));
+    }
+}
+
+impl std::fmt::Display for Variant {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}::{}", self.owner, self.name)
+    }
 }
 
 pub struct Entry {
@@ -32,13 +57,21 @@ pub struct Entry {
     pub docs: Vec<syn::Attribute>,
     pub training: bool,
     pub arguments: Vec<Argument>,
-    /// The length of the tuple returned; `None` for a lone tensor.
-    pub tuple_length: Option<usize>,
+    pub returns_tuple: bool,
+    /// The elements of that tuple, or else the whole result.
+    pub parts: Vec<Part>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Part {
+    Tensor,
+    /// A `Vec` of tensors.
+    List,
 }
 
 pub enum Argument {
-    /// A borrow of the group of state with this index.
-    State(usize),
+    /// A borrow of the group of state with this index. The shapes of later inputs may use its name.
+    State(usize, Option<Ident>),
     Input(Ident, TensorType),
     /// Neither, which has been reported.
     Invalid(Ident),
@@ -73,7 +106,7 @@ impl Interface {
         for (_, extra) in inits.iter().skip(1) {
             errors.on(&extra.sig.ident, "a model has only one `#[init]` function");
         }
-        let init = inits.first().map(|(_, function)| Init::parse(&function.sig, errors));
+        let init = inits.first().map(|(_, function)| Init::parse(&function.sig, module, errors));
         if let Some(init) = &init
             && entries.is_empty()
         {
@@ -97,6 +130,21 @@ impl Interface {
         }
         Self { init, entries, is_library }
     }
+
+    /// What the model is compiled for: each variant, or `None` alone.
+    pub fn builds(&self) -> Vec<Option<&Variant>> {
+        let variants = Vec::from_iter(self.variants().iter().map(Some));
+        if variants.is_empty() { vec![None] } else { variants }
+    }
+
+    /// The enum that `#[init]` takes.
+    pub fn choice(&self) -> Option<&Ident> {
+        Some(&self.variants().first()?.owner)
+    }
+
+    fn variants(&self) -> &[Variant] {
+        self.init.as_ref().and_then(|init| init.variants.as_deref()).unwrap_or_default()
+    }
 }
 
 fn role(function: &syn::ItemFn, errors: &mut Errors) -> Option<Role> {
@@ -119,11 +167,8 @@ fn spelling(ty: &Type) -> String {
 }
 
 impl Init {
-    fn parse(signature: &syn::Signature, errors: &mut Errors) -> Self {
-        if !signature.inputs.is_empty() {
-            let message = "`#[init]` takes no arguments";
-            errors.on(&signature.inputs, with_help(message, "size the model with constants"));
-        }
+    fn parse(signature: &syn::Signature, module: &syn::ItemMod, errors: &mut Errors) -> Self {
+        let variants = variants(signature, module).map_err(|error| errors.push(error));
         let (returns_tuple, types) = match &signature.output {
             syn::ReturnType::Default => (true, Vec::new()),
             syn::ReturnType::Type(_, ty) => match ungroup(ty) {
@@ -139,8 +184,43 @@ impl Init {
                 errors.on(ty, with_help(message, help));
             }
         }
-        Self { name: signature.ident.clone(), returns_tuple, groups }
+        Self { name: signature.ident.clone(), returns_tuple, groups, variants: variants.ok() }
     }
+}
+
+fn variants(init: &syn::Signature, module: &syn::ItemMod) -> syn::Result<Vec<Variant>> {
+    let taken = match Vec::from_iter(&init.inputs)[..] {
+        [] => return Ok(Vec::new()),
+        [syn::FnArg::Typed(only)] => super::items(module).iter().find_map(|item| match item {
+            syn::Item::Enum(own) if own.ident == spelling(&only.ty) => Some(own),
+            _ => None,
+        }),
+        _ => None,
+    };
+    let Some(taken) = taken.filter(|own| !own.variants.is_empty()) else {
+        let message = "`#[init]` takes nothing, or one enum of this module";
+        let help =
+            "size the model with constants, or list its sizes as `pub enum Size { Small, Large }`";
+        return Err(syn::Error::new_spanned(&init.inputs, with_help(message, help)));
+    };
+    let variant = |own: &syn::Variant| {
+        if !matches!(own.fields, syn::Fields::Unit) {
+            let message = "the model is compiled for each variant, so a variant cannot have fields";
+            let help = "give the enum a method that returns the numbers";
+            return Err(syn::Error::new_spanned(&own.fields, with_help(message, help)));
+        }
+        let mut options = TokenStream::new();
+        for attribute in own.attrs.iter().filter(|attribute| is_model(attribute)) {
+            options.extend(attribute.meta.require_list()?.tokens.clone());
+        }
+        Ok(Variant { owner: taken.ident.clone(), name: own.ident.clone(), options })
+    };
+    taken.variants.iter().map(variant).collect()
+}
+
+/// Whether it is `#[model(..)]`, with or without a path.
+pub fn is_model(attribute: &syn::Attribute) -> bool {
+    last_name(attribute.path()) == "model"
 }
 
 impl Entry {
@@ -162,31 +242,38 @@ impl Entry {
                 Argument::Invalid(quote::format_ident!("argument{index}"))
             })
         });
+        let arguments = arguments.collect();
+        let (returns_tuple, parts) =
+            result(&function.sig.output).map_err(|error| errors.push(error)).ok()?;
         Some(Self {
             name,
             docs: function.attrs.iter().filter(|a| a.path().is_ident("doc")).cloned().collect(),
             training: role == Role::Train,
-            arguments: arguments.collect(),
-            tuple_length: tuple_length(&function.sig.output)
-                .map_err(|error| errors.push(error))
-                .ok()?,
+            arguments,
+            returns_tuple,
+            parts,
         })
     }
 }
 
-fn tuple_length(output: &syn::ReturnType) -> syn::Result<Option<usize>> {
-    let syn::ReturnType::Type(_, ty) = output else { return Ok(Some(0)) };
-    let (length, elements) = match ungroup(ty) {
-        Type::Tuple(tuple) => (Some(tuple.elems.len()), tuple.elems.iter().collect()),
-        ty => (None, vec![ty]),
+/// Whether an entry point returns a tuple, and the parts of what it returns.
+fn result(output: &syn::ReturnType) -> syn::Result<(bool, Vec<Part>)> {
+    let syn::ReturnType::Type(_, ty) = output else { return Ok((true, Vec::new())) };
+    let (is_tuple, elements) = match ungroup(ty) {
+        Type::Tuple(tuple) => (true, tuple.elems.iter().collect()),
+        ty => (false, vec![ty]),
     };
-    for ty in elements {
-        if !is_named(ty, "Tensor") && TensorType::of(ty).is_none() {
-            let message = "an entry point returns a `Tensor`, a tuple of them, or nothing";
-            return Err(syn::Error::new_spanned(ty, message));
+    let is_tensor = |ty| is_named(ty, "Tensor") || TensorType::of(ty).is_some();
+    let part = |ty| match container(ungroup(ty)) {
+        _ if is_tensor(ty) => Ok(Part::Tensor),
+        Some((name, element)) if name == "Vec" && is_tensor(element) => Ok(Part::List),
+        _ => {
+            let message =
+                "an entry point returns a `Tensor`, a `Vec<Tensor>`, a tuple of those, or nothing";
+            Err(syn::Error::new_spanned(ty, message))
         }
-    }
-    Ok(length)
+    };
+    Ok((is_tuple, elements.into_iter().map(part).collect::<Result<_, _>>()?))
 }
 
 impl Argument {
@@ -215,7 +302,12 @@ impl Argument {
             return Err(fail("state cannot be borrowed mutably", help));
         }
         let wanted = spelling(&borrow.elem);
-        groups.iter().position(|ty| *ty == wanted).map(Self::State).ok_or_else(|| {
+        let name = match &*input.pat {
+            syn::Pat::Ident(pattern) => Some(pattern.ident.clone()),
+            _ => None,
+        };
+        let group = groups.iter().position(|ty| *ty == wanted);
+        group.map(|group| Self::State(group, name)).ok_or_else(|| {
             let known: Vec<_> = groups.iter().map(|ty| format!("`{ty}`")).collect();
             let help = match known.as_slice() {
                 [] => "create it in an `#[init]` function".to_owned(),

@@ -5,7 +5,7 @@ mod interface;
 mod options;
 
 pub use imports::{Import, Imports, Source};
-pub use interface::{Argument, Entry, Interface, Role, TensorType};
+pub use interface::{Argument, Entry, Interface, Part, Role, TensorType, Variant, is_model};
 pub use options::Options;
 
 /// The items of a module, none if its body is in another file.
@@ -29,5 +29,16 @@ pub fn ungroup(ty: &syn::Type) -> &syn::Type {
         syn::Type::Group(group) => ungroup(&group.elem),
         syn::Type::Paren(paren) => ungroup(&paren.elem),
         _ => ty,
+    }
+}
+
+/// The name and the one argument of a type such as `Vec<T>`.
+pub fn container(ty: &syn::Type) -> Option<(&syn::Ident, &syn::Type)> {
+    let syn::Type::Path(path) = ty else { return None };
+    let last = path.path.segments.last()?;
+    let syn::PathArguments::AngleBracketed(arguments) = &last.arguments else { return None };
+    match arguments.args.first()? {
+        syn::GenericArgument::Type(argument) => Some((&last.ident, argument)),
+        _ => None,
     }
 }

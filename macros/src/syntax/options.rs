@@ -4,8 +4,10 @@ use proc_macro2::TokenStream;
 use syn::parse::Parser;
 use tensorweld_ir::Precision;
 
+use super::Variant;
 use crate::error::Errors;
 
+#[derive(Clone, Default)]
 pub struct Options {
     pub precision: Precision,
     /// The path of a file of measured tiles, from the crate's folder.
@@ -16,7 +18,16 @@ pub struct Options {
 
 impl Options {
     pub fn parse(arguments: TokenStream, errors: &mut Errors) -> Self {
-        let (mut precision, mut tuning, mut graph_only) = (Precision::F32, None, false);
+        Self::default().with(arguments, errors)
+    }
+
+    /// The module's options as they hold for one of its variants.
+    pub fn of(&self, variant: Option<&Variant>, errors: &mut Errors) -> Self {
+        self.clone().with(variant.map(|own| own.options.clone()).unwrap_or_default(), errors)
+    }
+
+    fn with(self, arguments: TokenStream, errors: &mut Errors) -> Self {
+        let Self { mut precision, mut tuning, mut graph_only } = self;
         let parser = syn::meta::parser(|option| {
             if option.path.is_ident("__graph_only") {
                 graph_only = true;

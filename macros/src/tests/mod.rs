@@ -23,7 +23,7 @@ fn evaluate(source: &str) -> Result<Module, Vec<String>> {
     let mut errors = Errors::default();
     let interface = Interface::parse(&linked.root.syntax, &mut errors);
     let (program, _) = lower::program(&linked, &interface, &mut errors);
-    let outcome = isolated(|| eval::record(&program, Precision::F32));
+    let outcome = isolated(|| eval::record(&program, Precision::F32, 0));
     let mut messages: Vec<String> = errors.into_vec().iter().map(ToString::to_string).collect();
     match outcome.unwrap_or_else(|panic| panic!("{panic}\n{source}")) {
         Ok((module, ..)) if messages.is_empty() => return Ok(module),

@@ -32,3 +32,4 @@ mod size_classes;
 mod sparse;
 mod training;
 mod tuning;
+mod variants;

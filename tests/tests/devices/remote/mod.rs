@@ -18,6 +18,7 @@ use tensorweld::{Array, Builder, Device, ErrorKind, model};
 use tensorweld_tests::{Backend, on_each_device};
 
 use crate::models::{assert_mentions, examples, mlp, snapshot};
+use crate::variants::{self, stack};
 
 const TOKEN: &str = "a-secret-for-tests";
 
@@ -214,6 +215,17 @@ impl Drop for Running {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
+    }
+}
+
+#[test]
+fn lists_come_from_a_server_of_the_same_variant() {
+    for (size, builder) in variants::builders() {
+        let serving = server(builder, Backend::Cpu).start().unwrap();
+        let device = client(serving.address()).connect().unwrap();
+        variants::check(size, stack::Model::new(&device, size).unwrap());
+        let other = stack::Model::new(&device, stack::Size::Deep);
+        assert_eq!(other.is_ok(), matches!(size, stack::Size::Deep));
     }
 }
 
