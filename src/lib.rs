@@ -30,6 +30,27 @@ pub use tensorweld_runtime::{
     LaunchProfile, Mapping, Profile, Result, bf16, f16,
 };
 
+/// Tensors outside a model, for tests and for trying things.
+///
+/// There, operations compute real values on the reference interpreter, which is plain and slow, and
+/// a mistake panics with the message that would have failed the build. Each thread has its own
+/// tensors, state and random numbers.
+///
+/// ```
+/// use tensorweld::{eager, nn::Linear, optim::Sgd, prelude::*};
+///
+/// let layer = Linear::new(1, 1);
+/// let sgd = Sgd::new(layer.params());
+/// let x = Tensor::from_slice(&[0.0, 1.0, 2.0], (3, 1));
+/// for _ in 0..200 {
+///     eager::scope(|| sgd.step(layer.forward(x).mse_loss(2.0 * x + 1.0).backward(), 0.1));
+/// }
+/// assert!((layer.weight.get().item::<f32>() - 2.0).abs() < 0.01);
+/// ```
+pub mod eager {
+    pub use tensorweld_ir::eager::{Scalar, scope, seed, set_training};
+}
+
 /// Networks from ONNX files, for use inside a [`#[model]`](model) module.
 ///
 /// ```ignore

@@ -8,8 +8,10 @@
 mod autodiff;
 mod dim;
 mod dtype;
+pub mod eager;
 mod expr;
 pub mod graph;
+pub mod interpret;
 mod json;
 mod mixer;
 mod nested;
@@ -34,8 +36,6 @@ pub mod classes;
 pub mod fuse;
 #[cfg(feature = "compiler")]
 pub mod hoist;
-#[cfg(feature = "compiler")]
-pub mod interpret;
 #[cfg(feature = "compiler")]
 pub mod kernel;
 #[cfg(feature = "compiler")]

@@ -4,7 +4,7 @@ use crate::autodiff::Presence;
 use crate::graph::Op;
 use crate::record::{Outcome, Problem, attempt, emit, mistake, try_attempt, with};
 use crate::scalar::GOLDEN_GAMMA;
-use crate::{DType, Dim, Expr, Quantization, Role, Shape, Site, Tensor};
+use crate::{DType, Dim, Expr, Quantization, Role, Shape, Site, Tensor, eager};
 
 /// A weight: state that is trained unless it is frozen.
 ///
@@ -16,9 +16,15 @@ pub struct Param(pub(crate) Slot);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Buffer(Slot);
 
-/// A [`Param`] or a [`Buffer`], to the recorder.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Slot(pub(crate) usize);
+/// A [`Param`] or a [`Buffer`], to the recorder: its number, and that recorder's `home`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Slot(pub(crate) usize, pub(crate) u32);
+
+impl std::fmt::Debug for Slot {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_tuple("Slot").field(&self.0).finish()
+    }
+}
 
 #[derive(Clone)]
 pub(crate) struct SlotData {
@@ -79,6 +85,10 @@ impl SlotData {
         self.paths.first().map_or("the state", String::as_str)
     }
 
+    pub fn is_trained(&self) -> bool {
+        self.is_param && !self.frozen
+    }
+
     pub fn is_dropped(&self) -> bool {
         self.is_optional && !self.is_used
     }
@@ -90,7 +100,7 @@ impl SlotData {
 }
 
 impl Slot {
-    const POISON: Slot = Slot(usize::MAX);
+    const POISON: Slot = Slot(usize::MAX, 0);
 
     fn new(operation: &'static str, value: Tensor, is_param: bool) -> Slot {
         let made = try_attempt(operation, || {
@@ -109,7 +119,7 @@ impl Slot {
                 recorder
                     .slots
                     .push(SlotData { is_param, ..SlotData::new(dtype, shape, recorder.site) });
-                Slot(recorder.slots.len() - 1)
+                Slot(recorder.slots.len() - 1, recorder.home())
             });
             slot.hold(value)?;
             Ok(slot)
@@ -118,20 +128,28 @@ impl Slot {
     }
 
     pub(crate) fn edit<T>(self, action: impl FnOnce(&mut SlotData) -> T) -> Outcome<T> {
-        with(|recorder| recorder.slots.get_mut(self.0).map(action)).ok_or(Problem::Poisoned)
+        with(|recorder| {
+            assert!(
+                recorder.eager.is_none() || self.1 == recorder.home(),
+                "this parameter or buffer was made on another thread\nhelp: make it where it is used"
+            );
+            recorder.slots.get_mut(self.0).map(action).ok_or(Problem::Poisoned)
+        })
     }
 
     /// Makes `value` what reads see. Gradients stop there rather than flow into the update.
     fn hold(self, value: Tensor) -> Outcome {
         let value = value.detach();
         value.id()?;
-        let is_entry = with(|recorder| !recorder.initialising);
+        let (is_entry, is_eager) =
+            with(|recorder| (!recorder.initialising, recorder.eager.is_some()));
         self.edit(|slot| {
             slot.is_used |= is_entry;
             slot.value = Some(value);
-            slot.snapshots.push(value);
-            value
-        })
+            slot.snapshots.extend((!is_eager).then_some(value));
+        })?;
+        with(|recorder| recorder.eager.as_mut().map(|eager| eager.note_snapshot(value, self)));
+        Ok(value)
     }
 
     fn get(self) -> Tensor {
@@ -141,7 +159,9 @@ impl Slot {
                 Some((how, [codes, scales])) => {
                     how.unpack(codes.get(), scales.get(), &shape).to_dtype(dtype)
                 }
-                None => emit(Op::Read(self.0), &[], dtype, &shape),
+                None => {
+                    eager::held(self).unwrap_or_else(|| emit(Op::Read(self.0), &[], dtype, &shape))
+                }
             }),
         })
     }
@@ -173,10 +193,17 @@ impl Slot {
                 .help("convert it with `to_dtype`"));
             }
             let value = value.to_dtype(slot.dtype);
-            self.hold(match with(|recorder| recorder.guard) {
+            let value = self.hold(match with(|recorder| recorder.guard) {
                 Some(guard) => guard.where_cond(value, self.get()),
                 None => value,
             })?;
+            with(|recorder| {
+                if let Some(eager) = &mut recorder.eager {
+                    eager.note_write(value, self);
+                    // No call ends here, so the step that uses a gradient is what ends its presence.
+                    recorder.slots[self.0].presence = Presence::Unknown;
+                }
+            });
             self.edit(|slot| slot.written = true)
         });
     }
@@ -325,6 +352,9 @@ pub(crate) fn random_key() -> Tensor {
 
 /// `#[init]` has draw zero, whenever it runs.
 fn key_of_call() -> Tensor {
+    if let Some(key) = with(|recorder| recorder.eager.as_ref().map(|eager| eager.random_key())) {
+        return Tensor::full((), key);
+    }
     if let Some(key) = with(|recorder| recorder.random_key) {
         return key;
     }
@@ -341,7 +371,7 @@ fn key_of_call() -> Tensor {
             })
         });
         recorder.random_slots = Some(slots);
-        (slots.map(Slot), recorder.initialising)
+        (slots.map(|slot| Slot(slot, 0)), recorder.initialising)
     });
     let mut key = seed.get() * (GOLDEN_GAMMA as i64);
     if !initialising {

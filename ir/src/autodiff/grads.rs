@@ -28,15 +28,16 @@ pub(crate) enum Presence {
 impl Tensor {
     /// The gradient of this scalar for every unfrozen parameter that it depends on.
     pub fn backward(self) -> Grads {
-        let (params, snapshots): (Vec<Param>, Vec<Tensor>) = with(|recorder| {
-            let trained =
-                recorder.slots.iter().enumerate().filter(|(_, slot)| slot.is_param && !slot.frozen);
-            trained
-                .flat_map(|(id, slot)| {
-                    slot.snapshots.iter().map(move |&value| (Param(Slot(id)), value))
-                })
-                .unzip()
+        let loss = self.id().ok();
+        let trained = with(|recorder| {
+            loss.and_then(|loss| recorder.snapshots_behind(loss)).unwrap_or_else(|| {
+                let slots = recorder.slots.iter().enumerate().filter(|(_, slot)| slot.is_trained());
+                Vec::from_iter(slots.flat_map(|(id, slot)| {
+                    slot.snapshots.iter().map(move |&value| (Param(Slot(id, 0)), value))
+                }))
+            })
         });
+        let (params, snapshots): (Vec<Param>, Vec<Tensor>) = trained.into_iter().unzip();
         let gradients =
             try_attempt("backward", || differentiate(self, &snapshots)).unwrap_or_default();
         let found = params.into_iter().zip(gradients);

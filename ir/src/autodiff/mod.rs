@@ -4,11 +4,10 @@ mod custom;
 mod grads;
 mod rules;
 
-use std::ops::Range;
-
 pub(crate) use custom::with_joint_rule;
 pub use grads::Grads;
 pub(crate) use grads::Presence;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::graph::{Node, NodeId, Op};
 use crate::record::{Outcome, mistake, set_site, try_attempt, undo_shortcuts_past, with};
@@ -102,45 +101,47 @@ fn pull_within(
     passes_targets: bool,
 ) -> Outcome<Vec<Option<Tensor>>> {
     let ends = seeds.iter().map(|seed| seed.0.id()).collect::<Outcome<Vec<_>>>()?;
-    // Only the nodes between the first target and the last seed are looked at.
-    let all = || targets.iter().chain(&ends).copied();
-    let span = all().min().unwrap_or(0)..all().max().map_or(0, |last| last + 1);
-    let (first, active) =
-        (span.start, with(|recorder| dependents(&recorder.graph.nodes, span.clone(), targets)));
-    let is_active = |id: NodeId| id >= first && active[id - first];
-    with(|recorder| recorder.visits += active.len());
-    let mut inflows = vec![Inflow::default(); active.len()];
-    let mut gradients = vec![None; active.len()];
+    let targeted = FxHashSet::from_iter(targets.iter().copied());
+    let (path, places) = with(|recorder| {
+        let first = targets.iter().copied().min().unwrap_or(NodeId::MAX);
+        let behind = reached(&recorder.graph.nodes, &ends, first);
+        recorder.visits += behind.len();
+        dependents(&recorder.graph.nodes, behind, &targeted)
+    });
+    let mut inflows = vec![Inflow::default(); path.len()];
+    let mut gradients = vec![None; path.len()];
     for (end, &(_, gradient)) in ends.iter().zip(seeds) {
-        inflows[end - first].whole.push(gradient);
+        if let Some(&place) = places.get(end) {
+            inflows[place].whole.push(gradient);
+        }
     }
 
     let caller = with(|recorder| recorder.site);
-    for id in span.rev().filter(|&id| is_active(id)) {
+    for (place, &id) in path.iter().enumerate().rev() {
         let (node, result) =
             with(|recorder| (recorder.graph.nodes[id].clone(), recorder.tensor(id)));
         set_site(node.site);
-        gradients[id - first] = std::mem::take(&mut inflows[id - first]).total(&node);
-        let goes_on = sources(&node).iter().any(|&input| is_active(input))
-            && (passes_targets || !targets.contains(&id));
-        let Some(gradient) = gradients[id - first].filter(|_| goes_on) else { continue };
+        gradients[place] = std::mem::take(&mut inflows[place]).total(&node);
+        let goes_on = sources(&node).iter().any(|input| places.contains_key(input))
+            && (passes_targets || !targeted.contains(&id));
+        let Some(gradient) = gradients[place].filter(|_| goes_on) else { continue };
         if let Op::Slice { axis, start } = node.op {
-            inflows[node.inputs[0] - first].slices.push((axis, start, gradient));
+            inflows[places[&node.inputs[0]]].slices.push((axis, start, gradient));
             continue;
         }
         if node.op == Op::Result(0) {
-            inflows[node.inputs[0] - first].first_result = Some(gradient);
+            inflows[places[&node.inputs[0]]].first_result = Some(gradient);
             continue;
         }
         let flows = rules::pull_back(&node, result, gradient).inspect_err(|_| set_site(caller))?;
-        for (&input, flow) in
-            sources(&node).iter().zip(flows).filter(|&(&input, _)| is_active(input))
-        {
-            inflows[input - first].whole.extend(flow);
+        for (input, flow) in sources(&node).iter().zip(flows) {
+            if let Some(&place) = places.get(input) {
+                inflows[place].whole.extend(flow);
+            }
         }
     }
     set_site(caller);
-    Ok(targets.iter().map(|target| gradients[target - first]).collect())
+    Ok(targets.iter().map(|target| gradients[*places.get(target)?]).collect())
 }
 
 impl crate::graph::Region {
@@ -169,16 +170,34 @@ pub(crate) fn sources(node: &Node) -> &[NodeId] {
     }
 }
 
-/// Which of the nodes of `span` vary smoothly with one of `targets`.
-fn dependents(nodes: &[Node], span: Range<NodeId>, targets: &[NodeId]) -> Vec<bool> {
-    let (first, mut active) = (span.start, vec![false; span.len()]);
-    targets.iter().for_each(|&target| active[target - first] = true);
-    for (at, node) in nodes[span].iter().enumerate() {
-        let is_smooth = node.dtype.is_float() || node.op.results().is_some();
-        active[at] |=
-            is_smooth && sources(node).iter().any(|&input| input >= first && active[input - first]);
+/// The nodes from `first` on that a gradient of one of `ends` can flow to, in order.
+pub(crate) fn reached(nodes: &[Node], ends: &[NodeId], first: NodeId) -> Vec<NodeId> {
+    let (mut seen, mut pending) = (FxHashSet::default(), ends.to_vec());
+    while let Some(id) = pending.pop() {
+        if id >= first && seen.insert(id) {
+            pending.extend(sources(&nodes[id]));
+        }
     }
-    active
+    let mut seen = Vec::from_iter(seen);
+    seen.sort_unstable();
+    seen
+}
+
+/// Those of `ids` that vary smoothly with one of `targets`, and the place of each among them.
+fn dependents(
+    nodes: &[Node],
+    mut ids: Vec<NodeId>,
+    targets: &FxHashSet<NodeId>,
+) -> (Vec<NodeId>, FxHashMap<NodeId, usize>) {
+    let mut places = FxHashMap::default();
+    ids.retain(|&id| {
+        let node = &nodes[id];
+        let is_smooth = node.dtype.is_float() || node.op.results().is_some();
+        let varies = targets.contains(&id)
+            || (is_smooth && sources(node).iter().any(|input| places.contains_key(input)));
+        varies && places.insert(id, places.len()).is_none()
+    });
+    (ids, places)
 }
 
 #[cfg(test)]

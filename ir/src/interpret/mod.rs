@@ -9,9 +9,10 @@ pub use sparse::sparse_row;
 use std::ops::Range;
 pub use value::{Elements, apply};
 
-use value::{Value, coordinates};
+pub(crate) use value::Value;
+use value::coordinates;
 
-use crate::graph::{Graph, Loop, Module, Node, Op};
+use crate::graph::{Graph, Loop, Module, Node, NodeId, Op};
 use crate::scalar::uniform;
 use crate::{Expr, INT4_GROUP, Literal, Quantization, Role, encode_fault};
 
@@ -52,63 +53,72 @@ pub fn evaluate(
     inputs: &[Elements],
     states: &mut [Elements],
 ) -> Result<Vec<Elements>, u64> {
-    let size = |e: Expr| e.eval_sizes(sizes);
     let mut values: Vec<Value> = Vec::with_capacity(graph.nodes.len());
     for (id, node) in graph.nodes.iter().enumerate() {
-        let sizes_of =
-            |node: &Node| Vec::from_iter(node.shape.iter().map(|&e| size(e).max(0) as usize));
         let operands: Vec<&Value> = node.inputs.iter().map(|&input| &values[input]).collect();
-        let results = match &node.op {
-            Op::Attention(own) | Op::AttentionGrad(own) => {
-                attention::evaluate(own, &operands, graph.nodes[id + 1].dtype)
-            }
-            Op::Window(own) => {
-                heavy::window(own, &operands, &sizes_of(&graph.nodes[id + 1]), &size)
-            }
-            Op::PrefixScan(own) => heavy::prefix_scan(own, &operands),
-            Op::Loop(own) => run_loop(own, &operands, sizes)?,
-            Op::Sparse { op, .. } => {
-                vec![sparse::evaluate(*op, &operands, sizes_of(&graph.nodes[id + 1])[1])]
-            }
-            Op::Call(own) => evaluate(
-                &own.body,
-                sizes,
-                &Vec::from_iter(operands.iter().map(|x| x.elements.clone())),
-                &mut [],
-            )?,
-            _ => Vec::new(),
-        };
-        let shape = sizes_of(node);
-        let elements = match node.op {
-            ref op if op.results().is_some() => Vec::new(),
-            Op::Input(number) => inputs[number].clone(),
-            Op::Read(state) => states[state].clone(),
-            Op::Table(ref values) => values.to_vec(),
-            Op::Result(number) => operands[0].results[number].clone(),
-            Op::Reduce { op, .. } => heavy::reduce(op, operands[0], &shape, node.dtype),
-            Op::Check { check, bound } => {
-                let mut indices = operands[0].elements.iter().map(|index| index.as_i64());
-                match indices.find(|index| !(0..size(bound)).contains(index)) {
-                    Some(index) => return Err(encode_fault(check, index)),
-                    None => Vec::new(),
-                }
-            }
-            Op::Scatter { op, .. } => heavy::scatter(op, operands[0], operands[1], &shape),
-            Op::Matmul { splits, .. } => heavy::product(operands[0], operands[1], splits as usize),
-            Op::Permute(ref order) => operands[0].rearranged(&shape, |axis| Some(order[axis])),
-            Op::Broadcast => operands[0].rearranged(&shape, |axis| {
-                (operands[0].shape[axis] == shape[axis]).then_some(axis)
-            }),
-            _ => (0..shape.iter().product())
-                .map(|flat| element(node, &shape, flat, &operands, &size))
-                .collect(),
-        };
-        values.push(Value { shape, elements, results });
+        values.push(compute(graph, id, &operands, sizes, inputs, states)?);
     }
     for &(state, node) in &graph.writes {
         states[state].clone_from(&values[node].elements);
     }
     Ok(graph.outputs.iter().map(|&node| values[node].elements.clone()).collect())
+}
+
+/// One node's value, from those of its inputs.
+pub(crate) fn compute(
+    graph: &Graph,
+    id: NodeId,
+    operands: &[&Value],
+    sizes: &dyn Fn(&str) -> i64,
+    inputs: &[Elements],
+    states: &[Elements],
+) -> Result<Value, u64> {
+    let (node, size) = (&graph.nodes[id], |e: Expr| e.eval_sizes(sizes));
+    let sizes_of =
+        |node: &Node| Vec::from_iter(node.shape.iter().map(|&e| size(e).max(0) as usize));
+    let results = match &node.op {
+        Op::Attention(own) | Op::AttentionGrad(own) => {
+            attention::evaluate(own, operands, graph.nodes[id + 1].dtype)
+        }
+        Op::Window(own) => heavy::window(own, operands, &sizes_of(&graph.nodes[id + 1]), &size),
+        Op::PrefixScan(own) => heavy::prefix_scan(own, operands),
+        Op::Loop(own) => run_loop(own, operands, sizes)?,
+        Op::Sparse { op, .. } => {
+            vec![sparse::evaluate(*op, operands, sizes_of(&graph.nodes[id + 1])[1])]
+        }
+        Op::Call(own) => evaluate(
+            &own.body,
+            sizes,
+            &Vec::from_iter(operands.iter().map(|x| x.elements.clone())),
+            &mut [],
+        )?,
+        _ => Vec::new(),
+    };
+    let shape = sizes_of(node);
+    let elements = match node.op {
+        ref op if op.results().is_some() => Vec::new(),
+        Op::Input(number) => inputs[number].clone(),
+        Op::Read(state) => states[state].clone(),
+        Op::Table(ref values) => values.to_vec(),
+        Op::Result(number) => operands[0].results[number].clone(),
+        Op::Reduce { op, .. } => heavy::reduce(op, operands[0], &shape, node.dtype),
+        Op::Check { check, bound } => {
+            let mut indices = operands[0].elements.iter().map(|index| index.as_i64());
+            match indices.find(|index| !(0..size(bound)).contains(index)) {
+                Some(index) => return Err(encode_fault(check, index)),
+                None => Vec::new(),
+            }
+        }
+        Op::Scatter { op, .. } => heavy::scatter(op, operands[0], operands[1], &shape),
+        Op::Matmul { splits, .. } => heavy::product(operands[0], operands[1], splits as usize),
+        Op::Permute(ref order) => operands[0].rearranged(&shape, |axis| Some(order[axis])),
+        Op::Broadcast => operands[0]
+            .rearranged(&shape, |axis| (operands[0].shape[axis] == shape[axis]).then_some(axis)),
+        _ => (0..shape.iter().product())
+            .map(|flat| element(node, &shape, flat, operands, &size))
+            .collect(),
+    };
+    Ok(Value { shape, elements, results })
 }
 
 fn run_loop(

@@ -6,7 +6,7 @@ use crate::graph::{Op, Region};
 /// A tensor's elements in row-major order.
 pub type Elements = Vec<Literal>;
 
-pub(super) struct Value {
+pub(crate) struct Value {
     pub shape: Vec<usize>,
     pub elements: Elements,
     /// For an operation that has those in place of elements.

@@ -3,6 +3,7 @@
 //! It is thread-local so that tensors can be `Copy` handles and models need pass no context.
 //! Operations never fail: a mistake is noted as a [`Diagnostic`] and gives a poisoned tensor, which
 //! later operations pass on in silence, so one build reports every independent mistake.
+//! [Outside a model](crate::eager) the first mistake is a panic instead.
 
 mod digest;
 mod hazards;
@@ -27,6 +28,7 @@ pub(crate) use shortcut::{
 };
 pub(crate) use template::{Substitution, placeholder};
 
+use crate::eager::{Eager, check_constant};
 use crate::graph::{Graph, Node, NodeId, Op};
 use crate::state::SlotData;
 use crate::{CheckSpec, DType, Expr, Precision, Requirement, Site, Tensor};
@@ -91,15 +93,30 @@ pub(crate) struct Recorder {
     pub placeholders: Vec<Tensor>,
     /// While this is set, a change of state takes effect only in the calls where it is true.
     pub guard: Option<Tensor>,
+    /// Set while no model is being recorded.
+    pub eager: Option<Box<Eager>>,
 }
 
 thread_local! {
-    static RECORDER: RefCell<Recorder> = RefCell::default();
+    static RECORDER: RefCell<Recorder> = RefCell::new(Recorder::outside());
 }
 
 /// `action` must not call tensor operations.
 pub(crate) fn with<T>(action: impl FnOnce(&mut Recorder) -> T) -> T {
     RECORDER.with_borrow_mut(action)
+}
+
+/// Like [`with`], for an action that runs the interpreter, which may record regions of its own.
+pub(crate) fn aside<T>(action: impl FnOnce(&mut Recorder) -> T) -> T {
+    struct Taken(Recorder);
+
+    impl Drop for Taken {
+        fn drop(&mut self) {
+            with(|recorder| std::mem::swap(recorder, &mut self.0));
+        }
+    }
+
+    action(&mut Taken(with(std::mem::take)).0)
 }
 
 /// Sets the place that later nodes and diagnostics are blamed on.
@@ -127,7 +144,8 @@ pub fn take_visits() -> usize {
     with(|recorder| std::mem::take(&mut recorder.visits))
 }
 
-/// Whether the running entry point is a `#[train]` one.
+/// Whether the running entry point is a `#[train]` one. Outside a model, it is what
+/// `eager::set_training` was last given.
 pub fn is_training() -> bool {
     with(|recorder| recorder.training)
 }
@@ -152,32 +170,55 @@ pub(crate) fn try_attempt<T>(
     name: &'static str,
     operation: impl FnOnce() -> Outcome<T>,
 ) -> Option<T> {
-    let outer = begin(name);
+    let running = Running::begin(name);
     let outcome = operation();
-    end(name, outer, outcome.as_ref().err());
+    running.end(outcome.as_ref().err());
     outcome.ok()
 }
 
-// Every operation has a copy of `try_attempt`, so what is in these two would be much of a build.
-#[inline(never)]
-fn begin(name: &'static str) -> Option<&'static str> {
-    with(|recorder| {
-        let outer = recorder.operation;
-        recorder.operation = outer.or(Some(name));
-        outer
-    })
+/// An operation in progress. It ends also in a panic, which a test may catch and go on from.
+struct Running {
+    /// That of the operation which the user called.
+    name: &'static str,
+    is_outermost: bool,
 }
 
-#[inline(never)]
-fn end(name: &'static str, outer: Option<&'static str>, problem: Option<&Problem>) {
-    with(|recorder| {
-        recorder.operation = outer;
-        if let Some(Problem::Mistake { message, help }) = problem {
-            let message = format!("{}: {message}", outer.unwrap_or(name));
-            let diagnostic = Diagnostic { message, help: help.clone(), site: recorder.site };
-            recorder.diagnostics.push(diagnostic);
+// Every operation has a copy of `try_attempt`, so what is in these would be much of a build.
+impl Running {
+    #[inline(never)]
+    fn begin(name: &'static str) -> Running {
+        with(|recorder| {
+            let is_outermost = recorder.operation.is_none();
+            Running { name: recorder.operation.get_or_insert(name), is_outermost }
+        })
+    }
+
+    #[inline(never)]
+    fn end(self, problem: Option<&Problem>) {
+        let is_eager = with(|recorder| {
+            if let Some(Problem::Mistake { message, help }) = problem {
+                let message = format!("{}: {message}", self.name);
+                let diagnostic = Diagnostic { message, help: help.clone(), site: recorder.site };
+                recorder.diagnostics.push(diagnostic);
+            }
+            recorder.eager.is_some()
+        });
+        if is_eager
+            && self.is_outermost
+            && let Some(message) = aside(Recorder::settle)
+        {
+            panic!("{message}");
         }
-    });
+    }
+}
+
+impl Drop for Running {
+    #[inline(never)]
+    fn drop(&mut self) {
+        if self.is_outermost {
+            with(|recorder| recorder.operation = None);
+        }
+    }
 }
 
 pub(crate) fn attempt(name: &'static str, operation: impl FnOnce() -> Outcome) -> Tensor {
@@ -199,7 +240,10 @@ pub(crate) fn emit(op: Op, inputs: &[Tensor], dtype: DType, shape: &[Expr]) -> T
         {
             return Err(mistake(format!("the shape {shape:?} has too many elements")));
         }
-        Ok(with(|recorder| {
+        with(|recorder| {
+            if recorder.eager.is_some() {
+                check_constant(&op, shape)?;
+            }
             recorder.graph.nodes.push(Node {
                 op,
                 inputs,
@@ -207,8 +251,8 @@ pub(crate) fn emit(op: Op, inputs: &[Tensor], dtype: DType, shape: &[Expr]) -> T
                 shape: shape.to_vec(),
                 site: recorder.site,
             });
-            recorder.tensor(recorder.graph.nodes.len() - 1)
-        }))
+            Ok(recorder.tensor(recorder.graph.nodes.len() - 1))
+        })
     })
 }
 
@@ -272,7 +316,18 @@ pub(crate) fn check_range(index: Tensor, bound: Expr, what: &str) -> Outcome<()>
 }
 
 impl Recorder {
+    /// What a thread has while it records no model.
+    pub fn outside() -> Recorder {
+        Recorder { initialising: true, eager: Some(Box::new(Eager::new())), ..Recorder::default() }
+    }
+
     pub fn tensor(&self, node: NodeId) -> Tensor {
-        Tensor { epoch: self.epoch, node: node as u32 }
+        let epoch = self.eager.as_ref().map_or(self.epoch, |eager| eager.epoch_of(node));
+        Tensor { epoch, node: node as u32 }
+    }
+
+    /// What the slots that it makes are marked with.
+    pub fn home(&self) -> u32 {
+        self.eager.as_ref().map_or(0, |eager| eager.home)
     }
 }

@@ -70,7 +70,9 @@ impl Recording {
                     }
                     None => vec![(path, slot)],
                 };
-                for (path, Slot(slot)) in members.into_iter().flat_map(stored).collect::<Vec<_>>() {
+                for (path, Slot(slot, _)) in
+                    members.into_iter().flat_map(stored).collect::<Vec<_>>()
+                {
                     let Some(data) = recorder.slots.get_mut(slot) else { continue };
                     if data.role.is_none() {
                         data.role = Some(Role::Group(group));
@@ -218,7 +220,7 @@ impl Recording {
         }
         let mut recorder = with(|recorder| {
             let epoch = recorder.epoch + 1;
-            std::mem::replace(recorder, Recorder { epoch, ..Recorder::default() })
+            std::mem::replace(recorder, Recorder { epoch, ..Recorder::outside() })
         });
         // A quantised parameter's name goes to its codes.
         let stored = recorder.slots.iter().filter(|slot| slot.packed.is_none());

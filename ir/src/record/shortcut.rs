@@ -14,7 +14,7 @@ const FEWEST_NOTED: i64 = 1 << 20;
 
 pub(crate) struct Shortcut {
     /// A reshape of the fused result, which the rest of the model reads.
-    result: NodeId,
+    pub result: NodeId,
     /// The same value as it was written.
     written: NodeId,
     /// The queries' products with the keys.
@@ -66,9 +66,10 @@ impl Shortcut {
 /// such as the probabilities.
 pub(crate) fn undo_shortcuts_past(targets: &[NodeId]) {
     with(|Recorder { shortcuts, graph, .. }| {
+        let first = targets.iter().copied().min().unwrap_or(NodeId::MAX);
+        let later = &shortcuts[shortcuts.partition_point(|own| own.result < first)..];
         let targets = FxHashSet::from_iter(targets.iter().copied());
-        for own in shortcuts.iter().filter(|own| own.bypassed.iter().any(|id| targets.contains(id)))
-        {
+        for own in later.iter().filter(|own| own.bypassed.iter().any(|id| targets.contains(id))) {
             graph.nodes[own.result].inputs[0] = own.written;
         }
     });

@@ -10,9 +10,13 @@ impl Tensor {
     ///
     /// Where an entry point passes one name several times, as in a layer that is repeated, the
     /// values are `name.0`, `name.1` and so on. A tapped value is always computed and stored.
+    /// Outside a model this does nothing.
     pub fn tap(self, name: &str) -> Tensor {
         try_attempt("tap", || {
             self.id()?;
+            if with(|recorder| recorder.eager.is_some()) {
+                return Ok(());
+            }
             if with(|recorder| recorder.initialising) {
                 return Err(mistake("`#[init]` has no call after which to read a value")
                     .help("keep it in a `Buffer`, and read that with `model.get`"));

@@ -37,7 +37,8 @@ use crate::graph::{NodeId, Op};
 use crate::record::{Outcome, Problem, attempt, emit, mistake, require, try_attempt, with};
 use crate::{DType, Dim, Expr};
 
-/// A value in a model. It holds no data: operations on it build the program.
+/// A value in a model. It holds no data: operations on it build the program. Outside a
+/// model, as in a test, they are computed, and [`to_vec`](Self::to_vec) reads the result.
 ///
 /// Names, broadcasting, type promotion and edge cases follow PyTorch. A negative axis counts from
 /// the last.
@@ -113,11 +114,15 @@ impl Tensor {
             return Err(Problem::Poisoned);
         }
         let id = self.node as NodeId;
-        if with(|recorder| recorder.epoch != self.epoch || id >= recorder.graph.nodes.len()) {
-            return Err(mistake("this tensor was made in `#[init]` or in another entry point")
-                .help("keep it in a `Buffer`, and read that with `get()`"));
-        }
-        Ok(id)
+        with(|recorder| match recorder.eager {
+            _ if id < recorder.graph.nodes.len() && recorder.tensor(id).is_same(self) => Ok(id),
+            None => Err(mistake("this tensor was made in `#[init]` or in another entry point")
+                .help("keep it in a `Buffer`, and read that with `get()`")),
+            Some(_) => Err(mistake(
+                "this tensor was made on another thread, or in a `scope` that has ended",
+            )
+            .help("take its values along, with `to_vec`")),
+        })
     }
 
     pub(crate) fn layout(self) -> Outcome<(DType, Vec<Expr>)> {
@@ -147,11 +152,13 @@ impl Tensor {
     }
 }
 
-/// Shows the type and the shape.
+/// Shows the type and the shape, and outside a model the first elements.
 impl std::fmt::Debug for Tensor {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self.layout() {
-            Ok((dtype, shape)) => write!(f, "{dtype} {shape:?}"),
+            Ok((dtype, shape)) => {
+                write!(f, "{dtype} {shape:?}").and_then(|()| self.preview(dtype, f))
+            }
             Err(_) => f.write_str("Tensor"),
         }
     }

@@ -3,7 +3,8 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use tensorweld::{Device, ErrorKind, model};
+use tensorweld::nn::{BatchNorm, Linear};
+use tensorweld::{Device, ErrorKind, eager, model, optim::AdamW, prelude::*};
 use tensorweld_tests::{Backend, on_each_device};
 
 on_each_device!(steps_and_models_leak_nothing);
@@ -49,6 +50,8 @@ struct Counting;
 
 thread_local! {
     static HELD: Cell<isize> = const { Cell::new(0) };
+    /// All that was ever allocated, which grows as the work done does.
+    static TAKEN: Cell<usize> = const { Cell::new(0) };
     /// A larger allocation fails.
     static LARGEST: Cell<usize> = const { Cell::new(usize::MAX) };
 }
@@ -63,6 +66,7 @@ unsafe impl GlobalAlloc for Counting {
             return std::ptr::null_mut();
         }
         HELD.set(HELD.get() + layout.size() as isize);
+        TAKEN.set(TAKEN.get() + layout.size());
         // SAFETY: the contract is the same.
         unsafe { System.alloc(layout) }
     }
@@ -162,4 +166,50 @@ fn saving_needs_little_memory_and_says_if_there_is_none() {
     LARGEST.set(usize::MAX);
     assert_eq!(outcomes, [Ok(()), Err(ErrorKind::OutOfMemory)]);
     model.load(&path).unwrap();
+}
+
+/// For each of three rounds of `steps`, the bytes that it allocates and those that it keeps.
+fn rounds(steps: usize, mut step: impl FnMut()) -> [(usize, isize); 3] {
+    [(); 3].map(|()| {
+        let before = (TAKEN.get(), HELD.get());
+        (0..steps).for_each(|_| step());
+        (TAKEN.get() - before.0, HELD.get() - before.1)
+    })
+}
+
+/// A training step outside a model, with state that nothing reads and a weight that never changes.
+fn eager_step(rows: usize) -> impl Fn() {
+    eager::set_training(true);
+    let (fixed, norm, out) = (Linear::new(8, 8), BatchNorm::new(8), Linear::new(8, 8));
+    let (adam, x) = (AdamW::new(out.params()), Tensor::randn((rows, 8)));
+    move || adam.step(out.forward(norm.forward(fixed.forward(x))).mse_loss(x).backward(), 1e-3)
+}
+
+#[test]
+fn a_loop_outside_a_model_takes_even_time_and_keeps_no_values() {
+    let [_, second, third] = rounds(30, eager_step(256));
+    assert!(third.0 < second.0 * 11 / 10, "{second:?} {third:?}");
+    assert!(third.1 < third.0 as isize / 10, "{third:?}");
+}
+
+#[test]
+fn steps_in_scopes_keep_nothing() {
+    let step = eager_step(256);
+    let [_, _, (_, kept)] = rounds(30, || eager::scope(&step));
+    // What is remembered of the latest values varies by one or two of them.
+    assert!(kept < 100_000, "{kept}");
+}
+
+#[test]
+fn a_carried_tensor_larger_than_what_is_remembered_is_not_computed_from_the_start() {
+    let mut x = Tensor::zeros(300_000);
+    let other = Tensor::ones(300_000);
+    let [_, second, third] = rounds(3, || {
+        x += other;
+        x.select(0, 0).item::<f32>();
+        // Pushes `x` out.
+        (-(-(-(-(-other))))).select(0, 0).item::<f32>();
+    });
+    assert!(third.0 < second.0 * 11 / 10, "{second:?} {third:?}");
+    assert_eq!(x.select(0, 7).item::<f32>(), 9.0);
 }

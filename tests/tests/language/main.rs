@@ -11,6 +11,7 @@ macro_rules! agree_with_rustc {
 }
 
 mod configs;
+mod eager;
 mod kernels;
 mod libraries;
 mod optimizers;
