@@ -30,6 +30,27 @@ pub use tensorweld_runtime::{
     LaunchProfile, Mapping, Profile, Result, bf16, f16,
 };
 
+/// Shuffled batches that resume, and a thread that loads the next while this one trains.
+///
+/// ```
+/// use tensorweld::data::{Batches, prefetch};
+/// use tensorweld::{Array, Device};
+///
+/// let (device, samples) = (Device::cpu(), vec![0.5_f32; 100]);
+/// let batches = Batches::new(samples.len(), 32)?.shuffle(7);
+/// let steps = 3 * batches.per_epoch();
+/// let uploads = batches.take(steps).map(move |batch| {
+///     Array::new(&device, Vec::from_iter(batch.indices.iter().map(|&index| samples[index])))
+/// });
+/// for x in prefetch(uploads)? {
+///     println!("{:?}", x?);
+/// }
+/// # Ok::<(), tensorweld::Error>(())
+/// ```
+pub mod data {
+    pub use tensorweld_runtime::data::{Batch, Batches, Prefetch, prefetch};
+}
+
 /// Tensors outside a model, for tests and for trying things.
 ///
 /// There, operations compute real values on the reference interpreter, which is plain and slow, and

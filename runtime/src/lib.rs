@@ -9,6 +9,7 @@ mod checkpoint;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+pub mod data;
 mod device;
 mod element;
 pub mod embed;

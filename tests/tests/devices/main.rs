@@ -6,6 +6,7 @@ mod budgets;
 mod calls;
 mod checkpoints;
 mod cpu;
+mod data;
 mod driver;
 mod edited_models;
 mod emulator;
