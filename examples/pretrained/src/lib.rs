@@ -16,6 +16,16 @@ pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + S
 pub const GPT2: &str = "openai-community/gpt2";
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
+/// Has the manual's programs that need other crates compiled as tests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!(concat!(env!("OUT_DIR"), "/tutorial.md"))]
+    struct Tutorial;
+
+    #[doc = include_str!("../../../docs/recipes.md")]
+    struct Recipes;
+}
+
 /// Parses the command line, runs the example, and prints its error if it has one.
 pub fn run<Options: clap::Parser>(example: fn(Options) -> Result<()>) -> ExitCode {
     match example(Options::parse()) {
