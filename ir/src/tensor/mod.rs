@@ -9,6 +9,7 @@ mod dropout;
 mod einsum;
 mod elementwise;
 pub(crate) mod experts;
+mod fourier;
 mod group;
 mod index;
 mod linear_attention;

@@ -83,6 +83,10 @@ cases! {
         => x.pad(2, 3, 0, 0).conv1d(w, Some(b), 1, 0, 1, 5);
     causal_conv1d_sequence(x: f32[2, 7, 5], w: f32[3, 5]) -> [2, 7, 5] for x, w
         => x.causal_conv1d(w);
+    stft_centered(x: f32[2, 31], w: f32[12]) -> [2, 7, 7, 2] for x, w
+        => { let (real, imaginary) = x.stft(12, 5, Some(w), true); Tensor::stack([real, imaginary], -1) };
+    stft_odd_short_window(x: f32[16], w: f32[4]) -> [4, 5, 2] for x, w
+        => { let (real, imaginary) = x.stft(7, 2, Some(w), false); Tensor::stack([real, imaginary], -1) };
     conv2d_padded(x: f32[2, 3, 5, 7], w: f32[4, 3, 3, 3], b: f32[4]) -> [2, 4, 5, 7] for x, w, b
         => x.conv2d(w, Some(b), 1, 1, 1, 1);
     conv2d_stride_leftover(x: f32[2, 2, 8, 10], w: f32[3, 2, 3, 2]) -> [2, 3, 3, 3] for x, w

@@ -211,3 +211,16 @@ fn a_weight_without_a_gradient_sits_a_later_step_out() {
     assert!(first[1] < 1.0 && second[0] < first[0] && second[1] == first[1]);
     assert!(third[0] == second[0] && third[1] < second[1]);
 }
+
+#[test]
+fn a_spectrogram_that_cannot_be_taken_is_refused() {
+    let x = Tensor::ones(8);
+    assert_panics("1 to 8192 samples, not 0", || x.stft(0, 1, None, false));
+    assert_panics("not 8193", || x.stft(8193, 1, None, false));
+    assert_panics("stft", || x.stft(4, 0, None, false));
+    assert_panics("stft", || x.stft(9, 1, None, false));
+    assert_panics("too short to reflect 8", || x.stft(16, 1, None, true));
+    assert_panics("the window is [8] but a frame has 4", || x.stft(4, 1, Some(x), false));
+    assert_panics("needs floats", || Tensor::arange(8).stft(4, 1, None, false));
+    assert_eq!(x.stft(4, 3, None, false).0.to_vec::<f32>()[..2], [4.0; 2]);
+}

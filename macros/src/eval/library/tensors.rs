@@ -191,6 +191,7 @@ table!(TENSOR for Tensor, |evaluator, x| {
     cached_attention(keys: Tensor, values: Tensor, start: Tensor);
     linear_attention(keys: Tensor, values: Tensor, log_decays: Tensor, rates: Option<Tensor>, state: Option<Tensor>);
     causal_conv1d(taps: Tensor);
+    stft(size: usize, hop: usize, window: Option<Tensor>, center: bool);
     conv1d(weight: Tensor, bias: Option<Tensor>, stride: usize, padding: usize, dilation: usize, groups: usize);
     conv2d(weight: Tensor, bias: Option<Tensor>, stride: Shape, padding: Shape, dilation: Shape, groups: usize);
     conv3d(weight: Tensor, bias: Option<Tensor>, stride: Shape, padding: Shape, dilation: Shape, groups: usize);
