@@ -115,7 +115,8 @@ pub mod remote {
 /// Whole networks, as model libraries.
 pub mod models {
     pub use crate::library::models::{
-        bert::bert, gpt::gpt, llama::llama, mappings, resnet::resnet,
+        bert::bert, gpt::gpt, llama::llama, mappings, resnet::resnet, roberta::roberta, t5::t5,
+        transformer::transformer, vit::vit, whisper::whisper,
     };
     use crate::prelude::Json;
 

@@ -36,6 +36,11 @@ pub mod bert {
         /// setting that this one lacks, fails the build.
         pub fn from_json(json: &Json) -> Self {
             require(json, "model_type", &[r#""bert""#]);
+            Self::of_any_type(json)
+        }
+
+        /// [`from_json`](Self::from_json), whatever the `model_type`.
+        pub(crate) fn of_any_type(json: &Json) -> Self {
             require(json, "hidden_act", &[r#""gelu""#, r#""gelu_python""#]);
             require(json, "position_embedding_type", &[r#""absolute""#]);
             require(json, "is_decoder", &["false"]);
@@ -114,11 +119,21 @@ pub mod bert {
         /// Maps ids `[batch, length]` to hidden states `[batch, length, width]`. `keep`, shaped like
         /// the ids, is false for padding. Without `segments` every token is in the first.
         pub fn forward(&self, ids: Tensor, keep: Tensor, segments: Option<Tensor>) -> Tensor {
+            self.run(ids, keep, segments, self.positions.weight.get().narrow(0, 0, ids.size(1)))
+        }
+
+        /// [`forward`](Self::forward) with these vectors for the positions.
+        pub(crate) fn run(
+            &self,
+            ids: Tensor,
+            keep: Tensor,
+            segments: Option<Tensor>,
+            positions: Tensor,
+        ) -> Tensor {
             let segments = match segments {
                 Some(segments) => self.segments.forward(segments),
                 None => self.segments.weight.get().select(0, 0),
             };
-            let positions = self.positions.weight.get().narrow(0, 0, ids.size(1));
             let mut x = self
                 .dropout
                 .forward(self.norm.forward(self.tokens.forward(ids) + segments + positions));

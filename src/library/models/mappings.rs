@@ -5,13 +5,15 @@
 use crate::Mapping;
 
 /// Renames each part of a name, between its dots, that `table` lists.
+fn renamed(name: &str, table: &[(&str, &str)]) -> String {
+    let keys = name
+        .split('.')
+        .map(|part| table.iter().find(|row| row.0 == part).map_or(part, |row| row.1));
+    keys.filter(|key| !key.is_empty()).collect::<Vec<_>>().join(".")
+}
+
 fn renaming(table: &'static [(&str, &str)]) -> Mapping {
-    Mapping::new().rename(move |name| {
-        let keys = name
-            .split('.')
-            .map(|part| table.iter().find(|row| row.0 == part).map_or(part, |row| row.1));
-        keys.collect::<Vec<_>>().join(".")
-    })
+    Mapping::new().rename(move |name| renamed(name, table))
 }
 
 /// Hugging Face's GPT-2, for a [`Gpt`](crate::models::gpt::Gpt).
@@ -58,6 +60,109 @@ pub fn bert() -> Mapping {
     .alias("LayerNorm.weight", "LayerNorm.gamma")
     .alias("LayerNorm.bias", "LayerNorm.beta")
     .ignore(|key| EXTRAS.iter().any(|start| key.starts_with(start)))
+}
+
+/// Hugging Face's RoBERTa without its heads, for a [`Roberta`](crate::models::roberta::Roberta).
+pub fn roberta() -> Mapping {
+    const HEADS: [&str; 2] = ["lm_head.", "qa_outputs."];
+    bert()
+        .rename(|key| key.replacen("bert.", "roberta.", 1))
+        .strip_prefix("roberta.")
+        .ignore(|key| HEADS.iter().any(|start| key.starts_with(start)))
+}
+
+/// Hugging Face's `ViTForImageClassification`, for a [`Vit`](crate::models::vit::Vit). For a
+/// checkpoint with no classifier or another, add `.fresh(|name| name.starts_with("head."))`.
+pub fn vit() -> Mapping {
+    renaming(&[
+        ("patches", "vit.embeddings.patch_embeddings.projection"),
+        ("class_token", "vit.embeddings.cls_token"),
+        ("positions", "vit.embeddings.position_embeddings"),
+        ("encoder", "vit"),
+        ("blocks", "encoder.layer"),
+        ("norm1", "layernorm_before"),
+        ("q_proj", "attention.query"),
+        ("k_proj", "attention.key"),
+        ("v_proj", "attention.value"),
+        ("out_proj", "output.dense"),
+        ("norm2", "layernorm_after"),
+        ("mlp", ""),
+        ("widen", ""),
+        ("up", "intermediate.dense"),
+        ("down", "output.dense"),
+        ("norm", "layernorm"),
+        ("head", "classifier"),
+    ])
+    .strip_prefix("vit.")
+    .ignore(|key| key.starts_with("pooler."))
+}
+
+/// Hugging Face's `T5ForConditionalGeneration`, for a [`T5`](crate::models::t5::T5).
+pub fn t5() -> Mapping {
+    const NAMES: &[(&str, &str)] = &[
+        ("tokens", "shared"),
+        ("encoder_bias", "encoder.block.0.layer.0.SelfAttention.relative_attention_bias"),
+        ("decoder_bias", "decoder.block.0.layer.0.SelfAttention.relative_attention_bias"),
+        ("blocks", "block"),
+        ("norm1", "layer.0.layer_norm"),
+        ("attention", "layer.0.SelfAttention"),
+        ("q_proj", "q"),
+        ("k_proj", "k"),
+        ("v_proj", "v"),
+        ("out_proj", "o"),
+        ("widen", ""),
+        ("up", "wi"),
+        ("gate", "wi_0"),
+        ("value", "wi_1"),
+        ("down", "wo"),
+        ("norm", "final_layer_norm"),
+        ("head", "lm_head"),
+    ];
+    let key = |name: &str| {
+        // A block's parts are numbered, and a decoder's has one more.
+        let last = if name.starts_with("decoder.") { 2 } else { 1 };
+        let name = name
+            .replace(".cross.norm.", ".layer.1.layer_norm.")
+            .replace(".cross.attention.", ".layer.1.EncDecAttention.")
+            .replace(".norm2.", &format!(".layer.{last}.layer_norm."))
+            .replace(".mlp.", &format!(".layer.{last}.DenseReluDense."));
+        renamed(&name, NAMES)
+    };
+    Mapping::new()
+        .rename(key)
+        .alias("shared.weight", "encoder.embed_tokens.weight")
+        .alias("shared.weight", "decoder.embed_tokens.weight")
+        .ignore(|key| key.ends_with("EncDecAttention.relative_attention_bias.weight"))
+}
+
+/// Hugging Face's Whisper, for a [`Whisper`](crate::models::whisper::Whisper).
+pub fn whisper() -> Mapping {
+    const NAMES: &[(&str, &str)] = &[
+        ("conv1", "model.encoder.conv1"),
+        ("conv2", "model.encoder.conv2"),
+        ("encoder_positions", "model.encoder.embed_positions"),
+        ("encoder", "model.encoder"),
+        ("tokens", "model.decoder.embed_tokens"),
+        ("decoder_positions", "model.decoder.embed_positions"),
+        ("decoder", "model.decoder"),
+        ("blocks", "layers"),
+        ("norm1", "self_attn_layer_norm"),
+        ("attention", "self_attn"),
+        ("norm2", "final_layer_norm"),
+        ("mlp", ""),
+        ("widen", ""),
+        ("up", "fc1"),
+        ("down", "fc2"),
+        ("norm", "layer_norm"),
+        ("head", "proj_out"),
+    ];
+    let key = |name: &str| {
+        let name = name
+            .replace(".cross.norm.", ".encoder_attn_layer_norm.")
+            .replace(".cross.attention.", ".encoder_attn.");
+        renamed(&name, NAMES)
+    };
+    Mapping::new().rename(key).strip_prefix("model.")
 }
 
 /// The [`Lora`](crate::nn::Lora) adapters alone, as PEFT's `adapter_model.safetensors` has them.

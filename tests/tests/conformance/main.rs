@@ -73,6 +73,7 @@ macro_rules! cases {
     };
 }
 
+mod architectures;
 mod arrangements;
 mod attention;
 mod case;

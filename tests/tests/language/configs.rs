@@ -1,6 +1,7 @@
 //! What the libraries' networks make of a `config.json`.
 
-use tensorweld::models::{bert, gpt, llama, read_config, resnet};
+use tensorweld::models::{bert, gpt, llama, read_config, resnet, roberta, t5, vit, whisper};
+use tensorweld::nn::Activation;
 use tensorweld::prelude::Json;
 
 const LLAMA: &str = r#""model_type": "llama", "hidden_size": 64, "num_attention_heads": 16,
@@ -8,6 +9,11 @@ const LLAMA: &str = r#""model_type": "llama", "hidden_size": 64, "num_attention_
 const GPT2: &str = r#""n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 32, "vocab_size": 9"#;
 const BERT: &str = r#""hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1,
     "intermediate_size": 8, "vocab_size": 9, "max_position_embeddings": 4, "type_vocab_size": 2"#;
+const T5: &str =
+    r#""d_model": 8, "d_kv": 4, "d_ff": 8, "num_heads": 2, "num_layers": 3, "vocab_size": 9"#;
+const WHISPER: &str = r#""d_model": 8, "num_mel_bins": 4, "vocab_size": 9, "encoder_layers": 1,
+    "encoder_attention_heads": 2, "encoder_ffn_dim": 8, "max_source_positions": 4, "decoder_layers": 1,
+    "decoder_attention_heads": 2, "decoder_ffn_dim": 8, "max_target_positions": 4"#;
 const RESNET: &str = r#""architecture": "resnet18", "num_classes": 10"#;
 
 /// A later key replaces an earlier one.
@@ -66,12 +72,55 @@ fn what_would_change_the_result_is_refused_by_name() {
         position_embedding_type "position_embedding_type": "relative_key""#,
     );
     assert_refused(
+        BERT,
+        roberta::Config::from_json,
+        r#"model_type "model_type": "bert"
+        roberta-prelayernorm "model_type": "roberta-prelayernorm"
+        is_causal "is_causal": true
+        is_decoder "is_decoder": true"#,
+    );
+    assert_refused(
+        BERT,
+        vit::Config::from_json,
+        r#"deit "model_type": "deit"
+        hidden_act "hidden_act": "quick_gelu"
+        image_size "image_size": [224, 112]"#,
+    );
+    assert_refused(
+        T5,
+        t5::Config::from_json,
+        r#"umt5 "model_type": "umt5"
+        feed_forward_proj "feed_forward_proj": "gated-mish"
+        dense_act_fn "dense_act_fn": "tanh"
+        is_causal "is_causal": false
+        is_encoder_decoder "is_encoder_decoder": false"#,
+    );
+    assert_refused(
+        WHISPER,
+        whisper::Config::from_json,
+        r#"speech_to_text "model_type": "speech_to_text"
+        activation_function "activation_function": "relu"
+        scale_embedding "scale_embedding": true
+        tie_word_embeddings "tie_word_embeddings": false"#,
+    );
+    assert_refused(
         RESNET,
         resnet::Config::from_json,
         r#"global_pool "global_pool": "max"
         act_layer "model_args": {"drop_rate": 0.1, "act_layer": "silu"}
         output_stride "model_args": {"output_stride": 8}"#,
     );
+}
+
+#[test]
+fn a_gated_t5_reads_alike_from_each_release_of_transformers() {
+    let read = |changes| read(T5, changes, t5::Config::from_json).unwrap();
+    let old = read(r#""feed_forward_proj": "gated-gelu", "tie_word_embeddings": false"#);
+    assert_eq!((old.activation, old.decoder_layers), (Activation::GeluTanh, 3));
+    assert!(old.gated && !old.tied && !old.scaled);
+    let new = r#""feed_forward_proj": "gated-gelu", "dense_act_fn": "gelu_new", "is_gated_act": true,
+        "tie_word_embeddings": true, "scale_decoder_outputs": false"#;
+    assert_eq!(read(new), old);
 }
 
 #[test]
