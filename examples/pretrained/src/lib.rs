@@ -7,7 +7,7 @@ use hf_hub::Cache;
 use hf_hub::api::sync::{ApiBuilder, ApiError};
 use indicatif::ProgressBar;
 use serde_json::Value;
-use tensorweld::models::{bert, gpt, llama, read_config, resnet};
+use tensorweld::models::{bert, gpt, llama, read_config, resnet, roberta, t5, vit, whisper};
 use tensorweld::{Device, prelude::Json};
 use tokenizers::Tokenizer;
 
@@ -124,6 +124,10 @@ impl Source {
         let describe: fn(&Json) -> String = match built["model_type"].as_str() {
             Some("gpt2") => |json| format!("{:#?}", gpt::Config::from_json(json)),
             Some("bert") => |json| format!("{:#?}", bert::Config::from_json(json)),
+            Some("roberta") => |json| format!("{:#?}", roberta::Config::from_json(json)),
+            Some("t5") => |json| format!("{:#?}", t5::Config::from_json(json)),
+            Some("vit") => |json| format!("{:#?}", vit::Config::from_json(json)),
+            Some("whisper") => |json| format!("{:#?}", whisper::Config::from_json(json)),
             None if built["architecture"].is_string() => {
                 |json| format!("{:#?}", resnet::Config::from_json(json))
             }
