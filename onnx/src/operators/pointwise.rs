@@ -2,7 +2,7 @@
 
 use std::f64::consts::LN_2;
 
-use tensorweld_ir::{DType, Tensor};
+use tensorweld_ir::{DType, Literal, Tensor};
 
 use crate::Result;
 use crate::call::Call;
@@ -93,7 +93,10 @@ operators! { |call|
     Or | BitwiseOr("") => chain(call, |a, b| a | b)?;
     Xor | BitwiseXor("") => chain(call, |a, b| a ^ b)?;
     BitShift("direction") => shift(call)?;
-    Where("") => call.tensor(0)?.where_cond(call.tensor(1)?, call.tensor(2)?);
+    Where("") => {
+        let [chosen, other] = [1, 2].map(|input| call.tensor(input).map(|x| with_room(call, x)));
+        call.tensor(0)?.where_cond(chosen?, other?)
+    };
 }
 
 /// Computes `function` of the first input in f32, and rounds once.
@@ -108,11 +111,23 @@ fn chain(call: &Call, function: fn(Tensor, Tensor) -> Tensor) -> Result<Value> {
     let values = call.values(0)?;
     let operands = values.iter().map(|value| match value.known().and_then(|known| known.only()) {
         Some(_) => value.tensor().reshape(()),
-        None => value.tensor(),
+        None => with_room(call, value.tensor()),
     });
     let result = Value::from(operands.reduce(function).ok_or("it has no inputs")?);
     let rank = values.iter().map(|value| value.rank()).max().unwrap_or(0);
     result.expand(&vec![1.into(); rank])
+}
+
+/// `x`, in f32 if mixed precision has narrowed it and a number that it meets would overflow. Masks
+/// are filled with f32's lowest, and a row of those is no row of infinities.
+fn with_room(call: &Call, x: Tensor) -> Tensor {
+    let overflows = |input| match call.known(input).ok().and_then(|known| known.only()) {
+        Some(Number::Float(value)) => {
+            value.is_finite() && Literal::Float(value).cast(x.dtype()).as_f32().is_infinite()
+        }
+        _ => false,
+    };
+    if (0..call.node.input.len()).any(overflows) { x.to_dtype(DType::F32) } else { x }
 }
 
 fn power(call: &Call) -> Result<Value> {

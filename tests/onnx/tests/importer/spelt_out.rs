@@ -113,3 +113,21 @@ fn attention() {
         assert_computes(text, |x| (x.matmul(x.t()) / 8.0).softmax(-1).matmul(x));
     }
 }
+
+#[test]
+fn the_lowest_float_stays_finite_in_mixed_precision() {
+    let lowest = floats("lowest", &[], &[f32::MIN]);
+    for (operator, inputs) in [("Where", "hidden lowest scores"), ("Add", "scores lowest")] {
+        let nodes = vec![
+            node("scores", "MatMul", "x x"),
+            node("hidden", "Equal", "x x"),
+            node("y", operator, inputs),
+        ];
+        let model = Written::new(13, graph(nodes, vec![lowest.clone()]));
+        let input = (DType::F32, vec![2.into(); 2]);
+        let module = crate::case::record(&model.file, &[input], Precision::Bf16).unwrap();
+        let ones = vec![Literal::Float(1.0); 4];
+        let results = Interpreter::new(&module, 0).unwrap().call(0, &|_| 0, &[ones]).unwrap();
+        assert_eq!(results, [[Literal::Float(f32::MIN); 4]], "{operator}");
+    }
+}
