@@ -1,4 +1,4 @@
-//! Recurrent layers, as a `scan` for each direction.
+//! Recurrent layers, as one `scan`, in which the directions share their launches.
 
 use tensorweld_ir::{DType, Tensor, scan};
 
@@ -51,41 +51,36 @@ fn layer(
     let (x, from_input, from_state) = (turned(call.tensor(0)?), call.tensor(1)?, call.tensor(2)?);
     let steps = Tensor::arange(x.size(0));
 
-    let mut results = vec![Vec::new(); states + 1];
-    for (at, (&is_reversed, activations)) in
-        directions.iter().zip(activations.chunks(usual.len())).enumerate()
-    {
+    let ordered = |at: usize, x: Tensor| if directions[at] { x.flip(0) } else { x };
+    let (mut cells, mut first, mut sequences) = (Vec::new(), Vec::new(), Vec::new());
+    for (at, activations) in activations.chunks(usual.len()).take(directions.len()).enumerate() {
         let own = |input| Some(call.optional(input)?.select(0, at));
         let bias = |half| Some(own(3)?.chunk(2, 0)[half]);
-        let cell = Cell {
-            call,
-            weight: from_state.select(0, at),
-            bias: bias(1),
-            peepholes: own(7),
-            activations,
-        };
-        let first = (5..5 + states).map(|input| match call.optional(input) {
+        let weight = from_state.select(0, at);
+        cells.push(Cell { call, weight, bias: bias(1), peepholes: own(7), activations });
+        first.push(Vec::from_iter((5..5 + states).map(|input| match call.optional(input) {
             Some(given) => turned(given).select(0, at).to_dtype(DType::F32),
             None => Tensor::zeros((x.size(1), from_state.size(2))),
+        })));
+        let is_active = call.optional(4).map(|lengths| steps.unsqueeze(1).lt(lengths).unsqueeze(2));
+        let products = ordered(at, x).linear(from_input.select(0, at), bias(0));
+        sequences.push((products, is_active.map(|own| ordered(at, own))));
+    }
+    let (last, all) = scan(first, sequences, |states, slices| {
+        let each = cells.iter().zip(states).zip(slices);
+        let turn = each.map(|((cell, state), (product, is_active))| {
+            let next = step(cell, product.to_dtype(DType::F32), &state);
+            let or = |new: Tensor, idle| is_active.map_or(new, |own| own.where_cond(new, idle));
+            let output = or(next[0], next[0].zeros_like());
+            (Vec::from_iter(next.into_iter().zip(state).map(|(new, old)| or(new, old))), output)
         });
-        let ordered = |x: Tensor| if is_reversed { x.flip(0) } else { x };
-        let products = ordered(x.linear(from_input.select(0, at), bias(0)));
-        let is_active =
-            call.optional(4).map(|lengths| ordered(steps.unsqueeze(1).lt(lengths)).unsqueeze(2));
-        let (last, all) =
-            scan(Vec::from_iter(first), (products, is_active), |state, (product, is_active)| {
-                let next = step(&cell, product.to_dtype(DType::F32), &state);
-                let or = |new: Tensor, idle: Tensor| {
-                    is_active.map_or(new, |own| own.where_cond(new, idle))
-                };
-                let output = or(next[0], next[0].zeros_like());
-                (next.into_iter().zip(state).map(|(new, old)| or(new, old)).collect(), output)
-            });
-        let parts = [ordered(all)].into_iter().chain(last);
-        results
-            .iter_mut()
-            .zip(parts)
-            .for_each(|(result, part)| result.push(part.to_dtype(x.dtype())));
+        turn.unzip::<_, _, Vec<_>, Vec<_>>()
+    });
+    let mut results = vec![Vec::new(); states + 1];
+    for (at, (all, last)) in all.into_iter().zip(last).enumerate() {
+        for (result, part) in results.iter_mut().zip([ordered(at, all)].into_iter().chain(last)) {
+            result.push(part.to_dtype(x.dtype()));
+        }
     }
     let outputs = Tensor::stack(results.remove(0), 1);
     let outputs = if is_batch_first { outputs.movedim(2, 0) } else { outputs };
