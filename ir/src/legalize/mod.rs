@@ -14,6 +14,7 @@ mod gates;
 mod groups;
 mod heads;
 mod messages;
+mod paddings;
 mod pages;
 mod products;
 mod reductions;
@@ -49,7 +50,7 @@ pub struct Legal {
 /// `graph` has no loops or calls.
 pub fn legalize(graph: &Graph, target: &dyn Target) -> Legal {
     let graph = heads::share_repeated(&buckets::fill_buckets(graph));
-    let graph = sums::sum_products(&graph, target);
+    let graph = sums::sum_products(&paddings::absorb(&graph), target);
     let graph = axes::reorder(&groups::join_groups(&graph, target));
     let graph = concatenations::slice_paddings(&concatenations::narrow_parts(&graph));
     let (mut cliffs, mut tiles, uses) = (Vec::new(), tiles::Known::default(), graph.uses());

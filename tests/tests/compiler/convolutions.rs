@@ -63,3 +63,14 @@ fn the_gradient_of_resizing_scatters_nothing() {
     });
     assert!(module.entries[0].nodes.iter().all(|node| !matches!(node.op, Op::Scatter { .. })));
 }
+
+#[test]
+fn a_padded_input_of_a_depthwise_convolution_is_not_stored() {
+    let module = crate::module(Precision::F32, |inputs| {
+        let (x, filter) = (inputs.floats((8, 56, 56, 32)), inputs.floats((32, 1, 3, 3)));
+        let padded = x.movedim(-1, 1).pad(2, 0, 1, 0.0).pad(3, 2, 0, 0.0);
+        [padded.conv2d(filter, None, 2, 0, 1, 32).movedim(1, -1)]
+    });
+    let arena = compile(&rewrite(&module), Tier::Sm90a).plan.entries[0].arena_bytes.at_bounds();
+    assert!(arena < 10_000, "{arena}");
+}

@@ -33,6 +33,11 @@ fn stencils(backend: Backend) {
                 with_gradients(y, [x, filter])
             });
         }
+        cases.add("padded unevenly, and by more than a window", |inputs| {
+            let (x, filter) = (inputs.of(dtype, (2, 8, T, 9)), inputs.floats((8, 1, 3, 3)));
+            let padded = x.pad(2, 5, 0, 0.0).pad(3, 0, 4, 0.0);
+            with_gradients(padded.conv2d(filter, None, (1, 2), 1, 1, 8), [x, filter])
+        });
         cases.add("along one axis", |inputs| {
             let (x, filter) = (inputs.of(dtype, (B, 12, 70)), inputs.floats((12, 1, 5)));
             with_gradients(x.conv1d(filter, None, 1, 2, 1, 12), [x, filter])
