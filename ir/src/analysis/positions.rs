@@ -159,12 +159,13 @@ pub(crate) struct Padded {
 
 /// Follows element `flat` of `id` through views and through padding with one constant, for which
 /// `is_view` must hold. Coordinates inside the padding are known to be in range as it goes, which
-/// keeps the position simple.
+/// keeps the position simple. So it is here that `address` turns a position in the base into another.
 pub(crate) fn through_padding(
     graph: &Graph,
     id: NodeId,
     flat: Expr,
     is_view: &dyn Fn(NodeId) -> bool,
+    address: &dyn Fn(NodeId, Expr) -> Expr,
 ) -> Padded {
     let constant = |id| match graph.nodes[behind_views(graph, id)].op {
         Op::Const(literal) => Some(literal),
@@ -202,7 +203,7 @@ pub(crate) fn through_padding(
         pairs.fold(e, |e, (number, &value)| e.with(Var::Probe(number as u32), value))
     };
     let guard = guard.into_iter().map(resolve).filter(|bound| !bound.is_non_negative()).collect();
-    Padded { base, flat: resolve(flat), guard, fill }
+    Padded { base, flat: resolve(address(base, flat)), guard, fill }
 }
 
 /// The first node behind `id` that is not a view with one input.

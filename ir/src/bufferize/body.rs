@@ -421,7 +421,7 @@ impl<'a> Builder<'a> {
     fn selected(&mut self, id: NodeId, flat: Expr, outer: &Guard) -> Attempt {
         let dtype = self.node(id).dtype;
         let is_view = |id: NodeId| !self.fused.is_stored(id);
-        let padded = through_padding(self.graph(), id, flat, &is_view);
+        let padded = through_padding(self.graph(), id, flat, &is_view, &|_, flat| flat);
         if let (Some(fill), true) = (padded.fill, self.fused.homes[padded.base] != Some(self.group))
         {
             let value = self.operand(

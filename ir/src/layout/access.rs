@@ -115,10 +115,12 @@ impl LaidOut {
             let (mut at, length) = ([Expr::var(Var::Batch, node.shape[0]); 3], node.shape[axis]);
             at[axis] = Expr::var(Var::Col, length.exact_div(run)?) * run + lane;
             at[3 - axis] = Expr::var(Var::Row, node.shape[3 - axis]);
+            let address = |base: NodeId, flat: Expr| {
+                self.placements[base].as_ref().map_or(flat, |own| own.offset_of(flat))
+            };
             let Padded { base, flat, guard, fill } =
-                through_padding(graph, id, Expr::flatten(&at, &node.shape), &|_| true);
-            let placement = self.placements[base].as_ref();
-            let offset = placement.map_or(flat, |own| own.offset_of(flat)) - lane;
+                through_padding(graph, id, Expr::flatten(&at, &node.shape), &|_| true, &address);
+            let offset = flat - lane;
             let is_even = guard.iter().chain([&offset]).all(|e| !e.uses(Var::Lane));
             let is_value = !matches!(graph.nodes[base].op, Op::Const(_))
                 && fill.is_none_or(|fill| fill == Literal::Float(0.0));

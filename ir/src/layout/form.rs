@@ -163,7 +163,7 @@ impl LaidOut {
         match self.operands[&id][number] {
             Operand::Strided { .. } => Some(behind_views(&self.graph, operand)),
             Operand::Gathered { .. } => {
-                Some(through_padding(&self.graph, operand, Expr::ZERO, &|_| true).base)
+                Some(through_padding(&self.graph, operand, Expr::ZERO, &|_| true, &|_, at| at).base)
             }
             Operand::Unpacked { .. } => None,
         }
