@@ -66,11 +66,6 @@ impl Placer {
         if side == Some(0)
             && let Some((base, operand)) = self.laid.as_gathered(id)
         {
-            // Channels that lie together are gathered several times as fast as single elements.
-            let is_scalar = matches!(&operand, Operand::Gathered { runs, .. } if runs.run == 1);
-            if is_scalar && let Some(found) = self.gathered_from_copy(id) {
-                return found;
-            }
             self.laid.store(base, None);
             // It needs views of its own: padding that another reader has stored shows copies instead.
             return (self.same_view(id, base, base), operand);
@@ -115,11 +110,7 @@ impl Placer {
     /// Patches whose channels are not adjacent come from a copy of the image in which they are.
     fn gathered_from_copy(&mut self, id: NodeId) -> Option<(NodeId, Operand)> {
         let image = under_windows(&self.laid.graph, id)?;
-        let gathered = |laid: &LaidOut, view| {
-            let is_in_runs =
-                |own: &Operand| matches!(own, Operand::Gathered { runs, .. } if runs.run > 1);
-            Some(laid.as_gathered(view)?.1).filter(is_in_runs)
-        };
+        let gathered = |laid: &LaidOut, view| Some(laid.as_gathered(view)?.1);
         if let Some(found) = self.in_a_copy(id, image, gathered) {
             return Some(found);
         }
