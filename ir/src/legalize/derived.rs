@@ -3,7 +3,8 @@
 //! A product's narrowed weight is kept even if it is trained, since the kernel that writes the one
 //! can write the other. Of weights that no entry point writes, a product's rearranged operand is
 //! kept too, such as a filter with its channels last or merged siblings, and
-//! a vector that is worked out only to be broadcast, such as a batch norm's scale.
+//! a vector that is worked out only to be broadcast, such as a batch norm's scale, and a product of
+//! such weights alone, such as a projected table of positions.
 //!
 //! The entry points' own graphs decide what is kept. Their size classes share it, and add nothing.
 
@@ -104,7 +105,19 @@ fn worth_keeping(
     let recipe = |id, is_transposed| {
         is_from_state(graph, id, is_invariant).then(|| (id, Recipe::of(graph, id, is_transposed)))
     };
-    for (id, node) in graph.nodes.iter().enumerate() {
+    let products = fixed_products(graph, is_invariant);
+    let mut is_needed = vec![false; graph.nodes.len()];
+    graph.roots().for_each(|root| is_needed[root] = true);
+    for (id, node) in graph.nodes.iter().enumerate().rev() {
+        if !is_needed[id] {
+            continue;
+        }
+        let whole = products.contains(&id).then(|| Recipe::of(graph, id, false));
+        if let Some(recipe) = whole.filter(Recipe::is_compact) {
+            kept.insert(id, recipe);
+            continue;
+        }
+        node.inputs.iter().for_each(|&input| is_needed[input] = true);
         match node.op {
             Op::Matmul { .. } => {
                 for (side, &operand) in node.inputs.iter().enumerate() {
@@ -118,6 +131,12 @@ fn worth_keeping(
                 }
             }
             Op::GroupedMatmul { .. } => kept.extend(narrowed(graph, node.inputs[1])),
+            // A body treats only state as weights.
+            Op::Loop(ref own) => {
+                let captured = &node.inputs[own.carries + own.sequences..];
+                let recipes = captured.iter().filter_map(|&operand| recipe(operand, false));
+                kept.extend(recipes.filter(|(_, own)| own.is_compact() && own.moves_elements()));
+            }
             // A filter, with its channels last.
             Op::Window(ref window) => {
                 let filters = node
@@ -140,6 +159,28 @@ fn worth_keeping(
         }
     }
     kept
+}
+
+/// The products that are a few steps from weights that nothing writes, and from nothing else.
+fn fixed_products(graph: &Graph, is_invariant: &dyn Fn(usize) -> bool) -> BTreeSet<NodeId> {
+    const MOST_DEPTH: usize = 64;
+    let (mut depths, mut products) = (Vec::<Option<usize>>::new(), BTreeSet::new());
+    for (id, node) in graph.nodes.iter().enumerate() {
+        let is_fixed = match node.op {
+            Op::Read(state) => is_invariant(state),
+            Op::Slice { start, .. } => start.as_const().is_some(),
+            Op::Const(_) | Op::Matmul { .. } | Op::Reduce { .. } => true,
+            ref op => op.is_view() || op.is_elementwise(),
+        };
+        let deepest =
+            node.inputs.iter().try_fold(0, |most: usize, &own| Some(most.max(depths[own]?)));
+        let is_fixed = is_fixed && node.shape.iter().all(|size| size.as_const().is_some());
+        depths.push(deepest.filter(|&depth| is_fixed && depth < MOST_DEPTH).map(|depth| depth + 1));
+        if depths[id].is_some() && matches!(node.op, Op::Matmul { .. }) {
+            products.insert(id);
+        }
+    }
+    products
 }
 
 /// The cast behind an operand's views, if it narrows a state.
@@ -181,6 +222,10 @@ impl Recipe {
         let bytes = |node: &Node| node.bytes().at_bounds();
         let read = self.nodes.iter().filter(|node| matches!(node.op, Op::Read(_)));
         bytes(self.value()) <= read.map(bytes).sum()
+    }
+
+    fn moves_elements(&self) -> bool {
+        self.nodes.iter().any(|node| !matches!(node.op, Op::Read(_) | Op::Reshape))
     }
 
     fn joins(&self) -> bool {

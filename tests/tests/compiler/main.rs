@@ -2,6 +2,7 @@
 
 mod attention;
 mod convolutions;
+mod derived;
 mod experts;
 mod growth;
 mod imports;
