@@ -16,6 +16,8 @@ pub(crate) const MOST_EMBEDDED: usize = 1 << 16;
 /// What `torch.export` notes of a module's own tensors, and of those that it computed from them.
 const KIND: &str = "pkg.torch.export.graph_signature.InputSpec.kind";
 const FOLDED_FROM: &str = "pkg.onnxscript.optimizer.folded_from";
+/// What PyTorch's exporters call their graphs.
+const PYTORCH_GRAPHS: [&str; 2] = ["main_graph", "torch_jit"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -30,6 +32,9 @@ pub fn weights(graph: &Graph) -> HashMap<&str, Kind> {
     let (uses, described) = (uses(graph), graph.value_info.iter().chain(&graph.input));
     let notes: HashMap<&str, &[Entry]> =
         described.map(|own| (&*own.name, &own.metadata_props[..])).collect();
+    // The TorchScript exporter writes plain numbers as nodes, so its named ones are a module's own.
+    let is_traced = PYTORCH_GRAPHS.contains(&&*graph.name)
+        && notes.values().all(|own| own.iter().all(|entry| entry.key != KIND));
     let kind = |place: usize, name: &str, tensor: &proto::Tensor| {
         let (is_float, count) = (tensor.dtype().ok()?.is_float(), tensor.count().ok()?);
         let note = |key: &str| {
@@ -45,7 +50,7 @@ pub fn weights(graph: &Graph) -> HashMap<&str, Kind> {
             (_, Some(sources)) => {
                 is_in_layer || sources.contains("weight'") || sources.contains("bias'")
             }
-            _ => count > 1 || is_in_layer || is_module_path(name),
+            _ => count > 1 || is_in_layer || is_module_path(name, is_traced),
         };
         match count {
             0 => None,
@@ -62,9 +67,11 @@ pub fn weights(graph: &Graph) -> HashMap<&str, Kind> {
     tensors.filter_map(|(place, (name, tensor))| Some((name, kind(place, name, tensor)?))).collect()
 }
 
-/// Whether this is a name like `fc.bias`, and not one that an exporter made up.
-fn is_module_path(name: &str) -> bool {
-    let field = name.rsplit_once('.').map_or("", |(_, field)| field);
+/// Whether this is a name like `fc.bias`, or with `may_be_bare` like `scale`, and not one that an
+/// exporter made up.
+fn is_module_path(name: &str, may_be_bare: bool) -> bool {
+    let bare = if may_be_bare && !name.starts_with("val_") { name } else { "" };
+    let field = name.rsplit_once('.').map_or(bare, |(_, field)| field);
     field.starts_with(char::is_alphabetic) && !name.contains(['/', ':'])
 }
 

@@ -49,3 +49,12 @@ fn tables_and_settings_are_not_trained() {
     assert_eq!(of_kind(Kind::Param), ["gain", "temperature", "val_1"]);
     assert_eq!(of_kind(Kind::Buffer), ["expand_1", "mask", "mean"]);
 }
+
+#[test]
+fn a_traced_model_s_own_numbers_are_trained() {
+    let tensors = vec![floats("scale", &[], &[]), floats("onnx::Add_7", &[], &[])];
+    let unnamed = graph(vec![node("y", "Sum", "x scale onnx::Add_7")], tensors);
+    assert!(weights(&unnamed).is_empty());
+    let traced = Graph { name: "main_graph".into(), ..unnamed };
+    assert!(Vec::from_iter(weights(&traced)) == [("scale", Kind::Param)]);
+}
