@@ -21,9 +21,9 @@ PUBLISHED = {"minilm": ("Xenova/all-MiniLM-L6-v2", TEXT | {"token_type_ids": Inp
 
 
 def disturb(network: Network) -> None:
-    """Makes every weight matter. Fresh biases are zeros, and with fresh statistics a signal dies away."""
+    """Makes every weight matter. Some start as zeros, and with fresh statistics a signal dies away."""
     for parameter in network.module.parameters():
-        if parameter.dim() == 1:
+        if parameter.dim() == 1 or not parameter.any():
             parameter.data += 0.2 * torch.randn_like(parameter)
     norms = [own for own in network.module.eval().modules() if isinstance(own, torch.nn.BatchNorm2d)]
     for norm in norms:
