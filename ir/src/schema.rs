@@ -56,6 +56,9 @@ pub struct StateSpec {
     pub keys: Vec<String>,
     /// Whether a file may lack it. It is then zero.
     pub is_optional: bool,
+    /// It has no value until it is loaded or set, as an imported network's weights have none.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_blank: bool,
     pub role: Role,
     /// For the codes of a quantised matrix, how it is stored and which state holds its scales.
     pub quantized: Option<(Quantization, usize)>,

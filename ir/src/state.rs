@@ -37,6 +37,8 @@ pub(crate) struct SlotData {
     pub keys: Vec<String>,
     /// See [`Buffer::optional`].
     pub is_optional: bool,
+    /// See [`Slot::await_checkpoint`].
+    pub is_blank: bool,
     /// Some entry point reads or writes it.
     pub is_used: bool,
     pub is_param: bool,
@@ -67,6 +69,7 @@ impl SlotData {
             paths: Vec::new(),
             keys: Vec::new(),
             is_optional: false,
+            is_blank: false,
             is_used: false,
             is_param: false,
             frozen: false,
@@ -208,6 +211,11 @@ impl Slot {
         });
     }
 
+    /// Says that its first value means nothing, so that a model must load or set it before using it.
+    pub fn await_checkpoint(self) {
+        let _ = self.edit(|slot| slot.is_blank = true);
+    }
+
     fn convert(self, dtype: DType) {
         try_attempt("to_dtype", || {
             only_in_init()?;
@@ -243,6 +251,7 @@ macro_rules! state_methods {
             /// Replaces the value with one of the same shape, converting between floating types.
             pub fn set(self, value: Tensor) {
                 self.0.set(value);
+                let _ = only_in_init().and_then(|()| self.0.edit(|slot| slot.is_blank = false));
             }
 
             /// The size of each axis.
@@ -297,6 +306,9 @@ impl Param {
                 return Ok(());
             }
             let slots = quantization.pack(self.get())?.map(|part| Buffer::new(part).0);
+            if self.0.edit(|slot| slot.is_blank)? {
+                slots.into_iter().for_each(Slot::await_checkpoint);
+            }
             self.0.edit(|slot| {
                 (slot.packed, slot.is_param, slot.frozen) =
                     (Some((quantization, slots)), false, true);

@@ -18,7 +18,7 @@ const OPSETS: RangeInclusive<i64> = 1..=24;
 /// A network from an ONNX file.
 ///
 /// Its weights are parameters, under the names that they have in the file. The binary does not hold
-/// their values: they are NaN until a checkpoint is loaded, which may be the ONNX file itself.
+/// their values: a call fails until a checkpoint is loaded, which may be the ONNX file itself.
 #[derive(Clone)]
 pub struct Onnx(Arc<Network>);
 
@@ -93,6 +93,8 @@ impl Onnx {
                 buffers.push((name.to_owned(), Buffer::new(value)));
             }
         }
+        params.iter().for_each(|(_, param)| param.slot().await_checkpoint());
+        buffers.iter().for_each(|(_, buffer)| buffer.slot().await_checkpoint());
         Ok(Onnx(Arc::new(Network {
             path: path.to_owned(),
             opset,

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 
-use tensorweld_ir::record::{first_mistake, mistakes};
+use tensorweld_ir::record::{mistake_after, mistakes};
 
 use crate::call::Call;
 use crate::known::Known;
@@ -122,9 +122,9 @@ impl<'g> Scope<'g> {
             None => lowering(&call),
         };
         // A subgraph's error already quotes the mistake.
-        if mistakes() > before && (results.is_ok() || node.subgraphs().next().is_none()) {
-            let own = first_mistake().filter(|_| before == 0);
-            return Err(own.unwrap_or_else(|| "its operands do not fit".to_owned()));
+        let is_own = results.is_ok() || node.subgraphs().next().is_none();
+        if let Some(mistake) = mistake_after(before).filter(|_| is_own) {
+            return Err(mistake);
         }
         let results = results?;
         if let Some(place) = (results.len()..node.output.len()).find(|&place| call.wants(place)) {

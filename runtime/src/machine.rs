@@ -1,7 +1,7 @@
 //! A program with its state, on a device: the untyped core of every model.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use tensorweld_ir::plan::Plan;
@@ -37,6 +37,8 @@ pub(crate) struct Machine {
     first_seed: u64,
     executor: Box<dyn Executor>,
     states: States,
+    /// The states that a checkpoint has yet to give values.
+    blanks: BTreeSet<usize>,
     tables: Vec<Buffer>,
     arena: Option<Buffer>,
     faults: Arc<Faults>,
@@ -82,6 +84,7 @@ impl Machine {
             first_seed: seed,
             executor,
             states: States::new(&schema, &outline, memory.clone()),
+            blanks: (0..schema.states.len()).filter(|&own| schema.states[own].is_blank).collect(),
             tables: outline.tables.iter().map(upload).collect::<Result<_>>()?,
             arena: None,
             faults: Faults::new(&memory, schema.clone())?,
@@ -103,6 +106,7 @@ impl Machine {
         let outline = self.outline.clone();
         let routine = id.of(&outline);
         self.states.check_writable(routine.writes.iter().copied())?;
+        self.check_loaded(&routine.reads)?;
         self.prepare(routine.reads.iter().chain(&routine.writes).copied())?;
 
         let inputs = self.inputs(entry, arguments)?;
@@ -236,6 +240,22 @@ impl Machine {
         })
     }
 
+    /// Fails if one of the states, or what it is derived from, is still blank.
+    fn check_loaded(&self, states: &[usize]) -> Result<()> {
+        let is_read = |blank: &usize| {
+            states.iter().any(|state| match state.checked_sub(self.schema.states.len()) {
+                Some(derived) => self.outline.sources[derived].contains(blank),
+                None => state == blank,
+            })
+        };
+        self.blanks.iter().copied().find(is_read).map_or(Ok(()), |state| {
+            let name = &self.schema.states[state].tensor.name;
+            let message =
+                format!("`{name}` is imported, and has no value until a checkpoint gives it one");
+            Err(Error::new(ErrorKind::Checkpoint, message))
+        })
+    }
+
     /// Gives each of the states its value, if it has none yet.
     fn prepare(&mut self, states: impl IntoIterator<Item = usize>) -> Result<()> {
         for state in states {
@@ -345,6 +365,7 @@ impl Machine {
 
     fn readable(&mut self, state: usize) -> Result<Arc<Buffer>> {
         self.faults.check()?;
+        self.check_loaded(&[state])?;
         self.prepare([state])?;
         self.states.buffer(state).cloned()
     }
@@ -425,6 +446,7 @@ impl Machine {
             let own = self.salted(*state, bytes.as_ref());
             self.states.buffer(*state)?.write(&own)?;
         }
+        states.iter().for_each(|state| _ = self.blanks.remove(state));
         self.states.set_valid(states.iter().copied(), true);
         Ok(())
     }
@@ -444,6 +466,8 @@ impl Machine {
         let options = Options { ranks: None, ..self.options.clone() };
         let mut fork = Machine::new(self.program, &self.device, self.first_seed, options)?;
         shared.into_iter().for_each(|state| self.states.share(state, &mut fork.states));
+        let is_weight = |state: usize| self.schema.states[state].role == WEIGHTS;
+        fork.blanks.retain(|state| !is_weight(*state) || self.blanks.contains(state));
         Ok(fork)
     }
 }

@@ -8,7 +8,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Once, OnceLock};
 use std::thread;
 
-use tensorweld_ir::record::{Difference, Digest, first_mistake};
+use tensorweld_ir::record::{Difference, Digest, mistake_after};
 use tensorweld_ir::{Precision, Recording, Schema};
 
 use crate::embed::parse;
@@ -92,7 +92,7 @@ impl Source {
         let mut message = format!(
             "`{function}` means one thing to rustc and another to `#[model]`, first at {line}"
         );
-        if let Some(failure) = first_mistake().or_else(|| PANIC.take()) {
+        if let Some(failure) = mistake_after(0).or_else(|| PANIC.take()) {
             message += &format!("\nnote: as compiled by rustc, the module fails: {failure}");
         }
         message += "\nhelp: write that line, or what leads to it, another way, and please report \
@@ -122,7 +122,7 @@ pub fn run_outside<T: Send>(run: impl FnOnce() -> T + Send) -> Result<T> {
             let text = panic.downcast_ref::<String>().map(String::as_str);
             text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic").to_owned()
         });
-        first_mistake().map_or(result, Err)
+        mistake_after(0).map_or(result, Err)
     };
     let result = thread::scope(|scope| {
         let running = thread::Builder::new().spawn_scoped(scope, quietly);

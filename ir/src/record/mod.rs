@@ -129,9 +129,9 @@ pub fn mistakes() -> usize {
     with(|recorder| recorder.diagnostics.len())
 }
 
-/// The first of those mistakes.
-pub fn first_mistake() -> Option<String> {
-    with(|recorder| recorder.diagnostics.first().map(|mistake| mistake.message.clone()))
+/// The one of those mistakes that follows so many `others`.
+pub fn mistake_after(others: usize) -> Option<String> {
+    with(|recorder| recorder.diagnostics.get(others).map(|mistake| mistake.message.clone()))
 }
 
 /// How many nodes the graph that is being recorded has.

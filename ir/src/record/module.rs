@@ -238,7 +238,7 @@ impl Recording {
                         "the optimizer's parameter `{}` never gets a gradient",
                         slot.name()
                     ),
-                    help: Some("use it in the loss, or `freeze()` it".into()),
+                    help: Some("use it in the loss, or `freeze()` it; replace layers before making the optimizer".into()),
                     site: slot.site,
                 }
             }));
@@ -267,6 +267,7 @@ impl Recording {
                 aliases: data.paths.iter().skip(1).cloned().collect(),
                 keys: data.keys.clone(),
                 is_optional: data.is_optional,
+                is_blank: data.is_blank,
                 role,
                 quantized: None,
             });

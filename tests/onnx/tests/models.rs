@@ -161,8 +161,14 @@ fn weights_can_be_narrowed(backend: Backend) {
 #[test]
 fn the_binary_holds_no_weights() {
     let mut model = net::Model::new(&Device::cpu()).unwrap();
-    assert!(model.run(images()).unwrap().to_vec().unwrap().iter().all(|logit| logit.is_nan()));
+    let is_blank = |error: tensorweld::Error| error.to_string().contains("has no value until");
+    assert!(is_blank(model.run(images()).unwrap_err()));
+    assert!(is_blank(model.fork().unwrap().run(images()).unwrap_err()));
+    assert!(is_blank(model.save(tempfile::tempdir().unwrap().path().join("w")).unwrap_err()));
+    model.load_with("model.onnx", &Mapping::new().fresh(|name| name.starts_with("fc."))).unwrap();
+    assert!(model.run(images()).unwrap_err().to_string().contains("`fc."));
     model.load("model.onnx").unwrap();
+    model.fork().unwrap().run(images()).unwrap();
     let weights = model.get::<f32>("fc.weight").unwrap().to_vec().unwrap();
     let bytes = Vec::from_iter(weights[..4].iter().flat_map(|weight| weight.to_le_bytes()));
     let holds = |file: Vec<u8>| memchr::memmem::find(&file, &bytes).is_some();
