@@ -228,7 +228,8 @@ fn explain_says_why_scores_are_stored() {
     assert!(mixed[0].1.contains("other products than its own"), "{mixed:?}");
 
     type Mix = fn([Tensor; 3]) -> Tensor;
-    let declined: [(Mix, &str); 6] = [
+    let declined: [(Mix, &str); 7] = [
+        (|[q, k, v]| grad(q.attention(k, v).square().sum_all(), q), "second derivative"),
         (|[q, k, v]| q.matmul(k.t()).softmax(-1).nan_to_num(0.0).matmul(v), "not a softmax"),
         (|[q, k, v]| (q.matmul(k.t()).softmax(-1) * q.narrow(3, 0, 1)).matmul(v), "not a softmax"),
         (|[q, k, v]| v.t().matmul(k.matmul(q.t()).softmax(-2)), "not a softmax"),

@@ -3,7 +3,7 @@
 use super::Attending;
 use crate::autodiff::{or_zeros, pull, with_joint_rule};
 use crate::graph::{Forward, Modifier};
-use crate::record::Outcome;
+use crate::record::{Outcome, note_stored_scores, recorded};
 use crate::{DType, Tensor};
 
 impl Attending {
@@ -19,7 +19,12 @@ impl Attending {
                 (Vec::from_iter(all.iter().map(|x| x.alias())), inputs.clone());
             let (sources, gradient) = (&fresh[..places.len()], fresh[places.len()]);
             places.iter().zip(sources).for_each(|(&at, &source)| inputs[at] = source);
-            let result = Attending::of(&self.op, &inputs).decomposed()?[0];
+            let attention = Attending::of(&self.op, &inputs);
+            note_stored_scores(
+                &recorded(attention.products()?.id()?),
+                "it has a second derivative",
+            );
+            let result = attention.decomposed()?[0];
             let first = or_zeros(pull(&[(result, gradient)], sources)?, sources);
             let seeds = first.into_iter().zip(second).filter_map(|(of, seed)| Some((of, seed?)));
             Ok(or_zeros(pull(&seeds.collect::<Vec<_>>(), &fresh)?, &fresh))
