@@ -26,8 +26,8 @@ pub use library::{nn::nn, optim::optim};
 #[cfg(feature = "mpi")]
 pub use tensorweld_runtime::Ranks;
 pub use tensorweld_runtime::{
-    Array, Builder, Device, DeviceInfo, Element, Error, ErrorKind, Input, Instance, Inventory,
-    LaunchProfile, Mapping, Profile, Result, bf16, f16,
+    Array, Builder, Device, DeviceInfo, Download, Element, Error, ErrorKind, Input, Instance,
+    Inventory, LaunchProfile, Mapping, Profile, Result, bf16, f16,
 };
 
 /// Shuffled batches that resume, and a thread that loads the next while this one trains.
@@ -114,6 +114,8 @@ pub mod remote {
 
 /// Whole networks, as model libraries.
 pub mod models {
+    #[cfg(feature = "decoder")]
+    pub use crate::library::models::decoder::decoder;
     pub use crate::library::models::{
         bert::bert, gpt::gpt, llama::llama, mappings, resnet::resnet, roberta::roberta, t5::t5,
         transformer::transformer, vit::vit, whisper::whisper,
@@ -158,7 +160,8 @@ pub mod models {
 ///
 /// `#[model(precision = ..)]` chooses how matrix products are computed: in `f32` (the default), in
 /// `tf32`, or in `bf16` with f32 weights. `#[model(tuning = "file")]` reads the tiles that a run with the
-/// `tune` feature and `TENSORWELD_TUNE=file` measured on a GPU.
+/// `tune` feature and `TENSORWELD_TUNE=file` measured on a GPU. `#[model(only = cpu)]` or `only = cuda`
+/// makes no code for the other kind of device.
 pub use tensorweld_macros::model;
 
 /// What the code inside a `#[model]` module is written in.

@@ -104,13 +104,13 @@ impl Model<'_> {
         number: usize,
         variant: Option<&Variant>,
     ) -> Option<Compiled> {
-        let Options { precision, tuning, .. } = shared.of(variant, &mut self.errors);
+        let Options { precision, tuning, only, .. } = shared.of(variant, &mut self.errors);
         let recorded = self.record(precision, number, variant);
         let tuning = tuning.map_or(Some(String::new()), |path| self.read_tuning(&path))?;
         let (module, digest, outlines) = recorded?;
         let label =
             variant.map_or(self.name.to_string(), |own| format!("{}-{}", self.name, own.name));
-        let code = isolated(|| backend::compile(&module, &label, &tuning)).flatten();
+        let code = isolated(|| backend::compile(&module, &label, &tuning, only)).flatten();
         let code = code.map_err(|message| self.errors.at(self.name.span(), message)).ok()?;
         Some(Compiled { schema: module.schema, code, digest, outlines })
     }

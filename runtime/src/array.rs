@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use tensorweld_ir::DType;
 
+use crate::backend::Mark;
 use crate::fault::Verdict;
 use crate::memory::Buffer;
 use crate::{Device, Element, Error, Input, Result};
@@ -61,6 +62,17 @@ impl<T: Element> Array<T> {
         T::decode(&self.untyped.read()?)
     }
 
+    /// Promises the elements without waiting. Where [`to_vec`](Self::to_vec) waits for every call
+    /// so far, reading the promise waits only for those that were queued before it was made.
+    pub fn download(&self) -> Result<Download<T>> {
+        let mark = match &self.untyped.storage {
+            Storage::Local { buffer, .. } => buffer.mark()?,
+            #[cfg(feature = "remote")]
+            Storage::Remote(_) => None,
+        };
+        Ok(Download { array: self.clone(), mark })
+    }
+
     /// Waits for the only element and returns it.
     pub fn item(&self) -> Result<T> {
         match self.shape() {
@@ -69,6 +81,31 @@ impl<T: Element> Array<T> {
                 "`item` needs exactly one element, but the shape is {shape:?}; use `to_vec`"
             ))),
         }
+    }
+}
+
+/// An array's elements on their way to the host, from [`Array::download`].
+pub struct Download<T> {
+    array: Array<T>,
+    mark: Option<Box<dyn Mark>>,
+}
+
+impl<T: Element> Download<T> {
+    /// Waits for the elements and returns them in row-major order.
+    pub fn wait(self) -> Result<Vec<T>> {
+        match (&self.array.untyped.storage, self.mark.as_deref()) {
+            (Storage::Local { buffer, verdict }, Some(mark)) => {
+                verdict.as_ref().map_or(Ok(()), |verdict| verdict.wait_until(mark))?;
+                T::decode(&buffer.read_after(mark)?)
+            }
+            _ => self.array.to_vec(),
+        }
+    }
+}
+
+impl<T: Element> fmt::Debug for Download<T> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_tuple("Download").field(&self.array).finish()
     }
 }
 

@@ -78,6 +78,20 @@ pub(crate) trait Queue: Any + Send + Sync {
 
     /// Makes this queue's later work wait for what `other`, of the same device, holds now.
     fn wait_for(&self, other: &dyn Queue) -> Result<()>;
+
+    /// The end of what it holds now. None if it never makes the host wait.
+    fn mark(&self) -> Result<Option<Box<dyn Mark>>> {
+        Ok(None)
+    }
+}
+
+/// A point in a [`Queue`].
+pub(crate) trait Mark: Send + Sync {
+    /// Waits for the work before it, and then copies.
+    ///
+    /// # Safety
+    /// The source must lie within a live allocation.
+    unsafe fn read(&self, address: Address, bytes: &mut [u8]) -> Result<()>;
 }
 
 /// Runs one program's routines.

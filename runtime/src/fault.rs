@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use tensorweld_ir::{Schema, decode_fault};
 
-use crate::backend::{Address, Sizes};
+use crate::backend::{Address, Mark, Sizes};
 use crate::memory::{Buffer, Memory};
 use crate::{Error, ErrorKind, Result, lock};
 
@@ -93,6 +93,18 @@ impl Faults {
 }
 
 impl Verdict {
+    /// [`wait`](Self::wait) for a call that was queued before `mark`. Unless there has been a fault,
+    /// it does not wait for later calls.
+    pub fn wait_until(&self, mark: &dyn Mark) -> Result<()> {
+        let unchecked = lock(&self.faults.unchecked);
+        // Only a check clears the word, and that gives the outcome.
+        if self.outcome.get().is_none() && self.faults.word.read_after(mark)?[..8] == CLEARED[..8] {
+            return Ok(());
+        }
+        drop(unchecked);
+        self.wait()
+    }
+
     pub fn wait(&self) -> Result<()> {
         let checked = if self.outcome.get().is_none() { self.faults.check() } else { Ok(()) };
         self.outcome.get().cloned().unwrap_or(checked)

@@ -33,7 +33,7 @@ mod state;
 #[cfg(feature = "tune")]
 mod tuner;
 
-pub use array::Array;
+pub use array::{Array, Download};
 pub use builder::Builder;
 pub use checkpoint::Mapping;
 pub use device::Device;

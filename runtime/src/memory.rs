@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use tensorweld_ir::plan::ALIGNMENT;
 
-use crate::backend::{Address, Queue};
+use crate::backend::{Address, Mark, Queue};
 use crate::{Error, ErrorKind, Result, lock};
 
 /// How many bytes of a tensor are moved at a time, between a device and a file.
@@ -209,6 +209,17 @@ impl Buffer {
         let mut bytes = host_bytes(self.length)?;
         self.read_at(0, &mut bytes)?;
         Ok(bytes)
+    }
+
+    pub fn mark(&self) -> Result<Option<Box<dyn Mark>>> {
+        self.memory.queue.mark()
+    }
+
+    /// The contents, once the queue has reached `mark`.
+    pub fn read_after(&self, mark: &dyn Mark) -> Result<Vec<u8>> {
+        let mut bytes = host_bytes(self.length)?;
+        // SAFETY: the bytes are the buffer's.
+        unsafe { mark.read(self.address, &mut bytes) }.map(|()| bytes)
     }
 
     pub fn read_at(&self, start: usize, bytes: &mut [u8]) -> Result<()> {

@@ -38,7 +38,7 @@ pub fn generate_beside(module: &Module, tuning: &str, rest: impl FnOnce() -> Cod
 pub fn with_images(mut code: Code, cache: Option<&Cache>) -> Result<Code, String> {
     let requested = env::var("CUDA_COMPUTE_CAP").ok();
     let architectures = Architecture::requested(requested.as_deref()).map_err(|e| e.to_string())?;
-    if architectures.is_empty() {
+    if architectures.is_empty() || code.portable.plan.is_empty() {
         return Ok(code);
     }
     let nvrtc = match (Nvrtc::find(), &requested) {

@@ -15,6 +15,8 @@ use tensorweld_ir::target::Target;
 use tensorweld_ir::{Module, Schema};
 use tensorweld_nvrtc::Cache;
 
+use crate::syntax::Only;
+
 /// Names a folder that gets each model's graphs, plans and generated source.
 pub const DUMP: &str = "TENSORWELD_DUMP";
 
@@ -49,15 +51,20 @@ pub fn read_tuning(path: &str) -> Result<(String, String), String> {
 }
 
 /// `None` where nothing will run and signatures are enough. `tuning` is empty, or from [`read_tuning`].
-pub fn compile(module: &Module, name: &str, tuning: &str) -> Result<Option<Code>, String> {
+pub fn compile(
+    module: &Module,
+    name: &str,
+    tuning: &str,
+    only: Option<Only>,
+) -> Result<Option<Code>, String> {
     let for_tools = ["RUST_ANALYZER_INTERNALS_DO_NOT_USE", "DOCS_RS"];
     if for_tools.iter().any(|variable| env::var_os(variable).is_some()) {
         return Ok(None);
     }
     let build = Build::find();
     let code = match &build {
-        Some(build) => build.cached(&(module, tuning), || generate(module, tuning)),
-        None => generate(module, tuning),
+        Some(build) => build.cached(&(module, tuning, only), || generate(module, tuning, only)),
+        None => generate(module, tuning, only),
     };
     if let Some(folder) = env::var_os(DUMP).filter(|folder| !folder.is_empty()) {
         let folder = Path::new(&folder).join(name);
@@ -70,19 +77,23 @@ pub fn compile(module: &Module, name: &str, tuning: &str) -> Result<Option<Code>
 }
 
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
-pub fn generate(module: &Module, tuning: &str) -> Code {
+pub fn generate(module: &Module, tuning: &str, only: Option<Only>) -> Code {
     let fingerprint =
         if cfg!(feature = "fingerprint") { fingerprint(module) } else { String::new() };
     let alone = (!cfg!(feature = "ranks")).then(|| module.alone()).flatten();
     let module = &rewrite(alone.as_ref().unwrap_or(module));
     let cpu = || {
+        let bare = Code { schema: json(&module.schema), fingerprint, ..Code::default() };
+        if only == Some(Only::Cuda) {
+            return bare;
+        }
         let compiled = tensorweld_codegen_cpu::compile(module);
-        let (schema, cpu_plan) = (json(&module.schema), json(&compiled.plan));
-        Code { schema, fingerprint, cpu_plan, cpu_source: compiled.source, ..Code::default() }
+        Code { cpu_plan: json(&compiled.plan), cpu_source: compiled.source, ..bare }
     };
     #[cfg(feature = "cuda")]
-    return cuda::generate_beside(module, tuning, cpu);
-    #[cfg(not(feature = "cuda"))]
+    if only != Some(Only::Cpu) {
+        return cuda::generate_beside(module, tuning, cpu);
+    }
     cpu()
 }
 

@@ -37,10 +37,11 @@ pub fn program(
         |_| quote!(::core::compile_error! { "Tensorweld generated malformed CPU code" }),
         TokenStream::from,
     );
+    let table = if cpu_plan.is_empty() { quote!(&[]) } else { quote!(cpu::KERNELS) };
     let (portable, sm90a) = (cuda(portable), cuda(sm90a));
     let environment = tensorweld_nvrtc::ENVIRONMENT.into_iter().chain([DUMP]);
     let digest = serde_json::to_string(digest).unwrap_or_default();
-    let is_slow = is_unoptimised();
+    let is_slow = is_unoptimised() && !cpu_plan.is_empty();
     quote! {
         use super::__embed as embed;
 
@@ -62,7 +63,7 @@ pub fn program(
             source: ::core::option::Option::Some(&SOURCE),
             schema: #schema,
             fingerprint: #fingerprint,
-            cpu: embed::CpuCode { plan: #cpu_plan, kernels: cpu::KERNELS, is_slow: #is_slow },
+            cpu: embed::CpuCode { plan: #cpu_plan, kernels: #table, is_slow: #is_slow },
             portable: #portable,
             sm90a: #sm90a,
         };

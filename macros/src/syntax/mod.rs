@@ -6,7 +6,7 @@ mod options;
 
 pub use imports::{Import, Imports, Source};
 pub use interface::{Argument, Entry, Interface, Part, Role, TensorType, Variant, is_model};
-pub use options::Options;
+pub use options::{Only, Options};
 
 /// The items of a module, none if its body is in another file.
 pub fn items(module: &syn::ItemMod) -> &[syn::Item] {

@@ -12,8 +12,16 @@ pub struct Options {
     pub precision: Precision,
     /// The path of a file of measured tiles, from the crate's folder.
     pub tuning: Option<syn::LitStr>,
+    /// The one kind of device to make code for.
+    pub only: Option<Only>,
     /// For the compiler's own tests: emit the evaluated graph as `__GRAPH`, and no code.
     pub graph_only: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Hash)]
+pub enum Only {
+    Cpu,
+    Cuda,
 }
 
 impl Options {
@@ -27,7 +35,7 @@ impl Options {
     }
 
     fn with(self, arguments: TokenStream, errors: &mut Errors) -> Self {
-        let Self { mut precision, mut tuning, mut graph_only } = self;
+        let Self { mut precision, mut tuning, mut only, mut graph_only } = self;
         let parser = syn::meta::parser(|option| {
             if option.path.is_ident("__graph_only") {
                 graph_only = true;
@@ -37,10 +45,18 @@ impl Options {
                 tuning = Some(option.value()?.parse()?);
                 return Ok(());
             }
+            if option.path.is_ident("only") {
+                let value: syn::Ident = option.value()?.parse()?;
+                only = Some(match value.to_string().as_str() {
+                    "cpu" => Only::Cpu,
+                    "cuda" => Only::Cuda,
+                    _ => return Err(syn::Error::new(value.span(), "expected `cpu` or `cuda`")),
+                });
+                return Ok(());
+            }
             if !option.path.is_ident("precision") {
-                return Err(
-                    option.error("unknown option; `#[model]` takes `precision` and `tuning`")
-                );
+                return Err(option
+                    .error("unknown option; `#[model]` takes `precision`, `tuning` and `only`"));
             }
             let value: syn::Ident = option.value()?.parse()?;
             precision = match value.to_string().as_str() {
@@ -54,6 +70,6 @@ impl Options {
         if let Err(error) = parser.parse2(arguments) {
             errors.push(error);
         }
-        Self { precision, tuning, graph_only }
+        Self { precision, tuning, only, graph_only }
     }
 }

@@ -122,7 +122,7 @@ fn check(seed: u64, rows: &[Row]) -> usize {
         writer.tensors.push(format!("v{kept}"));
         (body, kept) = (longer, kept + 1);
     }
-    if let Some(Err(panic)) = module.map(|module| isolated(|| drop(generate(&module, "")))) {
+    if let Some(Err(panic)) = module.map(|module| isolated(|| drop(generate(&module, "", None)))) {
         panic!("{panic}\n{body}");
     }
     kept
@@ -143,5 +143,9 @@ fn what_the_search_has_found_stays_mended() {
     let model = |body: &str| evaluate(&format!("mod m {{ {PREAMBLE} -> Tensor {{ {body} }} }}"));
     let errors = model("Tensor::full(3, b)").unwrap_err();
     assert!(errors[0].starts_with("full: [4, 4] cannot be broadcast to [3]"), "{errors:?}");
-    generate(&model("let x = Tensor::rand((3 - B, 4)).exp(); x.matmul(b) + x.sum(0)").unwrap(), "");
+    generate(
+        &model("let x = Tensor::rand((3 - B, 4)).exp(); x.matmul(b) + x.sum(0)").unwrap(),
+        "",
+        None,
+    );
 }

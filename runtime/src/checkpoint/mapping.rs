@@ -14,6 +14,8 @@ pub(super) enum Fusion {
     Join { whole: String, parts: Vec<(String, usize)> },
     /// The file has the whole.
     Split { whole: String, parts: Vec<String> },
+    /// The model has a stack, and the file the parts of each of its slices, numbered at `{}`.
+    Stack { whole: String, parts: Vec<String> },
 }
 
 /// How the tensors in a checkpoint differ from a model's weights. One mapping serves for both
@@ -116,6 +118,15 @@ impl Mapping {
         self
     }
 
+    /// The weights whose keys end in `whole` are stacks. The file has each slice on its own, in equal
+    /// `parts` of its rows, with its number in place of `{}`:
+    /// `.stack("gate_up_proj", ["{}.gate_proj.weight", "{}.up_proj.weight"])`.
+    pub fn stack<'p>(mut self, whole: &str, parts: impl IntoIterator<Item = &'p str>) -> Mapping {
+        let parts = parts.into_iter().map(str::to_owned).collect();
+        self.fusions.push(Fusion::Stack { whole: whole.to_owned(), parts });
+        self
+    }
+
     /// Gives a weight's shape in the file, where that differs, from its name in the model and its
     /// shape after any [`transpose`](Self::transpose).
     pub fn reshape(
@@ -156,6 +167,7 @@ impl Mapping {
             Fusion::Split { whole, parts } => {
                 parts.iter().map(|part| replaced(part, whole)).collect()
             }
+            Fusion::Stack { .. } => Vec::new(),
         });
         keys.flatten().collect()
     }

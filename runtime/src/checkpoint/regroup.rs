@@ -15,6 +15,8 @@ pub(super) struct Group {
     pub stored: Vec<(String, Vec<usize>)>,
     /// The axis along which they are joined. A reshape has none.
     axis: Option<usize>,
+    /// The shape of the member, if it is a stack of the file's tensors.
+    stack: Option<Vec<usize>>,
 }
 
 pub(super) fn groups(members: &[Member], mapping: &Mapping) -> Result<Vec<Group>, String> {
@@ -26,6 +28,7 @@ pub(super) fn groups(members: &[Member], mapping: &Mapping) -> Result<Vec<Group>
                 members: vec![place],
                 stored: vec![(key.clone(), shape.clone())],
                 axis: None,
+                stack: None,
             });
         }
         for fusion in mapping.fusions() {
@@ -54,6 +57,7 @@ impl Group {
             members: vec![place],
             stored: vec![(member.keys[0].clone(), member.shape.clone())],
             axis: None,
+            stack: None,
         }
     }
 
@@ -75,6 +79,22 @@ impl Group {
                     (format!("{start}{end}"), with(length / shares * own))
                 };
                 (vec![place], parts.iter().map(part).collect())
+            }
+            Fusion::Stack { whole, parts } => {
+                let Some(start) = keys[0].strip_suffix(whole) else { return Ok(None) };
+                let [count, rows, rest @ ..] = &shape[..] else {
+                    return Err("it is not a stack".into());
+                };
+                if *transposed || *count == 0 || rows.checked_rem(parts.len()) != Some(0) {
+                    return Err(format!("{shape:?} is no stack of {} equal parts", parts.len()));
+                }
+                let own = [&[rows / parts.len()], rest].concat();
+                let slice =
+                    |at: usize| parts.iter().map(move |end| end.replace("{}", &at.to_string()));
+                let stored =
+                    (0..*count).flat_map(slice).map(|end| (format!("{start}{end}"), own.clone()));
+                let (stored, stack) = (stored.collect(), Some(shape.clone()));
+                return Ok(Some(Group { members: vec![place], stored, axis: Some(0), stack }));
             }
             Fusion::Split { whole, parts } => {
                 let Some(start) = parts.iter().find_map(|end| keys[0].strip_suffix(end)) else {
@@ -109,7 +129,7 @@ impl Group {
                 (places, vec![(format!("{start}{whole}"), with(total))])
             }
         };
-        Ok(Some(Group { members, stored, axis: Some(axis) }))
+        Ok(Some(Group { members, stored, axis: Some(axis), stack: None }))
     }
 
     /// Makes tensors of `shapes` from those of the other side.
@@ -117,7 +137,16 @@ impl Group {
         let Some(axis) = self.axis else {
             return vec![given[0].clone().reshaped(shapes[0].to_vec())];
         };
-        let (whole, mut end) = (Tensor::cat(given, axis), 0);
+        let (mut whole, mut end) = (Tensor::cat(given, axis), 0);
+        match &self.stack {
+            // The later axes are the file's, since a quantised member's differ.
+            Some(stack) if whole.shape.len() < stack.len() => {
+                let shape = [&stack[..2], &whole.shape[1..]].concat();
+                return vec![whole.reshaped(shape)];
+            }
+            Some(stack) => whole = whole.reshaped([&[stack[0] * stack[1]], &stack[2..]].concat()),
+            None => {}
+        }
         let mut next = |length| -> Range<usize> {
             end += length;
             end - length..end
@@ -134,11 +163,11 @@ impl Group {
         mapping: &Mapping,
     ) -> Result<(), String> {
         let mut take = |wanted: &str| {
-            let key = tensors
-                .keys()
-                .find(|key| mapping.stripped(key) == mapping.stripped(wanted))?
-                .clone();
-            tensors.remove(&key)
+            // A mixture of experts has tens of thousands of keys, which are seldom prefixed.
+            tensors.remove(wanted).or_else(|| {
+                let is_same = |key: &&String| mapping.stripped(key) == mapping.stripped(wanted);
+                tensors.remove(&tensors.keys().find(is_same)?.clone())
+            })
         };
         let found = Vec::from_iter(self.stored.iter().map(|(key, _)| take(key)));
         let Some(first) = found.iter().flatten().next().cloned() else { return Ok(()) };

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::{ptr, slice};
 
 use super::driver::{Driver, EventId, StreamId};
-use crate::backend::{Address, Queue};
+use crate::backend::{Address, Mark, Queue};
 use crate::{Error, Result, lock};
 
 /// The size of each of the two pinned pages.
@@ -16,6 +16,21 @@ pub(super) struct Stream {
     pub id: StreamId,
     /// Made by the first write.
     pages: Mutex<Option<Pages>>,
+    /// Where marks copy, so that they overtake this stream's later work. Made by the first.
+    bypass: Mutex<Option<Arc<Stream>>>,
+}
+
+struct StreamMark {
+    reached: Event,
+    bypass: Arc<Stream>,
+}
+
+impl Mark for StreamMark {
+    unsafe fn read(&self, address: Address, bytes: &mut [u8]) -> Result<()> {
+        self.bypass.driver.wait(self.reached.id)?;
+        // SAFETY: the caller vouches for the source.
+        unsafe { self.bypass.read(address, bytes) }
+    }
 }
 
 /// The host fills one page while the device may still be copying from the other.
@@ -47,7 +62,12 @@ impl Drop for Event {
 impl Stream {
     pub fn new(driver: &Arc<dyn Driver>) -> Result<Arc<Stream>> {
         let id = driver.create_stream()?;
-        Ok(Arc::new(Stream { driver: driver.clone(), id, pages: Mutex::default() }))
+        Ok(Arc::new(Stream {
+            driver: driver.clone(),
+            id,
+            pages: Mutex::default(),
+            bypass: Mutex::default(),
+        }))
     }
 
     fn new_pages(&self) -> Result<Pages> {
@@ -122,6 +142,16 @@ impl Queue for Stream {
         let event = Event::new(&self.driver, false)?;
         self.driver.record(event.id, other.id)?;
         self.driver.hold(self.id, event.id)
+    }
+
+    fn mark(&self) -> Result<Option<Box<dyn Mark>>> {
+        let bypass = match &mut *lock(&self.bypass) {
+            Some(bypass) => bypass.clone(),
+            none => none.insert(Stream::new(&self.driver)?).clone(),
+        };
+        let reached = Event::new(&self.driver, false)?;
+        self.driver.record(reached.id, self.id)?;
+        Ok(Some(Box::new(StreamMark { reached, bypass })))
     }
 }
 

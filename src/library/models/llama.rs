@@ -103,18 +103,32 @@ pub mod llama {
 
         fn frequencies(&self) -> Tensor {
             let plain = Rope::frequencies(self.head_width, self.rope_base);
-            let Some(RopeScaling { factor, low_turns, high_turns, context }) = self.rope_scaling
-            else {
-                return plain;
-            };
-            let kept = (plain * (context / TAU) - low_turns) / (high_turns - low_turns);
-            (plain / factor).lerp(plain, kept.clamp(0.0, 1.0))
+            self.rope_scaling.map_or(plain, |scaling| scaling.slow(plain))
         }
     }
 
     impl RopeScaling {
-        fn from_json(json: &Json, model: &Json) -> Option<Self> {
+        pub(crate) fn slow(self, plain: Tensor) -> Tensor {
+            let Self { factor, low_turns, high_turns, context } = self;
+            let kept = (plain * (context / TAU) - low_turns) / (high_turns - low_turns);
+            (plain / factor).lerp(plain, kept.clamp(0.0, 1.0))
+        }
+
+        pub(crate) fn llama3(json: &Json, model: &Json) -> Self {
             const CONTEXT: &str = "original_max_position_embeddings";
+            Self {
+                factor: json.at("factor").f64(),
+                low_turns: json.at("low_freq_factor").f64(),
+                high_turns: json.at("high_freq_factor").f64(),
+                context: model
+                    .get(CONTEXT)
+                    .or(json.get(CONTEXT))
+                    .unwrap_or_else(|| model.at("max_position_embeddings"))
+                    .f64(),
+            }
+        }
+
+        fn from_json(json: &Json, model: &Json) -> Option<Self> {
             for key in json.keys() {
                 assert!(
                     !key.ends_with("_attention"),
@@ -124,16 +138,7 @@ pub mod llama {
             require_number(json, "partial_rotary_factor", 1.0);
             match json.get("rope_type").or(json.get("type"))?.string().as_str() {
                 "default" => None,
-                "llama3" => Some(Self {
-                    factor: json.at("factor").f64(),
-                    low_turns: json.at("low_freq_factor").f64(),
-                    high_turns: json.at("high_freq_factor").f64(),
-                    context: model
-                        .get(CONTEXT)
-                        .or(json.get(CONTEXT))
-                        .unwrap_or_else(|| model.at("max_position_embeddings"))
-                        .f64(),
-                }),
+                "llama3" => Some(Self::llama3(json, model)),
                 other => panic!(
                     "`rope_type` is \"{other}\", but this network has only the rotary scaling \"llama3\""
                 ),

@@ -165,6 +165,34 @@ pub fn whisper() -> Mapping {
     Mapping::new().rename(key).strip_prefix("model.")
 }
 
+/// The published checkpoints of a [`Decoder`](crate::models::decoder::Decoder) of this
+/// [`family`](crate::models::decoder::Config::family). It passes over the parts that see images or
+/// predict further tokens.
+#[cfg(feature = "decoder")]
+pub fn decoder(family: &str) -> Mapping {
+    const EXTRAS: [&str; 4] = ["visual.", "vision_tower.", "multi_modal_projector.", "mtp."];
+    let mapping = Mapping::new()
+        .strip_prefix("model.")
+        .strip_prefix("language_model.")
+        .ignore(|key| EXTRAS.iter().any(|start| key.starts_with(start)))
+        .ignore(|key| key.ends_with("rotary_emb.inv_freq"));
+    let stacked = |mapping: Mapping, path: &str, [gate, up, down]: [&str; 3]| {
+        let each = |matrix: &str| format!("{path}.experts.{{}}.{matrix}.weight");
+        mapping
+            .stack("mlp.experts.gate_up_proj", [&*each(gate), &*each(up)])
+            .stack("mlp.experts.down_proj", [&*each(down)])
+    };
+    match family {
+        "granitemoe" => mapping
+            .alias("mlp.gate.weight", "block_sparse_moe.router.layer.weight")
+            .alias("mlp.experts.gate_up_proj", "block_sparse_moe.input_linear.weight")
+            .alias("mlp.experts.down_proj", "block_sparse_moe.output_linear.weight"),
+        "mixtral" => stacked(mapping, "block_sparse_moe", ["w1", "w3", "w2"])
+            .alias("mlp.gate.weight", "block_sparse_moe.gate.weight"),
+        _ => stacked(mapping, "mlp", ["gate_proj", "up_proj", "down_proj"]),
+    }
+}
+
 /// The [`Lora`](crate::nn::Lora) adapters alone, as PEFT's `adapter_model.safetensors` has them.
 pub fn peft_adapters() -> Mapping {
     Mapping::new().only(is_adapter).rename(|name| {

@@ -1,4 +1,6 @@
 pub mod bert;
+#[cfg(feature = "decoder")]
+pub mod decoder;
 pub mod gpt;
 pub mod llama;
 pub mod mappings;
