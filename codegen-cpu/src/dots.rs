@@ -3,7 +3,7 @@
 
 use tensorweld_ir::kernel::{Kernel, RowStart, Scalar, StoredRows, ValueId};
 use tensorweld_ir::loops::{Block, Loop, Place, Point, Statement, Term, Type};
-use tensorweld_ir::{DType, Quantization};
+use tensorweld_ir::{DType, Quantization, QuantizedParts};
 
 use crate::names::{Variables, method, over_tile};
 use crate::passes::{Action, Scope, Sink};
@@ -23,6 +23,11 @@ pub fn with_routines(kernel: &Kernel) -> Vec<Dot> {
     let dot = |total| match *kernel.op(total) {
         Scalar::Dot { stored: Some(StoredRows::Dense(rows)), .. }
             if kernel.bindings[rows.buffer].dtype == DType::F16 =>
+        {
+            None
+        }
+        Scalar::Dot { stored: Some(StoredRows::Quantized { format, .. }), .. }
+            if format.encoding().rounds_operand =>
         {
             None
         }
@@ -78,12 +83,10 @@ pub fn each_row(
             block.when(row.lt(&rows.end), |block| {
                 for (dot, products) in dots.iter().zip(products) {
                     let mut total = products.lane(&place);
-                    if let StoredRows::Quantized { format: Quantization::Int8, scales, .. } =
-                        dot.rows
-                    {
+                    if let StoredRows::Quantized { format: Quantization::Int8, parts } = dot.rows {
                         total = variables
-                            .binding(scales.buffer)
-                            .offset(variables.index(scales.offset))
+                            .binding(parts.scales.buffer)
+                            .offset(variables.index(parts.scales.offset))
                             .load()
                             * total;
                     }
@@ -104,10 +107,11 @@ fn multiply(variables: Variables, dot: &Dot, group: &[Term; TOGETHER as usize]) 
         Term::call("together", each, Type::Opaque)
     };
     let (factor, routine, rows) = match dot.rows {
-        StoredRows::Quantized { format: Quantization::Int4, codes, scales } => {
-            ("arranged", "dot_int4".into(), vec![codes, scales])
+        StoredRows::Quantized { format: Quantization::Int4, parts } => {
+            ("arranged", "dot_int4".into(), vec![parts.codes, parts.scales])
         }
-        StoredRows::Dense(rows) | StoredRows::Quantized { codes: rows, .. } => {
+        StoredRows::Dense(rows)
+        | StoredRows::Quantized { parts: QuantizedParts { codes: rows, .. }, .. } => {
             ("factor", format!("dot_{}", variables.0.bindings[rows.buffer].dtype), vec![rows])
         }
     };

@@ -216,11 +216,13 @@ impl Describer<'_> {
     }
 
     fn quantised(&self, matmul: &Matmul) -> Option<String> {
-        let StoredRows::Quantized { format, codes, scales } = matmul.unpacked.as_ref()?.stored?
-        else {
+        let StoredRows::Quantized { format, parts } = matmul.unpacked.as_ref()?.stored? else {
             return None;
         };
-        let [codes, scales] = [codes, scales].map(|RowStart { buffer, offset }| {
+        if format.encoding().rounds_operand {
+            return None;
+        }
+        let [codes, scales] = [parts.codes, parts.scales].map(|RowStart { buffer, offset }| {
             let offset = offset.with(Var::Row, Expr::var(Var::Batch, matmul.b_lines()[0]));
             self.matrices(&Strided { buffer, offset, strides: Vec::new() })
         });

@@ -62,7 +62,7 @@ pub use expr::{Atom, Expr, Name, SharedBound, Term, Var};
 pub use graph::{Module, Site};
 pub use json::Json;
 pub use nested::{checkpoint, cuda_kernel, scan};
-pub use quantize::{INT4_GROUP, Quantization};
+pub use quantize::{Encoding, INT4_GROUP, Quantization, QuantizedParts, SUPER_BLOCK, Scales};
 pub use record::{Diagnostic, Recording, is_training};
 pub use scalar::{BinaryOp, Literal, ReduceOp, UnaryOp};
 pub use schema::*;

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Expr, Quantization};
+use crate::{DType, Expr, Quantization, QuantizedParts};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Schema {
@@ -60,8 +60,8 @@ pub struct StateSpec {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_blank: bool,
     pub role: Role,
-    /// For the codes of a quantised matrix, how it is stored and which state holds its scales.
-    pub quantized: Option<(Quantization, usize)>,
+    /// For the codes of a quantised matrix, how it is stored and which states hold its parts.
+    pub quantized: Option<(Quantization, QuantizedParts<usize>)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

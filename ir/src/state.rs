@@ -4,7 +4,7 @@ use crate::autodiff::Presence;
 use crate::graph::Op;
 use crate::record::{Outcome, Problem, attempt, emit, mistake, try_attempt, with};
 use crate::scalar::GOLDEN_GAMMA;
-use crate::{DType, Dim, Expr, Quantization, Role, Shape, Site, Tensor, eager};
+use crate::{DType, Dim, Expr, Quantization, QuantizedParts, Role, Shape, Site, Tensor, eager};
 
 /// A weight: state that is trained unless it is frozen.
 ///
@@ -43,8 +43,8 @@ pub(crate) struct SlotData {
     pub is_used: bool,
     pub is_param: bool,
     pub frozen: bool,
-    /// For a quantised parameter, the slots of its codes and its scales, which are stored instead.
-    pub packed: Option<(Quantization, [Slot; 2])>,
+    /// For a quantised parameter, the slots of its parts, which are stored instead.
+    pub packed: Option<(Quantization, QuantizedParts<Slot>)>,
     /// Where a whole model was quantised, but not this weight of more than two axes.
     pub left_unquantised: Option<Site>,
     /// An optimizer has asked for its gradient, and some entry point has had one.
@@ -159,9 +159,7 @@ impl Slot {
         attempt("get", || match self.edit(|slot| (slot.value, slot.dtype, slot.shape.clone()))? {
             (Some(value), ..) => Ok(value),
             (None, dtype, shape) => self.hold(match self.edit(|slot| slot.packed)? {
-                Some((how, [codes, scales])) => {
-                    how.unpack(codes.get(), scales.get(), &shape).to_dtype(dtype)
-                }
+                Some((how, parts)) => how.unpack(parts.map(Slot::get), &shape).to_dtype(dtype),
                 None => {
                     eager::held(self).unwrap_or_else(|| emit(Op::Read(self.0), &[], dtype, &shape))
                 }
@@ -298,7 +296,7 @@ impl Param {
     ///
     /// [`get`](Self::get) still gives floats: a product widens the elements as it
     /// reads them. `load` quantises a file's floats, and `save` writes the codes and, under
-    /// `name.scale`, the scales.
+    /// `name.scale`, the scales. Some formats also have a `name.high` and a `name.factor`.
     pub fn quantize(self, quantization: Quantization) -> Param {
         try_attempt("quantize", || {
             only_in_init()?;
@@ -307,7 +305,7 @@ impl Param {
             }
             let slots = quantization.pack(self.get())?.map(|part| Buffer::new(part).0);
             if self.0.edit(|slot| slot.is_blank)? {
-                slots.into_iter().for_each(Slot::await_checkpoint);
+                slots.list().into_iter().for_each(Slot::await_checkpoint);
             }
             self.0.edit(|slot| {
                 (slot.packed, slot.is_param, slot.frozen) =

@@ -11,7 +11,8 @@ use crate::kernel::{
     Access, Binding, Function, Guard, RowStart, Scalar, StoredRows, Value, ValueId,
 };
 use crate::layout::{Buffer, Placement, Start, Storage};
-use crate::{BinaryOp, DType, Expr, INT4_GROUP, Literal, Quantization, UnaryOp, Var};
+use crate::quantize::Place;
+use crate::{BinaryOp, DType, Expr, Literal, Quantization, Scales, UnaryOp, Var};
 
 /// A node's element at a row-major position, which is in range wherever the guard holds.
 type Element = (NodeId, Expr, Guard);
@@ -223,16 +224,14 @@ impl<'a> Builder<'a> {
             }
             Op::Decode(format) if node.shape[1] == length => {
                 let row = (flat - col).exact_div(length).filter(|row| !row.uses(Var::Col))?;
-                let [codes, scales] = [0, 1].map(|part| {
-                    let length = self.node(node.inputs[part]).shape[1];
-                    let (base, flat) = follow(
-                        self.graph(),
-                        node.inputs[part],
-                        row * length + Expr::var(Var::Col, length),
-                    );
-                    self.fused.is_stored(base).then(|| self.row_start(base, flat, length))?
+                let parts = format.encoding().places(0, 0).try_map(|Place { input, .. }| {
+                    let length = self.node(node.inputs[input]).shape[1];
+                    let flat = row * length + Expr::var(Var::Col, length);
+                    let (base, flat) = follow(self.graph(), node.inputs[input], flat);
+                    let is_stored = self.fused.is_stored(base);
+                    is_stored.then(|| self.row_start(base, flat, length)).flatten().ok_or(())
                 });
-                Some(StoredRows::Quantized { format, codes: codes?, scales: scales? })
+                Some(StoredRows::Quantized { format, parts: parts.ok()? })
             }
             _ => None,
         }
@@ -371,21 +370,44 @@ impl<'a> Builder<'a> {
         flat: Expr,
         guard: &Guard,
     ) -> Result<Scalar, Element> {
-        let (codes, scales) = (node.inputs[0], node.inputs[1]);
-        let (code, scale) = match format {
-            Quantization::Int8 => {
-                let scale = self.operand(scales, flat / node.shape[1], guard)?;
-                (Scalar::Cast(self.operand(codes, flat, guard)?), scale)
-            }
-            Quantization::Int4 => {
-                let (group, bytes) = (flat / INT4_GROUP as i64, INT4_GROUP as i64 / 2);
-                let byte = self.operand(codes, group * bytes + flat % bytes, guard)?;
-                let scale = self.operand(scales, group, guard)?;
-                let code = Scalar::Field { byte, shift: flat / bytes % 2 * 4, bits: 4, bias: 8 };
-                (code, self.push(Scalar::Cast(scale), DType::F32))
-            }
+        let encoding = format.encoding();
+        let places = encoding.places(flat, flat / node.shape[1]);
+        let read = |own: &Self, at: Place<Expr>, next: i64| {
+            own.operand(node.inputs[at.input], at.flat + next, guard)
         };
-        Ok(Scalar::Binary(BinaryOp::Mul, self.push(code, DType::F32), scale))
+        let float = |own: &mut Self, value: ValueId| match own.body[value as usize].dtype {
+            DType::F32 => value,
+            _ => own.push(Scalar::Cast(value), DType::F32),
+        };
+        let scale = |own: &mut Self, next| -> Attempt {
+            let scale = read(own, places.scales, next)?;
+            let factor = places.factors.map(|at| read(own, at, next)).transpose()?;
+            let (scale, factor) = (float(own, scale), factor.map(|factor| float(own, factor)));
+            let product =
+                |factor| own.push(Scalar::Binary(BinaryOp::Mul, scale, factor), DType::F32);
+            Ok(factor.map_or(scale, product))
+        };
+        let field = |own: &mut Self, at: Place<Expr>, bits: usize, bias| -> Attempt {
+            let (byte, shift, bits) = (read(own, at, 0)?, at.shift, bits as u8);
+            Ok(own.push(Scalar::Field { byte, shift, bits, bias }, DType::F32))
+        };
+        let byte = read(self, places.codes, 0)?;
+        let step = scale(self, 0)?;
+        let mut code = match encoding.bits {
+            8 => float(self, byte),
+            _ => field(self, places.codes, 4, encoding.offset)?,
+        };
+        if let Some(at) = places.high {
+            let high = field(self, at, encoding.high_bits(), 0)?;
+            let sixteen = self.push(Scalar::Const(Literal::Float(16.0)), DType::F32);
+            code = self.push(Scalar::MulAdd(high, sixteen, code), DType::F32);
+        }
+        if encoding.scales != Scales::WithMinimum {
+            return Ok(Scalar::Binary(BinaryOp::Mul, code, step));
+        }
+        let minimum = scale(self, 1)?;
+        let negated = self.push(Scalar::Unary(UnaryOp::Neg, minimum), DType::F32);
+        Ok(Scalar::MulAdd(code, step, negated))
     }
 
     /// A sum or difference as one fused multiply-add, if it is the only use of a product.

@@ -31,7 +31,7 @@ pub enum Op {
     Cast,
     /// Condition, value if true, value if false.
     Select,
-    /// The f32 matrix that codes and scales stand for.
+    /// The f32 matrix that the [parts](crate::QuantizedParts) of a quantised one stand for.
     Decode(Quantization),
 
     Reshape,

@@ -50,8 +50,12 @@ impl Graph {
             (Op::Select, [holds, a, b]) => {
                 holds.dtype == DType::Bool && holds.shape == node.shape && is_same(a) && is_same(b)
             }
-            (Op::Decode(_), [codes, scales]) => {
-                is_f32 && codes.shape[0] == node.shape[0] && scales.shape[0] == node.shape[0]
+            (Op::Decode(format), parts) => {
+                let wanted = format.encoding().parts(node.shape[1].at_bounds() as usize).list();
+                let wanted = wanted.into_iter().map(|(dtype, cols)| (dtype, cols as i64));
+                is_f32
+                    && parts.iter().all(|part| part.shape[0] == node.shape[0])
+                    && parts.iter().map(|part| (part.dtype, part.shape[1].at_bounds())).eq(wanted)
             }
             (Op::Reshape, [x]) => x.dtype == node.dtype && x.count() == node.count(),
             (Op::Permute(order), [x]) => {

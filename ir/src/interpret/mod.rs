@@ -13,8 +13,9 @@ pub(crate) use value::Value;
 use value::coordinates;
 
 use crate::graph::{Graph, Loop, Module, Node, NodeId, Op};
+use crate::quantize::Place;
 use crate::scalar::uniform;
-use crate::{Expr, INT4_GROUP, Literal, Quantization, Role, encode_fault};
+use crate::{DType, Expr, Literal, Quantization, Role, Scales, encode_fault};
 
 /// A model whose entry points are interpreted.
 pub struct Interpreter<'m> {
@@ -167,7 +168,7 @@ fn element(
         Op::Select => operand(if operand(0).as_i64() != 0 { 1 } else { 2 }),
         Op::Reshape | Op::Copy | Op::AllReduce | Op::Detach | Op::Rule(_) => operand(0),
         Op::Gather if operands[0].shape[1] == 0 => Literal::of(0.0, node.dtype),
-        Op::Decode(format) => decoded(format, operands[0], operands[1], flat),
+        Op::Decode(format) => decoded(format, operands, flat, flat / shape[1]),
         _ => element_at(&node.op, shape, coordinates(flat, shape), operands, size),
     }
 }
@@ -226,14 +227,19 @@ fn element_at(
     source.at(&at)
 }
 
-fn decoded(format: Quantization, codes: &Value, scales: &Value, flat: usize) -> Literal {
-    let (code, scale) = match format {
-        Quantization::Int8 => (codes.elements[flat].as_i64(), flat / codes.shape[1]),
-        Quantization::Int4 => {
-            let (group, place, half) = (flat / INT4_GROUP, flat % INT4_GROUP, INT4_GROUP / 2);
-            let byte = codes.elements[group * half + place % half].as_i64();
-            (if place < half { byte & 15 } else { byte >> 4 } - 8, group)
-        }
+fn decoded(format: Quantization, parts: &[&Value], flat: usize, row: usize) -> Literal {
+    let encoding = format.encoding();
+    let places = encoding.places(flat as i64, row as i64);
+    let read = |at: Place<i64>, next: usize| parts[at.input].elements[at.flat as usize + next];
+    let field = |at: Place<i64>, bits: usize| read(at, 0).as_i64() >> at.shift & ((1 << bits) - 1);
+    let code = match encoding.bits {
+        8 => read(places.codes, 0).as_i64(),
+        _ => field(places.codes, 4) + places.high.map_or(0, |at| field(at, encoding.bits - 4) * 16),
     };
-    Literal::Float(code as f32 * scales.elements[scale].as_f32())
+    let scale = |next| {
+        let float = |at| read(at, next).cast(DType::F32).as_f32();
+        float(places.scales) * places.factors.map_or(1.0, float)
+    };
+    let minimum = if encoding.scales == Scales::WithMinimum { scale(1) } else { 0.0 };
+    Literal::Float((code - i64::from(encoding.offset)) as f32 * scale(0) - minimum)
 }

@@ -1,6 +1,8 @@
 //! The scalar code of a kernel.
 
-use crate::{Atom, BinaryOp, DType, Expr, Literal, Quantization, ReduceOp, UnaryOp, Var};
+use crate::{
+    Atom, BinaryOp, DType, Expr, Literal, Quantization, QuantizedParts, ReduceOp, UnaryOp, Var,
+};
 
 /// A place in a kernel's body.
 pub type ValueId = u32;
@@ -80,7 +82,7 @@ pub struct Strided {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum StoredRows {
     Dense(RowStart),
-    Quantized { format: Quantization, codes: RowStart, scales: RowStart },
+    Quantized { format: Quantization, parts: QuantizedParts<RowStart> },
 }
 
 /// The first element of row [`Var::Row`].

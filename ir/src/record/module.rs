@@ -65,8 +65,9 @@ impl Recording {
                     .get(slot.0)
                     .and_then(|data| data.packed)
                 {
-                    Some((_, [codes, scales])) => {
-                        vec![(path.clone(), codes), (path + ".scale", scales)]
+                    Some((_, parts)) => {
+                        let paths = parts.suffixes().map(|suffix| path.clone() + suffix);
+                        paths.list().into_iter().zip(parts.list()).collect()
                     }
                     None => vec![(path, slot)],
                 };
@@ -272,9 +273,10 @@ impl Recording {
                 quantized: None,
             });
         }
-        for (how, [codes, scales]) in recorder.slots.iter().filter_map(|data| data.packed) {
-            if recorder.slots[codes.0].role.is_some() {
-                states[numbers[codes.0]].quantized = Some((how, numbers[scales.0]));
+        for (how, parts) in recorder.slots.iter().filter_map(|data| data.packed) {
+            if recorder.slots[parts.codes.0].role.is_some() {
+                let parts = parts.map(|slot| numbers[slot.0]);
+                states[parts.codes].quantized = Some((how, parts));
             }
         }
         let renumber = |mut graph: Graph| {

@@ -5,11 +5,10 @@ use std::path::Path;
 
 use tensorweld_ir::Schema;
 
-use super::quantize::{Made, quantized};
 use super::stored::{Stored, Tensor};
 use super::{
-    Contents, Mapping, Member, Naming, ORDER_KEY, VERSION, VERSION_KEY, convert, files, refusal,
-    regroup,
+    Contents, Mapping, Member, Naming, ORDER_KEY, VERSION, VERSION_KEY, convert, files, quantize,
+    refusal, regroup,
 };
 use crate::engine::{Engine, Sink};
 use crate::input::byte_count;
@@ -88,11 +87,7 @@ fn take(
         return Err(unfit(&misfits));
     }
 
-    let made = quantized(&tensors, &mut members, &schema, mapping)?;
-    let mut tensors: BTreeMap<String, Tensor> = tensors;
-    for Made { key, dtype, shape, bytes } in &made {
-        tensors.insert(key.clone(), Tensor::in_memory(*dtype, shape, bytes));
-    }
+    quantize::replace_floats(&mut tensors, &mut members, &schema, mapping)?;
 
     // A weight that the mapping leaves out is no surprise in the file.
     let mut known = Vec::from_iter(names.iter().map(|name| mapping.key(name)));

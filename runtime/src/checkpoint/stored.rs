@@ -138,7 +138,7 @@ impl<'a> Tensor<'a> {
         Ok(true)
     }
 
-    fn read(&self, start: usize, length: usize) -> Result<Cow<'a, [u8]>> {
+    pub fn read(&self, start: usize, length: usize) -> Result<Cow<'a, [u8]>> {
         let runs = self.cut(start, length);
         if let [only] = &runs[..] {
             return only.read();

@@ -9,7 +9,7 @@ use tensorweld_tests::{Backend, Cases, on_each_device};
 
 use crate::kernels::with_gradients;
 
-on_each_device!(products, partial_runs);
+on_each_device!(products, partial_runs, gguf_formats);
 
 const FEW: Dim = Dim::up_to(5).named("FEW");
 const T: Dim = Dim::up_to(30).named("T");
@@ -48,6 +48,14 @@ fn products(backend: Backend) {
     }
 }
 
+fn gguf_formats(backend: Backend) {
+    use Quantization::*;
+    let shapes = [(Q8_0, 96), (Q5_0, 160), (Q4_0, 96), (Q6_K, 512), (Q5_K, 256), (Q4_K, 512)];
+    let shapes = shapes.map(|(how, cols)| (27, cols, how));
+    cases(DType::F32, shapes, T + 9).check(backend);
+    cases(DType::BF16, [shapes[3], shapes[4]], T + 9).check(backend);
+}
+
 /// The rows start aligned but end within a run, and one weight is the same all along them.
 fn partial_runs(backend: Backend) {
     let mut cases = Cases::new(Precision::F32);
@@ -68,7 +76,8 @@ fn partial_runs(backend: Backend) {
 #[test]
 fn the_wide_form_is_never_stored() {
     const SIDE: usize = 2048;
-    let shapes = [Quantization::Int8, Quantization::Int4].map(|how| (SIDE, SIDE, how));
+    let shapes =
+        [Quantization::Int8, Quantization::Int4, Quantization::Q5_K].map(|how| (SIDE, SIDE, how));
     for dtype in [DType::F32, DType::BF16] {
         let module = rewrite(&cases(dtype, shapes, 12.into()).module());
         let plan = tensorweld_codegen_cpu::compile(&module).plan;

@@ -3,7 +3,11 @@
 use tensorweld::{ErrorKind, Mapping, model};
 use tensorweld_tests::{Backend, assert_close, on_each_device};
 
-on_each_device!(floats_are_quantised_on_load, stacks_of_experts_are_quantised_on_load);
+on_each_device!(
+    floats_are_quantised_on_load,
+    loading_loses_less_than_plain_rounding,
+    stacks_of_experts_are_quantised_on_load
+);
 
 macro_rules! tied_model {
     ($name:ident $(, $quantization:ident)?) => {
@@ -88,6 +92,75 @@ fn floats_are_quantised_on_load(backend: Backend) {
     original.save(&plain).unwrap();
     let error = backend.build(bytes::Model::builder()).load(&plain).unwrap_err().to_string();
     assert!(error.contains("`mix.weight`") && error.contains("NaN"), "{error}");
+}
+
+macro_rules! tables_model {
+    ($name:ident $(, $quantization:ident)*) => {
+        #[model]
+        mod $name {
+            use tensorweld::prelude::*;
+
+            #[init]
+            fn init() -> Vec<Param> {
+                let formats: Vec<Quantization> = vec![$(Quantization::$quantization),*];
+                // A stack, whose groups differ in size. Two rows are constant, and one is all positive.
+                let sizes = (Tensor::arange(512) / 40 % 3 + 1).floor() / 50.0;
+                let row = Tensor::arange(12).reshape((2, 6, 1));
+                let values = (Tensor::randn((2, 6, 512)) * sizes).masked_fill(row.eq(2), 0.0);
+                let values = row.eq(7).where_cond(values.abs() + 0.01, values);
+                let values = values.masked_fill(row.eq(9), -0.03);
+                let tables: Vec<Param> = (0..6).map(|_| Param::new(values)).collect();
+                for (table, format) in tables.iter().copied().zip(formats) {
+                    table.quantize(format);
+                }
+                tables
+            }
+
+            #[forward]
+            fn values(tables: &Vec<Param>) -> Tensor {
+                Tensor::stack(tables.iter().map(|table| table.get()), 0)
+            }
+        }
+    };
+}
+
+tables_model!(float_tables);
+tables_model!(gguf_tables, Q8_0, Q6_K, Q5_K, Q5_0, Q4_K, Q4_0);
+
+fn loading_loses_less_than_plain_rounding(backend: Backend) {
+    let folder = tempfile::tempdir().unwrap();
+    let (plain, packed) = (folder.path().join("plain"), folder.path().join("packed"));
+    let mut floats = backend.build(float_tables::Model::builder());
+    floats.save(&plain).unwrap();
+    let exact = floats.values().unwrap().to_vec().unwrap();
+    let errors = |model: &mut gguf_tables::Model| {
+        let (got, size) = (model.values().unwrap().to_vec().unwrap(), exact.len() / 6);
+        let error = |(got, exact): (&[f32], &[f32])| {
+            let lost: f32 = got.iter().zip(exact).map(|(a, b)| (a - b).powi(2)).sum();
+            (lost / exact.iter().map(|x| x * x).sum::<f32>()).sqrt()
+        };
+        Vec::from_iter(got.chunks(size).zip(exact.chunks(size)).map(error))
+    };
+    let mut model = backend.build(gguf_tables::Model::builder());
+    let rounded = errors(&mut model);
+    model.load(&plain).unwrap();
+    let searched = errors(&mut model);
+    for (at, bits) in [8, 6, 5, 5, 4, 4].into_iter().enumerate() {
+        assert!(rounded[at] < 1.7 / (1 << bits) as f32, "{rounded:?}");
+        let gain = if bits == 8 { 1.001 } else { 0.97 };
+        assert!(searched[at] < rounded[at] * gain, "{searched:?} against {rounded:?}");
+    }
+    model.save(&packed).unwrap();
+    let mut copy = backend.build(gguf_tables::Model::builder().seed(3).checkpoint(&packed));
+    assert_eq!(errors(&mut copy), searched);
+
+    for (table, bad) in ["0", "1", "2"].into_iter().zip([f32::INFINITY, 1e12, -1e12]) {
+        floats.load(&plain).unwrap();
+        floats.set::<f32>(table, vec![bad; 12 * 512]).unwrap();
+        floats.save(&packed).unwrap();
+        let error = copy.load(&packed).unwrap_err().to_string();
+        assert!(error.contains(&format!("`{table}` has values that are too large")), "{error}");
+    }
 }
 
 macro_rules! experts_model {

@@ -132,8 +132,7 @@ pub fn is_f32(path: &[Name]) -> bool {
 pub fn constant(path: &[Name]) -> Option<Value> {
     match split(path) {
         ("" | "Option", "None") => Some(None::<Value>.into()),
-        ("Quantization", "Int8") => Some(Quantization::Int8.into()),
-        ("Quantization", "Int4") => Some(Quantization::Int4.into()),
+        ("Quantization", name) => Quantization::named(name).map(Value::from),
         ("DType", name) => tensors::dtype(name),
         (owner, name) => numbers::constant(owner, name).map(|value| match value {
             Value::Float(value) if is_f32(path) => Value::Float((value as f32).into()),
