@@ -1,4 +1,4 @@
-//! Times the steps of a served model.
+//! Times the steps of a model with random weights, or serves it.
 
 use std::ops::DerefMut;
 use std::time::Instant;
@@ -7,7 +7,7 @@ use clap::Parser;
 use tensorweld::models::decoder::PAGE;
 use tensorweld::{Device, Instance};
 use tensorweld_serve::__private::{Drawn, Rows};
-use tensorweld_serve::{Network, Result};
+use tensorweld_serve::{Network, Result, Server, ServerOptions, Vocabulary};
 
 /// Prints the microseconds of a step of decoding and of a chunk of a prompt.
 #[derive(Parser)]
@@ -27,6 +27,14 @@ struct Options {
     /// Prints the plans
     #[arg(long)]
     explain: bool,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Serves the model as `random`, whose tokens are the words t0, t1 and so on
+    Serve(ServerOptions),
 }
 
 pub fn main<M>(build: fn(&Device) -> tensorweld::Result<M>) -> Result<()>
@@ -34,7 +42,14 @@ where
     M: Network + DerefMut<Target = Instance<M>> + 'static,
 {
     let options = Options::parse();
-    let model = &mut build(&Device::cuda(0)?)?;
+    let mut model = build(&Device::cuda(0)?)?;
+    if let Some(Command::Serve(options)) = options.command {
+        let words = tokenizer(model.config().vocab);
+        let vocabulary =
+            Vocabulary::read(|file| Ok((file == "tokenizer.json").then(|| words.clone())))?;
+        return Server::bind(options)?.run("random", Box::new(model), vocabulary);
+    }
+    let model = &mut model;
     if options.explain {
         println!("{}", model.explain());
     }
@@ -64,6 +79,12 @@ where
         })?;
     }
     Ok(())
+}
+
+fn tokenizer(vocab: usize) -> String {
+    let words = Vec::from_iter((0..vocab).map(|id| format!(r#""t{id}": {id}"#))).join(", ");
+    let model = format!(r#"{{"type": "WordLevel", "unk_token": "t0", "vocab": {{{words}}}}}"#);
+    format!(r#"{{"pre_tokenizer": {{"type": "WhitespaceSplit"}}, "model": {model}}}"#)
 }
 
 /// Sequences at `start`, each with its own pages up to position `last`.

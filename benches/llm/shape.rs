@@ -25,7 +25,7 @@ pub mod qwen3 {
 
     pub fn four_bits() -> Config {
         let mut config = plain();
-        config.quantization = Some(Quantization::Int4);
+        config.quantization = Some(Quantization::Q4_K);
         config
     }
 }

@@ -1,11 +1,8 @@
 //! What the examples share: finding a model's files, and ending with a readable error.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use hf_hub::Cache;
-use hf_hub::api::sync::{ApiBuilder, ApiError};
-use indicatif::ProgressBar;
 use serde_json::Value;
 use tensorweld::models::{bert, gpt, llama, read_config, resnet, roberta, t5, vit, whisper};
 use tensorweld::{Device, prelude::Json};
@@ -62,21 +59,16 @@ impl Source {
 
     /// One of its files, downloaded with a progress bar unless it has been before.
     pub fn file(&self, name: &str) -> Result<PathBuf> {
-        if Path::new(&self.0).is_dir() {
-            return Ok(Path::new(&self.0).join(name));
-        }
-        let blame =
-            |error| format!("`{}` is no folder, and the hub gave no {name}: {error}", self.0);
-        Ok(download(&self.0, name).map_err(blame)?)
+        self.files()?.file(name)
     }
 
-    /// What to load the weights from. A folder may hold shards.
+    /// What to load the weights from, which may be shards.
     pub fn weights(&self) -> Result<PathBuf> {
-        if Path::new(&self.0).is_dir() {
-            Ok(self.0.clone().into())
-        } else {
-            self.file("model.safetensors")
-        }
+        self.files()?.weights()
+    }
+
+    fn files(&self) -> Result<tensorweld_hub::Source> {
+        tensorweld_hub::Source::open(&self.0)
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
@@ -95,11 +87,7 @@ impl Source {
 
     /// [`json`](Self::json), or `null` if the model has no such file.
     pub fn optional_json(&self, name: &str) -> Result<Value> {
-        let is_absent = match Path::new(&self.0).is_dir() {
-            true => !self.file(name)?.try_exists()?,
-            false => download(&self.0, name).is_err_and(|error| is_not_found(&*error)),
-        };
-        if is_absent { Ok(Value::Null) } else { self.json(name) }
+        self.files()?.find(name)?.map_or(Ok(Value::Null), |_| self.json(name))
     }
 
     /// Refuses a model whose settings are not those that the example was `built` with. Loading
@@ -144,38 +132,6 @@ impl Source {
             None => Ok(()),
         }
     }
-}
-
-fn is_not_found(error: &(dyn std::error::Error + 'static)) -> bool {
-    let request = match error.downcast_ref() {
-        Some(ApiError::RequestError(request)) => Some(&**request),
-        _ => error.downcast_ref(),
-    };
-    matches!(request, Some(ureq::Error::Status(404, _)))
-}
-
-fn download(model: &str, name: &str) -> Result<PathBuf> {
-    let mirrored =
-        Cache::from_env().path().join("mirrored").join(model.replace('/', "--")).join(name);
-    if mirrored.is_file() {
-        return Ok(mirrored);
-    }
-    let repository = ApiBuilder::from_env().build()?.model(model.to_owned());
-    match repository.get(name) {
-        // A mirror may leave out the headers that hf-hub files its downloads by.
-        Err(ApiError::MissingHeader(_)) => {}
-        fetched => return Ok(fetched?),
-    }
-    let response = ureq::get(&repository.url(name)).call()?;
-    let length = response.header("content-length").and_then(|length| length.parse().ok());
-    let bar = length.map_or_else(ProgressBar::new_spinner, ProgressBar::new);
-    let folder = mirrored.parent().ok_or("the cache has no folder")?;
-    std::fs::create_dir_all(folder)?;
-    let mut partial = tempfile::NamedTempFile::new_in(folder)?;
-    std::io::copy(&mut bar.wrap_read(response.into_reader()), &mut partial)?;
-    bar.finish_and_clear();
-    partial.persist(&mirrored)?;
-    Ok(mirrored)
 }
 
 /// What transformers or timm gives, as `references.py` recorded it.

@@ -35,6 +35,10 @@ pub trait Network: Send {
     /// What it was compiled for.
     fn limits(&self) -> Limits;
 
+    /// Whether its calls return before they have run.
+    #[doc(hidden)]
+    fn is_asynchronous(&self) -> bool;
+
     /// Reads a chunk of one sequence.
     #[doc(hidden)]
     fn prefill(&mut self, ids: &[u32], rows: &Rows) -> Result<Drawn>;
@@ -74,6 +78,10 @@ pub trait Sampler {
 pub trait Whole: Network + Sized + 'static {
     /// Loads a checkpoint as it is published.
     fn load(weights: &Path, device: &Device) -> Result<Self>;
+}
+
+pub fn is_gpu(device: &Device) -> bool {
+    !device.to_string().starts_with("cpu")
 }
 
 /// Loads a checkpoint, or the part of it that `part` describes.

@@ -92,6 +92,10 @@ impl<E: Ends, L: Layer> Network for Split<E, L> {
         E::limits()
     }
 
+    fn is_asynchronous(&self) -> bool {
+        false
+    }
+
     fn prefill(&mut self, ids: &[u32], rows: &Rows) -> Result<Drawn> {
         let hidden = self.ends.embed_chunk(ids)?;
         self.run(hidden, rows, L::prefill)

@@ -64,6 +64,10 @@ macro_rules! network {
                     $library::$limits
                 }
 
+                fn is_asynchronous(&self) -> bool {
+                    $crate::__private::is_gpu(self.device())
+                }
+
                 fn prefill(&mut self, ids: &[u32], rows: &Rows) -> Result<Drawn> {
                     self.prefill(ids, &rows.slots, &rows.starts, &rows.pages, &rows.keys, &rows.temperatures)
                 }

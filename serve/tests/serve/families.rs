@@ -1,7 +1,7 @@
 //! Each family against transformers, on the checkpoints that `families.py` saved.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
@@ -11,8 +11,8 @@ use tensorweld::models::{mappings, read_config};
 
 const PROMPT: usize = 58;
 
-pub fn folder(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/families").join(name)
+fn folder(name: &str) -> PathBuf {
+    crate::models::path("families").join(name)
 }
 
 /// A prompt with its greedy continuation, and transformers' logits after each token.
@@ -22,9 +22,8 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn of(name: &str) -> Run {
-        let bytes = fs::read(folder(&format!("{name}.run"))).unwrap();
-        let file = SafeTensors::deserialize(&bytes).unwrap();
+    pub fn of(bytes: &[u8]) -> Run {
+        let file = SafeTensors::deserialize(bytes).unwrap();
         let [ids, logits] = ["ids", "logits"].map(|key| {
             let words = file.tensor(key).unwrap().data().as_chunks().0;
             Vec::from_iter(words.iter().copied().map(f32::from_le_bytes))
@@ -108,7 +107,8 @@ families! {
 }
 
 fn matches_transformers(family: net::Family, name: &str) {
-    let (run, mapping) = (Run::of(name), mappings::decoder(&net::config(family).family));
+    let run = Run::of(&fs::read(folder(&format!("{name}.run"))).unwrap());
+    let mapping = mappings::decoder(&net::config(family).family);
     let builder = net::Model::builder(family).checkpoint_with(folder(name), &mapping);
     let mut model = builder.build(&Device::cpu()).unwrap();
     // The second pass finds what the first has left in the cache.
@@ -120,6 +120,21 @@ fn matches_transformers(family: net::Family, name: &str) {
             start += length;
         }
     }
+}
+
+#[test]
+fn experts_are_saved_one_by_one_as_they_were_loaded() {
+    let (mapping, saved) =
+        (mappings::decoder("qwen2_moe"), tempfile::NamedTempFile::new().unwrap());
+    let builder =
+        net::Model::builder(net::Family::Qwen2Moe).checkpoint_with(folder("qwen2_moe"), &mapping);
+    builder.build(&Device::cpu()).unwrap().save_with(&saved, &mapping).unwrap();
+    let files =
+        [saved.path(), &folder("qwen2_moe/model.safetensors")].map(|path| fs::read(path).unwrap());
+    let [ours, theirs] = files.each_ref().map(|bytes| SafeTensors::deserialize(bytes).unwrap());
+    let experts = Vec::from_iter(theirs.iter().filter(|(key, _)| key.contains(".experts.")));
+    assert_eq!((experts.len(), ours.len()), (12, theirs.len()));
+    experts.into_iter().for_each(|(key, tensor)| assert_eq!(ours.tensor(key).unwrap(), tensor));
 }
 
 fn settings(name: &str, changes: Value) -> tensorweld::Result<String> {

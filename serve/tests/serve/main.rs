@@ -1,1 +1,9 @@
+//! The decoder, the engine and the server, on tiny models that transformers saved.
+
+mod browser;
+mod commands;
+mod engine;
 mod families;
+mod models;
+mod process;
+mod protocol;

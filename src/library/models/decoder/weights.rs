@@ -111,18 +111,36 @@ pub mod weights {
 
     fn named(weight: &str, name: &str) -> Quantization {
         match name {
-            "Q4_0" => Quantization::Int4,
-            _ => {
-                panic!("`{weight}` is {name}, but this network reads only F32, F16, BF16 and Q4_0")
-            }
+            "Q4_0" => Quantization::Q4_0,
+            "Q5_0" => Quantization::Q5_0,
+            "Q8_0" => Quantization::Q8_0,
+            "Q4_K" => Quantization::Q4_K,
+            "Q5_K" => Quantization::Q5_K,
+            "Q6_K" => Quantization::Q6_K,
+            _ => panic!(
+                "`{weight}` is {name}, but this network reads only F32, F16, BF16, Q4_0, Q5_0, Q8_0, \
+                 Q4_K, Q5_K and Q6_K"
+            ),
         }
     }
 
+    /// What rows of this length are stored as, in place of `wanted`.
     fn fitting(wanted: Quantization, cols: usize) -> Option<Quantization> {
-        (wanted == Quantization::Int8 || cols.is_multiple_of(32)).then_some(wanted)
+        let has_blocks = cols.is_multiple_of(256);
+        match wanted {
+            Quantization::Int8 => Some(wanted),
+            _ if !cols.is_multiple_of(32) => None,
+            Quantization::Q4_K if !has_blocks => Some(Quantization::Q5_0),
+            Quantization::Q5_K | Quantization::Q6_K if !has_blocks => Some(Quantization::Q8_0),
+            _ => Some(wanted),
+        }
     }
 
-    fn finer(_quantization: Quantization) -> Quantization {
-        Quantization::Int8
+    fn finer(quantization: Quantization) -> Quantization {
+        match quantization {
+            Quantization::Int8 | Quantization::Int4 => Quantization::Int8,
+            Quantization::Q8_0 => Quantization::Q8_0,
+            _ => Quantization::Q6_K,
+        }
     }
 }

@@ -1,14 +1,15 @@
 //! A crate outside the checkout, which gets Tensorweld as a user would.
 
 mod api;
+mod new;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-const PARTS: [&str; 7] =
-    ["codegen-cpu", "codegen-cuda", "ir", "macros", "nvrtc", "onnx", "runtime"];
+const PARTS: [&str; 9] =
+    ["codegen-cpu", "codegen-cuda", "hub", "ir", "macros", "nvrtc", "onnx", "runtime", "serve"];
 
 fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
@@ -116,6 +117,8 @@ fn from_the_packages() {
     let misled = doctor().arg("doctor").env("TENSORWELD_THREADS", "many").output().unwrap();
     assert_eq!(misled.status.code(), Some(1));
     assert!(String::from_utf8_lossy(&misled.stdout).contains("problem: TENSORWELD_THREADS"));
+
+    new::check(&target().join("debug/tensorweld"), folder.path());
 
     let [_, log] = user.cargo("doc --package tensorweld --no-deps");
     assert!(!log.contains("warning"), "{log}");

@@ -1,0 +1,170 @@
+//! The OpenAI protocol, over HTTP.
+
+mod error;
+mod request;
+mod response;
+mod routes;
+
+use std::net::{TcpListener, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use axum::http::StatusCode;
+use axum::serve::ListenerExt;
+use error::Failure;
+
+use crate::Result;
+use crate::engine::Engine;
+use crate::network::Network;
+use crate::text::Vocabulary;
+
+/// How long clients have to read their answers, once the last one is complete.
+const GRACE: Duration = Duration::from_secs(5);
+
+/// Where and how to serve. These are the flags of `serve`.
+#[derive(Clone, clap::Args)]
+#[non_exhaustive]
+pub struct ServerOptions {
+    /// Where to listen. Anything but loopback needs a key
+    #[arg(long, default_value = "127.0.0.1:8000")]
+    pub address: String,
+    /// What clients must send as their API key
+    #[arg(long, env = "TENSORWELD_API_KEY", hide_env_values = true, value_name = "KEY")]
+    pub api_key: Option<String>,
+    /// How many requests may wait beside those that run
+    #[arg(long, default_value_t = 256)]
+    pub queue: usize,
+    /// The most bytes in a request's body
+    #[arg(long, default_value_t = 4 << 20, value_name = "BYTES")]
+    pub body_limit: usize,
+}
+
+/// A socket that will serve a model.
+pub struct Server {
+    listener: TcpListener,
+    options: ServerOptions,
+}
+
+/// What the requests share.
+struct Service {
+    name: String,
+    engine: Engine,
+    vocabulary: Arc<Vocabulary>,
+    key: Option<String>,
+    body_limit: usize,
+    started: u64,
+}
+
+impl Service {
+    fn check_name(&self, name: &str) -> std::result::Result<(), Failure> {
+        if name == self.name {
+            return Ok(());
+        }
+        let why = format!("this server has the model `{}`, not `{name:.100}`", self.name);
+        Err(Failure::new(StatusCode::NOT_FOUND, "model_not_found", why))
+    }
+}
+
+impl Server {
+    /// Takes the address, so that a mistake shows before a model is loaded.
+    pub fn bind(options: ServerOptions) -> Result<Server> {
+        let blame = |error| format!("cannot listen on {}: {error}", options.address);
+        let addresses = Vec::from_iter(options.address.to_socket_addrs().map_err(blame)?);
+        match &options.api_key {
+            Some(key) if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) => {
+                return Err(
+                    "the API key must be letters, digits and punctuation, and not empty".into()
+                );
+            }
+            None if addresses.iter().any(|address| !address.ip().is_loopback()) => {
+                let address = &options.address;
+                return Err(format!("{address} is not loopback, so it needs a key: set TENSORWELD_API_KEY or --api-key").into());
+            }
+            _ => {}
+        }
+        Ok(Server { listener: TcpListener::bind(&addresses[..]).map_err(blame)?, options })
+    }
+
+    /// Serves the model under this name, until SIGTERM or an interrupt. Then it takes no more requests
+    /// and lets the others finish, unless there is a second signal.
+    pub fn run(self, name: &str, network: Box<dyn Network>, vocabulary: Vocabulary) -> Result<()> {
+        let ServerOptions { api_key: key, queue, body_limit, .. } = self.options;
+        let (engine, vocabulary) = (Engine::start(network, queue)?, Arc::new(vocabulary));
+        let service = Arc::new(Service {
+            name: name.to_owned(),
+            engine,
+            vocabulary,
+            key,
+            body_limit,
+            started: seconds_now(),
+        });
+        // More would only take turns from the model's threads.
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        builder
+            .worker_threads(2)
+            .max_blocking_threads(4)
+            .enable_all()
+            .build()?
+            .block_on(serve(self.listener, service))
+    }
+}
+
+async fn serve(listener: TcpListener, service: Arc<Service>) -> Result<()> {
+    let mut signals = signals()?;
+    listener.set_nonblocking(true)?;
+    eprintln!("listening on http://{}", listener.local_addr()?);
+    // A token is a small write, which must not wait for the next.
+    let listener =
+        tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true));
+    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+    let serving = axum::serve(listener, routes::router(service.clone()))
+        .with_graceful_shutdown(async { _ = stopped.await });
+    let serving = tokio::spawn(serving.into_future());
+    let failure = tokio::select! {
+        () = signals() => None,
+        why = service.engine.failure() => Some(why),
+    };
+    drop(stop);
+    eprintln!("finishing the requests that have begun");
+    tokio::select! {
+        served = serving => served??,
+        () = idle(&service.engine, failure.is_some()) => {}
+        () = signals() => return Err("stopped before all requests had finished".into()),
+    }
+    failure.map_or(Ok(()), |why| Err(why.into()))
+}
+
+/// Waits until the engine has had no work for a while. A client that does not read would wait for ever.
+async fn idle(engine: &Engine, has_failed: bool) {
+    let progress = || engine.metrics.generated_tokens.get();
+    loop {
+        let before = progress();
+        tokio::time::sleep(GRACE).await;
+        if has_failed || (engine.metrics.running.get() == 0 && progress() == before) {
+            return;
+        }
+    }
+}
+
+/// A function that waits for the next request to stop.
+#[cfg(unix)]
+fn signals() -> Result<impl AsyncFnMut()> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+#[cfg(not(unix))]
+fn signals() -> Result<impl AsyncFnMut()> {
+    Ok(async || _ = tokio::signal::ctrl_c().await)
+}
+
+fn seconds_now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+}

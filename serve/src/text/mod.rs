@@ -1,0 +1,8 @@
+//! From text to tokens and back.
+
+mod template;
+mod vocabulary;
+mod writer;
+
+pub use vocabulary::Vocabulary;
+pub use writer::{Piece, Writer};
