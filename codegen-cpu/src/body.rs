@@ -21,6 +21,10 @@ pub fn tiling(window: &Window) -> Tiling<'_> {
 }
 
 pub fn lower(kernel: &Kernel) -> Block {
+    let kernel = match kernel.skeleton {
+        Skeleton::Matvec { .. } => &dots::without_matrices(kernel),
+        _ => kernel,
+    };
     let across = match &kernel.skeleton {
         Skeleton::Map => kernel.cols == Expr::ONE,
         Skeleton::Row { across } => *across,

@@ -1,10 +1,13 @@
 //! A matvec's products, by the runtime's routines. Those keep up with memory, even for quantised
 //! weights.
 
-use tensorweld_ir::kernel::{Kernel, RowStart, Scalar, StoredRows, ValueId};
-use tensorweld_ir::loops::{Block, Loop, Place, Point, Statement, Term, Type};
-use tensorweld_ir::{DType, Quantization, QuantizedParts};
+use std::collections::BTreeSet;
 
+use tensorweld_ir::kernel::{Kernel, RowStart, Scalar, Store, StoredRows, ValueId};
+use tensorweld_ir::loops::{Block, Loop, Place, Point, Statement, Term, Type};
+use tensorweld_ir::{DType, Literal, Quantization, QuantizedParts};
+
+use crate::blocks::Blocks;
 use crate::names::{Variables, method, over_tile};
 use crate::passes::{Action, Scope, Sink};
 use crate::runs::Runs;
@@ -16,6 +19,8 @@ pub struct Dot {
     pub total: ValueId,
     vector: ValueId,
     rows: StoredRows,
+    /// If this is set, all of a tile's products are made at once.
+    blocks: Option<Blocks>,
 }
 
 /// The dots that there is a routine for.
@@ -26,15 +31,36 @@ pub fn with_routines(kernel: &Kernel) -> Vec<Dot> {
         {
             None
         }
-        Scalar::Dot { stored: Some(StoredRows::Quantized { format, .. }), .. }
-            if format.encoding().rounds_operand =>
-        {
-            None
+        Scalar::Dot {
+            vector, stored: Some(rows @ StoredRows::Quantized { format, .. }), ..
+        } if format.encoding().rounds_operand => {
+            Some(Dot { total, vector, rows, blocks: Some(Blocks::of(rows, kernel.cols)?) })
         }
-        Scalar::Dot { vector, stored, .. } => Some(Dot { total, vector, rows: stored? }),
+        Scalar::Dot { vector, stored, .. } => {
+            Some(Dot { total, vector, rows: stored?, blocks: None })
+        }
         _ => None,
     };
     kernel.ids().filter_map(dot).collect()
+}
+
+/// How many of the dots have a matrix in one of GGUF's formats.
+pub fn count_of_blocks(kernel: &Kernel) -> usize {
+    with_routines(kernel).iter().filter(|dot| dot.blocks.is_some()).count()
+}
+
+/// The kernel without the scalar code of the matrices that routines read. Its addresses would have the
+/// loops over the vectors cut into short runs.
+pub fn without_matrices(kernel: &Kernel) -> Kernel {
+    let mut pruned = kernel.clone();
+    for Dot { total, vector, rows, .. } in with_routines(kernel) {
+        pruned.body[total as usize].op = Scalar::Dot { matrix: vector, vector, stored: Some(rows) };
+    }
+    let needed = pruned.needed_for(kernel.stores.iter().flat_map(Store::operands), |_| false);
+    for id in kernel.ids().filter(|id| needed.binary_search(id).is_err()) {
+        pruned.body[id as usize].op = Scalar::Const(Literal::of(0.0, kernel.dtype(id)));
+    }
+    pruned
 }
 
 /// Evaluates each vector once for the tile.
@@ -54,7 +80,33 @@ pub fn share_vectors(runs: &Runs, block: &mut Block, dots: &[Dot], scope: &mut S
         if dots.iter().any(|dot| dot.vector == value && is_int4(dot)) {
             block.define(format!("arranged{value}"), method(&factor, "for_int4", [], Type::Opaque));
         }
+        let own = dots.iter().filter(|dot| dot.vector == value);
+        for format in BTreeSet::from_iter(own.filter_map(|dot| Some(dot.blocks.as_ref()?.format))) {
+            let name = Term::given(format!("Quantization::{format:?}"), Type::Opaque);
+            block.define(rounded(value, format), method(&factor, "rounded", [name], Type::Opaque));
+        }
     }
+}
+
+fn rounded(vector: ValueId, format: Quantization) -> String {
+    format!("rounded{vector}_{}", format as usize)
+}
+
+/// The products with all the tile's rows.
+fn multiply_all(block: &mut Block, dot: &Dot, Blocks { format, parts, row }: &Blocks) -> Term {
+    let given = |name: &str| Term::given(name, Type::Opaque);
+    let lines = block.define(
+        format!("lines{}", dot.total),
+        Term::call("PerRow::new", [given("tile")], Type::Opaque),
+    );
+    block.repeat(over_tile("row", "rows"), |block, own| {
+        block.call(".set", [lines.clone(), own.clone(), Term::index(*row, &|_| own.clone())]);
+    });
+    let vector = Place::new(rounded(dot.vector, *format), Type::Opaque).get();
+    block.define(
+        format!("products{}", dot.total),
+        method(&vector, "times", [given("call"), given(parts), lines], Type::Opaque),
+    )
 }
 
 /// A loop over the tile's rows, with the dots' totals defined. Rows that are read together lie far
@@ -66,8 +118,20 @@ pub fn each_row(
     fill: impl FnOnce(&mut Block),
 ) {
     let rows = over_tile("row", "rows");
+    let whole = dots
+        .iter()
+        .filter_map(|dot| Some((dot.total, multiply_all(block, dot, dot.blocks.as_ref()?))));
+    let whole = Vec::from_iter(whole);
+    let fill = |block: &mut Block, row: Term| {
+        for (total, products) in &whole {
+            let product = method(products, "product", [row.clone()], Type::F32);
+            block.push(Statement::Let(variables.place(*total), product));
+        }
+        fill(block);
+    };
+    let dots = Vec::from_iter(dots.iter().filter(|dot| dot.blocks.is_none()));
     if dots.is_empty() {
-        return block.repeat(rows, |block, _| fill(block));
+        return block.repeat(rows, fill);
     }
     let gap = block.define("gap", (&rows.end - &rows.start + (TOGETHER - 1)) / TOGETHER);
     block.repeat(Loop::new("leader", &rows.start, &rows.start + &gap), |block, leader| {
@@ -80,7 +144,7 @@ pub fn each_row(
         }));
         block.repeat(Loop::new("place", 0, TOGETHER), |block, place| {
             let row = block.define("row", &leader + &gap * &place);
-            block.when(row.lt(&rows.end), |block| {
+            block.when(row.clone().lt(&rows.end), |block| {
                 for (dot, products) in dots.iter().zip(products) {
                     let mut total = products.lane(&place);
                     if let StoredRows::Quantized { format: Quantization::Int8, parts } = dot.rows {
@@ -92,7 +156,7 @@ pub fn each_row(
                     }
                     block.push(Statement::Let(variables.place(dot.total), total));
                 }
-                fill(block);
+                fill(block, row.clone());
             });
         });
     });

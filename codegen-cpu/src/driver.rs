@@ -10,9 +10,10 @@ use tensorweld_ir::loops::{Block, Term, Text};
 use tensorweld_ir::verify::verify;
 use tensorweld_ir::{DType, Expr, ReduceOp, Var};
 
+use crate::blocks::Blocks;
 use crate::packing::Variant;
 use crate::print::Printer;
-use crate::{body, gather, passes, scatter};
+use crate::{body, dots, gather, passes, scatter};
 
 /// How many rows that lie side by side are worth a task.
 const ROWS_ACROSS: i64 = 64;
@@ -103,7 +104,10 @@ impl Describer<'_> {
             }
             Skeleton::Row { across } => by_rows(*across),
             Skeleton::Scan(scan) => by_rows(scan.across),
-            Skeleton::Matvec { .. } => by_rows(false),
+            Skeleton::Matvec { .. } => match dots::count_of_blocks(kernel) {
+                0 => by_rows(false),
+                matrices => format!("matvec_of_blocks({space}, {matrices}, {body})"),
+            },
             Skeleton::Window(window) => {
                 let tiling = body::tiling(window);
                 let terms = window
@@ -206,6 +210,7 @@ impl Describer<'_> {
             ("gather", optional(gather)),
             ("unpack", optional(unpack)),
             ("quantised", optional(quantised)),
+            ("blocks", optional(self.blocks(matmul))),
             ("packed", optional(packed)),
             ("is_invariant", is_invariant.to_string()),
             ("groups", optional(groups)),
@@ -227,6 +232,15 @@ impl Describer<'_> {
             self.matrices(&Strided { buffer, offset, strides: Vec::new() })
         });
         Some(format!("Quantised::{format:?} {{ codes: {codes}, scales: {scales} }}"))
+    }
+
+    fn blocks(&self, matmul: &Matmul) -> Option<String> {
+        let stored = matmul.unpacked.as_ref()?.stored.filter(|_| matmul.gathered.is_none())?;
+        let Blocks { format, parts, row } = Blocks::of(stored, matmul.product.k)?;
+        let row = self.index(row.with(Var::Row, Expr::var(Var::Batch, matmul.b_lines()[0])));
+        Some(format!(
+            "Blocks {{ format: Quantization::{format:?}, parts: {parts}, row: &|batch: i64| {row} }}"
+        ))
     }
 
     /// The matrices whose rows the body walks along.

@@ -4,6 +4,7 @@
 //! a [`body`], which the driver calls for each tile. Bodies are lowered to the loop form, in loops that
 //! the compiler vectorises, and [printed](print).
 
+mod blocks;
 mod body;
 mod direct;
 mod dots;

@@ -1,15 +1,16 @@
 //! Products with quantised weights, which every kernel widens as it reads them.
 
 use tensorweld::__private::named_slots;
+use tensorweld::nn::Routing;
 use tensorweld::prelude::*;
 use tensorweld_codegen_cuda::{Tier, compile};
-use tensorweld_ir::Precision;
 use tensorweld_ir::rewrite::rewrite;
-use tensorweld_tests::{Backend, Cases, on_each_device};
+use tensorweld_ir::{Literal, Precision};
+use tensorweld_tests::{Backend, Cases, Recorded, Value, on_each_device, program};
 
 use crate::kernels::with_gradients;
 
-on_each_device!(products, partial_runs, gguf_formats);
+on_each_device!(products, partial_runs, gguf_formats, long_rows_and_stacks);
 
 const FEW: Dim = Dim::up_to(5).named("FEW");
 const T: Dim = Dim::up_to(30).named("T");
@@ -19,6 +20,13 @@ fn quantised(rows: usize, cols: usize, dtype: DType, how: Quantization) -> Param
     let steps = (Tensor::arange(rows * cols) * 37 % 101 - 50).reshape((rows, cols));
     let values = steps * (Tensor::arange(rows).unsqueeze(1) % 5 + 1);
     Param::new((values.to_dtype(DType::F32) / 1024.0).to_dtype(dtype)).quantize(how)
+}
+
+/// Values that rounding to eight bits leaves as they are: whole steps, of which each 32 has one of 127.
+fn in_eight_bits(x: Tensor) -> Tensor {
+    let place = Tensor::arange(x.size(1));
+    let steps = (x * 60.0).round().masked_fill((place % 32).eq(5), -127.0);
+    steps / (place % 96).lt(32).where_cond(64.0, 256.0).to_dtype(x.dtype())
 }
 
 fn cases<const N: usize>(
@@ -32,6 +40,8 @@ fn cases<const N: usize>(
     for (weight, (_, cols, how)) in weights.iter().zip(shapes) {
         cases.add(&format!("{how:?} by {cols}"), |inputs| {
             let [one, few, many] = [1.into(), FEW, many].map(|rows| inputs.of(dtype, (rows, cols)));
+            let [one, few, many] = [one, few, many]
+                .map(|x| if how.encoding().rounds_operand { in_eight_bits(x) } else { x });
             let mut results = with_gradients(many.linear(weight.get(), None), [many]);
             results.extend([one, few].map(|x| x.linear(weight.get(), None)));
             results.push(many.linear(weight.get().narrow(0, 8, 16), None));
@@ -54,6 +64,53 @@ fn gguf_formats(backend: Backend) {
     let shapes = shapes.map(|(how, cols)| (27, cols, how));
     cases(DType::F32, shapes, T + 9).check(backend);
     cases(DType::BF16, [shapes[3], shapes[4]], T + 9).check(backend);
+}
+
+/// A product that is split along its rows, and one for each of a few experts.
+fn long_rows_and_stacks(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    let long = quantised(9, 8192, DType::F32, Quantization::Q5_0);
+    let values = (Tensor::arange(3 * 20 * 256) * 37 % 101 - 50).reshape((3, 20, 256)) / 64.0;
+    let stack = Param::new(values).quantize(Quantization::Q4_K);
+    cases.weights(named_slots(0, "w", &[long, stack]).into_iter().map(|(_, slot)| slot));
+    cases.add("long", |inputs| [in_eight_bits(inputs.floats((3, 8192))).linear(long.get(), None)]);
+    for tokens in [1, 11] {
+        cases.add(&format!("{tokens} tokens"), |inputs| {
+            let (x, chosen) = (inputs.floats((tokens, 256)), inputs.indices((tokens, 2), 3));
+            let routing = Routing::new(chosen, 3);
+            let rows = routing.matmul(routing.dispatch(in_eight_bits(x)), stack.get().t());
+            [routing.combine(rows, Tensor::ones((tokens, 2)))]
+        });
+    }
+    cases.check(backend);
+}
+
+#[test]
+fn the_cpu_rounds_the_other_operand_only_for_ggufs_formats() {
+    for how in Quantization::ALL {
+        let mut cases = Cases::new(Precision::F32);
+        let weight = quantised(16, 256, DType::F32, how);
+        cases.weights(named_slots(0, "w", &weight).into_iter().map(|(_, slot)| slot));
+        for rows in [1, 5, 40] {
+            cases.add(&format!("{rows} rows"), |inputs| {
+                // The small elements are less than half a step of the large ones.
+                let x = (inputs.floats((rows, 256)) / 1024.0)
+                    .masked_fill((Tensor::arange(256) % 32).eq(0), 1.0);
+                let large = x.masked_fill(x.lt(1.0), 0.0);
+                let is_same = x.linear(weight.get(), None).eq(large.linear(weight.get(), None));
+                [is_same.to_dtype(DType::F32).mean_all()]
+            });
+        }
+        let module = cases.module();
+        let mut model = Backend::Cpu.build(Recorded::builder(program(&module, Backend::Cpu)));
+        for (entry, rows) in [1, 5, 40].into_iter().enumerate() {
+            let elements = vec![Literal::Float(1.5); rows * 256];
+            let x = Value { dtype: DType::F32, shape: vec![rows, 256], elements };
+            let share = model.call(&module.schema, entry, &[x]).unwrap()[0].elements[0].as_f32();
+            let is_exact = [Quantization::Int8, Quantization::Int4].contains(&how);
+            assert!(if is_exact { share < 0.2 } else { share == 1.0 }, "{how:?} by {rows} rows");
+        }
+    }
 }
 
 /// The rows start aligned but end within a run, and one weight is the same all along them.

@@ -1,6 +1,9 @@
 //! Products of one vector with row after row of a matrix, whose weights are widened as they are read.
 
+use tensorweld_ir::Quantization;
+
 use super::Call;
+use super::blocks::Rounded;
 use super::int4::Int4Factor;
 use super::matvec::{TOGETHER, dot};
 use super::reduce::Spare;
@@ -47,6 +50,14 @@ impl Factor {
     /// The factor in the form in which four-bit codes are multiplied. It must be whole groups.
     pub fn for_int4(&self) -> Int4Factor {
         Int4Factor::new(self.isa, &self.values)
+    }
+
+    /// The factor in eight bits, for matrices in one of GGUF's formats.
+    pub fn rounded(&self, format: Quantization) -> Rounded {
+        let rounded = Rounded::new(self.isa, format, 1, self.values.len());
+        // SAFETY: nothing else has it yet.
+        unsafe { rounded.set(0, &self.values) };
+        rounded
     }
 }
 

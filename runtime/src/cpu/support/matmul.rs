@@ -8,7 +8,7 @@ use super::matvec::{FEW, Rows, TOGETHER, dots, weigh_rows};
 use super::prefetch::Wanted;
 use super::quantised::{MOST_VECTORS, Quantised};
 use super::turns::Kept;
-use super::{Body, Call, DType, Matrices, Operand, Tile, ceil_div, piece, span};
+use super::{Blocks, Body, Call, DType, Matrices, Operand, Tile, ceil_div, piece, span};
 
 /// The most rows and columns of a tile, and how much of the inner axis is multiplied at once.
 const HEIGHT: i64 = 512;
@@ -48,6 +48,8 @@ pub struct Matmul<'a> {
     pub unpack: Option<Gather>,
     /// The same weights, if a few rows can be multiplied by them as they are.
     pub quantised: Option<Quantised<'a>>,
+    /// The same weights, if any number of rows can, once those are rounded.
+    pub blocks: Option<Blocks<'a>>,
     /// `b` again, as `[panel, k, column]` with zeros up to a whole pair of panels.
     pub packed: Option<Operand>,
     /// There is one right matrix, which lies in `b` and which nothing writes while a loop runs.
@@ -123,6 +125,10 @@ pub unsafe fn matmul(call: &Call, product: &Matmul, body: Body) {
     } = product;
     if batch <= 0 || m <= 0 || n <= 0 {
         return;
+    }
+    if let Some(blocks) = &product.blocks {
+        // SAFETY: the contract is the same.
+        return unsafe { blocks.matmul(call, product, body) };
     }
     // SAFETY: the contract is the same.
     let kept = if packed.is_none() { unsafe { Kept::of(call, product) } } else { None };

@@ -8,6 +8,7 @@
 //! kernel, and its other arguments to be those that were generated for that kernel.
 
 mod attention;
+mod blocks;
 #[cfg(target_arch = "x86_64")]
 mod digits;
 mod dot;
@@ -36,6 +37,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub use attention::{Attention, AttentionGradients, Heads, Limit, attention, attention_backward};
+pub use blocks::{Blocks, PerRow, matvec_of_blocks};
 pub use dot::Factor;
 pub use math::*;
 pub use matmul::{Gather, Groups, Matmul, matmul};
@@ -49,8 +51,8 @@ pub use reduce::{RowScratch, Run, fold, or_zeros};
 pub use scatter::{Scatter, Source, scatter};
 pub use sparse::{Sparse, SparseCall, sparse};
 pub use std::hint::select_unpredictable;
-pub use tensorweld_ir::DType;
 pub use tensorweld_ir::scalar::uniform;
+pub use tensorweld_ir::{DType, Quantization};
 pub use tiles::{map, partials, rows};
 pub(super) use turns::Turn;
 pub use vector::BASELINE_FMA;
