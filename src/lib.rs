@@ -72,6 +72,21 @@ pub mod eager {
     pub use tensorweld_ir::eager::{Scalar, scope, seed, set_training};
 }
 
+/// A language model's settings, tokenizer and chat template, from its GGUF file.
+///
+/// With this feature, [`Builder::checkpoint`] and [`Instance::load`] read the file's weights too.
+///
+/// ```no_run
+/// let gguf = tensorweld::gguf::Gguf::open("model.gguf")?;
+/// std::fs::write("config.json", gguf.config()?)?;
+/// std::fs::write("tokenizer.json", gguf.tokenizer()?)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[cfg(feature = "gguf")]
+pub mod gguf {
+    pub use tensorweld_gguf::{Error, Gguf};
+}
+
 /// Networks from ONNX files, for use inside a [`#[model]`](model) module.
 ///
 /// ```ignore

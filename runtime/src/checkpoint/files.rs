@@ -15,9 +15,19 @@ const INDEX_SUFFIX: &str = ".safetensors.index.json";
 
 /// One file of a checkpoint.
 pub(super) struct Part {
+    #[cfg_attr(not(feature = "gguf"), expect(dead_code))]
+    path: PathBuf,
     shard: Shard,
     /// The keys that an index assigns to it.
     assigned: Option<Vec<String>>,
+}
+
+#[cfg(feature = "gguf")]
+impl Part {
+    /// Its path, if it is a GGUF file. Some programs keep those under names without the extension.
+    pub fn gguf(&self) -> Result<Option<&Path>> {
+        Ok(self.shard.opening()?.starts_with(b"GGUF").then_some(&self.path))
+    }
 }
 
 #[derive(Deserialize)]
@@ -30,11 +40,11 @@ pub(super) fn open(path: &Path) -> Result<Vec<Part>> {
     let file = if path.is_dir() { choose_in(path).map_err(refusal)? } else { path.to_owned() };
     if !file_name(&file).ends_with(".index.json") {
         let name = (file != path).then(|| file_name(&file));
-        return Ok(vec![Part { shard: Shard::open(&file, name)?, assigned: None }]);
+        return Ok(vec![Part { shard: Shard::open(&file, name)?, path: file, assigned: None }]);
     }
     let part = |(name, keys): (String, _)| {
-        let shard = Shard::open(&file.with_file_name(&name), Some(name))?;
-        Ok(Part { shard, assigned: Some(keys) })
+        let path = file.with_file_name(&name);
+        Ok(Part { shard: Shard::open(&path, Some(name))?, path, assigned: Some(keys) })
     };
     read_index(&file).map_err(refusal)?.into_iter().map(part).collect()
 }
@@ -42,7 +52,7 @@ pub(super) fn open(path: &Path) -> Result<Vec<Part>> {
 /// Reads the headers.
 pub(super) fn read(parts: &[Part]) -> Result<Stored<'_>> {
     let mut stored = Stored::default();
-    for Part { shard, assigned } in parts {
+    for Part { shard, assigned, .. } in parts {
         let mut tensors = if torch::is_own(&shard.opening()?) {
             torch::read(shard)?
         } else {
@@ -72,23 +82,26 @@ fn choose_in(folder: &Path) -> Result<PathBuf, String> {
     if let Some(name) = usual.iter().find(|&name| names.contains(name)) {
         return Ok(folder.join(name));
     }
-    // The last is never read, but its error says what to do about it.
+    // The first part of a split GGUF file stands for the rest.
+    names.retain(|name| {
+        !(name.ends_with(".gguf") && name.contains("-of-0")) || name.contains("-00001-of-")
+    });
     let suffixes = ["pytorch_model.bin", ".bin.index.json", ".bin", ".pt", ".pth", ".gguf"];
     for suffix in [INDEX_SUFFIX, ".safetensors"].into_iter().chain(suffixes) {
         let found: Vec<&str> =
             names.iter().map(String::as_str).filter(|n| n.ends_with(suffix)).collect();
         match found[..] {
             [] => {}
-            [_, _, ..] if suffix != ".gguf" => {
+            [_, _, ..] => {
                 return Err(format!(
                     "the folder holds {} and no index; name one",
                     found.join(", ")
                 ));
             }
-            [first, ..] => return Ok(folder.join(first)),
+            [only] => return Ok(folder.join(only)),
         }
     }
-    Err("the folder holds no safetensors file, and none of PyTorch's".to_owned())
+    Err("the folder holds no safetensors file, no GGUF file and none of PyTorch's".to_owned())
 }
 
 /// The keys of each shard.

@@ -2,6 +2,8 @@
 
 pub(crate) mod convert;
 mod files;
+#[cfg(feature = "gguf")]
+mod gguf;
 mod mapping;
 #[cfg(feature = "onnx")]
 mod onnx;

@@ -32,6 +32,12 @@ pub(crate) fn load(
             return Err(refusal("reading ONNX files needs the feature `onnx` of `tensorweld`"));
         }
         let parts = files::open(path)?;
+        #[cfg(feature = "gguf")]
+        if let [only] = &parts[..]
+            && let Some(path) = only.gguf()?
+        {
+            return take(engine, super::gguf::read(path)?, contents, mapping);
+        }
         take(engine, files::read(&parts)?, contents, mapping)
     };
     load().map_err(|error| error.in_checkpoint(format_args!("cannot load {}", path.display())))

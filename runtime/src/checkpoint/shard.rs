@@ -113,7 +113,9 @@ fn diagnose(opening: &[u8], error: SafeTensorError) -> String {
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => {
             return format!("it is damaged or cut short ({error})");
         }
-        [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file; use the model's safetensors files",
+        [b'G', b'G', b'U', b'F', ..] => {
+            "reading GGUF files needs the feature `gguf` of `tensorweld`"
+        }
         [0, 5, 0x16, 7, ..] => "it holds macOS's attributes of the file without `._` in its name",
         _ if opening.starts_with(b"version https://git-lfs") => {
             "it is a Git LFS pointer, not the weights; run `git lfs pull` in its repository"

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
-use tensorweld_ir::DType;
+use tensorweld_ir::{DType, Quantization};
 
 use super::convert;
 use super::shard::Shard;
@@ -41,6 +41,15 @@ enum Place<'a> {
     Memory(&'a [u8]),
     Owned(Arc<Vec<u8>>),
     File { shard: &'a Shard, offset: u64 },
+    Computed(Arc<dyn Computed>),
+}
+
+/// Bytes that are made from a file's as they are read.
+pub(super) trait Computed: Send + Sync {
+    fn read(&self, start: usize, length: usize) -> Result<Vec<u8>>;
+
+    /// The list of parts that these f32s are widened from, if they have this format and rows of `cols`.
+    fn parts(&self, format: Quantization, cols: usize) -> Option<Vec<Arc<dyn Computed>>>;
 }
 
 impl<'a> Tensor<'a> {
@@ -61,6 +70,33 @@ impl<'a> Tensor<'a> {
         let (start, end) = info.data_offsets;
         let place = Place::File { shard, offset: data + start as u64 };
         Tensor::new(info.dtype, info.shape.clone(), end - start, place)
+    }
+
+    #[cfg_attr(not(feature = "gguf"), expect(dead_code))]
+    pub fn computed(dtype: Dtype, shape: Vec<usize>, source: Arc<dyn Computed>) -> Self {
+        let length = shape.iter().product::<usize>() * (dtype.bitsize() / 8);
+        Tensor::new(dtype, shape, length, Place::Computed(source))
+    }
+
+    /// The list of its parts, if its file has all its rows in this format.
+    pub fn parts(&self, format: Quantization) -> Option<Vec<Self>> {
+        let (&cols, leading) = self.shape.split_last()?;
+        let (row, layouts) = (cols * size_of::<f32>(), format.encoding().parts(cols).list());
+        let mut parts = Vec::from_iter(layouts.iter().map(|&(dtype, cols)| Tensor {
+            dtype: convert::stored(dtype),
+            shape: [leading, &[cols]].concat(),
+            runs: Vec::new(),
+        }));
+        for Run { place, start, length } in &self.runs {
+            let Place::Computed(source) = place else { return None };
+            let sources =
+                source.parts(format, cols).filter(|_| start % row == 0 && length % row == 0)?;
+            for ((part, source), (dtype, cols)) in parts.iter_mut().zip(sources).zip(&layouts) {
+                let [start, length] = [start, length].map(|own| own / row * cols * dtype.size());
+                part.runs.push(Run { place: Place::Computed(source), start, length });
+            }
+        }
+        Some(parts)
     }
 
     /// `shape` has as many elements.
@@ -156,6 +192,7 @@ impl<'a> Run<'a> {
             Place::Memory(bytes) => bytes[start..][..length].into(),
             Place::Owned(bytes) => bytes[start..][..length].to_vec().into(),
             Place::File { shard, offset } => shard.read(offset + start as u64, length)?.into(),
+            Place::Computed(source) => source.read(start, length)?.into(),
         })
     }
 }

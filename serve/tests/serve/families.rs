@@ -1,6 +1,7 @@
 //! Each family against transformers, on the checkpoints that `families.py` saved.
 
 use std::fs;
+use std::path::Path;
 use std::path::PathBuf;
 
 use safetensors::SafeTensors;
@@ -33,7 +34,7 @@ impl Run {
     }
 
     #[track_caller]
-    fn check(&self, first: usize, logits: &[f32]) {
+    pub fn check(&self, first: usize, logits: &[f32]) {
         let wanted = self.logits[first..].concat();
         let largest = wanted.iter().fold(0.0, |largest, x| x.abs().max(largest));
         assert!(!logits.is_empty() && logits.len() <= wanted.len());
@@ -49,7 +50,7 @@ impl Run {
 macro_rules! families {
     ($($variant:ident $name:ident $file:tt,)*) => {
         #[tensorweld::model(only = cpu)]
-        mod net {
+        pub mod net {
             use tensorweld::models::decoder::{Batch, Config, Decoder, LayerCache};
             use tensorweld::prelude::*;
 
@@ -83,7 +84,8 @@ macro_rules! families {
 
         $(#[test]
         fn $name() {
-            matches_transformers(net::Family::$variant, stringify!($name));
+            let name = stringify!($name);
+            check_against_transformers(net::Family::$variant, name, &folder(name));
         })*
     };
 }
@@ -106,10 +108,10 @@ families! {
     Qwen35Moe qwen3_5_moe "../families/qwen3_5_moe/config.json",
 }
 
-fn matches_transformers(family: net::Family, name: &str) {
+pub fn check_against_transformers(family: net::Family, name: &str, weights: &Path) {
     let run = Run::of(&fs::read(folder(&format!("{name}.run"))).unwrap());
     let mapping = mappings::decoder(&net::config(family).family);
-    let builder = net::Model::builder(family).checkpoint_with(folder(name), &mapping);
+    let builder = net::Model::builder(family).checkpoint_with(weights, &mapping);
     let mut model = builder.build(&Device::cpu()).unwrap();
     // The second pass finds what the first has left in the cache.
     for (lengths, pages) in [([PROMPT, 11, 1], [2, 0]), ([1, 19, 50], [0, 1])] {
@@ -137,7 +139,7 @@ fn experts_are_saved_one_by_one_as_they_were_loaded() {
     experts.into_iter().for_each(|(key, tensor)| assert_eq!(ours.tensor(key).unwrap(), tensor));
 }
 
-fn settings(name: &str, changes: Value) -> tensorweld::Result<String> {
+pub fn settings(name: &str, changes: Value) -> tensorweld::Result<String> {
     let mut all: Value =
         serde_json::from_slice(&fs::read(folder(name).join("config.json")).unwrap()).unwrap();
     all.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());

@@ -4,6 +4,7 @@ mod browser;
 mod commands;
 mod engine;
 mod families;
+mod gguf;
 mod models;
 mod process;
 mod protocol;

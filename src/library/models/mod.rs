@@ -4,6 +4,7 @@ pub mod decoder;
 pub mod gpt;
 pub mod llama;
 pub mod mappings;
+mod mixture;
 pub mod resnet;
 pub mod roberta;
 mod settings;

@@ -211,7 +211,7 @@ fn other_formats_are_named() {
         (&b""[..], "empty"),
         (b"PK\x03\x04 and so on", "pickle"),
         (b"\x80\x02}q\x00 and so on", "pickle"),
-        (b"GGUF\x03\0\0\0 and so on", "GGUF"),
+        (b"GGUF\x09\0\0\0 and so on", "GGUF"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (&whole[..whole.len() - 1], "cut short"),
         (&encode(&[floats("table", &[1 << 40, 1 << 40], &TABLE)]), "damaged"),

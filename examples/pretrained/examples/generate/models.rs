@@ -101,11 +101,16 @@ language_model!(smollm2_int4: llama::Llama, "../../configs/smollm2-135m.json", |
     llama.lm_head.quantize(Quantization::Int8);
     llama.quantize(Quantization::Int4);
 });
+language_model!(smollm2_q4_k: llama::Llama, "../../configs/smollm2-135m.json", |llama| {
+    llama.quantize_mixed(Quantization::Q4_K);
+});
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Bits {
     Int8,
     Int4,
+    #[value(name = "q4_k")]
+    Q4K,
 }
 
 pub fn load_gpt2(source: &Source, device: &Device, seed: u64) -> Result<gpt2::Model> {
@@ -133,6 +138,9 @@ pub fn load_quantized(
         }
         Bits::Int4 => {
             Box::new(smollm2_int4::Model::builder().checkpoint(weights).seed(seed).build(device)?)
+        }
+        Bits::Q4K => {
+            Box::new(smollm2_q4_k::Model::builder().checkpoint(weights).seed(seed).build(device)?)
         }
     })
 }

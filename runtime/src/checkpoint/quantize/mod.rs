@@ -1,7 +1,7 @@
 //! Quantising a file's floating-point matrices for a model that stores them so.
 //! `Quantization::pack` does the same in a graph, by plain rounding.
 
-mod bits;
+pub(super) mod bits;
 mod search;
 
 use std::collections::BTreeMap;
@@ -82,6 +82,9 @@ pub(super) fn replace_floats(
 
 /// The list of its parts, unless a value or a scale is not finite.
 fn quantized<'a>(source: &Tensor<'a>, format: Quantization) -> Result<Option<Vec<Tensor<'a>>>> {
+    if let Some(parts) = source.parts(format) {
+        return Ok(Some(parts));
+    }
     let (&cols, leading) = source.shape.split_last().expect("it is a matrix");
     let (rows, layouts) = (leading.iter().product::<usize>(), format.encoding().parts(cols));
     let mut parts = layouts.try_map(|(dtype, cols)| host_vec(rows * cols * dtype.size()))?.list();

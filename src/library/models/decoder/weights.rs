@@ -5,6 +5,7 @@ pub mod weights {
     use tensorweld::prelude::*;
 
     use crate::library::models::decoder::config::config::Config;
+    use crate::library::models::mixture::mixture::{fitting, for_sensitive, for_table};
 
     /// Every matrix that a block may have.
     const MATRICES: [&str; 21] = [
@@ -36,6 +37,8 @@ pub mod weights {
         pub config: Config,
         pub dtype: DType,
         pub prefix: String,
+        /// Whether they are those of a block whose feed-forward network gets more bits.
+        pub is_sensitive: bool,
     }
 
     impl Weights {
@@ -48,6 +51,11 @@ pub mod weights {
         ) -> Param {
             let name = format!("{}{name}", self.prefix);
             let (cols, usual) = (shape[shape.len() - 1], self.config.stored);
+            let is_down = name.contains("down_proj");
+            let is_sensitive =
+                name.contains("v_proj") && !name.contains("qkv") || is_down && self.is_sensitive;
+            let quantization =
+                if is_sensitive { quantization.map(for_sensitive) } else { quantization };
             let (floats, quantization) = match listed_type(&self.config, &name).as_deref() {
                 None => (usual, quantization.and_then(|wanted| fitting(wanted, cols))),
                 Some("F32") => (DType::F32, None),
@@ -87,7 +95,7 @@ pub mod weights {
             self.matrix(
                 name,
                 vec![self.config.vocab, self.config.width],
-                self.config.quantization.map(finer),
+                self.config.quantization.map(for_table),
             )
         }
 
@@ -121,26 +129,6 @@ pub mod weights {
                 "`{weight}` is {name}, but this network reads only F32, F16, BF16, Q4_0, Q5_0, Q8_0, \
                  Q4_K, Q5_K and Q6_K"
             ),
-        }
-    }
-
-    /// What rows of this length are stored as, in place of `wanted`.
-    fn fitting(wanted: Quantization, cols: usize) -> Option<Quantization> {
-        let has_blocks = cols.is_multiple_of(256);
-        match wanted {
-            Quantization::Int8 => Some(wanted),
-            _ if !cols.is_multiple_of(32) => None,
-            Quantization::Q4_K if !has_blocks => Some(Quantization::Q5_0),
-            Quantization::Q5_K | Quantization::Q6_K if !has_blocks => Some(Quantization::Q8_0),
-            _ => Some(wanted),
-        }
-    }
-
-    fn finer(quantization: Quantization) -> Quantization {
-        match quantization {
-            Quantization::Int8 | Quantization::Int4 => Quantization::Int8,
-            Quantization::Q8_0 => Quantization::Q8_0,
-            _ => Quantization::Q6_K,
         }
     }
 }

@@ -8,8 +8,18 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-const PARTS: [&str; 9] =
-    ["codegen-cpu", "codegen-cuda", "hub", "ir", "macros", "nvrtc", "onnx", "runtime", "serve"];
+const PARTS: [&str; 10] = [
+    "codegen-cpu",
+    "codegen-cuda",
+    "gguf",
+    "hub",
+    "ir",
+    "macros",
+    "nvrtc",
+    "onnx",
+    "runtime",
+    "serve",
+];
 
 fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
@@ -95,7 +105,7 @@ fn from_the_packages() {
         .arg(folder.path())
         .current_dir(root()));
     let mut dependency = format!(
-        "{{ version = \"{version}\", features = [\"doctor\", \"onnx\"] }}\n[patch.crates-io]\n"
+        "{{ version = \"{version}\", features = [\"doctor\", \"gguf\", \"onnx\"] }}\n[patch.crates-io]\n"
     );
     for name in
         PARTS.map(|part| format!("tensorweld-{part}")).into_iter().chain(["tensorweld".into()])
