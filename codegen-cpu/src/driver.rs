@@ -22,10 +22,11 @@ struct Describer<'a> {
     printer: Printer<'a>,
     kernel: &'a Kernel,
     is_packed: bool,
+    check: Option<u32>,
 }
 
 pub fn write(text: &mut Text, printer: Printer, variant: &Variant, number: usize) {
-    let Variant { ref kernel, is_packed } = *variant;
+    let Variant { ref kernel, is_packed, check } = *variant;
     let read_sizes = |text: &mut Text| {
         (0..printer.0.sizes.len())
             .for_each(|size| text.line(format_args!("let s{size} = call.sizes[{size}];")));
@@ -34,7 +35,7 @@ pub fn write(text: &mut Text, printer: Printer, variant: &Variant, number: usize
         read_sizes(text);
         text.line(format_args!(
             "unsafe {{ {} }}",
-            Describer { printer, kernel, is_packed }.call(number)
+            Describer { printer, kernel, is_packed, check }.call(number)
         ));
     });
     let mut function = |name: &str, block: Block| {
@@ -144,7 +145,8 @@ impl Describer<'_> {
                     ),
                 };
                 format!(
-                    "scatter(call, &Scatter {{{sizes}\n    is_max: {is_max},\n    index: {index},\n    source: Source::{source},\n}}, {body})"
+                    "scatter(call, &Scatter {{{sizes}\n    is_max: {is_max},\n    index: {index},\n    source: Source::{source},\n    check: {:?},\n}}, {body})",
+                    self.check
                 )
             }
             Skeleton::Sparse(SparseCall { shape: s, operands, result, scratch }) => {
@@ -155,7 +157,8 @@ impl Describer<'_> {
                 let (op, result) = (s.op, self.operand(*result));
                 let scratch = optional(scratch.map(|buffer| self.operand(buffer)));
                 format!(
-                    "sparse(call, &SparseCall {{{sizes}\n    op: Sparse::{op:?},\n    operands: &[{operands}],\n    result: {result},\n    scratch: {scratch},\n}})"
+                    "sparse(call, &SparseCall {{{sizes}\n    op: Sparse::{op:?},\n    operands: &[{operands}],\n    result: {result},\n    scratch: {scratch},\n    check: {:?},\n}})",
+                    self.check
                 )
             }
             Skeleton::Attention(attention) => {

@@ -6,6 +6,7 @@
 
 mod blocks;
 mod body;
+mod checks;
 mod direct;
 mod dots;
 mod driver;
@@ -26,7 +27,7 @@ use tensorweld_ir::plan::{Plan, Wave};
 use tensorweld_ir::rewrite::{Rules, choose};
 use tensorweld_ir::schedule::schedule;
 
-use packing::{Variant, pack_constants};
+use packing::{Variant, distinct_and_used, pack_constants};
 use print::Printer;
 pub use target::Cpu;
 
@@ -38,8 +39,10 @@ pub struct Compiled {
 }
 
 pub fn compile(module: &Module) -> Compiled {
-    let (variants, plan) =
+    let (mut variants, plan) =
         pack_constants(&module.schema, schedule(&choose(module, &Cpu, &Rules::ALL), &Cpu));
+    let plan = checks::absorb(&mut variants, plan);
+    let (variants, plan) = distinct_and_used(&variants, plan);
     let mut text = Text::new(4, 0);
     text.line("pub use self::kernels::KERNELS;");
     text.line(

@@ -24,6 +24,8 @@ pub struct Variant {
     pub kernel: Kernel,
     /// Its last binding is its right operand, packed.
     pub is_packed: bool,
+    /// The check that it makes of its indices as it goes.
+    pub check: Option<u32>,
 }
 
 /// A `[k, n]` view of a state.
@@ -39,10 +41,12 @@ struct Matrix {
 /// The schedule's kernels, and its plan with products reading packed copies.
 pub fn pack_constants(schema: &Schema, schedule: Schedule) -> (Vec<Variant>, Plan<Wave>) {
     let Schedule { kernels, mut plan } = schedule;
-    let mut variants: Vec<Variant> =
-        kernels.into_iter().map(|kernel| Variant { kernel, is_packed: false }).collect();
+    let mut variants: Vec<Variant> = kernels
+        .into_iter()
+        .map(|kernel| Variant { kernel, is_packed: false, check: None })
+        .collect();
     let add = |variants: &mut Vec<Variant>, kernel, is_packed| {
-        variants.push(Variant { kernel, is_packed });
+        variants.push(Variant { kernel, is_packed, check: None });
         variants.len() - 1
     };
     let written: BTreeSet<usize> =
@@ -103,10 +107,10 @@ pub fn pack_constants(schema: &Schema, schedule: Schedule) -> (Vec<Variant>, Pla
         routine.reads.sort_unstable();
         routine.reads.dedup();
     }
-    distinct_and_used(&variants, plan)
+    (variants, plan)
 }
 
-fn distinct_and_used(variants: &[Variant], plan: Plan<Wave>) -> (Vec<Variant>, Plan<Wave>) {
+pub fn distinct_and_used(variants: &[Variant], plan: Plan<Wave>) -> (Vec<Variant>, Plan<Wave>) {
     let (mut kept, mut numbers) = (Vec::new(), HashMap::new());
     let mut renumbered = vec![None; variants.len()];
     let plan = plan.map_steps(|mut waves| {

@@ -71,6 +71,55 @@ fn threads_share_a_long_scatter_and_a_long_search() {
 }
 
 #[model]
+mod scatters {
+    use tensorweld::prelude::*;
+
+    const N: Dim = Dim::up_to(5000);
+    const SLOTS: Dim = Dim::up_to(1_100_000);
+
+    #[forward]
+    fn add(slots: Tensor![f32; SLOTS], to: Tensor![i64; N], x: Tensor![f32; N]) -> Tensor {
+        slots.scatter_add(0, to, x)
+    }
+
+    #[forward]
+    fn write(slots: Tensor![f32; SLOTS], to: Tensor![i64; N], x: Tensor![f32; N]) -> Tensor {
+        slots.scatter(0, to, x)
+    }
+
+    #[forward]
+    fn count(slots: Tensor![f32; SLOTS], to: Tensor![i64; N]) -> Tensor {
+        to.bincount(slots.size(0))
+    }
+}
+
+#[test]
+fn a_scatter_checks_its_indices_as_it_goes() {
+    let mut cases = Cases::new(Precision::F32);
+    cases.add("each", |inputs| {
+        let (x, [to, other, counted]) =
+            (inputs.floats((B, 9)), [(); 3].map(|()| inputs.indices((B, 9), 9)));
+        [x.scatter_add(1, to, x), x.scatter(1, other, x), counted.bincount(900)]
+    });
+    let source = tensorweld_codegen_cpu::compile(&rewrite(&cases.module())).source;
+    assert_eq!((source.matches("check: Some").count(), source.contains("call.check")), (3, false));
+
+    let mut model = scatters::Model::new(&Device::cpu()).unwrap();
+    for (count, stray) in [(9, 9), (9, -1), (1_100_000, 1 << 40), (0, 0)] {
+        let (slots, x, mut to) = (&vec![0.0_f32; count][..], &[1.0_f32; 5000][..], [0_i64; 5000]);
+        to[4321] = stray;
+        let errors = [
+            model.add(slots, &to[..], x).and_then(|y| y.to_vec()).unwrap_err(),
+            model.write(slots, &to[..], x).and_then(|y| y.to_vec()).unwrap_err(),
+            model.count(slots, &to[..]).and_then(|y| y.to_vec()).unwrap_err(),
+        ];
+        for error in errors.map(|error| error.to_string()) {
+            assert!(error.contains(&format!("{stray} is out of range")), "{error}");
+        }
+    }
+}
+
+#[model]
 mod layer {
     use tensorweld::nn::Linear;
     use tensorweld::prelude::*;

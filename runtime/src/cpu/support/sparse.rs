@@ -18,6 +18,8 @@ pub struct SparseCall<'a> {
     pub result: Operand,
     /// For a sort of long rows: `[rows, 2 * length]` words of 64 bits.
     pub scratch: Option<Operand>,
+    /// The check that it makes of its first operand, whose elements then name results.
+    pub check: Option<u32>,
 }
 
 /// # Safety
@@ -26,7 +28,9 @@ pub unsafe fn sparse(call: &Call, own: &SparseCall) {
     const ELEMENTS_PER_TASK: i64 = 1 << 13;
     const SEARCHES_PER_TASK: i64 = 1 << 11;
     if own.count <= 0 {
-        return;
+        let rows = (0..own.rows).map(|number| Row { call, own, number, results: [0, 0] });
+        // SAFETY: only indices are checked.
+        return rows.for_each(|row| unsafe { row.check() });
     }
     let (each, dtype) = (own.length + own.count, own.operands[0].dtype);
     let height = ceil_div(ELEMENTS_PER_TASK, each);
@@ -117,32 +121,41 @@ impl<'a> Row<'a> {
         unsafe { slice::from_raw_parts_mut(start.add(first as usize), length as usize) }
     }
 
+    unsafe fn check(self) {
+        if let Some(check) = self.own.check {
+            // SAFETY: indices are i64s.
+            self.call.check(check, unsafe { self.first() }, self.own.count);
+        }
+    }
+
+    /// Updates the slot that each index names, given the index's position.
+    #[inline(always)]
+    unsafe fn update<T>(self, slots: &mut [T], update: impl FnMut(&mut T, usize)) {
+        // SAFETY: indices are i64s.
+        unsafe {
+            let indices = self.first::<i64>();
+            if !update_slots(slots, indices.len(), |at| indices[at] as usize, update) {
+                self.check();
+            }
+        }
+    }
+
     /// `next` is given a slot's tally so far, and the position of an index that names it.
     unsafe fn tally(self, next: impl Fn(i32, i32) -> i32) {
         // SAFETY: those are a tally's types.
-        let (indices, tallies) = unsafe { (self.first::<i64>(), self.result::<i32>()) };
-        tallies.fill(0);
-        let place = |at: usize| indices[at] as usize;
-        update_slots(tallies, indices.len(), place, |tally, at| *tally = next(*tally, at as i32));
+        unsafe {
+            let tallies = self.result::<i32>();
+            tallies.fill(0);
+            self.update(tallies, |tally, at| *tally = next(*tally, at as i32));
+        }
     }
 
     unsafe fn overwrite<T: Copy>(self) {
         // SAFETY: those are its operands' lengths, and a `T` is as large as their elements.
-        let (indices, values, old, result) = unsafe {
-            let (length, count) = (self.own.length, self.own.count);
-            (
-                self.first::<i64>(),
-                self.operand(1, length),
-                self.operand(2, count),
-                self.result::<T>(),
-            )
-        };
-        result.copy_from_slice(old);
-        update_slots(
-            result,
-            indices.len(),
-            |at| indices[at] as usize,
-            |slot, at| *slot = values[at],
-        );
+        unsafe {
+            let (values, result) = (self.operand::<T>(1, self.own.length), self.result());
+            result.copy_from_slice(self.operand(2, self.own.count));
+            self.update(result, |slot, at| *slot = *values.get_unchecked(at));
+        }
     }
 }

@@ -5,6 +5,7 @@ mod slots;
 
 use std::hint::select_unpredictable;
 use std::ops::Range;
+use std::slice;
 
 pub(super) use slots::update_slots;
 use slots::{CACHED_BYTES, with_slots};
@@ -29,6 +30,8 @@ pub struct Scatter<'a> {
     /// One column of i64s.
     pub index: Matrices<'a>,
     pub source: Source<'a>,
+    /// The check that it makes of its indices. Those are then dense, and the source is a column.
+    pub check: Option<u32>,
 }
 
 pub enum Source<'a> {
@@ -44,7 +47,8 @@ pub enum Source<'a> {
 pub unsafe fn scatter(call: &Call, scatter: &Scatter, body: Body) {
     let &Scatter { batch, slots, count, cols, is_max, ref source, .. } = scatter;
     if batch <= 0 || slots <= 0 || cols <= 0 {
-        return;
+        // SAFETY: the index has those rows.
+        return (0..batch).for_each(|problem| unsafe { scatter.check(call, problem, 0..count) });
     }
     let work = batch * (slots + count) * cols;
     let (width, shares) = (cols.min(TILE), ceil_div(call.threads_for(work), batch));
@@ -134,14 +138,21 @@ impl Part<'_> {
             let rows = piece(number, BATCH, scatter.count);
             let (values, first) = (sized(values, span(&rows)), rows.start);
             // SAFETY: the source has those rows, and the room holds them.
-            unsafe { fill(call, &Tile::with_room(0..1, rows, problem, values)) };
+            unsafe { fill(call, &Tile::with_room(0..1, rows.clone(), problem, values)) };
+            // SAFETY: so has the index.
+            let check = || unsafe { scatter.check(call, problem, rows) };
             let place = |at: usize| slot_of(first + at as i64).wrapping_sub(lowest) as usize;
             if totals.len() as i64 == scatter.slots && scatter.index.strides[0] == 1 {
                 let index = scatter.index.first::<i64>(call, problem);
                 // SAFETY: the index has those rows.
                 let place = |at: usize| unsafe { *index.add(first as usize + at) as usize };
-                scatter.combine(totals, values, place);
+                if !scatter.combine(totals, values, place) {
+                    check();
+                }
                 continue;
+            }
+            if lowest == 0 {
+                check();
             }
             // A branch on whether an element is this tile's could not be predicted.
             let mut kept = 0;
@@ -155,7 +166,17 @@ impl Part<'_> {
 }
 
 impl Scatter<'_> {
-    fn combine(&self, totals: &mut [f32], values: &[f32], place: impl Fn(usize) -> usize) {
+    /// # Safety
+    /// The index has these rows.
+    unsafe fn check(&self, call: &Call, problem: i64, rows: Range<i64>) {
+        let Some(check) = self.check.filter(|_| !rows.is_empty()) else { return };
+        let first = self.index.first::<i64>(call, problem).wrapping_add(rows.start as usize);
+        // SAFETY: they are dense.
+        call.check(check, unsafe { slice::from_raw_parts(first, span(&rows)) }, self.slots);
+    }
+
+    /// Gives whether every value had a total.
+    fn combine(&self, totals: &mut [f32], values: &[f32], place: impl Fn(usize) -> usize) -> bool {
         // SAFETY: it is asked only for those below their count.
         let value = |at: usize| unsafe { *values.get_unchecked(at) };
         if self.is_max {
@@ -164,9 +185,9 @@ impl Scatter<'_> {
                 let keeps = (*own > value(at)) | own.is_nan();
                 *own =
                     f32::from_bits(select_unpredictable(keeps, own.to_bits(), value(at).to_bits()));
-            });
+            })
         } else {
-            update_slots(totals, values.len(), place, |own, at| *own += value(at));
+            update_slots(totals, values.len(), place, |own, at| *own += value(at))
         }
     }
 

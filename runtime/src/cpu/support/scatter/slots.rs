@@ -11,19 +11,23 @@ use crate::cpu::support::prefetch;
 pub(super) const CACHED_BYTES: usize = 4 << 20;
 
 /// For each number below `count`, in order, updates the slot that is its `place`, if there is one.
+/// Gives whether there always was.
 #[inline(always)]
 pub fn update_slots<T>(
     slots: &mut [T],
     count: usize,
     place: impl Fn(usize) -> usize,
     mut update: impl FnMut(&mut T, usize),
-) {
+) -> bool {
     const LEAD: usize = 48;
     let fetched = if size_of_val(slots) > CACHED_BYTES { count.saturating_sub(LEAD) } else { 0 };
     let first = slots.as_ptr();
-    let mut visit = |number: usize| {
-        if let Some(slot) = slots.get_mut(place(number)) {
-            update(slot, number);
+    let mut all_exist = true;
+    let mut visit = |number: usize| match slots.get_mut(place(number)) {
+        Some(slot) => update(slot, number),
+        None => {
+            std::hint::cold_path();
+            all_exist = false;
         }
     };
     for number in 0..fetched {
@@ -36,6 +40,7 @@ pub fn update_slots<T>(
         (0..4).for_each(|own| visit(first + own));
     }
     (unrolled..count).for_each(visit);
+    all_exist
 }
 
 /// Lends `count` floats that are `initial`. Many get huge pages, and are not kept as `scratch` is.
