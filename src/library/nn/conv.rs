@@ -137,6 +137,33 @@ pub mod conv {
         }
     }
 
+    /// A convolution over `[batch, channels, depth, height, width]`.
+    #[derive(Clone, Debug)]
+    #[non_exhaustive]
+    pub struct Conv3d {
+        /// `[outputs, inputs / groups, size, size, size]`.
+        pub weight: Param,
+        /// `[outputs]`.
+        pub bias: Option<Param>,
+        /// Its settings.
+        pub options: ConvOptions,
+    }
+
+    impl Conv3d {
+        /// A layer with a cubic window.
+        pub fn new(inputs: usize, outputs: usize, size: usize, options: ConvOptions) -> Self {
+            let (weight, bias) = options.start((outputs, inputs), &[size; 3], outputs);
+            Self { weight, bias, options }
+        }
+
+        /// Maps `inputs` channels to `outputs`.
+        pub fn forward(&self, x: Tensor) -> Tensor {
+            let ConvOptions { stride, padding, dilation, groups, .. } = self.options;
+            let bias = self.bias.map(Param::get);
+            x.conv3d(self.weight.get(), bias, stride, padding, dilation, groups)
+        }
+    }
+
     /// The transpose of a [`Conv2d`], which enlarges an image by its stride.
     #[derive(Clone, Debug)]
     #[non_exhaustive]

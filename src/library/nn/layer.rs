@@ -71,6 +71,7 @@ macro_rules! layers {
 }
 
 layers! {
-    Activation BatchNorm CausalConv1d Conv1d Conv2d ConvTranspose2d Dropout Embedding GroupNorm
+    Activation BatchNorm CausalConv1d Conv1d Conv2d Conv3d ConvTranspose2d Dropout Embedding
+    GroupNorm
     Gru LayerNorm Linear Lstm MixtureOfExperts MultiheadAttention Pool2d RmsNorm StackedGru StackedLstm
 }

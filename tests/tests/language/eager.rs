@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use tensorweld::nn::{Conv2d, ConvOptions, Embedding, GatedDeltaNet, Layer, Linear, Lstm};
+use tensorweld::nn::{Conv2d, Conv3d, ConvOptions, Embedding, GatedDeltaNet, Layer, Linear, Lstm};
 use tensorweld::nn::{MixtureOfExperts, MultiheadAttention};
 use tensorweld::optim::{Accumulator, AdamW};
 use tensorweld::{Device, eager, model, prelude::*};
@@ -20,6 +20,15 @@ fn assert_panics<T>(part: &str, mistake: impl FnOnce() -> T) {
     let text = cause.downcast_ref::<String>().map(String::as_str);
     let text = text.or(cause.downcast_ref::<&str>().copied()).unwrap();
     assert!(text.contains(part), "`{part}` is not in: {text}");
+}
+
+#[test]
+fn a_cubic_window_counts_what_it_covers() {
+    let options = ConvOptions { stride: 2, padding: 1, bias: false, ..Default::default() };
+    let layer = Conv3d::new(2, 1, 3, options);
+    layer.weight.set(Tensor::ones([1, 2, 3, 3, 3]));
+    let covered = layer.forward(Tensor::ones([1, 2, 4, 4, 4])).to_vec::<f32>();
+    assert_eq!(covered, [16.0, 24.0, 24.0, 36.0, 24.0, 36.0, 36.0, 54.0]);
 }
 
 #[test]
