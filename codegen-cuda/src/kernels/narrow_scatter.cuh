@@ -8,7 +8,7 @@
 template <class Kernel>
 struct NarrowScatter {
   using Index = typename Kernel::Index;
-  static constexpr int COLS = Kernel::COLS, ITEMS = 8, STEP = 256 / COLS, ROUND = ITEMS * STEP;
+  static constexpr int COLS = Kernel::COLS, ITEMS = Kernel::ITEMS_EACH, STEP = 256 / COLS, ROUND = ITEMS * STEP;
   // A total's low SUM_BITS hold its sum plus HALF, so that no borrow reaches the exponent above them.
   // With the exponent of infinity they say instead which infinities there are, where NaN is both.
   static constexpr int SUM_BITS = 56;

@@ -8,7 +8,7 @@ use super::members::{begin, covering, finish};
 use crate::gpu::Gpu;
 use crate::piece::{Piece, THREADS};
 
-/// The elements that a block takes at a time. `NarrowScatter::ROUND` is as many rows.
+/// The elements that a block with totals of its own takes at a time.
 const ROUND: i64 = 8 * THREADS;
 /// The most totals that a block keeps in shared memory, where each takes three words.
 const TILE: i64 = 4096;
@@ -21,6 +21,8 @@ pub struct Narrow {
     /// The columns, padded to a power of two.
     width: i64,
     totals: Totals,
+    /// The elements that a block takes at a time.
+    round: i64,
 }
 
 /// Where the totals are kept.
@@ -54,7 +56,11 @@ impl Narrow {
             ..=4 => Totals::Blocks,
             _ => Totals::Scratch,
         };
-        Some(Narrow { shape, width, totals })
+        let round = match totals {
+            Totals::Scratch => gpu.tuning.constant("narrow_items", 2) * THREADS,
+            _ => ROUND,
+        };
+        Some(Narrow { shape, width, totals, round })
     }
 
     /// The microseconds that one line of it takes beyond a scatter of sorted rows.
@@ -71,7 +77,7 @@ impl Narrow {
     }
 
     fn rounds(&self) -> Expr {
-        self.shape.count.div_ceil(ROUND / self.width)
+        self.shape.count.div_ceil(self.round / self.width)
     }
 
     fn parts(&self) -> Expr {
@@ -96,6 +102,7 @@ impl Narrow {
         let piece = |function: &str, constants: &[(&str, i64)], blocks: Expr, shared_bytes: i64| {
             let mut members = begin(kernel, scatter, 1);
             members.constants(&[&[("COLS", width), ("IS_MAX", is_max.into())], constants].concat());
+            members.constants(&[("ITEMS_EACH", self.round / THREADS)]);
             members.function("int parts()", self.parts());
             finish(members, function, blocks, shared_bytes)
         };
@@ -106,7 +113,8 @@ impl Narrow {
             let blocks = batch * self.parts() * slots.div_ceil(tile);
             piece("scatter_in_block", &constants, blocks, 12 * tile * width)
         };
-        let of_slots = |function| piece(function, &[], (batch * slots).div_ceil(ROUND / width), 0);
+        let of_slots =
+            |function| piece(function, &[], (batch * slots).div_ceil(self.round / width), 0);
         let pass = |adds: i64| piece("send_terms", &[("ADDS", adds)], batch * self.rounds(), 0);
         match self.totals {
             Totals::Blocks => vec![in_blocks(false)],
