@@ -42,7 +42,8 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, gpu: Gpu) -> Piece {
         };
         unpack::write(&mut members, &unpacker, product.dtype, !product.k.is_multiple_of(depth));
     }
-    if let Some(Gathered { offset, guard, .. }) = &matmul.gathered {
+    if let Some(Gathered { run, offset, guard }) = &matmul.gathered {
+        members.constants(&[("A_RUN", *run)]);
         let name = |var| match var {
             Var::Batch => "batch",
             Var::Row => "row",

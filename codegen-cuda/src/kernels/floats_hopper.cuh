@@ -26,11 +26,12 @@ struct FloatTile {
   static TW_INLINE void gather(const Kernel& kernel, float* tile, int batch, Index top, Index k) {
     const Sizes<Index> size = kernel.sizes();
     for_own_squares([&](int square) {
-      EACH(i, 8) {
-        const int line = threadIdx.x % 32 / 8 + i * 4, unit = threadIdx.x % 8;
-        const Index first = top + square * 32, row = (K_MAJOR ? first : k) + line, run = ((K_MAJOR ? k : first) >> 2) + unit;
-        const bool exists = (row < (K_MAJOR ? size.m : size.k)) & (run * 4 < (K_MAJOR ? size.k : size.m)) & kernel.a_holds(batch, row, run);
-        ptx::copy_async(place(tile, square, line, unit), kernel.a_run(batch, row, run), exists ? 16 : 0);
+      constexpr int RUN = Kernel::A_RUN, PER_LINE = 32 / RUN;
+      _Pragma("unroll 8") for (int i = 0; i < PER_LINE; i++) {
+        const int line = threadIdx.x % 32 / PER_LINE + i * RUN, along = threadIdx.x % PER_LINE * RUN;
+        const Index first = top + square * 32, row = (K_MAJOR ? first : k) + line, run = ((K_MAJOR ? k : first) + along) >> RUN / 2;
+        const bool exists = (row < (K_MAJOR ? size.m : size.k)) & (run * RUN < (K_MAJOR ? size.k : size.m)) & kernel.a_holds(batch, row, run);
+        copy_run<RUN>((float*)place(tile, square, line, along / 4) + along % 4, kernel.a_run(batch, row, run), exists);
       }
     });
   }

@@ -32,14 +32,14 @@ struct OperandTile {
   // The same for a left operand that the kernel locates run by run.
   template <int THREADS, class Kernel, class Index>
   TW_INLINE void gather(const Kernel& kernel, int batch, Index row, Index k, Index rows, Index depth) {
-    constexpr int PER_LINE = LENGTH / VECTOR;
+    constexpr int RUN = Kernel::A_RUN, PER_LINE = LENGTH / RUN, COUNT = LINES * PER_LINE / THREADS;
     static_assert(THREADS % PER_LINE == 0 && LINES * PER_LINE % THREADS == 0, "each thread has one run of some lines");
-    const Index run = (K_MAJOR ? k : row) / VECTOR + threadIdx.x % PER_LINE;
-    EACH(i, LINES * PER_LINE / THREADS) {
+    const Index run = (K_MAJOR ? k : row) / RUN + threadIdx.x % PER_LINE;
+    EACH(i, COUNT) {
       const int line = i * (THREADS / PER_LINE) + threadIdx.x / PER_LINE;
       const Index outer = (K_MAJOR ? row : k) + line;
-      const bool exists = outer < (K_MAJOR ? rows : depth) && run * VECTOR < (K_MAJOR ? depth : rows) && kernel.a_holds(batch, outer, run);
-      ptx::copy_async(elements + line * PITCH + threadIdx.x % PER_LINE * VECTOR, kernel.a_run(batch, outer, run), exists ? 16 : 0);
+      const bool exists = outer < (K_MAJOR ? rows : depth) && run * RUN < (K_MAJOR ? depth : rows) && kernel.a_holds(batch, outer, run);
+      copy_run<RUN>(elements + line * PITCH + threadIdx.x % PER_LINE * RUN, kernel.a_run(batch, outer, run), exists);
     }
   }
 

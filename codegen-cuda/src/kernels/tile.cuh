@@ -13,6 +13,13 @@
 //   prefetch_codes<ITEMS>(first, step, end, group) brings them into L2.
 constexpr int RUN = 16;
 
+// Starts copying a gathered operand's run, which is 16 bytes or one float, or else zeros.
+template <int LENGTH, class T>
+TW_INLINE void copy_run(T* shared, const T* global, bool exists) {
+  if constexpr (LENGTH == 1) ptx::copy_word_async(shared, global, exists ? 4 : 0);
+  else ptx::copy_async(shared, global, exists ? 16 : 0);
+}
+
 // The sizes of a batch of products.
 template <class Index>
 struct Sizes {

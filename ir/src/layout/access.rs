@@ -1,10 +1,12 @@
 //! What each skeleton asks of its operands, and whether a value's place gives that.
 
 use super::form::{LaidOut, Operand};
-use crate::analysis::{Padded, behind_views, follow, probe, shown, strides_of, through_padding};
+use crate::analysis::{
+    Padded, behind_views, follow, probe, shown, strides_of, through_padding, under_windows,
+};
 use crate::graph::{AttentionOperands, Forward, Graph, Node, NodeId, Op};
 use crate::kernel::Gathered;
-use crate::{Expr, Literal, Var};
+use crate::{DType, Expr, Literal, Var};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Demand {
@@ -106,6 +108,13 @@ impl LaidOut {
             None => window_runs(&self.graph, id)?,
         };
         runs.into_iter().find_map(|run| self.gathered_in_runs(id, run))
+    }
+
+    /// The same for overlapping windows of floats, which any target can gather one by one.
+    pub(super) fn as_gathered_singly(&self, id: NodeId) -> Option<(NodeId, Operand)> {
+        let (node, image) = (&self.graph.nodes[id], under_windows(&self.graph, id)?);
+        let overlaps = node.count().at_bounds() / 2 > self.graph.nodes[image].count().at_bounds();
+        (node.dtype == DType::F32 && overlaps).then(|| self.gathered_in_runs(id, 1))?
     }
 
     fn gathered_in_runs(&self, id: NodeId, run: i64) -> Option<(NodeId, Operand)> {

@@ -64,14 +64,10 @@ impl Placer {
             self.laid.buffers.pop();
         }
         if side == Some(0)
-            && let Some((base, operand)) = self.laid.as_gathered(id)
-        {
-            self.laid.store(base, None);
-            // It needs views of its own: padding that another reader has stored shows copies instead.
-            return (self.same_view(id, base, base), operand);
-        }
-        if side == Some(0)
-            && let Some(found) = self.gathered_from_copy(id)
+            && let Some(found) = self
+                .gathered(id, LaidOut::as_gathered)
+                .or_else(|| self.gathered_from_copy(id))
+                .or_else(|| self.gathered(id, LaidOut::as_gathered_singly))
         {
             return found;
         }
@@ -105,6 +101,17 @@ impl Placer {
             }
             _ => self.laid.temporary(id, shape.last().copied().filter(|_| is_aligned)),
         }
+    }
+
+    fn gathered(
+        &mut self,
+        id: NodeId,
+        reading: fn(&LaidOut, NodeId) -> Option<(NodeId, Operand)>,
+    ) -> Option<(NodeId, Operand)> {
+        let (base, operand) = reading(&self.laid, id)?;
+        self.laid.store(base, None);
+        // It needs views of its own: padding that another reader has stored shows copies instead.
+        Some((self.same_view(id, base, base), operand))
     }
 
     /// Patches whose channels are not adjacent come from a copy of the image in which they are.

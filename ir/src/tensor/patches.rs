@@ -82,7 +82,7 @@ impl<const N: usize> Convolution<N> {
 
     /// Channels that are no whole runs, such as an image's three, cannot be read in place. The last
     /// axis's taps then join them in a copy, if windows overlap and that is not much larger than the
-    /// patches. Exact f32 is bound by its arithmetic, and gains nothing. This gives the zeros that
+    /// patches. Exact f32 is bound by its arithmetic, so its elements are gathered one by one. This gives the zeros that
     /// fill up its last run.
     fn spare_channels(self, x: Tensor) -> Outcome<Option<Dim>> {
         let (dtype, shape) = x.layout()?;

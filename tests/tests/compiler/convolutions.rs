@@ -36,16 +36,25 @@ fn neither_pass_stores_patches() {
 }
 
 #[test]
-fn the_channels_of_an_image_store_no_patches_on_tensor_cores() {
-    for precision in [Precision::Bf16, Precision::Tf32] {
+fn the_channels_of_an_image_store_no_patches_on_a_gpu() {
+    for precision in [Precision::Bf16, Precision::Tf32, Precision::F32] {
         let mut cases = Cases::new(precision);
         cases.add("convolve", |inputs| {
             let (x, filter) = (inputs.floats((16, 3, 96, 96)), inputs.floats((64, 3, 7, 7)));
             [x.conv2d(filter, None, 2, 3, 1, 1)]
         });
-        let arena = compile(&rewrite(&cases.module()), Tier::Sm90a).plan.entries[0].arena_bytes;
+        cases.add("the filter's gradient", |inputs| {
+            let (x, filter) = (inputs.floats((16, 3, 96, 96)), inputs.floats((8, 3, 7, 7)));
+            [grad(x.conv2d(filter, None, 2, 3, 1, 1).square().sum_all(), filter)]
+        });
         let patches = 16 * 48 * 48 * 3 * 49 * if precision == Precision::Bf16 { 2 } else { 4 };
-        assert!(arena.at_bounds() < patches, "{precision:?}: {arena:?} of {patches}");
+        let module = rewrite(&cases.module());
+        for tier in Tier::ALL {
+            for entry in compile(&module, tier).plan.entries {
+                let arena = entry.arena_bytes.at_bounds();
+                assert!(arena < patches, "{precision:?}, {tier:?}: {arena} of {patches}");
+            }
+        }
     }
 }
 

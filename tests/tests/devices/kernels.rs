@@ -427,8 +427,12 @@ fn convolutions(backend: Backend) {
 
 /// Channels first, or too few of them for a tile.
 fn narrow_convolutions(backend: Backend) {
-    for precision in [Precision::Tf32, Precision::Bf16] {
+    for precision in [Precision::F32, Precision::Tf32, Precision::Bf16] {
         let mut cases = Cases::new(precision);
+        cases.add("a stem", |inputs| {
+            let (x, filter) = (inputs.floats((1, 3, 24, 22)), inputs.floats((16, 3, 7, 7)));
+            with_gradients(x.conv2d(filter, None, 2, 3, 1, 1), [filter])
+        });
         for (name, channels, outputs, groups, stride, dilation) in [
             ("groups of four", 32, 32, 8, 1, 1),
             ("strided groups of two", 16, 24, 8, 2, 1),

@@ -54,6 +54,7 @@ enum class Status { ready, at_warp, at_block, done };
 struct Copy {
   void* shared;
   char bytes[16];
+  int size;
   unsigned group;
 };
 
@@ -300,16 +301,16 @@ void check_atomic(const void* pointer, size_t bytes) {
 }
 
 // The destination holds poison until the thread waits for the copy.
-void copy_async(void* shared, const void* global, int bytes) {
+void copy_async(void* shared, const void* global, int bytes, int size) {
   Block& block = *active;
-  if ((size_t)shared % 16 || (bytes && (size_t)global % 16)) fail("misaligned: an asynchronous copy needs 16 bytes");
-  if (bytes < 0 || bytes > 16 || !shadow_of(block, (size_t)shared, 16)) fail("out of bounds: an asynchronous copy misses shared memory");
+  if ((size_t)shared % size || (bytes && (size_t)global % size)) fail("misaligned: an asynchronous copy needs %d bytes", size);
+  if (bytes < 0 || bytes > size || !shadow_of(block, (size_t)shared, size)) fail("out of bounds: an asynchronous copy misses shared memory");
   if (bytes) check(global, bytes, false);
-  check(shared, 16, true);
+  check(shared, size, true);
   Thread& thread = block.threads[block.current];
-  thread.copies.push_back({shared, {}, thread.groups});
+  thread.copies.push_back({shared, {}, size, thread.groups});
   if (bytes) memcpy(thread.copies.back().bytes, global, bytes);
-  memset(shared, POISON, 16);
+  memset(shared, POISON, size);
 }
 
 void commit_copies() { active->threads[active->current].groups++; }
@@ -318,8 +319,8 @@ void wait_copies(unsigned pending) {
   Thread& thread = active->threads[active->current];
   auto copy = thread.copies.begin();
   for (; copy != thread.copies.end() && copy->group + pending < thread.groups; copy++) {
-    check(copy->shared, 16, true);
-    memcpy(copy->shared, copy->bytes, 16);
+    check(copy->shared, copy->size, true);
+    memcpy(copy->shared, copy->bytes, copy->size);
   }
   thread.copies.erase(thread.copies.begin(), copy);
 }

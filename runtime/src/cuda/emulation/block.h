@@ -44,7 +44,7 @@ unsigned long long shuffle(unsigned mask, unsigned long long bits, unsigned sour
 // Checks the address of an atomic operation, which races with nothing.
 void check_atomic(const void* address, size_t bytes);
 
-void copy_async(void* shared, const void* global, int bytes);
+void copy_async(void* shared, const void* global, int bytes, int size);
 void commit_copies();
 void wait_copies(unsigned pending);
 

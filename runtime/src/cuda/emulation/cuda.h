@@ -143,7 +143,8 @@ TW_PURE float __frcp_rn(float x) { return 1 / x; }
 namespace ptx {
 
 TW_PURE unsigned char* dynamic_shared() { return tw::dynamic_shared(); }
-TW_PURE void copy_async(void* shared, const void* global, int bytes) { tw::copy_async(shared, global, bytes); }
+TW_PURE void copy_async(void* shared, const void* global, int bytes) { tw::copy_async(shared, global, bytes, 16); }
+TW_PURE void copy_word_async(void* shared, const void* global, int bytes) { tw::copy_async(shared, global, bytes, 4); }
 TW_PURE void commit_copies() { tw::commit_copies(); }
 template <int PENDING> TW_PURE void wait_copies() { tw::wait_copies(PENDING); }
 
