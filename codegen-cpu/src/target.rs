@@ -82,6 +82,7 @@ impl Target for Cpu {
             }
             Problem::SumOfProducts(_)
             | Problem::PairOfProducts(_)
+            | Problem::Quantised(_)
             | Problem::Gates { .. }
             | Problem::Matvec { .. }
             | Problem::Rows { .. }

@@ -75,7 +75,9 @@ impl<'a> Linker<'a> {
     fn is_dependent(&self, calls: &[&Call], step: usize) -> bool {
         let piece = self.piece((calls[0].kernel, step));
         let (name, megabytes) = match piece.family {
-            Family::Light if piece.geometry.starts_early => return self.gpu.is_hopper(),
+            Family::Light | Family::Quantised if piece.geometry.starts_early => {
+                return self.gpu.is_hopper();
+            }
             Family::Foreign => return false,
             Family::HopperMatmul
                 if flops(calls)

@@ -21,6 +21,7 @@ mod operand;
 mod persistent;
 mod piece;
 mod print;
+mod quantised_product;
 mod reduce;
 mod row;
 mod rowwise;
@@ -58,6 +59,7 @@ use tensorweld_ir::{Expr, Module};
 
 pub use gpu::Gpu;
 use piece::Piece;
+use quantised_product::Reading;
 pub use table::{Choice, Key, Table};
 pub use tier::Tier;
 pub use tile::{HopperTile, Tile};
@@ -108,6 +110,9 @@ fn pieces(kernel: &Kernel, gpu: Gpu) -> Vec<Piece> {
         }],
         Skeleton::AllReduce => vec![map::placeholder(kernel)],
         Skeleton::Row { across } => vec![row::piece(kernel, *across, gpu)],
+        Skeleton::Matmul(product) if let Some(reading) = Reading::of(kernel, product, gpu) => {
+            vec![quantised_product::piece(kernel, product, reading, gpu)]
+        }
         Skeleton::Matmul(product) if let Some(tile) = short_product::tile(kernel, product, gpu) => {
             vec![short_product::piece(kernel, product, tile)]
         }

@@ -20,6 +20,7 @@ pub const THREADS: i64 = 256;
 pub enum Family {
     Light,
     Matmul,
+    Quantised,
     HopperMatmul,
     Attention,
     HopperAttention,

@@ -7,8 +7,8 @@ use tensorweld_ir::target::{Candidate, Device, Problem, Reduction, Target};
 use crate::gpu::Gpu;
 use crate::scatter::Narrow;
 use crate::{
-    attention, batched_matvec, chunked, matvec, row, scan, scatter, short_product, sparse, tiling,
-    window,
+    attention, batched_matvec, chunked, matvec, quantised_product, row, scan, scatter,
+    short_product, sparse, tiling, window,
 };
 
 impl Target for Gpu<'_> {
@@ -39,6 +39,7 @@ impl Target for Gpu<'_> {
                 let gives_up_tiles = each.dtype.size() > 2 && tiling::prefers_hopper(&each, gpu);
                 (is_on("pairs") && !gives_up_tiles).then_some(Expr::ONE)
             }
+            Problem::Quantised(product) => return quantised_product::splits(&product, gpu),
             Problem::Gates { each, count } => (is_on("gates")
                 && short_product::has_room_for(&each, count, gpu))
             .then_some(Expr::ONE),

@@ -162,6 +162,7 @@ fn skeletons(family: Family) -> Vec<&'static str> {
         Family::Matmul => {
             files!("tile", "matmul", "short_product", "scatter", "sort", "sparse", "narrow_scatter")
         }
+        Family::Quantised => files!("tile", "quantised_product"),
         Family::HopperMatmul => {
             files!("tile", "hopper", "epilogue_hopper", "floats_hopper", "matmul_hopper")
         }

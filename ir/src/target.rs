@@ -69,6 +69,9 @@ pub enum Problem<'a> {
     SumOfProducts(Product),
     /// Two such products of one left operand. It has one part.
     PairOfProducts(Product),
+    /// One with few rows, whose right operand is the rows of a quantised weight. It is taken in place
+    /// of a matvec. Split-K partial sums.
+    Quantised(Product),
     /// `count` of them that would otherwise be one, with a kernel after it. It has one part.
     Gates { each: Product, count: i64 },
     /// The `m` vectors with each of `matrices`. With `reduces`, the prologue that computes the
@@ -152,7 +155,9 @@ impl Device {
         };
         let streaming = |elements: f64| self.roofline(4.0 * elements, elements, self.rates.scalar);
         let (whole, partial) = match *problem {
-            Problem::Matmul(own) | Problem::SumOfProducts(own) => product(&own, 1.0),
+            Problem::Matmul(own) | Problem::SumOfProducts(own) | Problem::Quantised(own) => {
+                product(&own, 1.0)
+            }
             Problem::PairOfProducts(own) => product(&own, 2.0),
             Problem::Gates { each, count } => product(&each, count as f64),
             Problem::Matvec { product: own, matrices, .. } => {

@@ -329,12 +329,9 @@ fn llama(job: &Job) -> llama::Llama {
     net
 }
 
+/// `format` counts through [`Quantization::ALL`], from one.
 fn quantization(job: &Job) -> Option<Quantization> {
-    match job.get("bits", 16) {
-        8 => Some(Quantization::Int8),
-        4 => Some(Quantization::Int4),
-        _ => None,
-    }
+    Quantization::ALL.get((job.get("format", 0) as usize).wrapping_sub(1)).copied()
 }
 
 fn decode(job: &Job, state: &mut Setup) -> Step {

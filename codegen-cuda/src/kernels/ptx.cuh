@@ -67,6 +67,17 @@ __device__ __forceinline__ unsigned pack_f16(float low, float high) {
   return pair;
 }
 
+// a * b + c for both halves of a word, rounded once.
+__device__ __forceinline__ unsigned fma_bf16(unsigned a, unsigned b, unsigned c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+__device__ __forceinline__ unsigned fma_f16(unsigned a, unsigned b, unsigned c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 __device__ __forceinline__ float f16_to_float(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -83,7 +83,26 @@ pub(crate) fn is_transposed(graph: &Graph, mut id: NodeId) -> bool {
 /// one side, or [is a matvec](as_matvec).
 pub(crate) fn is_streamed(graph: &Graph, id: NodeId, target: &dyn Target) -> bool {
     let product = product(graph, id);
-    product.m == Expr::ONE || product.n == Expr::ONE || as_matvec(graph, id, target).is_some()
+    let has_vector = product.m == Expr::ONE || product.n == Expr::ONE;
+    !is_quantised(graph, id, target) && (has_vector || as_matvec(graph, id, target).is_some())
+}
+
+/// Whether the right operand of a plain product is whole rows of a quantised weight, cast to its type.
+pub(crate) fn has_quantised_rows(graph: &Graph, id: NodeId) -> bool {
+    let (node, right) = (&graph.nodes[id], graph.nodes[id].inputs[1]);
+    let cast = &graph.nodes[behind_views(graph, right)];
+    let codes = (cast.op == Op::Cast).then(|| &graph.nodes[behind_views(graph, cast.inputs[0])]);
+    let is_whole =
+        |own: &Node| matches!(own.op, Op::Decode(_)) && own.shape[1] == product(graph, id).k;
+    matches!(node.op, Op::Matmul { .. })
+        && codes.is_some_and(is_whole)
+        && is_transposed(graph, right)
+        && can_unpack_operand(graph, id)
+}
+
+/// Whether the target takes the product as a [`Problem::Quantised`].
+pub(crate) fn is_quantised(graph: &Graph, id: NodeId, target: &dyn Target) -> bool {
+    has_quantised_rows(graph, id) && target.best(&Problem::Quantised(product(graph, id))).is_some()
 }
 
 /// If the target has a matvec for this matmul, which operand is the matrix: a weight whose rows lie

@@ -1,7 +1,7 @@
 //! The skeleton of a group's kernel, with its operands bound.
 
 use super::body::Builder;
-use crate::analysis::{Lines, attention_shape};
+use crate::analysis::{Lines, attention_shape, follow, has_quantised_rows};
 use crate::fuse::Kind;
 use crate::graph::{NodeId, Op};
 use crate::kernel::{
@@ -33,10 +33,14 @@ impl Builder<'_> {
                     let flat = matmul.unpacked_at();
                     let values = self.apart(|builder| _ = builder.value(node.inputs[1], flat));
                     let is_by_rows = matmul.b.strides[0] == Expr::ONE;
-                    let stored = is_by_rows
-                        .then(|| self.stored_rows(node.inputs[1], flat, matmul.product.k))
-                        .flatten();
-                    matmul.unpacked = Some(Unpacked { values, stored });
+                    let (right, k) = (node.inputs[1], matmul.product.k);
+                    let stored = is_by_rows.then(|| self.stored_rows(right, flat, k)).flatten();
+                    let rounded = has_quantised_rows(&laid.graph, anchor).then(|| {
+                        let (cast, flat) = follow(&laid.graph, right, flat);
+                        self.stored_rows(self.fused.node(cast).inputs[0], flat, k)
+                    });
+                    let rounded = rounded.flatten().filter(|_| is_by_rows);
+                    matmul.unpacked = Some(Unpacked { values, stored, rounded });
                 }
                 Skeleton::Matmul(matmul)
             }

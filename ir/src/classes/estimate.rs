@@ -3,7 +3,9 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::analysis::{Lines, attention_shape, is_from_state, is_transposed, product};
+use crate::analysis::{
+    Lines, attention_shape, has_quantised_rows, is_from_state, is_transposed, product,
+};
 use crate::graph::{Graph, NodeId, Op};
 use crate::kernel::{AttentionShape, Product};
 use crate::target::{Candidate, Problem, Reduction, Target};
@@ -20,6 +22,8 @@ enum Rows {
     One,
     /// A matvec of several vectors.
     Few,
+    /// A [`Problem::Quantised`] with more rows than that.
+    Dozens,
     Tiles,
 }
 
@@ -30,6 +34,7 @@ enum Operation {
     Product {
         product: Product,
         is_weight: bool,
+        is_quantised: bool,
     },
     Attention(AttentionShape),
     /// Along `lines` lines of this `length`.
@@ -170,13 +175,16 @@ impl Operation {
     fn of(graph: &Graph, id: NodeId) -> Option<Operation> {
         let node = &graph.nodes[id];
         match &node.op {
-            Op::GroupedMatmul { .. } => {
-                Some(Operation::Product { product: product(graph, id), is_weight: false })
-            }
+            Op::GroupedMatmul { .. } => Some(Operation::Product {
+                product: product(graph, id),
+                is_weight: false,
+                is_quantised: false,
+            }),
             Op::Matmul { .. } => {
                 let is_weight = is_transposed(graph, node.inputs[1])
                     && is_from_state(graph, node.inputs[1], &|state| !graph.writes_to(state));
-                Some(Operation::Product { product: product(graph, id), is_weight })
+                let is_quantised = has_quantised_rows(graph, id);
+                Some(Operation::Product { product: product(graph, id), is_weight, is_quantised })
             }
             Op::Attention(_) | Op::AttentionGrad(_) => {
                 attention_shape(graph, id).map(Operation::Attention)
@@ -193,9 +201,13 @@ impl Operation {
 
     fn with_sizes(self, value: &dyn Fn(Expr) -> Expr) -> Operation {
         match self {
-            Operation::Product { product: own, is_weight } => {
+            Operation::Product { product: own, is_weight, is_quantised } => {
                 let [batch, m, n, k] = [own.batch, own.m, own.n, own.k].map(value);
-                Operation::Product { product: Product { batch, m, n, k, ..own }, is_weight }
+                Operation::Product {
+                    product: Product { batch, m, n, k, ..own },
+                    is_weight,
+                    is_quantised,
+                }
             }
             Operation::Attention(own) => {
                 let [batch, queries, keys] = [own.batch, own.queries, own.keys].map(value);
@@ -225,9 +237,17 @@ impl Operation {
             {
                 Rows::One
             }
-            Operation::Product { product, is_weight: true } if product.batch == Expr::ONE => {
+            Operation::Product { product, is_weight: true, is_quantised }
+                if product.batch == Expr::ONE =>
+            {
                 let matvec = Problem::Matvec { product, matrices: 1, reduces: false };
-                if target.best(&matvec).is_some() { Rows::Few } else { Rows::Tiles }
+                match target.best(&matvec) {
+                    Some(_) => Rows::Few,
+                    None if is_quantised && target.best(&Problem::Quantised(product)).is_some() => {
+                        Rows::Dozens
+                    }
+                    None => Rows::Tiles,
+                }
             }
             Operation::Attention(shape) if shape.queries == Expr::ONE && !shape.is_gradient => {
                 Rows::One

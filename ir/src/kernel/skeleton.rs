@@ -126,6 +126,8 @@ pub struct Unpacked {
     /// The last is the operand's element at [`Matmul::unpacked_at`].
     pub values: Vec<Value>,
     pub stored: Option<StoredRows>,
+    /// The quantised rows that it is the 16-bit rounding of.
+    pub rounded: Option<StoredRows>,
 }
 
 impl Matmul {

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::reductions::{along_lines, unrolled};
-use crate::analysis::{Lines, as_matvec, is_transposed, is_unpacked, product};
+use crate::analysis::{Lines, as_matvec, is_quantised, is_transposed, is_unpacked, product};
 use crate::graph::{Graph, NodeId, Op};
 use crate::kernel::Product;
 use crate::record::{Outcome, copied, emit};
@@ -24,6 +24,15 @@ pub(super) fn legalize(
     }
     if k == one {
         return Ok(widened(inputs[0]) * widened(inputs[1]));
+    }
+    let tiled = |problem: Problem| {
+        let splits = target.parts(&problem);
+        let parts = emit(Op::Matmul { tf32, splits }, inputs, DType::F32, &[batch * splits, m, n]);
+        let lines = Lines { outer: one, length: splits.into(), inner: batch * m * n };
+        unrolled(ReduceOp::Sum, parts, lines, splits)
+    };
+    if is_quantised(graph, id, target) {
+        return Ok(tiled(Problem::Quantised(product)));
     }
     let matrix = |side: usize| {
         let unrounded =
@@ -49,10 +58,7 @@ pub(super) fn legalize(
         let vector = widened(inputs[1 - side]).reshaped(&shape);
         return along_lines(ReduceOp::Sum, widened(matrix) * vector, lines, target);
     }
-    let splits = target.parts(&Problem::Matmul(product));
-    let parts = emit(Op::Matmul { tf32, splits }, inputs, DType::F32, &[batch * splits, m, n]);
-    let lines = Lines { outer: one, length: splits.into(), inner: batch * m * n };
-    Ok(unrolled(ReduceOp::Sum, parts, lines, splits))
+    Ok(tiled(Problem::Matmul(product)))
 }
 
 /// An unpacked matrix in f32, without the rounding to 16 bits that only tensor cores need. For a

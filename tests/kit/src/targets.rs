@@ -64,6 +64,7 @@ impl Target for ToyTarget {
             Problem::Matmul(product) => pieces(product.k.at_bounds()),
             Problem::SumOfProducts(_) => (self.splits == 1).then_some(1),
             Problem::PairOfProducts(_) | Problem::Gates { .. } => self.device.alignment.map(|_| 1),
+            Problem::Quantised(_) => self.partials.and(Some(self.splits)),
             Problem::Matvec { product, .. } => {
                 let most = if self.splits == 2 { 4 } else { 1 };
                 (product.m.as_const().is_some_and(|m| m <= most)).then_some(1)

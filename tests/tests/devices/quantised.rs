@@ -10,7 +10,7 @@ use tensorweld_tests::{Backend, Cases, Recorded, Value, on_each_device, program}
 
 use crate::kernels::with_gradients;
 
-on_each_device!(products, partial_runs, gguf_formats, long_rows_and_stacks);
+on_each_device!(products, partial_runs, gguf_formats, long_rows_and_stacks, few_rows);
 
 const FEW: Dim = Dim::up_to(5).named("FEW");
 const T: Dim = Dim::up_to(30).named("T");
@@ -85,6 +85,30 @@ fn long_rows_and_stacks(backend: Backend) {
     cases.check(backend);
 }
 
+/// A GPU widens these in registers. Some rows are long enough to be split, and most end within a span.
+fn few_rows(backend: Backend) {
+    use Quantization::*;
+    let mut cases = Cases::new(Precision::F32);
+    let shapes = [
+        (Int8, 192, T + 9, DType::BF16),
+        (Int4, 5184, FEW, DType::BF16),
+        (Q8_0, 1088, FEW, DType::F16),
+        (Q5_0, 576, T, DType::BF16),
+        (Q6_K, 1280, FEW, DType::BF16),
+        (Q5_K, 256, FEW + 8, DType::F16),
+        (Q4_K, 2304, FEW, DType::BF16),
+    ];
+    let weights = shapes.map(|(how, cols, _, dtype)| quantised(35, cols, dtype, how));
+    cases.weights(named_slots(0, "w", &weights).into_iter().map(|(_, slot)| slot));
+    for (weight, (how, cols, rows, dtype)) in weights.iter().zip(shapes) {
+        cases.add(&format!("{how:?}"), |inputs| {
+            let (x, bias) = (inputs.of(dtype, (rows, cols)), inputs.of(dtype, 33));
+            [x.linear(weight.get().narrow(0, 2, 33), Some(bias))]
+        });
+    }
+    cases.check(backend);
+}
+
 #[test]
 fn the_cpu_rounds_the_other_operand_only_for_ggufs_formats() {
     for how in Quantization::ALL {
@@ -110,6 +134,24 @@ fn the_cpu_rounds_the_other_operand_only_for_ggufs_formats() {
             let is_exact = [Quantization::Int8, Quantization::Int4].contains(&how);
             assert!(if is_exact { share < 0.2 } else { share == 1.0 }, "{how:?} by {rows} rows");
         }
+    }
+}
+
+#[test]
+fn a_gpu_has_a_kernel_for_few_rows() {
+    for (rows, is_own) in [(1, true), (8, true), (64, true), (65, false)] {
+        let mut cases = Cases::new(Precision::F32);
+        let weight = quantised(2048, 2048, DType::BF16, Quantization::Q4_K);
+        cases.weights(named_slots(0, "w", &weight).into_iter().map(|(_, slot)| slot));
+        cases.add("linear", |inputs| {
+            [inputs.of(DType::BF16, (rows, 2048)).linear(weight.get(), None)]
+        });
+        let units = compile(&rewrite(&cases.module()), Tier::Sm90a).units;
+        assert_eq!(
+            units.iter().any(|unit| unit.contains("quantised_product(")),
+            is_own,
+            "{rows} rows"
+        );
     }
 }
 

@@ -162,6 +162,15 @@ TW_HOST_MMA(tf32)
 TW_PURE unsigned pack_bf16(float low, float high) { return tw::to_bf16(low) | (unsigned)tw::to_bf16(high) << 16; }
 TW_PURE unsigned pack_f16(float low, float high) { return tw::to_f16(low) | (unsigned)tw::to_f16(high) << 16; }
 TW_PURE float f16_to_float(unsigned short bits) { return tw::from_f16(bits); }
+TW_PURE float bf16_to_float(unsigned short bits) { return __uint_as_float((unsigned)bits << 16); }
+
+#define TW_HOST_FMA(format)                                                                                 \
+  TW_PURE unsigned fma_##format(unsigned a, unsigned b, unsigned c) {                                       \
+    return pack_##format(fmaf(format##_to_float(a), format##_to_float(b), format##_to_float(c)),            \
+                         fmaf(format##_to_float(a >> 16), format##_to_float(b >> 16), format##_to_float(c >> 16))); \
+  }
+TW_HOST_FMA(bf16)
+TW_HOST_FMA(f16)
 
 TW_PURE unsigned round_to_tf32(float x) { return __float_as_uint(x) + (x == x ? 0x1000 : 0); }
 TW_PURE void prefetch_to_l2(const void*) {}
