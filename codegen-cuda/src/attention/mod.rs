@@ -139,7 +139,14 @@ fn step(kernel: &Kernel, attention: &Attention, gpu: Gpu) -> Piece {
     // With blocks to spare, heads share their loads, which spares L2.
     let can_share =
         |count: &i64| group % count == 0 && 2 * all.at_bounds() / count >= 3 * gpu.processors();
-    let sharers = gpu.tuning.constant("step_sharers", (2..=4).rfind(can_share).unwrap_or(1));
+    // Tensor cores take up to eight heads at the cost of one.
+    let most = (1..=8).rfind(|count| group % count == 0).unwrap_or(1);
+    let is_busy = all.at_bounds() / most >= gpu.processors() / 4;
+    let on_tensor_cores = shape.dtype.size() == 2
+        && [64, 128].contains(&shape.width)
+        && gpu.tuning.constant("step_tensor_cores", (most > 1 && is_busy).into()) == 1;
+    let sharers = if on_tensor_cores { most } else { (2..=4).rfind(can_share).unwrap_or(1) };
+    let sharers = gpu.tuning.constant("step_sharers", sharers);
     let (threads, problems) = (
         gpu.tuning.constant("step_threads", 256),
         shape.batch * (shape.heads / sharers) * shape.queries,
@@ -157,6 +164,7 @@ fn step(kernel: &Kernel, attention: &Attention, gpu: Gpu) -> Piece {
         ("ITEMS", items),
         ("SPLITS", splits),
         ("SHARERS", sharers),
+        ("ON_TENSOR_CORES", on_tensor_cores.into()),
         (
             "PREFETCHES",
             gpu.tuning.constant("step_ahead", (sharers > 1 && !shape.has(Modifier::Mask)).into()),
@@ -165,12 +173,13 @@ fn step(kernel: &Kernel, attention: &Attention, gpu: Gpu) -> Piece {
     members
         .template("class Begin")
         .function("void run(int block, Begin begin)", skeleton("attention_step", true));
+    let is_crowded = sharers > 1 && (problems * splits).at_bounds() > gpu.processors();
     let geometry = Geometry {
         blocks: problems * splits,
         threads,
         shared_bytes: sharers * splits * threads / 32 * (shape.width + 4) * 4,
         cluster: splits,
-        resident: gpu.tuning.constant("step_resident", if sharers > 1 { 2 } else { 1 }),
+        resident: gpu.tuning.constant("step_resident", if is_crowded { 2 } else { 1 }),
         is_sociable: false,
         starts_early: true,
     };

@@ -9,7 +9,7 @@ use tensorweld_tests::{Backend, Cases, Inputs, assert_close, on_each_device};
 
 use crate::size_classes::keep;
 
-on_each_device!(a_layer_over_pages, sequences_come_and_go);
+on_each_device!(a_layer_over_pages, many_sequences_with_grouped_heads, sequences_come_and_go);
 
 const B: Dim = Dim::up_to(3).named("B");
 const T: Dim = Dim::up_to(70).named("T");
@@ -53,6 +53,29 @@ fn layer(precision: Precision, dtype: DType, [pages, size]: [i64; 2], total: i64
 fn a_layer_over_pages(backend: Backend) {
     layer(Precision::F32, DType::F32, [1, 200], 5).check(backend);
     layer(Precision::Bf16, DType::BF16, [17, 12], 60).check(backend);
+}
+
+/// Enough of them for a GPU to take a group's heads together on tensor cores.
+fn many_sequences_with_grouped_heads(backend: Backend) {
+    const PAGES: i64 = 13;
+    let mut cases = Cases::new(Precision::F32);
+    for (dtype, group, width, is_plain) in [(DType::BF16, 3, 128, true), (DType::F16, 8, 64, false)]
+    {
+        cases.add(&format!("{group} heads of {width}"), |inputs| {
+            let [k, v] = [(); 2].map(|()| inputs.of(dtype, (7, 2, 12, width)));
+            let (q, table) =
+                (inputs.of(dtype, (17, 2 * group, 1, width)), inputs.indices((17, PAGES), 7));
+            let start = inputs.indices(17, PAGES * 12);
+            let age = start.reshape((17, 1, 1, 1)) - Tensor::arange(PAGES * 12);
+            let reach = Tensor::arange(2 * group).reshape((2 * group, 1, 1)) * 5 + 3;
+            let score = |s: Tensor| match is_plain {
+                true => s * 0.1,
+                false => (s * 0.1 - age * 0.01).masked_fill(age.ge(reach), f64::NEG_INFINITY),
+            };
+            [q.paged_attention(k, v, table, start, None, score)]
+        });
+    }
+    cases.check(backend);
 }
 
 #[test]
