@@ -25,12 +25,16 @@ const LANES: i64 = 8;
 /// The threads that share a vector, or a row of the matrix.
 const TEAM: i64 = THREADS / MOST_VECTORS;
 
+/// Every block reads the vectors again for a norm. For longer ones than this, a launch takes less.
+const LONGEST_REDUCED: i64 = 2048;
+
 /// About how many blocks compute the prologue, if such a product is better streamed than tiled.
-pub fn repeats(product: &Product, matrices: i64) -> Option<i64> {
+pub fn repeats(product: &Product, matrices: i64, reduces: bool) -> Option<i64> {
     let is_long = |size: Expr| size.as_const().is_some_and(|size| size >= 64);
     let fits = product.dtype.size() == 2
         && product.m.upper_bound() <= MOST_VECTORS
-        && matrices <= MOST_MATRICES;
+        && matrices <= MOST_MATRICES
+        && (!reduces || product.k.at_bounds() <= LONGEST_REDUCED);
     (fits && is_long(product.n) && is_long(product.k) && product.k.is_multiple_of(LANES))
         .then_some(64)
 }

@@ -54,7 +54,8 @@ impl Target for Gpu<'_> {
                     Expr::ONE => {
                         matvec::repeats(&product, matrices).filter(|_| row::pieces(lines, gpu) == 1)
                     }
-                    _ => batched_matvec::repeats(&product, matrices).filter(|_| is_on("streams")),
+                    _ => batched_matvec::repeats(&product, matrices, reduces)
+                        .filter(|_| is_on("streams")),
                 };
                 repeats.map(Expr::from)
             }
