@@ -127,6 +127,7 @@ pub(crate) struct Place<I> {
 
 impl Encoding {
     /// Rows are a multiple of this long.
+    #[inline]
     pub const fn block(self) -> usize {
         match self.scales {
             Scales::Row | Scales::Half => self.group,
@@ -135,11 +136,13 @@ impl Encoding {
     }
 
     /// How many bits of each code are in [`QuantizedParts::high`].
+    #[inline]
     pub const fn high_bits(self) -> usize {
         self.bits % 4
     }
 
     /// The least and the greatest `code - offset`.
+    #[inline]
     pub const fn steps(self) -> [i64; 2] {
         match self.bits {
             8 => [-127, 127],
@@ -234,6 +237,7 @@ impl Quantization {
     };
 
     #[doc(hidden)]
+    #[inline]
     pub const fn encoding(self) -> Encoding {
         let (bits, offset, group, scales) = match self {
             Quantization::Int8 => (8, 0, 1, Scales::Row),

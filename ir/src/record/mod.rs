@@ -29,7 +29,7 @@ pub(crate) use shortcut::{
 pub(crate) use template::{Substitution, placeholder};
 
 use crate::eager::{Eager, check_constant};
-use crate::graph::{Graph, Node, NodeId, Op};
+use crate::graph::{Graph, Node, NodeId, Op, Sparse};
 use crate::state::SlotData;
 use crate::{CheckSpec, DType, Expr, Precision, Requirement, Site, Tensor};
 
@@ -300,7 +300,14 @@ pub(crate) fn require(value: Expr, message: impl FnOnce() -> String) -> Outcome<
 
 /// Has each call fail if an element of `index`, the operation's `what`, is outside `0..bound`.
 pub(crate) fn check_range(index: Tensor, bound: Expr, what: &str) -> Outcome<()> {
-    let shape = index.sizes()?;
+    let (shape, id) = (index.sizes()?, index.id()?);
+    // State is written only after every check. So one that depends on a cache's new value, as a choice
+    // of experts does, has the whole cache copied, and is worth leaving out if it cannot fail.
+    let length =
+        with(|recorder| recorder.eager.is_none().then(|| sorted_length(&recorder.graph, id)));
+    if length.flatten().is_some_and(|length| (bound - length).is_non_negative()) {
+        return Ok(());
+    }
     let check = with(|recorder| {
         let subject = format!("{}: {what}", recorder.operation.unwrap_or("tensor"));
         let spec = CheckSpec { subject, bound, site: recorder.site.0 };
@@ -313,6 +320,22 @@ pub(crate) fn check_range(index: Tensor, bound: Expr, what: &str) -> Outcome<()>
         emit(Op::Check { check: check as u32, bound }, &[index], DType::Bool, &shape).id()?;
     with(|recorder| recorder.graph.checks.push(node));
     Ok(())
+}
+
+/// If the node's elements are positions that a sort gave, the length of what was sorted.
+fn sorted_length(graph: &Graph, mut id: NodeId) -> Option<Expr> {
+    loop {
+        let node = &graph.nodes[id];
+        match node.op {
+            Op::Sparse { op: Sparse::Sort { .. }, .. } => {
+                return Some(graph.nodes[node.inputs[0]].shape[1]);
+            }
+            Op::Result(_) | Op::Detach => {}
+            ref op if op.is_simple_view() => {}
+            _ => return None,
+        }
+        id = node.inputs[0];
+    }
 }
 
 impl Recorder {

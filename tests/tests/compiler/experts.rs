@@ -1,12 +1,13 @@
 //! Routing gives what running every expert gives, and costs what the chosen ones cost.
 
-use tensorweld::nn::Routing;
+use tensorweld::__private::named_slots;
+use tensorweld::nn::{MixtureOfExperts, Routing};
 use tensorweld::prelude::*;
 use tensorweld_codegen_cuda::{Tier, compile};
 use tensorweld_ir::interpret::Interpreter;
 use tensorweld_ir::rewrite::rewrite;
 use tensorweld_ir::{Literal, Precision};
-use tensorweld_tests::assert_close;
+use tensorweld_tests::{Cases, assert_close};
 
 use crate::module;
 
@@ -80,6 +81,28 @@ fn one_token_moves_only_its_experts_matrices() {
     let plan = compile(&rewrite(&module), Tier::Sm90a).plan;
     let moved: i64 = plan.entries[0].steps.iter().map(|launch| launch.cost.bytes.at_bounds()).sum();
     assert_eq!(moved / (256 * 256 * 4), 2);
+}
+
+#[test]
+fn choosing_experts_from_a_cache_does_not_copy_it() {
+    const POSITIONS: i64 = 1 << 16;
+    let mut cases = Cases::new(Precision::F32);
+    let state = (MixtureOfExperts::new(16, 8, 4, 2), Buffer::new(Tensor::zeros((POSITIONS, 16))));
+    cases.weights(named_slots(0, "state", &state).into_iter().map(|(_, slot)| slot));
+    let (layer, cache) = state;
+    for tokens in [1, 9] {
+        cases.add(&format!("{tokens} tokens"), |inputs| {
+            let (x, start) = (inputs.floats((tokens, 16)), inputs.indices((), 9));
+            cache.set(cache.get().write_at(0, start, x));
+            [layer.forward(cache.get().narrow(0, 0, tokens))]
+        });
+    }
+    for entry in compile(&rewrite(&cases.module()), Tier::Sm90a).plan.entries {
+        assert!(entry.arena_bytes.upper_bound() < POSITIONS * 16);
+        assert!(
+            entry.steps.iter().all(|launch| launch.cost.bytes.at_bounds() < POSITIONS * 16 * 8)
+        );
+    }
 }
 
 #[test]
