@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use crate::analysis::{
     Lines, attention_shape, has_quantised_rows, is_from_state, is_transposed, product,
 };
-use crate::graph::{Graph, NodeId, Op};
+use crate::graph::{Graph, Limit, NodeId, Op};
 use crate::kernel::{AttentionShape, Product};
 use crate::target::{Candidate, Problem, Reduction, Target};
 use crate::{Atom, Expr, Name};
@@ -14,6 +14,9 @@ use crate::{Atom, Expr, Name};
 /// How many times as long an operation takes on a kernel for more [`Rows`]. That pads
 /// the rows, and fuses less of what is around it, such as norms, rotations and cache writes.
 const MISFIT_SLOWDOWN: f64 = 1.35;
+
+/// How many of a cache's positions a call is taken to read. Its capacity says little about that.
+const FILLED_POSITIONS: f64 = 1024.0;
 
 /// The kinds of kernel that a product or attention has, by how many rows they are for.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -157,7 +160,15 @@ impl<'t> Estimator<'t> {
 
     pub fn call(&mut self, value: &dyn Fn(Expr) -> i64) -> CallWork {
         let choices = self.choices(value).into_iter();
-        let counts = self.operations.iter().map(|&(_, count)| value(count).max(0) as f64);
+        let share = |operation| match operation {
+            Operation::Attention(own) if own.limit == Limit::Start => {
+                let filled = FILLED_POSITIONS.max(value(own.queries) as f64);
+                (filled / value(own.keys).max(1) as f64).min(1.0)
+            }
+            _ => 1.0,
+        };
+        let counts =
+            self.operations.iter().map(|&(own, count)| value(count).max(0) as f64 * share(own));
         let fixed_time = value(self.bytes).max(0) as f64 / self.target.device().bandwidth;
         CallWork { choices: choices.zip(counts).collect(), fixed_time }
     }

@@ -87,6 +87,20 @@ fn one_row_gets_matvecs_on_the_cpu() {
     );
 }
 
+#[test]
+fn a_roomy_cache_does_not_hide_what_one_row_gains() {
+    let module = module(
+        Precision::F32,
+        || [Linear::new(512, 2048), Linear::new(2048, 512)],
+        |[up, down], inputs| {
+            let queries = down.forward(up.forward(inputs.floats((B, 512))).relu());
+            let cache = inputs.floats((B, 1, 16384, 64));
+            queries.reshape((B, 8, 1, 64)).cached_attention(cache, cache, inputs.indices(1, 100))
+        },
+    );
+    assert!(tensorweld_codegen_cpu::compile(&module).plan.class_of(0, &|_| 1).is_some());
+}
+
 /// At this width the bounds' plan keeps three projections side by side, and a matvec would not.
 #[test]
 fn classes_add_no_derived_state() {
