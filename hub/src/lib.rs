@@ -9,7 +9,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use download::Hub;
-use serde_json::Value;
+use serde_json::{Value, json};
+use tensorweld_gguf::Gguf;
 
 /// A value, or a message for people.
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -31,6 +32,14 @@ pub struct Source {
 enum Place {
     Folder,
     Hub(Hub),
+    Gguf(PathBuf, Gguf),
+}
+
+impl Place {
+    fn gguf(path: PathBuf) -> Result<Place> {
+        let file = Gguf::open(&path).map_err(|why| unreadable(&path, why))?;
+        Ok(Place::Gguf(path, file))
+    }
 }
 
 impl Source {
@@ -44,8 +53,19 @@ impl Source {
         let is_on_hub = parts.iter().all(|part| is_plain(part));
         let place = if path.is_dir() {
             Place::Folder
+        } else if path.is_file() {
+            Place::gguf(path.to_owned())?
         } else if is_on_hub && parts.len() <= 2 && !name.ends_with(".gguf") {
             Place::Hub(hub)
+        } else if is_on_hub
+            && parts.len() > 2
+            && name.ends_with(".gguf")
+            && !Path::new(parts[0]).exists()
+        {
+            let model = Source { name: parts[..2].join("/"), place: Place::Hub(hub) };
+            let file = parts[2..].join("/");
+            let paths = split_parts(&file).map(|part| model.file(&part));
+            Place::gguf(paths.collect::<Result<Vec<_>>>()?.remove(0))?
         } else {
             return Err(
                 format!("`{name}` is no folder, no GGUF file and no name on the hub").into()
@@ -59,6 +79,7 @@ impl Source {
         let name = &self.name;
         match &self.place {
             Place::Folder => Ok(Some(Path::new(name).join(file)).filter(|path| path.exists())),
+            Place::Gguf(..) => Ok(None),
             Place::Hub(hub) => Ok(hub.file(name, file).map_err(|error| {
                 format!("`{name}` is no folder, and the hub gave no {file}: {error}")
             })?),
@@ -73,7 +94,21 @@ impl Source {
     /// The text of one of its files, if it has that. A GGUF file stands for a `config.json`, a
     /// `tokenizer.json` and a `tokenizer_config.json`.
     pub fn read(&self, file: &str) -> Result<Option<String>> {
-        self.find(file)?.as_deref().map(read).transpose()
+        let Place::Gguf(path, gguf) = &self.place else {
+            return self.find(file)?.as_deref().map(read).transpose();
+        };
+        let text = match file {
+            "config.json" => gguf.config(),
+            "tokenizer.json" => gguf.tokenizer(),
+            "tokenizer_config.json" => {
+                let (template, start, end) =
+                    (gguf.chat_template(), gguf.start_token(), gguf.end_token());
+                Ok(json!({"chat_template": template, "bos_token": start, "eos_token": end})
+                    .to_string())
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(text.map_err(|why| unreadable(path, why))?))
     }
 
     /// The text of its `config.json`.
@@ -83,8 +118,10 @@ impl Source {
 
     /// What to load the weights from, with all its shards downloaded.
     pub fn weights(&self) -> Result<PathBuf> {
-        if !matches!(self.place, Place::Hub(_)) {
-            return Ok(self.name.clone().into());
+        match &self.place {
+            Place::Folder => return Ok(self.name.clone().into()),
+            Place::Gguf(path, _) => return Ok(path.clone()),
+            Place::Hub(_) => {}
         }
         let found = WEIGHTS.iter().find_map(|file| self.find(file).transpose());
         let path = found.unwrap_or_else(|| Err(self.lacks(WEIGHTS[0]).into()))?;
@@ -119,6 +156,23 @@ impl Source {
             _ => format!("`{name}` has no {file}"),
         }
     }
+}
+
+fn unreadable(path: &Path, why: tensorweld_gguf::Error) -> String {
+    format!("cannot read {}: {why}", path.display())
+}
+
+/// The parts of a file such as `big-00001-of-00003.gguf`, or else the file itself. There is at least one.
+fn split_parts(file: &str) -> impl Iterator<Item = String> {
+    let split = || {
+        let (rest, count) = file.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+        Some((rest.rsplit_once('-')?.0, count.parse::<u16>().ok().filter(|&count| count > 0)?))
+    };
+    let split = split();
+    (1..=split.map_or(1, |own| own.1)).map(move |at| match split {
+        Some((stem, count)) => format!("{stem}-{at:05}-of-{count:05}.gguf"),
+        None => file.to_owned(),
+    })
 }
 
 /// Whether this is a name within a folder, which a URL can hold as it is.

@@ -5,7 +5,9 @@ use std::thread;
 
 use super::*;
 
-const FILES: [(&str, &str); 5] = [
+const FILES: [(&str, &str); 7] = [
+    ("/own/model/resolve/main/q4/big-00001-of-00002.gguf", "333"),
+    ("/own/model/resolve/main/q4/big-00002-of-00002.gguf", "4444"),
     ("/own/model/resolve/main/config.json", "\u{feff}{}"),
     (
         "/own/model/resolve/main/model.safetensors.index.json",
@@ -74,6 +76,16 @@ fn shards_are_fetched_once_and_then_need_no_network() {
         use_all(Hub { is_offline: true, ..hub });
         assert!(asked.lock().unwrap().is_empty());
     }
+}
+
+#[test]
+fn a_gguf_file_on_the_hub_comes_with_all_its_parts() {
+    let cache = tempfile::tempdir().unwrap();
+    let (hub, asked) = hub(cache.path(), false);
+    let error =
+        Source::among("own/model/q4/big-00002-of-00002.gguf", hub).err().unwrap().to_string();
+    assert!(error.contains("cannot read") && error.contains("big-00001-of-00002.gguf"), "{error}");
+    assert!(asked.lock().unwrap().iter().any(|path| path.ends_with("q4/big-00002-of-00002.gguf")));
 }
 
 #[test]

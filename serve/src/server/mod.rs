@@ -5,19 +5,25 @@ mod request;
 mod response;
 mod routes;
 
+use std::io::Write;
 use std::net::{TcpListener, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use axum::Router;
 use axum::http::StatusCode;
-use axum::serve::ListenerExt;
 use error::Failure;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
 
 use crate::Result;
 use crate::engine::Engine;
 use crate::network::Network;
 use crate::text::Vocabulary;
 
+/// How long a client may take to send a request's headers, and then its body.
+const PATIENCE: Duration = Duration::from_secs(30);
 /// How long clients have to read their answers, once the last one is complete.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -113,25 +119,38 @@ async fn serve(listener: TcpListener, service: Arc<Service>) -> Result<()> {
     let mut signals = signals()?;
     listener.set_nonblocking(true)?;
     eprintln!("listening on http://{}", listener.local_addr()?);
-    // A token is a small write, which must not wait for the next.
-    let listener =
-        tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true));
-    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-    let serving = axum::serve(listener, routes::router(service.clone()))
-        .with_graceful_shutdown(async { _ = stopped.await });
-    let serving = tokio::spawn(serving.into_future());
+    let (listener, connections) =
+        (tokio::net::TcpListener::from_std(listener)?, GracefulShutdown::new());
     let failure = tokio::select! {
+        () = accept(listener, routes::router(service.clone()), &connections) => None,
         () = signals() => None,
         why = service.engine.failure() => Some(why),
     };
-    drop(stop);
-    eprintln!("finishing the requests that have begun");
+    let _ = writeln!(std::io::stderr(), "finishing the requests that have begun");
     tokio::select! {
-        served = serving => served??,
+        () = connections.shutdown() => {}
         () = idle(&service.engine, failure.is_some()) => {}
         () = signals() => return Err("stopped before all requests had finished".into()),
     }
     failure.map_or(Ok(()), |why| Err(why.into()))
+}
+
+/// `axum::serve` would keep a connection that sends nothing for ever.
+async fn accept(
+    mut listener: tokio::net::TcpListener,
+    router: Router,
+    connections: &GracefulShutdown,
+) {
+    let mut http = hyper::server::conn::http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+    loop {
+        let (stream, _) = axum::serve::Listener::accept(&mut listener).await;
+        // A token is a small write, which must not wait for the next.
+        let _ = stream.set_nodelay(true);
+        let connection =
+            http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
+        tokio::spawn(connections.watch(connection));
+    }
 }
 
 /// Waits until the engine has had no work for a while. A client that does not read would wait for ever.

@@ -2,7 +2,6 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::body::HttpBody;
 use axum::extract::{Path, Request, State};
@@ -18,11 +17,8 @@ use subtle::ConstantTimeEq;
 
 use super::error::Failure;
 use super::request::{Endpoint, Order};
-use super::{Service, response};
+use super::{PATIENCE, Service, response};
 use crate::engine::Refusal;
-
-/// How long a client may take to send its body.
-const PATIENCE: Duration = Duration::from_secs(30);
 
 type Shared = State<Arc<Service>>;
 
@@ -117,27 +113,19 @@ async fn complete(
 }
 
 async fn body(request: Request, limit: usize) -> Result<Vec<u8>, Failure> {
-    let too_large = || {
-        Failure::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            "body_too_large",
-            format!("the body has more than {limit} bytes"),
-        )
-    };
-    if request.body().size_hint().lower() > limit as u64 {
-        return Err(too_large());
-    }
+    let declared = request.body().size_hint().lower();
     let (mut parts, mut bytes) = (request.into_body().into_data_stream(), Vec::new());
-    while let Some(part) = parts.next().await {
-        let part = part.map_err(|error| {
+    while declared.max(bytes.len() as u64) <= limit as u64 {
+        let Some(part) = parts.next().await else { return Ok(bytes) };
+        let broken = |error: axum::Error| {
             Failure::new(StatusCode::BAD_REQUEST, "invalid_body", error.to_string())
-        })?;
-        if bytes.len() + part.len() > limit {
-            return Err(too_large());
-        }
-        bytes.extend_from_slice(&part);
+        };
+        bytes.extend_from_slice(&part.map_err(broken)?);
     }
-    Ok(bytes)
+    // Many clients read no answer until they have sent all of their body.
+    tokio::spawn(tokio::time::timeout(PATIENCE, parts.all(async |part| part.is_ok())));
+    let why = format!("the body has more than {limit} bytes");
+    Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", why))
 }
 
 fn description(service: &Service) -> Value {

@@ -57,6 +57,7 @@ fn bad_requests_are_refused_in_the_error_format() {
         ("POST /v1/completions", "", "{", 400, "invalid_json"),
         ("POST /v1/completions", "", "[]", 400, "invalid_json"),
         ("POST /v1/completions", "Content-Length: 100001\r\n", "", 413, "body_too_large"),
+        ("POST /v1/completions", "", &" ".repeat(20 << 20), 413, "body_too_large"),
         ("POST /v1/completions", "", &huge, 400, "context_length_exceeded"),
         (
             "POST /v1/completions",
