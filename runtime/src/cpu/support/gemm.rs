@@ -164,6 +164,15 @@ unsafe fn strip<V: Vector, const M: usize>(
         // SAFETY: a panel is whole even where it overhangs `c`, and only what does not is stored.
         unsafe {
             let start = b.start.offset((col / PANEL) as isize * b.step).add(col % PANEL);
+            if M == ROWS && b.cols - col == V::LANES && a.strides[1] == 1 {
+                let a = View { strides: [a.strides[0], 1], ..a };
+                let sums = walk::<V, M, 1, 4>(a, Panels { start, ..b }, next.sweep());
+                for (row, [sum]) in sums.into_iter().enumerate() {
+                    let c = c.add(row * b.cols + col);
+                    (if add { sum.add(V::load(c)) } else { sum }).store(c);
+                }
+                return;
+            }
             let sums = sums::<V, M>(a, Panels { start, ..b }, next.sweep());
             if col + width <= b.cols {
                 for (row, halves) in sums.into_iter().enumerate() {
@@ -203,34 +212,36 @@ unsafe fn sums<V: Vector, const M: usize>(a: View, b: Panels, next: &mut Sweep) 
     // SAFETY: the contract is the same. A stride that is spelled out needs no arithmetic.
     unsafe {
         match a.strides {
-            _ if b.pitch != packed.pitch => walk::<V, M, 1>(a, b, next),
-            [down, 1] => walk::<V, M, 4>(View { strides: [down, 1], ..a }, packed, next),
+            _ if b.pitch != packed.pitch => walk::<V, M, 2, 1>(a, b, next),
+            [down, 1] => walk::<V, M, 2, 4>(View { strides: [down, 1], ..a }, packed, next),
             [1, across] if M == ROWS && across == ROWS as isize => {
-                walk::<V, M, 4>(View { strides: [1, ROWS as isize], ..a }, packed, next)
+                walk::<V, M, 2, 4>(View { strides: [1, ROWS as isize], ..a }, packed, next)
             }
-            _ => walk::<V, M, 1>(a, b, next),
+            _ => walk::<V, M, 2, 1>(a, b, next),
         }
     }
 }
 
-/// Walks the inner axis `STEPS` at a time.
+/// Walks the inner axis `STEPS` at a time, for one or two vectors of columns.
 #[inline(always)]
-unsafe fn walk<V: Vector, const M: usize, const STEPS: usize>(
+unsafe fn walk<V: Vector, const M: usize, const WIDE: usize, const STEPS: usize>(
     a: View,
     b: Panels,
     next: &mut Sweep,
-) -> [[V; 2]; M] {
+) -> [[V; WIDE]; M] {
     let (pitch, second) = (b.pitch, if V::LANES == PANEL { b.step } else { V::LANES as isize });
     // SAFETY: each step reads one column of `a` and one row of the panel.
     unsafe {
-        let mut sums = [[V::splat(0.0); 2]; M];
+        let mut sums = [[V::splat(0.0); WIDE]; M];
         let (mut column, mut row, mut sweep) = (a.start, b.start, *next);
         macro_rules! step {
             () => {{
-                let (low, high) = (V::load(row), V::load(row.offset(second)));
+                let columns = [V::load(row), V::load(row.offset((WIDE as isize - 1) * second))];
                 for (i, sums) in sums.iter_mut().enumerate() {
                     let factor = V::splat(*column.offset(i as isize * a.strides[0]));
-                    *sums = [sums[0].add_product(factor, low), sums[1].add_product(factor, high)];
+                    for half in 0..WIDE {
+                        sums[half] = sums[half].add_product(factor, columns[half]);
+                    }
                 }
                 (column, row) = (column.wrapping_offset(a.strides[1]), row.wrapping_offset(pitch));
             }};
@@ -336,7 +347,8 @@ mod tests {
     fn every_layout_and_edge_is_exact_on_every_instruction_set() {
         for (&isa, [m, k, n]) in Isa::available().iter().flat_map(|isa| {
             (1..=13).flat_map(move |m| {
-                [[m, 0, 3], [m, 1, 1], [m, 19, 64], [m, 16, 77]].map(|shape| (isa, shape))
+                [[m, 0, 3], [m, 1, 1], [m, 19, 64], [m, 16, 77], [m, 9, 24], [m, 5, 48]]
+                    .map(|shape| (isa, shape))
             })
         }) {
             let (left, right) = (matrix(2 * m * k, 1), matrix(2 * k * n, 2));
