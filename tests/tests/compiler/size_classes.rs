@@ -91,10 +91,10 @@ fn one_row_gets_matvecs_on_the_cpu() {
 fn a_roomy_cache_does_not_hide_what_one_row_gains() {
     let module = module(
         Precision::F32,
-        || [Linear::new(512, 2048), Linear::new(2048, 512)],
-        |[up, down], inputs| {
+        || (Linear::new(512, 2048), Linear::new(2048, 512), Param::new(Tensor::zeros((16384, 64)))),
+        |(up, down, cache), inputs| {
             let queries = down.forward(up.forward(inputs.floats((B, 512))).relu());
-            let cache = inputs.floats((B, 1, 16384, 64));
+            let cache = cache.get().expand((B, 1, 16384, 64));
             queries.reshape((B, 8, 1, 64)).cached_attention(cache, cache, inputs.indices(1, 100))
         },
     );
