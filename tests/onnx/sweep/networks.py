@@ -148,3 +148,7 @@ NETWORKS: dict[str, Make] = {
     "lstm": recurrent(torch.nn.LSTM),
     "gru": recurrent(torch.nn.GRU),
 }
+# The architectures of published files, for torch.compile.
+TWINS: dict[str, Make] = {
+    "minilm": from_transformers("BertModel", {}, hidden_size=384, intermediate_size=1536, num_hidden_layers=6)
+}

@@ -33,7 +33,7 @@ def time_onnxruntime(name: str) -> float:
 
 def time_compiled(name: str) -> float:
     import torch
-    from networks import FULL_CALL, NETWORKS
+    from networks import FULL_CALL, NETWORKS, TWINS
 
     def prepared(x: torch.Tensor) -> torch.Tensor:
         x = x.to("cuda", torch.bfloat16 if x.is_floating_point() else x.dtype)
@@ -43,7 +43,7 @@ def time_compiled(name: str) -> float:
     torch.backends.cudnn.benchmark = True
     torch.cuda.set_stream(torch.cuda.Stream())
     with torch.device("cuda"):
-        network = NETWORKS[name](True)
+        network = (NETWORKS | TWINS)[name](True)
     inputs = [prepared(spec.sample(FULL_CALL)) for spec in network.inputs.values()]
     forward = torch.compile(network.module.eval().to(torch.bfloat16, memory_format=torch.channels_last))
     for _ in range(3):
