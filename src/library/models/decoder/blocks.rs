@@ -245,7 +245,7 @@ pub mod blocks {
             let queries = if config.gates_attention { queries.chunk(2, -1) } else { vec![queries] };
             let mut positions = Tensor::arange(x.size(1)).reshape((1, 1, x.size(1)));
             if let Some((_, batch)) = cached {
-                positions = positions + batch.starts.reshape((x.size(0), 1, 1));
+                positions += batch.starts.reshape((x.size(0), 1, 1));
             }
             let placed = |x: Tensor, norm: &Option<RmsNorm>| {
                 let x = perhaps_normed(config, norm, x);

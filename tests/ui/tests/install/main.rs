@@ -115,7 +115,10 @@ fn from_the_packages() {
         for file in ["LICENSE-APACHE", "LICENSE-MIT", "README.md"] {
             assert!(folder.path().join(format!("{name}-{version}/{file}")).is_file(), "{name}");
         }
-        dependency += &format!("{name} = {{ path = \"../{name}-{version}\" }}\n");
+        // Only what `tensorweld new` writes uses that one.
+        if name != "tensorweld-serve" {
+            dependency += &format!("{name} = {{ path = \"../{name}-{version}\" }}\n");
+        }
     }
     let user = User::new(folder.path().join("user"), &dependency);
     user.learns("readme", 0.05);
