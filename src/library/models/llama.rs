@@ -10,9 +10,7 @@ pub mod llama {
     };
     use tensorweld::prelude::*;
 
-    use crate::library::models::mixture::mixture::{
-        fitting, for_sensitive, for_table, is_sensitive,
-    };
+    use crate::library::models::mixture::mixture::{fitting, for_sensitive, for_table};
     use crate::library::models::settings::settings::{
         require, require_number, require_unquantized,
     };
@@ -233,7 +231,7 @@ pub mod llama {
         }
 
         /// Quantises its matrices as a GGUF file's mixtures do. The embedding and the output layer get
-        /// six bits at least. So do, for `Q4_K` and `Q5_K`, the matrices that lose most to rounding.
+        /// six bits at least. With `Q4_K` and `Q5_K`, `v_proj` and `down_proj` get one more than the rest.
         /// A matrix whose rows do not divide into a form's blocks gets a finer one.
         pub fn quantize_mixed(&self, quantization: Quantization) {
             let store = |weight: Param, wanted: Quantization| {
@@ -243,11 +241,9 @@ pub mod llama {
             };
             store(self.model.embed_tokens.weight, for_table(quantization));
             store(self.lm_head.weight, for_table(quantization));
-            let (finer, layers) = (for_sensitive(quantization), &self.model.layers);
-            for (layer, Block { self_attn: own, mlp, .. }) in layers.iter().enumerate() {
-                let is_finer = is_sensitive(layer, layers.len());
-                store(own.v_proj.weight, finer);
-                store(mlp.down_proj.weight, if is_finer { finer } else { quantization });
+            for Block { self_attn: own, mlp, .. } in &self.model.layers {
+                store(own.v_proj.weight, for_sensitive(quantization));
+                store(mlp.down_proj.weight, for_sensitive(quantization));
                 for other in [&own.q_proj, &own.k_proj, &own.o_proj, &mlp.gate_proj, &mlp.up_proj] {
                     store(other.weight, quantization);
                 }

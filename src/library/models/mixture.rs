@@ -12,17 +12,14 @@ pub mod mixture {
         }
     }
 
-    /// For the matrices that lose most to rounding: those that make attention's values, and the last
-    /// of the feed-forward networks in [some layers](is_sensitive).
+    /// For the matrices that lose most to rounding: those that make attention's values, and the last of
+    /// each feed-forward network. Which layers' lose most differs from model to model, so all get one bit.
     pub fn for_sensitive(wanted: Quantization) -> Quantization {
         match wanted {
-            Quantization::Q4_K | Quantization::Q5_K => Quantization::Q6_K,
+            Quantization::Q4_K => Quantization::Q5_K,
+            Quantization::Q5_K => Quantization::Q6_K,
             _ => wanted,
         }
-    }
-
-    pub fn is_sensitive(layer: usize, layers: usize) -> bool {
-        8 * layer < layers || 4 * (layers - layer) <= layers
     }
 
     /// `wanted`, or a form at least as fine that rows of `cols` divide into. Floats, if there is none.

@@ -8,18 +8,11 @@ use tensorweld_ir::{Encoding, SUPER_BLOCK, Scales};
 
 use super::Rounded;
 
-/// How many steps are added to those that plain rounding spans, for each scale that is tried.
-const STRETCHES: [f32; 21] = {
-    let (mut all, mut at) = ([0.0; 21], 0);
-    while at < all.len() {
-        all[at] = at as f32 * 0.1 - 1.0;
-        at += 1;
-    }
-    all
-};
+/// How many scales are tried for a group. They span from one step fewer than plain rounding does to one more.
+const TRIES: usize = 20;
 
-/// Sums are taken in this many lanes, so that they vectorise.
-const LANES: usize = 8;
+/// Adding this rounds to an integer, and leaves that in the low bits.
+const ROUNDER: f32 = (3 << 22) as f32;
 
 /// The values `step * scale - minimum`.
 #[derive(Clone, Copy)]
@@ -28,7 +21,8 @@ struct Grid {
     minimum: f32,
 }
 
-/// Elements that share a grid. Large ones count for more in its error.
+/// Elements that share a grid. Large ones count for more in its error, since a model depends
+/// most on its outliers.
 struct Group<const N: usize> {
     values: [f32; N],
     weights: [f32; N],
@@ -38,6 +32,7 @@ struct Group<const N: usize> {
 }
 
 /// The weighted sums of a group's nearest steps, of their squares and of their products with the values.
+#[derive(Clone, Copy)]
 struct Sums([f32; 3]);
 
 /// Appends whole blocks, none of whose values is NaN. False if a scale is not finite.
@@ -89,7 +84,8 @@ fn scales_with_minimums(encoding: Encoding, block: &[f32], out: &mut Rounded) ->
     for (group, wanted) in groups.iter().zip(wanted) {
         let scales = around(wanted.scale, factors[0], [0.0, MOST]);
         let minimums = around(wanted.minimum, factors[1], [0.0, MOST]);
-        let pairs: [_; 9] = array::from_fn(|at| [scales[at / 3], minimums[at % 3]]);
+        // Twelve fill whole vectors.
+        let pairs: [_; 12] = array::from_fn(|at| [scales[at / 3 % 3], minimums[at % 3]]);
         let pair = group.best(pairs, grid);
         out.scales.extend(pair.map(|own| own as u8));
         group.push(grid(pair), encoding, out);
@@ -118,39 +114,39 @@ impl<const N: usize> Group<N> {
         let values: [f32; N] = array::from_fn(|at| values[at]);
         let typical = (values.iter().map(|x| x * x).sum::<f32>() / N as f32).sqrt();
         let weights = values.map(|x| typical + x.abs());
-        let moment = |power| weights.iter().zip(values).map(|(w, x)| w * x.powi(power)).sum();
-        let (steps, moments) = (encoding.steps().map(|own| own as f32), [0, 1, 2].map(moment));
-        Group { values, weights, steps, moments }
+        let mut moments = [0.0; 3];
+        for (weight, x) in weights.iter().zip(values) {
+            moments = [moments[0] + weight, moments[1] + weight * x, moments[2] + weight * x * x];
+        }
+        Group { values, weights, steps: encoding.steps().map(|own| own as f32), moments }
     }
 
     fn extreme(&self) -> f32 {
         extreme(&self.values)
     }
 
+    /// The step that is nearest to `exact`.
     #[inline(always)]
-    fn nearest(&self, grid: Grid) -> [f32; N] {
-        // Adding this rounds to an integer, also where there is no instruction for that.
-        const ROUNDER: f32 = (3 << 22) as f32;
-        let (inverse, [least, most], mut steps) = (inverse(grid.scale), self.steps, self.values);
-        for step in &mut steps {
-            let exact = (*step + grid.minimum) * inverse;
-            let raised = if exact > least { exact } else { least };
-            *step = if raised < most { raised } else { most } + ROUNDER - ROUNDER;
-        }
-        steps
+    fn nearest(&self, exact: f32) -> f32 {
+        let raised = if exact > self.steps[0] { exact } else { self.steps[0] };
+        (if raised < self.steps[1] { raised } else { self.steps[1] }) + ROUNDER - ROUNDER
     }
 
-    fn sums(&self, grid: Grid) -> Sums {
-        let (steps, mut sums) = (self.nearest(grid), [[0.0; LANES]; 3]);
-        for first in (0..N).step_by(LANES) {
-            for (lane, at) in (first..first + LANES).enumerate() {
-                let weighted = self.weights[at] * steps[at];
-                sums[0][lane] += weighted;
-                sums[1][lane] += weighted * steps[at];
-                sums[2][lane] += weighted * self.values[at];
+    /// The inner loop is over the grids, so that it vectorises.
+    fn sums<const M: usize>(&self, grids: [Grid; M]) -> [Sums; M] {
+        let [mut inverses, mut minimums, mut q, mut qq, mut qx] = [[0.0; M]; 5];
+        for (at, grid) in grids.iter().enumerate() {
+            (inverses[at], minimums[at]) = (inverse(grid.scale), grid.minimum);
+        }
+        for (&x, &weight) in self.values.iter().zip(&self.weights) {
+            for at in 0..M {
+                let step = self.nearest((x + minimums[at]) * inverses[at]);
+                q[at] += weight * step;
+                qq[at] += weight * step * step;
+                qx[at] += weight * step * x;
             }
         }
-        Sums(sums.map(|[a, b, c, d, e, f, g, h]| ((a + e) + (c + g)) + ((b + f) + (d + h))))
+        array::from_fn(|at| Sums([q[at], qq[at], qx[at]]))
     }
 
     /// The weighted squared error, with the steps that `sums` are of.
@@ -160,16 +156,19 @@ impl<const N: usize> Group<N> {
     }
 
     fn best<T: Copy, const M: usize>(&self, choices: [T; M], grid: impl Fn(T) -> Grid) -> T {
-        let errors = choices.map(|own| self.error(&self.sums(grid(own)), grid(own)));
+        let grids = choices.map(grid);
+        let sums = self.sums(grids);
+        let errors: [f32; M] = array::from_fn(|at| self.error(&sums[at], grids[at]));
         choices[(0..M).fold(0, |best, at| if errors[at] < errors[best] { at } else { best })]
     }
 
     /// The best of the grids that `refit` makes from the steps of each stretched one.
     fn search(&self, stretched: impl Fn(f32) -> Grid, refit: impl Fn(&Sums) -> Grid) -> Grid {
-        let mut best = stretched(0.0);
-        let mut least = self.error(&self.sums(best), best);
-        for stretch in STRETCHES {
-            let sums = self.sums(stretched(stretch));
+        let grids: [Grid; TRIES] =
+            array::from_fn(|at| stretched((2 * at) as f32 / TRIES as f32 - 1.0));
+        let (all, mut best) = (self.sums(grids), grids[TRIES / 2]);
+        let mut least = self.error(&all[TRIES / 2], best);
+        for sums in all {
             let grid = refit(&sums);
             let error = self.error(&sums, grid);
             if error < least {
@@ -205,7 +204,11 @@ impl<const N: usize> Group<N> {
     }
 
     fn push(&self, grid: Grid, encoding: Encoding, out: &mut Rounded) {
-        let code = |step: f32| (step as i32 + i32::from(encoding.offset)) as u8;
-        out.codes.extend(self.nearest(grid).map(code));
+        let (inverse, mut codes) = (inverse(grid.scale), [0; N]);
+        for (code, x) in codes.iter_mut().zip(&self.values) {
+            let step = (self.nearest((x + grid.minimum) * inverse) + ROUNDER).to_bits() as u8;
+            *code = step.wrapping_add(encoding.offset);
+        }
+        out.codes.extend_from_slice(&codes);
     }
 }

@@ -9,7 +9,6 @@ pub mod blocks {
     use crate::library::models::decoder::cache::cache::{Batch, LayerCache, PAGE};
     use crate::library::models::decoder::config::config::{Config, Layer, Mixer, Routing};
     use crate::library::models::decoder::weights::weights::{Weights, listed_types};
-    use crate::library::models::mixture::mixture::is_sensitive;
 
     /// Attention or the gated delta rule, and then a feed-forward network.
     #[derive(Clone, Debug)]
@@ -91,15 +90,10 @@ pub mod blocks {
         /// The block with this number, for arithmetic in `dtype`.
         pub fn new(config: &Config, layer: usize, dtype: DType) -> Self {
             let (settings, width) = (config.layers[layer].clone(), config.width);
-            let is_sensitive = is_sensitive(layer, config.layers.len());
             // A block has no use for the other blocks' settings.
             let config = Config { layers: Vec::new(), ..config.clone() };
-            let weights = Weights {
-                config: config.clone(),
-                dtype,
-                is_sensitive,
-                prefix: format!("model.layers.{layer}."),
-            };
+            let weights =
+                Weights { config: config.clone(), dtype, prefix: format!("model.layers.{layer}.") };
             let extra_norm =
                 || if config.norms_branches { Some(weights.norm(width)) } else { None };
             let (self_attn, linear_attn) = match settings.mixer {
@@ -138,9 +132,7 @@ pub mod blocks {
         pub fn kinds(config: &Config) -> Vec<usize> {
             let (mut known, mut kinds) = (Vec::new(), Vec::new());
             for layer in 0..config.layers.len() {
-                let is_finer =
-                    config.quantization.is_some() && is_sensitive(layer, config.layers.len());
-                let own = (config.layers[layer].clone(), listed_types(config, layer), is_finer);
+                let own = (config.layers[layer].clone(), listed_types(config, layer));
                 kinds.push(known.iter().position(|other| *other == own).unwrap_or(known.len()));
                 if !known.contains(&own) {
                     known.push(own);

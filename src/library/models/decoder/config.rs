@@ -37,8 +37,8 @@ pub mod config {
         pub width: usize,
         /// The longest sequence that the model is for.
         pub context: usize,
-        /// How to store the matrices that `tensor_types` does not list. The embedding and the output
-        /// layer get six bits at least, and a matrix whose rows do not fit gets the next form that they do.
+        /// How to store the matrices that `tensor_types` does not list. Some get more bits, as in
+        /// [`Llama::quantize_mixed`](crate::models::llama::Llama::quantize_mixed).
         pub quantization: Option<Quantization>,
         pub(crate) tensor_types: Option<Json>,
         /// The type that the checkpoint has its matrices in.

@@ -38,12 +38,7 @@ pub mod network {
         /// A network for arithmetic in `dtype`, whose matrices start normal with a deviation of 0.02.
         /// For f32 they are stored in the checkpoint's type, and widened as they are read.
         pub fn new(config: Config, dtype: DType) -> Self {
-            let weights = Weights {
-                config: config.clone(),
-                dtype,
-                is_sensitive: false,
-                prefix: "".to_string(),
-            };
+            let weights = Weights { config: config.clone(), dtype, prefix: "".to_string() };
             let table = weights.table("model.embed_tokens.weight");
             let model = Body {
                 embed_tokens: Embedding::from_param(table),

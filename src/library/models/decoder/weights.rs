@@ -37,8 +37,6 @@ pub mod weights {
         pub config: Config,
         pub dtype: DType,
         pub prefix: String,
-        /// Whether they are those of a block whose feed-forward network gets more bits.
-        pub is_sensitive: bool,
     }
 
     impl Weights {
@@ -51,9 +49,7 @@ pub mod weights {
         ) -> Param {
             let name = format!("{}{name}", self.prefix);
             let (cols, usual) = (shape[shape.len() - 1], self.config.stored);
-            let is_down = name.contains("down_proj");
-            let is_sensitive =
-                name.contains("v_proj") && !name.contains("qkv") || is_down && self.is_sensitive;
+            let is_sensitive = name.contains(".v_proj") || name.contains(".down_proj");
             let quantization =
                 if is_sensitive { quantization.map(for_sensitive) } else { quantization };
             let (floats, quantization) = match listed_type(&self.config, &name).as_deref() {
