@@ -168,9 +168,9 @@ impl Encoding {
     pub(crate) fn places<I>(self, flat: I, row: I) -> QuantizedParts<Place<I>>
     where
         I: Copy + Add<Output = I> + Mul<i64, Output = I> + Div<i64, Output = I>,
-        I: Rem<i64, Output = I>,
+        I: Rem<i64, Output = I> + From<i64>,
     {
-        let whole = |input, flat: I| Place { input, flat, shift: flat % 1 };
+        let whole = |input, flat: I| Place { input, flat, shift: 0.into() };
         let (half, bits) = (INT4_GROUP as i64 / 2, self.high_bits() as i64);
         let codes = match self.bits {
             8 => whole(0, flat),

@@ -1,6 +1,7 @@
 //! Products with quantised weights, which every kernel widens as it reads them.
 
 use tensorweld::__private::named_slots;
+use tensorweld::models::llama;
 use tensorweld::nn::Routing;
 use tensorweld::prelude::*;
 use tensorweld_codegen_cuda::{Tier, compile};
@@ -152,6 +153,30 @@ fn a_gpu_has_a_kernel_for_few_rows() {
             is_own,
             "{rows} rows"
         );
+    }
+}
+
+#[test]
+fn a_mixture_gives_more_bits_where_they_matter_or_rows_do_not_divide() {
+    use Quantization::*;
+    // The embedding, attention's four matrices, the feed-forward network's three, and the output layer.
+    for (width, wanted) in [
+        (256, [Q6_K, Q4_K, Q4_K, Q5_K, Q4_K, Q4_K, Q4_K, Q5_K, Q6_K]),
+        (96, [Q8_0, Q5_0, Q5_0, Q8_0, Q5_0, Q5_0, Q5_0, Q5_K, Q8_0]),
+    ] {
+        let mut cases = Cases::new(Precision::F32);
+        let net = llama::Llama::new(llama::Config::from_json(&Json::parse(&format!(
+            r#"{{"model_type": "llama", "vocab_size": 8, "hidden_size": {width}, "intermediate_size": 256,
+            "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 8}}"#
+        ))));
+        net.quantize_mixed(Q4_K);
+        let (names, slots): (Vec<_>, Vec<_>) = named_slots(0, "net", &net).into_iter().unzip();
+        cases.weights(slots);
+        let states = cases.module().schema.states;
+        let formats = (0..names.len()).filter_map(|at| {
+            states.iter().find(|own| own.tensor.name == format!("w{at}"))?.quantized
+        });
+        assert_eq!(Vec::from_iter(formats.map(|own| own.0)), wanted, "{names:?}");
     }
 }
 

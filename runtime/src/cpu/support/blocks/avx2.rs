@@ -308,14 +308,11 @@ impl<'a, const FORMAT: usize> Panel<'a, FORMAT> {
                 for (at, words) in high.iter_mut().enumerate().take(2 * bits) {
                     *words = transposed(&self.starts(HIGH), 4 * bits * first + 16 * at);
                 }
-                for at in next - first..SPAN {
+                for (at, &scales) in scales.iter().enumerate().skip(next - first) {
                     let (group, high) = (first + at, &high.as_flattened()[bits * at..]);
                     let bytes = if Self::ENCODING.bits == 8 { GROUP } else { GROUP / 2 };
                     self.prefetch(CODES, bytes * group, bytes);
-                    take(
-                        group,
-                        Tile { codes: Self::codes(&codes, group, high), scales: scales[at] },
-                    );
+                    take(group, Tile { codes: Self::codes(&codes, group, high), scales });
                 }
             }
         }
@@ -327,7 +324,7 @@ impl<'a, const FORMAT: usize> Panel<'a, FORMAT> {
         // SAFETY: the group is within the rows, and the processor has the instructions.
         unsafe {
             if Self::ENCODING.bits == 8 {
-                return transmute([
+                return transmute::<[[__m256i; 4]; 2], [__m256i; 8]>([
                     transposed(starts, GROUP * group),
                     transposed(starts, GROUP * group + 16),
                 ]);
