@@ -80,6 +80,11 @@ macro_rules! families {
             fn read(net: &Decoder, cache: &Cache, ids: Tensor![i64; 1, T], starts: Tensor![i64; 1], pages: Tensor![i64; 1, 2]) -> Tensor {
                 net.logits(net.hidden_cached(ids, cache, &Batch { slots: starts.ones_like(), starts, pages }))
             }
+
+            #[forward]
+            fn uncached(net: &Decoder, ids: Tensor![i64; 1, 24]) -> Tensor {
+                net.forward(ids)
+            }
         }
 
         $(#[test]
@@ -113,6 +118,7 @@ pub fn check_against_transformers(family: net::Family, name: &str, weights: &Pat
     let mapping = mappings::decoder(&net::config(family).family);
     let builder = net::Model::builder(family).checkpoint_with(weights, &mapping);
     let mut model = builder.build(&Device::cpu()).unwrap();
+    run.check(0, &model.uncached(&run.ids[..24]).unwrap().to_vec().unwrap());
     // The second pass finds what the first has left in the cache.
     for (lengths, pages) in [([PROMPT, 11, 1], [2, 0]), ([1, 19, 50], [0, 1])] {
         let mut start = 0;
