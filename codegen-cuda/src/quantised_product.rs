@@ -138,7 +138,7 @@ pub fn piece(kernel: &Kernel, matmul: &Matmul, reading: Reading, gpu: Gpu) -> Pi
     for (name, part) in named {
         let Some(RowStart { buffer, offset }) = part else { continue };
         let start = binding(kernel, buffer).offset(Term::index(offset, &|_| given("row")));
-        members.function(&format!("const void* {name}(Index row)"), start);
+        members.function(format_args!("const void* {name}(Index row)"), start);
     }
 
     let encoding = format.encoding();
