@@ -23,6 +23,8 @@ impl Template {
             .add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
         environment.add_function("strftime_now", now);
         environment.add_filter("tojson", to_json);
+        // Python cannot iterate over `None`, and templates test `tools` so.
+        environment.add_test("iterable", |own: Value| !own.is_none() && own.try_iter().is_ok());
         // These tags mark what a model is trained on, and print nothing themselves.
         let mut source = source.replace("\r\n", "\n");
         for (tag, plain) in [("generation", "if true"), ("endgeneration", "endif")] {
@@ -108,6 +110,7 @@ mod tests {
         for (source, wanted) in [
             ("  {% if text.strip().startswith('<') %}\n{{ text }}\n  {% endif %}\n", " <é> \n"),
             ("{{ {'b': [1, text], 'a': none} | tojson }}", r#"{"b": [1, " <é> "], "a": null}"#),
+            ("{% for own in [none, [], 1, text] if own is iterable %}.{% endfor %}", ".."),
             ("{{ [1] | tojson(indent=2) }}", "[\n  1\n]"),
             ("{% generation %}{{ text.split('é')[-1] }}{%- endgeneration %}", "> "),
             (
