@@ -112,6 +112,7 @@ impl Order {
         Fields { path: String::new(), unread: std::mem::take(&mut fields.unread) }.finish(&json!({
             "best_of": repeats, "echo": false, "suffix": "", "tools": [], "tool_choice": "none", "store": false,
             "response_format": {"type": "text"}, "modalities": ["text"], "repetition_penalty": 1, "min_p": 0,
+            "functions": [], "metadata": {}, "parallel_tool_calls": false, "service_tier": "auto",
         }))?;
 
         service.engine.check_count(prompts.len().saturating_mul(repeats))?;
@@ -131,8 +132,8 @@ impl Order {
             }
             service.engine.check(&request)?;
             for _ in 0..repeats {
+                request.sampling.seed = pattern.sampling.seed.wrapping_add(requests.len() as u64);
                 requests.push(request.clone());
-                request.sampling.seed = request.sampling.seed.wrapping_add(1);
             }
         }
         Ok(Order { requests, repeats, stops, streams, streams_usage })
@@ -230,7 +231,12 @@ fn conversation(fields: &mut Fields, pattern: &mut Request) -> Result<Prompt> {
         ));
     }
     pattern.alternatives = is_scored.then_some(alternatives);
-    let variables = fields.take("chat_template_kwargs", "an object")?.unwrap_or_default();
+    let variables: Map<String, Value> =
+        fields.take("chat_template_kwargs", "an object")?.unwrap_or_default();
+    // In transformers this is no variable of the template's, but cuts what that has written.
+    if variables.get("continue_final_message") == Some(&Value::Bool(true)) {
+        return Err(Failure::unsupported("chat_template_kwargs.continue_final_message"));
+    }
     let messages: Vec<Map<String, Value>> =
         fields.take("messages", "a list of objects")?.unwrap_or_default();
     if messages.is_empty() {

@@ -1,5 +1,6 @@
 //! The server, as its clients see it.
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::net::TcpStream;
 use std::process::Command;
@@ -26,6 +27,15 @@ fn client_of_openai_gets_what_it_expects() {
     let mut python = Command::new(env::var("TENSORWELD_PYTHON").unwrap_or("python3".into()));
     let output = python.arg(path("client.py")).env("ADDRESS", &served.address).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+fn a_repeated_prompt_gets_noise_of_its_own() {
+    let served = Served::start(&[]);
+    let request = json!({"prompt": ["a", "a"], "n": 2, "temperature": 2, "ignore_eos": true});
+    let answer: Value = serde_json::from_str(&reply(served.complete(&request)).1).unwrap();
+    let texts = answer["choices"].as_array().unwrap().iter().map(|own| own["text"].as_str());
+    assert_eq!(BTreeSet::from_iter(texts).len(), 4, "{answer}");
 }
 
 #[test]
@@ -67,6 +77,20 @@ fn bad_requests_are_refused_in_the_error_format() {
             "context_length_exceeded",
         ),
         ("POST /v1/completions", "", r#"{"prompt": "a", "n": 18446744073709551615}"#, 400, ""),
+        (
+            "POST /v1/completions",
+            "",
+            r#"{"prompt": "a", "metadata": {}, "functions": []}"#,
+            200,
+            "",
+        ),
+        (
+            "POST /v1/chat/completions",
+            "",
+            r#"{"chat_template_kwargs": {"continue_final_message": true}}"#,
+            400,
+            "unsupported_parameter",
+        ),
         ("GET /v1/completions", "", "", 405, "method_not_allowed"),
         ("POST /v1/embeddings", "", "", 404, "unknown_url"),
         ("GET /v1/models", "Host: llm.example\r\n", "", 403, "not_local"),
