@@ -172,7 +172,8 @@ impl Program {
                 let prompt = text
                     .or(prompt)
                     .map_or_else(|| std::io::read_to_string(std::io::stdin()), Ok)?;
-                terminal(writing).and_then(|own| own.generate(&prompt))
+                terminal(writing)
+                    .and_then(|own| own.generate(prompt.trim_start_matches('\u{feff}')))
             }
         };
         outcome.map_err(|error| match error.downcast_ref().map(tensorweld::Error::kind) {

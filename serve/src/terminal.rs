@@ -64,7 +64,7 @@ impl Terminal {
         let invite = || eprint!("{}", if is_typed { "> " } else { "" });
         invite();
         for line in io::stdin().lines() {
-            messages.push(json!({"role": "user", "content": line?}));
+            messages.push(json!({"role": "user", "content": line?.trim_start_matches('\u{feff}')}));
             let prompt = self.vocabulary.encode_chat(
                 messages.clone(),
                 Map::new(),

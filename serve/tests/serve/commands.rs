@@ -27,6 +27,7 @@ fn generate_writes_what_transformers_does() {
         (reference.prompt.as_deref().unwrap(), Ok(format!("{}\n", reference.text)));
     assert_eq!(run(&[&flags[..], &[prompt]].concat(), ""), wanted);
     assert_eq!(run(&flags, prompt), wanted);
+    assert_eq!(run(&flags, &format!("\u{feff}{prompt}")), wanted);
 }
 
 #[test]
@@ -34,6 +35,7 @@ fn chat_remembers_the_conversation() {
     let chat =
         |input| run(&["chat", "--temperature=0", "--tokens=30", "--ignore-eos"], input).unwrap();
     let (first, both, second) = (chat("One\n"), chat("One\nTwo\n"), chat("Two\n"));
+    assert_eq!(chat("\u{feff}One\r\n"), first);
     assert!(both.strip_prefix(&first).is_some_and(|rest| rest.len() > 1 && rest != second));
 }
 
