@@ -38,7 +38,7 @@ impl Hub {
     /// model lacks it, or if it would have to be downloaded while offline.
     pub fn file(&self, model: &str, name: &str) -> Result<Option<PathBuf>> {
         let cache = Cache::new(self.cache.clone());
-        let mirrored = self.cache.join("mirrored").join(model.replace('/', "--")).join(name);
+        let mirrored = self.mirrored(model, name);
         let absent = mirrored.with_added_extension("absent");
         let known = cache
             .model(model.to_owned())
@@ -54,6 +54,12 @@ impl Hub {
             Err(ApiError::RequestError(error)) => *error,
             // A mirror may leave out the headers that hf-hub files its downloads by.
             Err(ApiError::MissingHeader(_)) => match self.get(&repository.url(name)) {
+                Ok(response) if response.content_type() == "text/html" => {
+                    let url = response.get_url();
+                    return Err(
+                        format!("{url} is a web page, as a proxy gives for signing in").into()
+                    );
+                }
                 Ok(response) => return save(response, &mirrored).map(|()| Some(mirrored)),
                 Err(error) => *error,
             },
@@ -62,7 +68,7 @@ impl Hub {
         match error {
             ureq::Error::Status(404, _) => {
                 // So that a model that has run once starts without the network. A cache may be read-only.
-                if name != "config.json" && !name.ends_with(".gguf") {
+                if !["config.json", "tokenizer.json"].contains(&name) {
                     let _ =
                         fs::create_dir_all(folder(&absent)).and_then(|()| fs::write(absent, ""));
                 }
@@ -74,6 +80,15 @@ impl Hub {
             }
             _ => Err(error.into()),
         }
+    }
+
+    /// Has the next run ask for a file again, though the hub lacked it.
+    pub fn forget_absence(&self, model: &str, name: &str) {
+        let _ = fs::remove_file(self.mirrored(model, name).with_added_extension("absent"));
+    }
+
+    fn mirrored(&self, model: &str, name: &str) -> PathBuf {
+        self.cache.join("mirrored").join(model.replace('/', "--")).join(name)
     }
 
     fn get(&self, url: &str) -> std::result::Result<ureq::Response, Box<ureq::Error>> {
@@ -93,7 +108,9 @@ fn save(response: ureq::Response, path: &Path) -> Result<()> {
     let length = response.header("content-length").and_then(|length| length.parse().ok());
     let bar = length.map_or_else(ProgressBar::new_spinner, ProgressBar::new);
     fs::create_dir_all(folder(path))?;
-    let mut partial = tempfile::NamedTempFile::new_in(folder(path))?;
+    // A temporary file's own permissions would keep the cache's other users out.
+    let mut partial =
+        tempfile::Builder::new().make_in(folder(path), |own| fs::File::create_new(own))?;
     std::io::copy(&mut bar.wrap_read(response.into_reader()), &mut partial)?;
     bar.finish_and_clear();
     partial.persist(path)?;

@@ -36,6 +36,25 @@ enum Place {
 }
 
 impl Place {
+    /// One without settings of its own stands for the GGUF file in it.
+    fn folder(path: &Path) -> Result<Place> {
+        if path.join("config.json").exists() {
+            return Ok(Place::Folder);
+        }
+        let entries = fs::read_dir(path).map_err(|error| format!("{}: {error}", path.display()))?;
+        let names = entries.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+        let files = names.filter(|name| name.ends_with(".gguf") && !name.starts_with('.'));
+        let firsts = BTreeSet::from_iter(files.filter_map(|name| split_parts(&name).next()));
+        match Vec::from_iter(firsts).as_slice() {
+            [] => Ok(Place::Folder),
+            [one] => Place::gguf(path.join(one)),
+            several => {
+                Err(format!("{} has several models; name one of {several:?}", path.display())
+                    .into())
+            }
+        }
+    }
+
     fn gguf(path: PathBuf) -> Result<Place> {
         let file = Gguf::open(&path).map_err(|why| unreadable(&path, why))?;
         Ok(Place::Gguf(path, file))
@@ -52,7 +71,7 @@ impl Source {
         let (path, parts) = (Path::new(name), Vec::from_iter(name.split('/')));
         let is_on_hub = parts.iter().all(|part| is_plain(part));
         let place = if path.is_dir() {
-            Place::Folder
+            Place::folder(path)?
         } else if path.is_file() {
             Place::gguf(path.to_owned())?
         } else if is_on_hub && parts.len() <= 2 && !name.ends_with(".gguf") {
@@ -116,6 +135,11 @@ impl Source {
         self.read("config.json")?.ok_or_else(|| self.lacks("config.json").into())
     }
 
+    /// Fails unless it has a tokenizer that can be read.
+    pub fn check_tokenizer(&self) -> Result<()> {
+        self.read("tokenizer.json")?.map(drop).ok_or_else(|| self.lacks("tokenizer.json").into())
+    }
+
     /// What to load the weights from, with all its shards downloaded.
     pub fn weights(&self) -> Result<PathBuf> {
         match &self.place {
@@ -152,7 +176,10 @@ impl Source {
                     hub.cache.display()
                 )
             }
-            Place::Hub(_) => format!("`{name}` is no folder, and the hub has no {file} of it"),
+            Place::Hub(hub) => {
+                WEIGHTS.iter().chain([&file]).for_each(|own| hub.forget_absence(name, own));
+                format!("`{name}` is no folder, and the hub has no {file} of it")
+            }
             _ => format!("`{name}` has no {file}"),
         }
     }

@@ -5,7 +5,8 @@ use std::thread;
 
 use super::*;
 
-const FILES: [(&str, &str); 7] = [
+const FILES: [(&str, &str); 8] = [
+    ("/own/guarded/resolve/main/config.json", "<html>"),
     ("/own/model/resolve/main/q4/big-00001-of-00002.gguf", "333"),
     ("/own/model/resolve/main/q4/big-00002-of-00002.gguf", "4444"),
     ("/own/model/resolve/main/config.json", "\u{feff}{}"),
@@ -39,7 +40,11 @@ fn hub(cache: &Path, is_mirror: bool) -> (Hub, Arc<Mutex<Vec<String>>>) {
             let own = format!(
                 "etag: {length}\r\nx-repo-commit: abc\r\ncontent-range: bytes 0-0/{length}\r\n"
             );
-            let own = if is_mirror { "" } else { &own };
+            let own = match body {
+                "<html>" => "content-type: text/html; charset=utf-8\r\n",
+                _ if is_mirror => "",
+                _ => &own,
+            };
             let _ = write!(
                 stream,
                 "HTTP/1.1 {status} -\r\n{own}content-length: {length}\r\nconnection: close\r\n\r\n{body}"
@@ -101,6 +106,35 @@ fn a_failure_says_what_to_change() {
     assert!(failure("../missing", hub.clone()).contains("no folder, no GGUF file"));
     assert!(asked.lock().unwrap().is_empty());
     assert!(failure("own/model", Hub { token: None, ..hub.clone() }).contains("HF_TOKEN"));
-    assert!(failure("own/other", hub.clone()).contains("the hub has no model.safetensors"));
+    // What is needed may have been uploaded since.
+    for _ in 0..2 {
+        asked.lock().unwrap().clear();
+        assert!(failure("own/other", hub.clone()).contains("the hub has no model.safetensors"));
+        assert!(asked.lock().unwrap().iter().any(|path| path.ends_with("/model.safetensors")));
+    }
     assert!(failure("own/odd", hub).contains("not beside it"));
+}
+
+#[test]
+fn a_page_for_signing_in_is_not_kept() {
+    let cache = tempfile::tempdir().unwrap();
+    let source = Source::among("own/guarded", hub(cache.path(), true).0).unwrap();
+    assert!(source.config().unwrap_err().to_string().contains("is a web page"));
+    assert!(!cache.path().join("mirrored/own--guarded/config.json").exists());
+}
+
+#[test]
+fn a_folder_stands_for_its_one_gguf_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let failure = || {
+        let source = Source::open(folder.path().to_str().unwrap());
+        source.and_then(|own| own.check_tokenizer()).unwrap_err().to_string()
+    };
+    assert!(failure().contains("has no tokenizer.json"));
+    for name in ["a-00001-of-00002.gguf", "a-00002-of-00002.gguf", "._a.gguf"] {
+        fs::write(folder.path().join(name), "cut").unwrap();
+    }
+    assert!(failure().contains("cannot read") && failure().contains("a-00001-of-00002.gguf"));
+    fs::write(folder.path().join("b.gguf"), "cut").unwrap();
+    assert!(failure().contains("several models"));
 }

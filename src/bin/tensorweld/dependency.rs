@@ -41,6 +41,11 @@ impl Dependency {
         }
         let (url, revision) =
             name.split_once('#').map_or((name, None), |(url, own)| (url, Some(own.to_owned())));
+        if url.contains('?') && revision.is_none() {
+            return Err(
+                format!("`{name}` has a query; name a commit or a tag as `#revision`").into()
+            );
+        }
         Ok(Dependency::Git { url: url.split('?').next().unwrap_or(url).to_owned(), revision })
     }
 
@@ -65,7 +70,7 @@ impl Dependency {
             .find(|own| own.join(format!("tensorweld-serve-{VERSION}")).is_dir());
         let absent = || {
             format!(
-                "{} does not hold Tensorweld; give --dependency a checkout's path or a git URL",
+                "{} does not hold Tensorweld; give --dependency a checkout's path, or a git URL that starts as https:// or ssh:// does",
                 folder.display()
             )
         };

@@ -69,9 +69,11 @@ pub fn write(Options { folder, model, dependency, quantize, context }: &Options)
         );
     }
     let dependency = dependency.as_deref().map_or_else(Dependency::own, Dependency::named)?;
-    let settings = Source::open(model)?.config()?;
+    let source = Source::open(model)?;
+    let settings = source.config()?;
     let config =
         read_config(&settings, Config::from_json).map_err(|error| format!("`{model}`: {error}"))?;
+    source.check_tokenizer()?;
     if quantize.is_some() && settings.contains("\"tensor_types\"") {
         return Err(
             format!("`{model}` says how each matrix is stored, so --quantize has no use").into()

@@ -42,6 +42,7 @@ pub fn check(program: &Path, folder: &Path) {
     for (name, flags, blamed) in [
         ("by-git", &[][..], "exists already"),
         ("refused", &["--context", "513"], "2 to 512 tokens"),
+        ("refused", &["--dependency", "https://git.example/own?branch=dev"], "has a query"),
         ("refused", &["--dependency", "by-git/src"], "does not hold Tensorweld"),
     ] {
         let output = new(name, flags).output().unwrap();
