@@ -31,7 +31,8 @@ pub trait State {
     }
 
     /// [Quantises](Param::quantize) every parameter that is a matrix, and warns of those with
-    /// more axes, which stay as they are. Only in `#[init]`.
+    /// more axes, which stay as they are. On one parameter, or a pointer to one, it is
+    /// [`Param::quantize`], which also takes a stack. Only in `#[init]`.
     fn quantize(&self, quantization: Quantization) {
         for (_, member) in members(self) {
             if let Member::Param(param) = member {
@@ -111,17 +112,22 @@ pub trait Opaque {
 
 impl<T: ?Sized> Opaque for Perhaps<'_, T> {}
 
-macro_rules! leaves {
-    ($($ty:ident),*) => {$(
-        impl State for $ty {
-            fn visit(&self, visitor: &mut Visitor) {
-                visitor.found.push((visitor.path.join("."), Member::$ty(*self)));
-            }
-        }
-    )*};
+impl State for Param {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.found.push((visitor.path.join("."), Member::Param(*self)));
+    }
+
+    // For a `&Param` rustc finds this method before the type's own, which the evaluator calls.
+    fn quantize(&self, quantization: Quantization) {
+        Param::quantize(*self, quantization);
+    }
 }
 
-leaves!(Param, Buffer);
+impl State for Buffer {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.found.push((visitor.path.join("."), Member::Buffer(*self)));
+    }
+}
 
 #[cfg(feature = "onnx")]
 impl State for crate::onnx::Onnx {
@@ -166,6 +172,10 @@ macro_rules! pointers {
         impl<T: State + ?Sized> State for $ty {
             fn visit(&self, visitor: &mut Visitor) {
                 T::visit(self, visitor);
+            }
+
+            fn quantize(&self, quantization: Quantization) {
+                T::quantize(self, quantization);
             }
         }
     )*};

@@ -263,3 +263,34 @@ fn a_stack_that_stays_floats_is_reported() {
     let report = warned::stacked::Model::new(&tensorweld::Device::cpu()).unwrap().explain();
     assert!(report.contains("leaves `0` [2, 4, 32] as floats"), "{report}");
 }
+
+#[model(only = cpu)]
+mod pointed {
+    use tensorweld::{nn::normal, prelude::*};
+
+    fn shrink(state: &impl State) {
+        state.quantize(Quantization::Int8);
+    }
+
+    #[init]
+    fn init() -> [Param; 4] {
+        let stacks = [0; 4].map(|_| normal((2, 4, 32), 0.1));
+        let (borrowed, boxed) = (&stacks[0], Box::new(stacks[1]));
+        borrowed.quantize(Quantization::Int8);
+        boxed.quantize(Quantization::Int8);
+        shrink(&stacks[2]);
+        shrink(&&stacks[3]);
+        stacks
+    }
+
+    #[forward]
+    fn run(stacks: &[Param; 4]) -> Tensor {
+        stacks[0].get() + stacks[1].get() + stacks[2].get() + stacks[3].get()
+    }
+}
+
+#[test]
+fn a_stack_is_quantised_through_any_pointer() {
+    let model = pointed::Model::new(&tensorweld::Device::cpu()).unwrap();
+    assert_eq!(model.names().filter(|name| name.ends_with(".scale")).count(), 4);
+}
