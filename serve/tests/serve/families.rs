@@ -166,6 +166,14 @@ fn what_would_change_the_result_is_refused_by_name() {
         ("gemma2", json!({"use_bidirectional_attention": true}), "use_bidirectional_attention"),
         ("mixtral", json!({"num_experts_per_tok": 4}), "4 of 3 experts"),
         ("qwen3_5", json!({"linear_conv_kernel_dim": 3}), "linear_conv_kernel_dim"),
+        ("qwen3_5", json!({"linear_num_key_heads": 7}), "cannot share 7"),
+        ("llama", json!({"head_dim": 0}), "`head_dim` is 0"),
+        ("llama", json!({"head_dim": 7}), "turn pairs"),
+        ("llama", json!({"rope_parameters": {"rope_theta": 0}}), "`rope_theta` is 0"),
+        ("llama", json!({"rope_scaling": {"type": "linear", "factor": 0}}), "`factor` is 0"),
+        ("llama", json!({"rms_norm_eps": -1}), "`rms_norm_eps` is -1"),
+        ("granite", json!({"logits_scaling": 0}), "`logits_scaling` is 0"),
+        ("gemma2", json!({"final_logit_softcapping": 0}), "`final_logit_softcapping` is 0"),
     ] {
         let error = settings(name, changes).unwrap_err().to_string();
         assert!(error.contains(blamed), "{error}");

@@ -76,7 +76,8 @@ mod mixed {
     pub const CONFIG: &str = include_str!("../gguf_files/mixed.json");
     const FLOATS: &str = r#"{
         "model_type": "llama", "vocab_size": 24, "hidden_size": 256, "intermediate_size": 32, "head_dim": 16,
-        "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 12
+        "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 12,
+        "tensor_types": {"lm_head.weight": "F32"}
     }"#;
     const T: Dim = Dim::up_to(12);
 
@@ -84,15 +85,19 @@ mod mixed {
     pub enum Stored {
         AsInFile,
         Floats,
+        /// As `--quantize` makes a file of floats.
+        Quantised,
     }
 
     #[init]
     fn init(stored: Stored) -> Decoder {
         let text = match stored {
             Stored::AsInFile => CONFIG,
-            Stored::Floats => FLOATS,
+            Stored::Floats | Stored::Quantised => FLOATS,
         };
-        Decoder::new(Config::from_json(&Json::parse(text)), DType::F32)
+        let mut config = Config::from_json(&Json::parse(text));
+        config.quantization = matches!(stored, Stored::Quantised).then_some(Quantization::Q8_0);
+        Decoder::new(config, DType::F32)
     }
 
     #[forward]
@@ -145,6 +150,17 @@ fn every_type_is_read_exactly_whether_it_is_kept_or_widened() {
         });
         assert!((error / size).sqrt() < 0.04, "{error} against {size}");
     }
+}
+
+#[test]
+fn matrices_that_are_listed_as_floats_are_quantised_if_asked() {
+    let [mut floats, mut quantised] = [mixed::Stored::Floats, mixed::Stored::Quantised]
+        .map(|stored| load(stored, &file(PARTS[0])).unwrap());
+    assert!(quantised.names().any(|name| name == "lm_head.weight.scale"));
+    let [exact, got] =
+        [&mut floats, &mut quantised].map(|own| own.weights().unwrap().to_vec().unwrap());
+    let step = exact.iter().fold(0.0, |largest, x| x.abs().max(largest)) / 127.0;
+    assert!(exact.iter().zip(got).all(|(exact, got)| (exact - got).abs() <= step));
 }
 
 /// The bytes with the first `old` replaced.

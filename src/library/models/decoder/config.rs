@@ -4,7 +4,7 @@ pub mod config {
     use tensorweld::nn::Activation;
     use tensorweld::prelude::*;
 
-    use crate::library::models::decoder::rotary::rotary::Rotary;
+    use crate::library::models::decoder::rotary::rotary::{Rotary, above_zero};
     use crate::library::models::settings::settings::{activation, require, require_unquantized};
 
     const FAMILIES: [&str; 15] = [
@@ -37,7 +37,7 @@ pub mod config {
         pub width: usize,
         /// The longest sequence that the model is for.
         pub context: usize,
-        /// How to store the matrices that `tensor_types` does not list. Some get more bits, as in
+        /// How to store the matrices that the checkpoint has as floats. Some get more bits, as in
         /// [`Llama::quantize_mixed`](crate::models::llama::Llama::quantize_mixed).
         pub quantization: Option<Quantization>,
         pub(crate) tensor_types: Option<Json>,
@@ -117,16 +117,20 @@ pub mod config {
             self.json.get(key).map_or(usual, |size| size.usize())
         }
 
-        /// Only Gemma's files leave sizes out.
-        fn positive(&self, key: &str, gemmas: usize) -> usize {
-            let size =
-                if self.is_gemma() { self.size(key, gemmas) } else { self.json.at(key).usize() };
+        fn nonzero(&self, key: &str, usual: usize) -> usize {
+            let size = self.size(key, usual);
             assert!(size > 0, "`{key}` is 0");
             size
         }
 
+        /// Only Gemma's files leave sizes out.
+        fn positive(&self, key: &str, gemmas: usize) -> usize {
+            self.nonzero(key, if self.is_gemma() { gemmas } else { self.json.at(key).usize() })
+        }
+
+        /// A scale, a divisor or a base.
         fn number(&self, key: &str, usual: f64) -> f64 {
-            self.json.get(key).map_or(usual, |number| number.f64())
+            above_zero(&self.json, key, usual)
         }
 
         fn flag(&self, key: &str, usual: bool) -> bool {
@@ -231,10 +235,7 @@ pub mod config {
                 if kind == "sliding_attention" {
                     (own, base) = (by_kind, self.number("rope_local_base_freq", 1e4));
                 } else {
-                    base = by_kind
-                        .as_ref()
-                        .and_then(|own| own.get("rope_theta"))
-                        .map_or(base, |it| it.f64());
+                    base = by_kind.as_ref().map_or(base, |own| above_zero(own, "rope_theta", base));
                     own = json.get("rope_scaling").or(by_kind);
                 }
             }
@@ -253,11 +254,17 @@ pub mod config {
 
         fn delta(&self) -> Mixer {
             require(&self.json, "linear_conv_kernel_dim", &["4"]);
+            let heads = self.nonzero("linear_num_value_heads", 32);
+            let groups = self.nonzero("linear_num_key_heads", 16);
+            assert!(
+                heads.is_multiple_of(groups),
+                "{heads} linear heads cannot share {groups} heads of keys"
+            );
             Mixer::Delta {
-                heads: self.size("linear_num_value_heads", 32),
-                head_width: self.size("linear_value_head_dim", 128),
-                key_width: self.size("linear_key_head_dim", 128),
-                groups: self.size("linear_num_key_heads", 16),
+                heads,
+                head_width: self.nonzero("linear_value_head_dim", 128),
+                key_width: self.nonzero("linear_key_head_dim", 128),
+                groups,
             }
         }
 
@@ -290,7 +297,7 @@ pub mod config {
             Some(Routing {
                 experts,
                 top_k,
-                hidden: json.at(hidden).usize(),
+                hidden: self.positive(hidden, 0),
                 normalizes: !is_optional || self.flag("norm_topk_prob", false),
                 shared: if shares {
                     Some(json.at("shared_expert_intermediate_size").usize())
@@ -381,10 +388,11 @@ pub mod config {
                 kv_heads > 0 && heads.is_multiple_of(kv_heads),
                 "{heads} heads cannot share {kv_heads} heads of keys"
             );
-            let head_width = own.size("head_dim", head_width);
+            let head_width = own.nonzero("head_dim", head_width);
             let granites = |key: &str| if is_granite { own.number(key, 1.0) } else { 1.0 };
             let cap = |key: &str, usual: f64| {
-                own.optional(key, own.is(&["gemma2"]).then_some(usual)).filter(|_| is_gemma)
+                let given = own.optional(key, own.is(&["gemma2"]).then_some(usual));
+                given.filter(|_| is_gemma).map(|_| own.number(key, usual))
             };
             let may_bias = !own.is(&["mistral", "mixtral", "phi3", "qwen2", "qwen2_moe"]);
             let has_bias = may_bias && own.flag("attention_bias", false);

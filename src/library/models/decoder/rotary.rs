@@ -37,6 +37,16 @@ pub mod rotary {
         Each(Vec<f64>),
     }
 
+    /// A setting that would make every result NaN, or meaningless, unless it is above zero.
+    pub fn above_zero(json: &Json, key: &str, usual: f64) -> f64 {
+        let number = json.get(key).map_or(usual, |number| number.f64());
+        assert!(
+            0.0 < number && number < f64::INFINITY,
+            "`{key}` is {number}, but must be finite and above 0"
+        );
+        number
+    }
+
     impl Rotary {
         /// From the rotary settings `json` of `model`. `base` and `width` are what they may not say.
         pub fn new(json: &Json, model: &Json, base: f64, width: usize, context: usize) -> Self {
@@ -46,11 +56,16 @@ pub mod rotary {
                     "this family has one rotary scaling, and none for `{key}` layers"
                 );
             }
-            let base = json.get("rope_theta").map_or(base, |base| base.f64());
+            assert!(
+                width > 0 && width.is_multiple_of(2),
+                "rotary positions turn pairs, but `head_dim` gives them {width} elements"
+            );
+            let base = above_zero(json, "rope_theta", base);
             let plain = Self { width, base, scaling: Scaling::Plain, gain: 1.0, context };
             let first = model.get(FIRST_CONTEXT).or(json.get(FIRST_CONTEXT));
             let first = first.map_or(context, |first| first.usize());
-            let factor = json.get("factor").map_or(context as f64 / first as f64, |it| it.f64());
+            assert!(first > 0, "`{FIRST_CONTEXT}` is 0");
+            let factor = above_zero(json, "factor", context as f64 / first as f64);
             let kind = json.get("rope_type").or(json.get("type")).map(|kind| kind.string());
             let rotary = match kind.as_deref().unwrap_or("default") {
                 "default" => return plain,
@@ -106,6 +121,7 @@ pub mod rotary {
                 json.at("short_factor").items().iter().map(|it| it.f64()).collect();
             let (given, wanted) = (divisors.len(), self.width / 2);
             assert!(given == wanted, "`short_factor` has {given} numbers, not {wanted}");
+            assert!(divisors.iter().all(|it| *it > 0.0), "`short_factor` must be above 0");
             let gain = (1.0 + factor.max(1.0).ln() / (first as f64).ln()).sqrt();
             Self { scaling: Scaling::Each(divisors), gain, context: first, ..self }
         }

@@ -40,7 +40,7 @@ pub mod weights {
     }
 
     impl Weights {
-        /// `quantization` is for a matrix that the settings do not list.
+        /// `quantization` is for a matrix that the settings do not list as quantised.
         pub fn matrix(
             &self,
             name: &str,
@@ -52,11 +52,12 @@ pub mod weights {
             let is_sensitive = name.contains(".v_proj") || name.contains(".down_proj");
             let quantization =
                 if is_sensitive { quantization.map(for_sensitive) } else { quantization };
+            let asked = quantization.and_then(|wanted| fitting(wanted, cols));
             let (floats, quantization) = match listed_type(&self.config, &name).as_deref() {
-                None => (usual, quantization.and_then(|wanted| fitting(wanted, cols))),
-                Some("F32") => (DType::F32, None),
-                Some("F16") => (DType::F16, None),
-                Some("BF16") => (DType::BF16, None),
+                None => (usual, asked),
+                Some("F32") => (DType::F32, asked),
+                Some("F16") => (DType::F16, asked),
+                Some("BF16") => (DType::BF16, asked),
                 Some(other) => (usual, Some(named(&name, other))),
             };
             let param = normal(shape, 0.02);
