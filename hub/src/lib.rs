@@ -3,8 +3,10 @@
 mod download;
 #[cfg(test)]
 mod tests;
+mod transfer;
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -64,7 +66,7 @@ impl Place {
 impl Source {
     /// A folder or a GGUF file, or else a name on the hub: `owner/model` or `owner/model/file.gguf`.
     pub fn open(name: &str) -> Result<Source> {
-        Source::among(name, Hub::from_environment())
+        Source::among(name, Hub::from_environment()?)
     }
 
     fn among(name: &str, hub: Hub) -> Result<Source> {
@@ -99,9 +101,7 @@ impl Source {
         match &self.place {
             Place::Folder => Ok(Some(Path::new(name).join(file)).filter(|path| path.exists())),
             Place::Gguf(..) => Ok(None),
-            Place::Hub(hub) => Ok(hub.file(name, file).map_err(|error| {
-                format!("`{name}` is no folder, and the hub gave no {file}: {error}")
-            })?),
+            Place::Hub(hub) => Ok(hub.file(name, file).map_err(|why| self.gave_no(file, why))?),
         }
     }
 
@@ -150,21 +150,32 @@ impl Source {
         let found = WEIGHTS.iter().find_map(|file| self.find(file).transpose());
         let path = found.unwrap_or_else(|| Err(self.lacks(WEIGHTS[0]).into()))?;
         if path.extension().is_some_and(|extension| extension == "json") {
-            let index: Value = serde_json::from_str(&read(&path)?)
-                .map_err(|error| format!("{}: {error}", path.display()))?;
-            let shards = index["weight_map"].as_object().into_iter().flatten();
-            for shard in BTreeSet::from_iter(shards.filter_map(|(_, shard)| shard.as_str())) {
-                if !is_plain(shard) {
-                    return Err(format!(
-                        "{} names the shard {shard:?}, which is not beside it",
-                        path.display()
-                    )
-                    .into());
-                }
-                self.file(shard)?;
-            }
+            shards(&path)?.iter().try_for_each(|shard| self.file(shard).map(drop))?;
         }
         Ok(path)
+    }
+
+    /// Fails if it is on the hub, and that lacks its weights. At most their index is downloaded.
+    pub fn check_weights(&self) -> Result<()> {
+        let Place::Hub(hub) = &self.place else { return Ok(()) };
+        let has = |file: &str| hub.has(&self.name, file).map_err(|why| self.gave_no(file, why));
+        for file in WEIGHTS {
+            if !has(file)? {
+                continue;
+            }
+            let is_index = file.ends_with(".json");
+            for shard in if is_index { shards(&self.file(file)?)? } else { BTreeSet::new() } {
+                if !has(&shard)? {
+                    return Err(self.lacks(&shard).into());
+                }
+            }
+            return Ok(());
+        }
+        Err(self.lacks(WEIGHTS[0]).into())
+    }
+
+    fn gave_no(&self, file: &str, why: impl Display) -> String {
+        format!("`{}` is no folder, and the hub gave no {file}: {why}", self.name)
     }
 
     fn lacks(&self, file: &str) -> String {
@@ -183,6 +194,18 @@ impl Source {
             _ => format!("`{name}` has no {file}"),
         }
     }
+}
+
+/// The files that an index of shards names.
+fn shards(index: &Path) -> Result<BTreeSet<String>> {
+    let blame = |why: &dyn Display| format!("{}: {why}", index.display());
+    let json: Value = serde_json::from_str(&read(index)?).map_err(|why| blame(&why))?;
+    let map = json["weight_map"].as_object().ok_or_else(|| blame(&"it has no `weight_map`"))?;
+    let name = |shard: &Value| match shard.as_str() {
+        Some(name) if is_plain(name) => Ok(name.to_owned()),
+        _ => Err(blame(&format!("it names the shard {shard}, which is not beside it")).into()),
+    };
+    map.values().map(name).collect()
 }
 
 fn unreadable(path: &Path, why: tensorweld_gguf::Error) -> String {
@@ -209,6 +232,8 @@ fn is_plain(name: &str) -> bool {
 }
 
 fn read(path: &Path) -> Result<String> {
-    let text = fs::read_to_string(path).map_err(|error| format!("{}: {error}", path.display()))?;
+    let bytes = fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
+    let text = String::from_utf8(bytes)
+        .map_err(|_| format!("{} is not UTF-8 text; save it in that encoding", path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

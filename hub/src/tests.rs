@@ -2,10 +2,15 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use super::*;
 
-const FILES: [(&str, &str); 8] = [
+const FILES: [(&str, &str); 12] = [
+    ("/own/whole/resolve/main/pytorch_model.bin", "55555"),
+    ("/own/part/resolve/main/model.safetensors.index.json", r#"{"weight_map": {"a": "one"}}"#),
+    ("/own/slow/resolve/main/config.json", "one byte after another, for longer than the patience"),
+    ("/own/stalled/resolve/main/config.json", "never all"),
     ("/own/guarded/resolve/main/config.json", "<html>"),
     ("/own/model/resolve/main/q4/big-00001-of-00002.gguf", "333"),
     ("/own/model/resolve/main/q4/big-00002-of-00002.gguf", "4444"),
@@ -19,13 +24,16 @@ const FILES: [(&str, &str); 8] = [
     ("/own/odd/resolve/main/model.safetensors.index.json", r#"{"weight_map": {"a": "../one"}}"#),
 ];
 
+const PATIENCE: Duration = Duration::from_secs(2);
+
 /// A hub on loopback that wants the token `secret`, and the paths that it is asked for. A mirror gives
-/// none of the hub's own headers.
+/// none of the hub's own headers. It never answers for `own/silent`.
 fn hub(cache: &Path, is_mirror: bool) -> (Hub, Arc<Mutex<Vec<String>>>) {
     let (listener, asked) =
         (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(Vec::new())));
     let (endpoint, log) = (format!("http://{}", listener.local_addr().unwrap()), asked.clone());
     thread::spawn(move || {
+        let mut stalled = Vec::new();
         for mut stream in listener.incoming().flatten() {
             let lines = BufReader::new(&stream).lines().map(Result::unwrap);
             let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
@@ -45,16 +53,29 @@ fn hub(cache: &Path, is_mirror: bool) -> (Hub, Arc<Mutex<Vec<String>>>) {
                 _ if is_mirror => "",
                 _ => &own,
             };
-            let _ = write!(
-                stream,
-                "HTTP/1.1 {status} -\r\n{own}content-length: {length}\r\nconnection: close\r\n\r\n{body}"
+            let start = format!(
+                "HTTP/1.1 {status} -\r\n{own}content-length: {length}\r\nconnection: close\r\n\r\n"
             );
+            let is_probe = head.iter().any(|line| line.ends_with("bytes=0-0"));
+            match path.split('/').nth(2).unwrap() {
+                "silent" => stalled.push(stream),
+                "stalled" => {
+                    let _ = write!(stream, "{start}{}", &body[..1]);
+                    stalled.push(stream);
+                }
+                "slow" if !is_probe => {
+                    stream.write_all(start.as_bytes()).unwrap();
+                    for byte in body.bytes() {
+                        thread::sleep(PATIENCE / 40);
+                        stream.write_all(&[byte]).unwrap();
+                    }
+                }
+                _ => _ = write!(stream, "{start}{body}"),
+            }
         }
     });
-    (
-        Hub { endpoint, cache: cache.to_owned(), token: Some("secret".into()), is_offline: false },
-        asked,
-    )
+    let (cache, token) = (cache.to_owned(), Some("secret".into()));
+    (Hub { endpoint, cache, token, is_offline: false, patience: 30 * PATIENCE }, asked)
 }
 
 type Result<T, E> = std::result::Result<T, E>;
@@ -137,4 +158,57 @@ fn a_folder_stands_for_its_one_gguf_file() {
     assert!(failure().contains("cannot read") && failure().contains("a-00001-of-00002.gguf"));
     fs::write(folder.path().join("b.gguf"), "cut").unwrap();
     assert!(failure().contains("several models"));
+}
+
+#[test]
+fn a_hub_that_stalls_is_an_error_but_a_slow_one_is_not() {
+    let check = |name: &str, is_mirror| {
+        let cache = tempfile::tempdir().unwrap();
+        let hub = Hub { patience: PATIENCE, ..hub(cache.path(), is_mirror).0 };
+        let source = Source::among(name, hub.clone()).unwrap();
+        let error = match name {
+            "own/slow" => return assert!(source.config().unwrap().ends_with("the patience")),
+            "own/silent" if is_mirror => source.check_weights().unwrap_err(),
+            _ => source.config().unwrap_err(),
+        };
+        assert!(error.to_string().contains("sent nothing for 2s"), "{error}");
+        assert_eq!(Hub { is_offline: true, ..hub }.file(name, "config.json").unwrap(), None);
+    };
+    thread::scope(|scope| {
+        for name in ["own/silent", "own/stalled", "own/slow"] {
+            for is_mirror in [false, true] {
+                scope.spawn(move || check(name, is_mirror));
+            }
+        }
+    });
+}
+
+#[test]
+fn weights_are_checked_without_a_download() {
+    let cache = tempfile::tempdir().unwrap();
+    let hub = hub(cache.path(), false).0;
+    let check = |name: &str, hub: &Hub| {
+        Source::among(name, hub.clone()).unwrap().check_weights().map_err(|why| why.to_string())
+    };
+    assert_eq!([check("own/model", &hub), check("own/whole", &hub)], [Ok(()), Ok(())]);
+    let offline = Hub { is_offline: true, ..hub.clone() };
+    for (name, hub, blamed) in [
+        ("own/other", &hub, "has no model.safetensors"),
+        ("own/part", &hub, "has no one"),
+        ("own/whole", &Hub { token: None, ..hub.clone() }, "HF_TOKEN"),
+        // These are not in the cache.
+        ("own/model", &offline, "has no one"),
+        ("own/whole", &offline, "HF_HUB_OFFLINE"),
+    ] {
+        let error = check(name, hub).unwrap_err();
+        assert!(error.contains(blamed), "{error}");
+    }
+}
+
+#[test]
+fn a_file_in_another_encoding_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("config.json"), b"\xff\xfe{\0}\0").unwrap();
+    let error = Source::open(folder.path().to_str().unwrap()).unwrap().config().unwrap_err();
+    assert!(error.to_string().contains("config.json is not UTF-8"), "{error}");
 }

@@ -51,6 +51,13 @@ impl Mapping {
         Mapping::default()
     }
 
+    /// Fails as loading would if a checkpoint's files are missing, damaged or of an unknown kind.
+    /// It reads only their headers.
+    #[doc(hidden)]
+    pub fn check_files(path: &std::path::Path) -> crate::Result<()> {
+        super::read::with_stored(path, |_| Ok(()))
+    }
+
     /// Covers only the weights whose names pass. Loading leaves the others as they are.
     pub fn only(mut self, wanted: impl Fn(&str) -> bool + Send + Sync + 'static) -> Mapping {
         self.filters.push(Arc::new(wanted));

@@ -24,10 +24,15 @@ pub(crate) fn load(
     contents: Contents,
     mapping: &Mapping,
 ) -> Result<()> {
-    let mut load = || {
+    with_stored(path, |stored| take(engine, stored, contents, mapping))
+}
+
+/// Reads a checkpoint's headers, and gives its tensors to `take`.
+pub(super) fn with_stored(path: &Path, take: impl FnOnce(Stored) -> Result<()>) -> Result<()> {
+    let load = || {
         if path.extension().is_some_and(|extension| extension == "onnx") {
             #[cfg(feature = "onnx")]
-            return take(engine, super::onnx::Weights::open(path)?.stored(), contents, mapping);
+            return take(super::onnx::Weights::open(path)?.stored());
             #[cfg(not(feature = "onnx"))]
             return Err(refusal("reading ONNX files needs the feature `onnx` of `tensorweld`"));
         }
@@ -36,9 +41,9 @@ pub(crate) fn load(
         if let [only] = &parts[..]
             && let Some(path) = only.gguf()?
         {
-            return take(engine, super::gguf::read(path)?, contents, mapping);
+            return take(super::gguf::read(path)?);
         }
-        take(engine, files::read(&parts)?, contents, mapping)
+        take(files::read(&parts)?)
     };
     load().map_err(|error| error.in_checkpoint(format_args!("cannot load {}", path.display())))
 }

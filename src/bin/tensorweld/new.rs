@@ -3,8 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use tensorweld::Mapping;
 use tensorweld::models::decoder::{Config, PAGE};
 use tensorweld::models::read_config;
+use tensorweld::prelude::Json;
 use tensorweld_hub::{Result, Source};
 
 use crate::dependency::Dependency;
@@ -74,10 +76,13 @@ pub fn write(Options { folder, model, dependency, quantize, context }: &Options)
     let config =
         read_config(&settings, Config::from_json).map_err(|error| format!("`{model}`: {error}"))?;
     source.check_tokenizer()?;
-    if quantize.is_some() && settings.contains("\"tensor_types\"") {
-        return Err(
-            format!("`{model}` says how each matrix is stored, so --quantize has no use").into()
-        );
+    if quantize.is_some()
+        && let Some(kind) = read_config(&settings, quantized_type)?
+    {
+        return Err(format!(
+            "`{model}` has matrices in {kind} already; --quantize is for a model of floats"
+        )
+        .into());
     }
     let context = context.unwrap_or(config.context.min(USUAL_CONTEXT));
     if !(2..=config.context).contains(&context) {
@@ -87,9 +92,15 @@ pub fn write(Options { folder, model, dependency, quantize, context }: &Options)
         )
         .into());
     }
+    let is_local = Path::new(model).exists();
+    if is_local {
+        Mapping::check_files(&source.weights()?)?;
+    } else {
+        source.check_weights()?;
+    }
 
     // The program may run in any folder.
-    let whole = if Path::new(model).exists() { std::path::absolute(model)? } else { model.into() };
+    let whole = if is_local { std::path::absolute(model)? } else { model.into() };
     let whole = whole.to_str().ok_or("the model's path is not Unicode")?;
     let quantization = quantize
         .as_ref()
@@ -130,14 +141,22 @@ pub fn write(Options { folder, model, dependency, quantize, context }: &Options)
     Ok(())
 }
 
+/// The type of the first matrix that a GGUF file has quantised.
+fn quantized_type(settings: &Json) -> Option<String> {
+    let types = settings.get("tensor_types")?;
+    let mut all = types.keys().into_iter().map(|name| types.at(&name).string());
+    all.find(|kind| !["F32", "F16", "BF16"].contains(&kind.as_str()))
+}
+
 /// The folder's name, as far as cargo allows it.
 fn package_name(folder: &Path) -> Result<String> {
     const TAKEN: [&str; 6] = ["build", "deps", "examples", "incremental", "test", "tensorweld"];
     let whole = std::path::absolute(folder)?;
     let name = whole.file_name().unwrap_or_default().to_string_lossy();
-    let name = name.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_', "-");
+    let words = name.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');
+    let name = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-");
     let is_usable = name.starts_with(|first: char| first.is_ascii_alphabetic())
         && !TAKEN.contains(&&*name)
         && !name.starts_with("tensorweld-");
-    Ok(if is_usable { name } else { format!("llm-{}", name.trim_matches('-')) })
+    Ok(if is_usable { name } else { format!("llm-{name}").trim_end_matches('-').into() })
 }
