@@ -15,6 +15,7 @@ mod engine;
 mod network;
 mod program;
 mod server;
+mod settings;
 #[path = "step.rs"]
 mod step_library;
 mod terminal;

@@ -1,6 +1,7 @@
 //! The command line of a program that was compiled for one model.
 
 use std::ffi::OsString;
+use std::io::{read_to_string, stdin};
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -13,7 +14,8 @@ use tensorweld_hub::Source;
 use crate::Result;
 use crate::network::{Ends, Layer, Network, Split, Whole, is_gpu};
 use crate::server::{Server, ServerOptions};
-use crate::terminal::{Terminal, Writing};
+use crate::settings;
+use crate::terminal::{ReaderLeft, Terminal, Writing, input};
 use crate::text::Vocabulary;
 
 /// Runs the language model that this program was compiled for.
@@ -118,6 +120,7 @@ impl Program {
     ) -> ExitCode {
         match self.run(Options::parse_from(arguments)) {
             Ok(()) => ExitCode::SUCCESS,
+            Err(error) if error.is::<ReaderLeft>() => ExitCode::SUCCESS,
             Err(error) => {
                 eprintln!("error: {error}");
                 ExitCode::FAILURE
@@ -150,7 +153,7 @@ impl Program {
         let model = model.as_deref().unwrap_or(self.model);
         let open = || {
             let source = Source::open(model)?;
-            self.check_config(model, &source.config()?)?;
+            settings::check(model, &source.config()?, self.config)?;
             let vocabulary = Vocabulary::read(|file| source.read(file))?;
             let device: Device =
                 if gpu_layers == Some(0) { Device::cpu() } else { device.parse()? };
@@ -169,11 +172,9 @@ impl Program {
             }),
             Command::Chat { system, writing } => terminal(writing).and_then(|own| own.chat(system)),
             Command::Generate { text, prompt, writing } => {
-                let prompt = text
-                    .or(prompt)
-                    .map_or_else(|| std::io::read_to_string(std::io::stdin()), Ok)?;
-                terminal(writing)
-                    .and_then(|own| own.generate(prompt.trim_start_matches('\u{feff}')))
+                let given = text.or(prompt);
+                let prompt = input(given.map_or_else(|| read_to_string(stdin()), Ok))?;
+                terminal(writing).and_then(|own| own.generate(&prompt))
             }
         };
         outcome.map_err(|error| match error.downcast_ref().map(tensorweld::Error::kind) {
@@ -182,22 +183,6 @@ impl Program {
             }
             _ => error,
         })
-    }
-
-    /// Loading checks the weights' shapes, but cannot see a setting such as the rotary base.
-    fn check_config(&self, model: &str, given: &str) -> Result<()> {
-        let describe = |text| read_config(text, |json| format!("{:#?}", Config::from_json(json)));
-        let (given, built) = (
-            describe(given).map_err(|error| format!("`{model}`: {error}"))?,
-            describe(self.config)?,
-        );
-        let Some((found, wanted)) =
-            given.lines().zip(built.lines()).find(|(found, wanted)| found != wanted)
-        else {
-            return Ok(());
-        };
-        let [found, wanted] = [found, wanted].map(|line| line.trim_matches([' ', ',', '(', '{']));
-        Err(format!("`{model}` has `{found}`, but this program was compiled for `{wanted}`; make one for it with `tensorweld new`").into())
     }
 }
 

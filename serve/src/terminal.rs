@@ -1,20 +1,18 @@
 //! `generate` and `chat`.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::sync::Arc;
 use std::time::Instant;
-
-use serde_json::{Map, json};
 
 use crate::Result;
 use crate::engine::{Engine, Refusal, Request, Sampling};
 use crate::network::Network;
-use crate::text::{Vocabulary, Writer};
+use crate::text::{Message, Variables, Vocabulary, Writer};
 
 #[derive(clap::Args)]
 pub struct Writing {
     /// The most tokens to write [default: until the model ends its text, or its context is full]
-    #[arg(long, visible_alias = "max-tokens")]
+    #[arg(long, visible_alias = "max-tokens", value_parser = at_least_one)]
     tokens: Option<usize>,
     /// 0 always takes the likeliest token
     #[arg(long, default_value_t = 0.7)]
@@ -31,6 +29,51 @@ pub struct Writing {
     /// Writes on past the model's end token
     #[arg(long)]
     ignore_eos: bool,
+}
+
+fn at_least_one(text: &str) -> std::result::Result<usize, &'static str> {
+    text.parse().ok().filter(|&count| count > 0).ok_or("it must be a whole number, at least 1")
+}
+
+/// The reader of standard output has had enough, as `head` does. That is no failure.
+#[derive(Debug)]
+pub struct ReaderLeft;
+
+impl std::fmt::Display for ReaderLeft {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("standard output is closed")
+    }
+}
+
+impl std::error::Error for ReaderLeft {}
+
+fn show(text: &str) -> Result<()> {
+    let mut output = io::stdout();
+    match output.write_all(text.as_bytes()).and_then(|()| output.flush()) {
+        Ok(()) => Ok(()),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(ReaderLeft.into()),
+        Err(error) => Err(format!("cannot write to standard output: {error}").into()),
+    }
+}
+
+/// Text from standard input, without a byte order mark.
+pub fn input(read: io::Result<String>) -> Result<String> {
+    match read {
+        Ok(text) => Ok(text.trim_start_matches('\u{feff}').to_owned()),
+        Err(error) if error.kind() == ErrorKind::InvalidData => {
+            Err("standard input is not UTF-8 text; convert it to that encoding".into())
+        }
+        Err(error) => Err(format!("cannot read standard input: {error}").into()),
+    }
+}
+
+/// Names a setting as the command line does.
+fn by_flag(refusal: Refusal) -> Refusal {
+    match refusal {
+        Refusal::Invalid("temperature", why) => Refusal::Invalid("--temperature", why),
+        Refusal::Invalid("top_p", why) => Refusal::Invalid("--top-p", why),
+        other => other,
+    }
 }
 
 pub struct Terminal {
@@ -58,20 +101,20 @@ impl Terminal {
 
     /// Answers each line of standard input.
     pub fn chat(&self, system: Option<String>) -> Result<()> {
-        let mut messages =
-            Vec::from_iter(system.map(|text| json!({"role": "system", "content": text})));
+        let message = |role, content| Message { role, content, name: None };
+        let mut messages = Vec::from_iter(system.map(|text| message("system", text)));
         let is_typed = io::stdin().is_terminal();
-        let invite = || eprint!("{}", if is_typed { "> " } else { "" });
+        let invite = || _ = io::stderr().write_all(if is_typed { b"> " } else { b"" });
         invite();
         for line in io::stdin().lines() {
-            messages.push(json!({"role": "user", "content": line?.trim_start_matches('\u{feff}')}));
+            messages.push(message("user", input(line)?));
             let prompt = self.vocabulary.encode_chat(
-                messages.clone(),
-                Map::new(),
+                &messages,
+                Variables::new(),
                 self.engine.limits.context,
             );
             match prompt.map_err(Into::into).and_then(|prompt| self.write(prompt, false)) {
-                Ok(text) => messages.push(json!({"role": "assistant", "content": text})),
+                Ok(text) => messages.push(message("assistant", text)),
                 // A shorter message may still fit.
                 Err(error)
                     if is_typed && matches!(error.downcast_ref(), Some(Refusal::TooLong(_))) =>
@@ -96,21 +139,23 @@ impl Terminal {
             sampling: Sampling { temperature, top_k, top_p, seed, ..Sampling::default() },
             ..Request::new(prompt)
         };
-        let (asked, answer) = (Instant::now(), self.engine.submit(vec![request])?.remove(0));
+        let (asked, answer) =
+            (Instant::now(), self.engine.submit(vec![request]).map_err(by_flag)?.remove(0));
         let mut writer = Writer::new(answer, self.vocabulary.clone(), Vec::new(), continues);
         let runtime = tokio::runtime::Builder::new_current_thread().build()?;
-        let (mut text, mut count, mut first, mut output) = (String::new(), 0, None, io::stdout());
+        let (mut text, mut count, mut first) = (String::new(), 0, None);
         while let Some(piece) = runtime.block_on(writer.next()) {
             let piece = piece.map_err(|_| runtime.block_on(self.engine.failure()))?;
             first.get_or_insert((Instant::now(), length - piece.token.cached));
-            output.write_all(piece.text.as_bytes()).and_then(|()| output.flush())?;
+            show(&piece.text)?;
             (text, count) = (text + &piece.text, count + 1);
         }
-        writeln!(output)?;
+        show("\n")?;
         if let Some((first, read)) = first {
             let reading = read as f64 / (first - asked).as_secs_f64();
             let writing = f64::from(count - 1) / first.elapsed().as_secs_f64();
-            eprintln!(
+            let _ = writeln!(
+                io::stderr(),
                 "read {read} tokens at {reading:.1} tokens/s, wrote {count} at {writing:.1} tokens/s"
             );
         }

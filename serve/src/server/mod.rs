@@ -129,7 +129,7 @@ async fn serve(listener: TcpListener, service: Arc<Service>) -> Result<()> {
     let _ = writeln!(std::io::stderr(), "finishing the requests that have begun");
     tokio::select! {
         () = connections.shutdown() => {}
-        () = idle(&service.engine, failure.is_some()) => {}
+        () = abandon(&service.engine, failure.is_some()) => {}
         () = signals() => return Err("stopped before all requests had finished".into()),
     }
     failure.map_or(Ok(()), |why| Err(why.into()))
@@ -153,13 +153,18 @@ async fn accept(
     }
 }
 
-/// Waits until the engine has had no work for a while. A client that does not read would wait for ever.
-async fn idle(engine: &Engine, has_failed: bool) {
+/// Waits until the only connections left are those whose clients do not read, which would never end.
+async fn abandon(engine: &Engine, has_failed: bool) {
+    if has_failed {
+        return tokio::time::sleep(GRACE).await;
+    }
+    // A connection takes no further request now, so after this all have arrived or been refused.
+    tokio::time::sleep(2 * PATIENCE).await;
     let progress = || engine.metrics.generated_tokens.get();
     loop {
         let before = progress();
         tokio::time::sleep(GRACE).await;
-        if has_failed || (engine.metrics.running.get() == 0 && progress() == before) {
+        if engine.metrics.running.get() == 0 && progress() == before {
             return;
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use axum::http::StatusCode;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
@@ -10,6 +11,7 @@ use super::Service;
 use super::error::Failure;
 use crate::engine::{Request, Sampling};
 use crate::step::MOST_ALTERNATIVES;
+use crate::text::{Message, Variables};
 
 const MOST_STOPS: usize = 16;
 const LONGEST_STOP: usize = 256;
@@ -78,16 +80,7 @@ impl Fields {
 
 impl Order {
     pub fn read(service: &Service, endpoint: Endpoint, body: &[u8]) -> Result<Order> {
-        let unread =
-            serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))
-                .map_err(|error| {
-                    Failure::new(
-                        StatusCode::BAD_REQUEST,
-                        "invalid_json",
-                        format!("the body is not a JSON object: {:.200}", error.to_string()),
-                    )
-                })?;
-        let fields = &mut Fields { path: String::new(), unread };
+        let fields = &mut Fields { path: String::new(), unread: parse(body)? };
         fields
             .take::<String>("model", "a string")?
             .map_or(Ok(()), |name| service.check_name(&name))?;
@@ -107,7 +100,7 @@ impl Order {
         }
         let prompts = match endpoint {
             Endpoint::Text => text_prompts(fields, &mut pattern)?,
-            Endpoint::Chat => vec![conversation(fields, &mut pattern)?],
+            Endpoint::Chat => vec![conversation(fields, &mut pattern, body)?],
         };
         Fields { path: String::new(), unread: std::mem::take(&mut fields.unread) }.finish(&json!({
             "best_of": repeats, "echo": false, "suffix": "", "tools": [], "tool_choice": "none", "store": false,
@@ -124,7 +117,7 @@ impl Order {
                 Prompt::Ids(ids) => ids,
                 Prompt::Text(text) => vocabulary.encode(&text, context)?,
                 Prompt::Chat(messages, variables) => {
-                    vocabulary.encode_chat(messages, variables, context)?
+                    vocabulary.encode_chat(&messages, variables, context)?
                 }
             };
             if endpoint == Endpoint::Text && request.prompt.len() + USUAL_TOKENS <= context {
@@ -140,10 +133,20 @@ impl Order {
     }
 }
 
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    let refuse = |why: String| Failure::new(StatusCode::BAD_REQUEST, "invalid_json", why);
+    let text = str::from_utf8(body).map_err(|error| {
+        refuse(format!("the body is not UTF-8 text, at byte {}", error.valid_up_to()))
+    })?;
+    serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text)).map_err(|error| {
+        refuse(format!("the body is not a JSON object: {:.200}", error.to_string()))
+    })
+}
+
 enum Prompt {
     Ids(Vec<u32>),
     Text(String),
-    Chat(Vec<Value>, Map<String, Value>),
+    Chat(Vec<Message>, Variables),
 }
 
 fn sampling(fields: &mut Fields) -> Result<Sampling> {
@@ -212,7 +215,7 @@ fn text_prompts(fields: &mut Fields, pattern: &mut Request) -> Result<Vec<Prompt
     })
 }
 
-fn conversation(fields: &mut Fields, pattern: &mut Request) -> Result<Prompt> {
+fn conversation(fields: &mut Fields, pattern: &mut Request, body: &[u8]) -> Result<Prompt> {
     if let Some(most) = fields.count("max_completion_tokens")? {
         if most == 0 || pattern.most_tokens.is_some_and(|other| other != most) {
             return Err(fields.invalid(
@@ -231,12 +234,7 @@ fn conversation(fields: &mut Fields, pattern: &mut Request) -> Result<Prompt> {
         ));
     }
     pattern.alternatives = is_scored.then_some(alternatives);
-    let variables: Map<String, Value> =
-        fields.take("chat_template_kwargs", "an object")?.unwrap_or_default();
-    // In transformers this is no variable of the template's, but cuts what that has written.
-    if variables.get("continue_final_message") == Some(&Value::Bool(true)) {
-        return Err(Failure::unsupported("chat_template_kwargs.continue_final_message"));
-    }
+    let variables = variables(fields, body)?;
     let messages: Vec<Map<String, Value>> =
         fields.take("messages", "a list of objects")?.unwrap_or_default();
     if messages.is_empty() {
@@ -246,29 +244,53 @@ fn conversation(fields: &mut Fields, pattern: &mut Request) -> Result<Prompt> {
     Ok(Prompt::Chat(messages.into_iter().enumerate().map(read).collect::<Result<_>>()?, variables))
 }
 
-/// As a template expects it.
-fn message(mut fields: Fields) -> Result<Value> {
+fn variables(fields: &mut Fields, body: &[u8]) -> Result<Variables> {
+    #[derive(Deserialize)]
+    struct Body {
+        chat_template_kwargs: Variables,
+    }
+
+    if fields.take::<Map<String, Value>>("chat_template_kwargs", "an object")?.is_none() {
+        return Ok(Variables::new());
+    }
+    // `fields` has sorted the keys of nested objects, which a template sees in the client's order.
+    let variables = parse::<Body>(body)?.chat_template_kwargs;
+    // These are arguments of transformers' `apply_chat_template`, and no variables.
+    let is_given = |name: &&str| variables.get(*name).is_some_and(|value| value.is_true());
+    match ["continue_final_message", "chat_template", "messages"].into_iter().find(is_given) {
+        Some(name) => Err(Failure::unsupported(&format!("chat_template_kwargs.{name}"))),
+        None => Ok(variables),
+    }
+}
+
+fn message(mut fields: Fields) -> Result<Message> {
     let role = match fields.take::<String>("role", "a string")?.as_deref() {
         Some("system" | "developer") => "system",
         Some("user") => "user",
         Some("assistant") => "assistant",
         _ => return Err(fields.invalid("role", "must be system, developer, user or assistant")),
     };
-    let text =
-        |part: &Value| part["text"].as_str().filter(|_| part["type"] == "text").map(str::to_owned);
-    let content = match fields.unread.remove("content") {
-        Some(Value::String(text)) => Some(text),
-        Some(Value::Array(parts)) => {
-            parts.iter().map(text).collect::<Option<Vec<_>>>().map(|all| all.join("\n"))
+    let content = fields.unread.remove("content");
+    let unfit = || fields.invalid("content", "must be a string or a list of text parts");
+    let text = |(at, part): (usize, Value)| {
+        let Value::Object(mut unread) = part else { return Err(unfit()) };
+        match [unread.remove("type"), unread.remove("text")] {
+            [Some(kind), Some(Value::String(text))] if kind == "text" => {
+                let path = format!("{}content[{at}].", fields.path);
+                Fields { path, unread }.finish(&json!({"annotations": []})).map(|()| text)
+            }
+            _ => Err(unfit()),
         }
-        _ => None,
     };
-    let unfit = fields.invalid("content", "must be a string or a list of text parts");
-    let name = fields.take::<String>("name", "a string")?;
+    let content = match content {
+        Some(Value::String(text)) => Ok(text),
+        Some(Value::Array(parts)) => {
+            let texts: Result<Vec<_>> = parts.into_iter().enumerate().map(text).collect();
+            texts.map(|all| all.join("\n"))
+        }
+        _ => Err(unfit()),
+    };
+    let name = fields.take("name", "a string")?;
     fields.finish(&json!({"tool_calls": [], "annotations": []}))?;
-    let mut message = json!({"role": role, "content": content.ok_or(unfit)?});
-    if let Some(name) = name {
-        message["name"] = name.into();
-    }
-    Ok(message)
+    Ok(Message { role, content: content?, name })
 }

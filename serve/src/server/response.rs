@@ -118,8 +118,8 @@ struct Choice {
     /// The text and the scored tokens that have not been sent.
     text: String,
     scored: Vec<(u32, Scores)>,
-    /// How many characters the tokens that were sent have.
-    offset: usize,
+    /// Where each of those tokens begins in the whole text.
+    offsets: Vec<usize>,
     has_begun: bool,
     tokens: usize,
     cached: usize,
@@ -127,8 +127,9 @@ struct Choice {
 }
 
 impl Choice {
-    fn add(&mut self, Piece { token, text }: Piece) {
+    fn add(&mut self, Piece { token, text, offset }: Piece) {
         self.text += &text;
+        self.offsets.extend(self.is_scored.then_some(offset));
         self.scored.extend(token.scores.map(|scores| (token.id, scores)));
         (self.tokens, self.cached, self.finish) = (self.tokens + 1, token.cached, token.finish);
     }
@@ -165,9 +166,10 @@ impl Completion {
     fn drain(&mut self, index: usize) -> Value {
         let choice = &mut self.choices[index];
         let (text, scored) = (std::mem::take(&mut choice.text), std::mem::take(&mut choice.scored));
+        let offsets = std::mem::take(&mut choice.offsets);
         let spell = |id: u32| self.service.vocabulary.spell(id, false);
         let logprobs = choice.is_scored.then(|| match self.endpoint {
-            Endpoint::Text => text_scores(&scored, &mut choice.offset, spell),
+            Endpoint::Text => text_scores(&scored, &offsets, spell),
             Endpoint::Chat => chat_scores(&scored, spell),
         });
         let reason =
@@ -208,7 +210,7 @@ fn chat_scores(scored: &[(u32, Scores)], spell: impl Fn(u32) -> Vec<u8>) -> Valu
 
 fn text_scores(
     scored: &[(u32, Scores)],
-    offset: &mut usize,
+    offsets: &[usize],
     spell: impl Fn(u32) -> Vec<u8>,
 ) -> Value {
     // Tokens are keys here, so parts of characters must stay distinct.
@@ -222,14 +224,10 @@ fn text_scores(
         let all = scores.alternatives.iter().copied().chain([(*id, scores.own)]);
         Map::from_iter(all.map(|(id, logprob)| (name(id), finite(logprob).into())))
     };
-    let start = |(id, _): &(u32, Scores)| {
-        let characters = spell(*id).iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
-        std::mem::replace(offset, *offset + characters)
-    };
     json!({
         "tokens": Value::from_iter(scored.iter().map(|(id, _)| name(*id))),
         "token_logprobs": Value::from_iter(scored.iter().map(|(_, scores)| finite(scores.own))),
         "top_logprobs": Value::from_iter(scored.iter().map(alternatives)),
-        "text_offset": Value::from_iter(scored.iter().map(start)),
+        "text_offset": offsets,
     })
 }

@@ -1,5 +1,6 @@
 //! A model's chat template, run as transformers runs it.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use minijinja::value::Kwargs;
@@ -8,6 +9,18 @@ use serde::Serialize;
 use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 
 pub struct Template(Environment<'static>);
+
+/// What a template may name. Unlike serde_json's, these values keep the order of an object's keys.
+pub type Variables = BTreeMap<String, Value>;
+
+/// A turn of a conversation, with its fields in the usual order.
+#[derive(Clone, Serialize)]
+pub struct Message {
+    pub role: &'static str,
+    pub content: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+}
 
 const NAME: &str = "chat template";
 

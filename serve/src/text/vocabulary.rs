@@ -1,13 +1,12 @@
 //! A model's tokenizer, chat template and special tokens.
 
-use serde_json::{Map, Value};
-use tensorweld::models::read_config;
-use tensorweld::prelude::Json;
+use serde_json::Value;
 use tokenizers::Tokenizer;
 
-use super::template::Template;
+use super::template::{Message, Template, Variables};
 use crate::Result;
 use crate::engine::Refusal;
+use crate::settings::strict;
 
 /// How a model reads and writes text.
 pub struct Vocabulary {
@@ -15,7 +14,7 @@ pub struct Vocabulary {
     /// Or why there is none. Plain completions need no template.
     template: std::result::Result<Template, String>,
     /// Such as `bos_token`, for the template.
-    named_tokens: Map<String, Value>,
+    named_tokens: Variables,
     start: Option<u32>,
     pub(crate) ends: Vec<u32>,
     /// A plain token and its text. After it, another is spelt as in the middle of a text.
@@ -28,9 +27,7 @@ impl Vocabulary {
     pub fn read(read: impl Fn(&str) -> Result<Option<String>>) -> Result<Vocabulary> {
         let json = |name: &str| -> Result<Value> {
             let Some(text) = read(name)? else { return Ok(Value::Null) };
-            let strict =
-                read_config(&text, Json::to_string).map_err(|error| format!("{name}: {error}"))?;
-            Ok(serde_json::from_str(&strict)?)
+            Ok(strict(&text).map_err(|error| format!("{name}: {error}"))?)
         };
         let text = read("tokenizer.json")?
             .ok_or("the model has no tokenizer.json; transformers saves one")?;
@@ -47,7 +44,7 @@ impl Vocabulary {
         };
         let older = json("special_tokens_map.json")?;
         let all = [&older, &settings].into_iter().filter_map(Value::as_object).flatten();
-        let named_tokens: Map<String, Value> = all.filter_map(named).collect();
+        let named_tokens: Variables = all.filter_map(named).collect();
         let special = |role: &str| {
             let ids = [&generation, &model, &model["text_config"]]
                 .map(|file| &file[format!("{role}_token_id")]);
@@ -93,8 +90,8 @@ impl Vocabulary {
     /// The prompt for the assistant's answer to `messages`. `variables` are further ones for the template.
     pub(crate) fn encode_chat(
         &self,
-        messages: Vec<Value>,
-        variables: Map<String, Value>,
+        messages: &[Message],
+        variables: Variables,
         context: usize,
     ) -> std::result::Result<Vec<u32>, Refusal> {
         let unfit = |why: &dyn std::fmt::Display| {
@@ -105,12 +102,13 @@ impl Vocabulary {
         all.extend(
             [
                 ("add_generation_prompt", true.into()),
-                ("tools", Value::Null),
-                ("documents", Value::Null),
+                ("tools", ().into()),
+                ("documents", ().into()),
             ]
             .map(|(name, value)| (name.to_owned(), value)),
         );
-        all.extend(variables.into_iter().chain([("messages".to_owned(), messages.into())]));
+        all.extend(variables);
+        all.insert("messages".into(), minijinja::Value::from_serialize(messages));
         // The template writes the start token itself.
         self.encode_within(
             &template.render(all).map_err(|why| unfit(&why))?,

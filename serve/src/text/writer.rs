@@ -19,6 +19,8 @@ pub struct Writer {
 pub struct Piece {
     pub token: Token,
     pub text: String,
+    /// The number of the character in which it begins, in the answer before a stop cuts that.
+    pub offset: usize,
 }
 
 impl Writer {
@@ -45,34 +47,47 @@ impl Writer {
             return Some(Err(crate::Refusal::Stopped));
         };
         let is_shown = token.finish != Some(Finish::Stop) && !self.vocabulary.is_special(token.id);
-        let bytes =
-            is_shown.then(|| self.vocabulary.spell(token.id, std::mem::take(&mut self.is_first)));
-        let is_last = token.finish.is_some();
-        let (text, has_stopped) = self
-            .stops
-            .pass(&self.characters.complete(&bytes.unwrap_or_default(), is_last), is_last);
+        let bytes = match is_shown {
+            true => self.vocabulary.spell(token.id, std::mem::take(&mut self.is_first)),
+            false => Vec::new(),
+        };
+        let (offset, is_last) = (self.characters.offset_of(&bytes), token.finish.is_some());
+        let (text, has_stopped) =
+            self.stops.pass(&self.characters.complete(&bytes, is_last), is_last);
         if has_stopped {
             token.finish = Some(Finish::Stop);
         }
         if let Some(answer) = self.answer.take_if(|_| token.finish.is_some()) {
             answer.close();
         }
-        Some(Ok(Piece { token, text }))
+        Some(Ok(Piece { token, text, offset }))
     }
 }
 
-/// The first bytes of a character whose last have yet to come.
 #[derive(Default)]
-struct Characters(Vec<u8>);
+struct Characters {
+    /// How many are complete.
+    count: usize,
+    /// The first bytes of one whose last have yet to come.
+    open: Vec<u8>,
+}
 
 impl Characters {
+    /// The number of the character in which `bytes` begin, if they come next.
+    fn offset_of(&self, bytes: &[u8]) -> usize {
+        let start = [&self.open, &bytes[..bytes.len().min(1)]].concat();
+        self.count + String::from_utf8_lossy(&start).chars().count().saturating_sub(1)
+    }
+
     fn complete(&mut self, bytes: &[u8], is_last: bool) -> String {
-        self.0.extend(bytes);
-        let tail = self.0.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        self.open.extend(bytes);
+        let tail = self.open.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_go_on =
             !is_last && str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        let rest = self.0.split_off(self.0.len() - if may_go_on { tail.len() } else { 0 });
-        String::from_utf8_lossy(&std::mem::replace(&mut self.0, rest)).into_owned()
+        let rest = self.open.split_off(self.open.len() - if may_go_on { tail.len() } else { 0 });
+        let text = String::from_utf8_lossy(&std::mem::replace(&mut self.open, rest)).into_owned();
+        self.count += text.chars().count();
+        text
     }
 }
 
@@ -101,6 +116,18 @@ impl Stops {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_offset_counts_the_characters_of_the_text() {
+        let tokens: [&[u8]; 8] = [b"a\xc3", b"\xa9b", b"", b"\xa9", b"\xf0\x9f", b"", b"c", b"d"];
+        let (mut characters, mut text) = (Characters::default(), String::new());
+        let offsets = tokens.map(|bytes| {
+            let offset = characters.offset_of(bytes);
+            text += &characters.complete(bytes, false);
+            offset
+        });
+        assert_eq!((&*text, offsets), ("aéb\u{fffd}\u{fffd}cd", [0, 1, 3, 3, 4, 4, 5, 6]));
+    }
 
     #[test]
     fn any_cut_gives_the_text_of_the_whole() {

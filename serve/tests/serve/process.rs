@@ -6,7 +6,7 @@ use std::process::{Child, Command, ExitCode, Stdio};
 
 use serde_json::Value;
 
-use crate::models::{chat_program, metric};
+use crate::models::{chat_program, eventually, metric};
 
 const ARGUMENTS: &str = "TENSORWELD_TEST_ARGUMENTS";
 /// Comes after what the test harness prints.
@@ -68,6 +68,13 @@ impl Served {
 
     pub fn complete(&self, body: &Value) -> TcpStream {
         self.send("POST /v1/completions", "", &body.to_string())
+    }
+
+    /// Sends SIGTERM, and waits until it takes no more connections.
+    pub fn terminate(&self) {
+        let kill = Command::new("sh").args(["-c", &format!("kill {}", self.child.id())]).status();
+        assert!(kill.unwrap().success());
+        eventually(|| TcpStream::connect(&self.address).is_err());
     }
 
     pub fn metric(&self, name: &str) -> u64 {

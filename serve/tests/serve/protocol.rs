@@ -1,9 +1,10 @@
 //! The server, as its clients see it.
 
 use std::collections::BTreeSet;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs, thread};
 
 use serde_json::{Value, json};
@@ -91,6 +92,13 @@ fn bad_requests_are_refused_in_the_error_format() {
             400,
             "unsupported_parameter",
         ),
+        (
+            "POST /v1/chat/completions",
+            "",
+            r#"{"messages": [{"role": "user", "content": [{"type": "text", "text": "a", "cache_control": {}}]}]}"#,
+            400,
+            "unsupported_parameter",
+        ),
         ("GET /v1/completions", "", "", 405, "method_not_allowed"),
         ("POST /v1/embeddings", "", "", 404, "unknown_url"),
         ("GET /v1/models", "Host: llm.example\r\n", "", 403, "not_local"),
@@ -135,14 +143,7 @@ fn sigterm_lets_running_and_waiting_requests_finish() {
     let mut served = Served::start(&[]);
     let (streamed, whole) = (served.complete(&long(4, true)), served.complete(&long(4, false)));
     eventually(|| served.metric("requests_total") == 8);
-    assert!(
-        Command::new("sh")
-            .args(["-c", &format!("kill {}", served.child.id())])
-            .status()
-            .unwrap()
-            .success()
-    );
-    eventually(|| TcpStream::connect(&served.address).is_err());
+    served.terminate();
     let events = reply(streamed).1;
     assert!(
         events.ends_with("data: [DONE]\n\n")
@@ -153,6 +154,63 @@ fn sigterm_lets_running_and_waiting_requests_finish() {
         4 * 380
     );
     assert!(served.child.wait().unwrap().success());
+}
+
+#[test]
+fn sigterm_waits_for_requests_that_are_arriving_but_not_for_idle_connections() {
+    let mut served = Served::start(&[]);
+    let connect = |start: &str| {
+        let mut stream = TcpStream::connect(&served.address).unwrap();
+        stream.write_all(start.as_bytes()).unwrap();
+        stream
+    };
+    let request = "POST /v1/completions HTTP/1.1\r\nContent-Length: 15\r\n\r\n{\"prompt\": \"a\"}";
+    // One is cut in its headers, and one in its body.
+    let arriving = [30, request.len() - 3].map(|cut| (connect(&request[..cut]), &request[cut..]));
+    let mut idle = [connect(""), connect("GET /health HTTP/1.1\r\n\r\n")];
+    idle[1].read_exact(&mut [0]).unwrap();
+    assert_eq!(served.metric("requests_total"), 0);
+    served.terminate();
+    idle.iter_mut().for_each(|stream| _ = stream.read_to_end(&mut Vec::new()).unwrap());
+    // Longer than clients have to read their answers.
+    thread::sleep(Duration::from_secs(6));
+    for (mut stream, rest) in arriving {
+        stream.write_all(rest.as_bytes()).unwrap();
+        assert_eq!(reply(stream).0, 200);
+    }
+    assert!(served.child.wait().unwrap().success());
+}
+
+#[test]
+fn text_offsets_count_only_what_is_in_the_text() {
+    let served = Served::start(&[]);
+    let (start_token, first_byte_of_two, plain) = ("256", "127", "64");
+    for (token, wanted) in
+        [(start_token, [0, 0, 0]), (first_byte_of_two, [0, 1, 2]), (plain, [0, 1, 2])]
+    {
+        let request =
+            json!({"prompt": "a", "max_tokens": 3, "logprobs": 0, "logit_bias": {token: 100}});
+        let answer: Value = serde_json::from_str(&reply(served.complete(&request)).1).unwrap();
+        assert_eq!(answer["choices"][0]["logprobs"]["text_offset"], json!(wanted), "{answer}");
+    }
+}
+
+#[test]
+fn a_template_sees_keys_in_the_order_that_they_were_sent() {
+    let model = tempfile::tempdir().unwrap();
+    for name in ["config.json", "tokenizer.json", "model.safetensors"] {
+        fs::copy(path("model").join(name), model.path().join(name)).unwrap();
+    }
+    let template = "{{ raise_exception([messages, tools] | tojson) }}";
+    fs::write(model.path().join("chat_template.jinja"), template).unwrap();
+    let served = Served::start(&["--model", model.path().to_str().unwrap()]);
+    let messages = r#"[{"role": "user", "content": "a", "name": "b"}]"#;
+    let tools = r#"[{"type": "function", "function": {"name": "f", "description": "d"}}]"#;
+    let body =
+        format!(r#"{{"messages": {messages}, "chat_template_kwargs": {{"tools": {tools}}}}}"#);
+    let answer = reply(served.send("POST /v1/chat/completions", "", &body)).1;
+    let error = serde_json::from_str::<Value>(&answer).unwrap()["error"]["message"].take();
+    assert!(error.as_str().unwrap().contains(&format!("[{messages}, {tools}]")), "{error}");
 }
 
 #[test]
