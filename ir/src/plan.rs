@@ -304,6 +304,55 @@ pub struct TensorMap {
     pub swizzle_bytes: u32,
 }
 
+/// How many storage buffers a shader can have on every WebGPU adapter.
+pub const SURE_BUFFERS: u32 = 8;
+
+/// A WebGPU dispatch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Dispatch {
+    pub shader: usize,
+    pub name: String,
+    /// It is for the adapters on which a shader can have so many storage buffers.
+    pub adapters: Range<u32>,
+    /// A dispatch of no workgroups is skipped.
+    pub groups: Expr,
+    /// Where each of the shader's storage buffers starts, or what is averaged.
+    pub buffers: Vec<Location>,
+    /// The i32s of its uniform buffer. They may use [`Var::Turn`].
+    pub arguments: Vec<Expr>,
+    /// What must fit in 32 bits, and does not at every size.
+    pub wide: Vec<Expr>,
+    pub exchange: Exchange,
+    pub cost: Cost,
+}
+
+/// A WGSL module. Its bindings are the arguments, the fault word, and then its storage buffers.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Shader {
+    pub source: String,
+    /// One that gives the same results sooner, on an adapter with the feature.
+    pub better: Option<(Feature, String)>,
+    /// How many i32s it is given.
+    pub arguments: usize,
+    pub fault: FaultUse,
+    /// For each storage buffer.
+    pub writes: Vec<bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Feature {
+    Subgroups,
+    F16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum FaultUse {
+    None,
+    /// As a uniform buffer, which spares a storage buffer.
+    Reads,
+    Raises,
+}
+
 impl<S> Plan<S> {
     /// The place in `classes` of a call with these sizes, if it is in one.
     pub fn class_of(&self, entry: usize, size: &dyn Fn(&str) -> i64) -> Option<usize> {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::pin::Pin;
 use std::sync::Arc;
 
 use tensorweld_ir::DType;
@@ -85,6 +86,8 @@ impl<T: Element> Array<T> {
 }
 
 /// An array's elements on their way to the host, from [`Array::download`].
+///
+/// It may be awaited, which is the one way to read from a GPU in a browser. Anywhere else that blocks.
 pub struct Download<T> {
     array: Array<T>,
     mark: Option<Box<dyn Mark>>,
@@ -100,6 +103,25 @@ impl<T: Element> Download<T> {
             }
             _ => self.array.to_vec(),
         }
+    }
+}
+
+impl<T: Element> IntoFuture for Download<T> {
+    type Output = Result<Vec<T>>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move {
+            match &self.array.untyped.storage {
+                Storage::Local { buffer, verdict } if let Some(bytes) = buffer.fetch()? => {
+                    if let Some(verdict) = verdict {
+                        verdict.arrival().await?;
+                    }
+                    T::decode(&bytes.await?)
+                }
+                _ => self.wait(),
+            }
+        })
     }
 }
 

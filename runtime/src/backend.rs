@@ -1,6 +1,7 @@
 //! What a kind of device must provide.
 
 use std::any::Any;
+use std::pin::Pin;
 use std::sync::Arc;
 
 use tensorweld_ir::plan::{Location, Plan, Routine};
@@ -64,6 +65,8 @@ pub(crate) trait Queue: Any + Send + Sync {
     /// The arguments must be those of a live allocation of this queue's.
     unsafe fn free(&self, address: Address, bytes: usize);
 
+    /// It may spoil the rest of the last 32-bit word, so a tensor's pieces are written in order.
+    ///
     /// # Safety
     /// The destination must lie within a live allocation that no other queue is using.
     unsafe fn write(&self, address: Address, bytes: &[u8]) -> Result<()>;
@@ -73,6 +76,14 @@ pub(crate) trait Queue: Any + Send + Sync {
     /// # Safety
     /// The source must lie within a live allocation that no other queue is writing.
     unsafe fn read(&self, address: Address, bytes: &mut [u8]) -> Result<()>;
+
+    /// Starts to copy the first bytes of an allocation, if this queue's host may be unable to wait.
+    ///
+    /// # Safety
+    /// As for `read`.
+    unsafe fn fetch(&self, _address: Address, _length: usize) -> Result<Option<Fetch>> {
+        Ok(None)
+    }
 
     fn synchronize(&self) -> Result<()>;
 
@@ -84,6 +95,9 @@ pub(crate) trait Queue: Any + Send + Sync {
         Ok(None)
     }
 }
+
+/// Bytes on their way to the host.
+pub(crate) type Fetch = Pin<Box<dyn Future<Output = Result<Vec<u8>>> + Send>>;
 
 /// A point in a [`Queue`].
 pub(crate) trait Mark: Send + Sync {
@@ -210,19 +224,21 @@ pub(crate) struct Frame<'a> {
 }
 
 impl Frame<'_> {
+    /// The value of something that may use the turn.
+    pub fn eval(&self, expr: Expr) -> i64 {
+        expr.eval(&|atom| match atom {
+            Atom::Size { name, .. } => self.sizes.of(name.0),
+            _ => self.turn,
+        })
+    }
+
     pub fn address(&self, location: Location) -> Address {
         match location {
             Location::Input(index) => self.inputs[index],
             Location::Output(index) => self.outputs[index],
             Location::State(index) => self.states[index],
             Location::Table(index) => self.tables[index].address(),
-            Location::Arena(offset) => {
-                let leaf = |atom| match atom {
-                    Atom::Size { name, .. } => self.sizes.of(name.0),
-                    _ => self.turn,
-                };
-                self.arena + offset.eval(&leaf) as usize
-            }
+            Location::Arena(offset) => self.arena + self.eval(offset) as usize,
         }
     }
 }

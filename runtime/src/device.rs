@@ -10,8 +10,8 @@ use crate::{Error, Result};
 
 const SETTING: &str = "TENSORWELD_DEVICE";
 
-/// The CPU or a GPU. It parses from `cpu`, `cuda`, `cuda:1` or `auto`, and displays likewise. With
-/// the `remote` feature, `remote://host:port` connects to a server's.
+/// The CPU or a GPU. It parses from `cpu`, `cuda`, `cuda:1`, `wgpu`, `wgpu:1` or `auto`, and displays
+/// likewise. With the `remote` feature, `remote://host:port` connects to a server's.
 #[derive(Clone)]
 pub struct Device(pub(crate) Place);
 
@@ -39,8 +39,25 @@ impl Device {
         backend.map_err(|error| error.during(format_args!("cuda:{ordinal} cannot be used")))
     }
 
-    /// The device that `TENSORWELD_DEVICE` names; failing that, the first NVIDIA GPU, or the CPU
-    /// if there is none. A GPU that is present but unusable is an error that says why.
+    /// The WebGPU adapter with this number. Discrete cards come first, and software last.
+    pub fn wgpu(ordinal: usize) -> Result<Device> {
+        #[cfg(feature = "wgpu")]
+        let backend = crate::webgpu::open(ordinal).map(Device::local);
+        #[cfg(not(feature = "wgpu"))]
+        let backend = Err(Error::device("tensorweld was built without its `wgpu` feature"));
+        backend.map_err(|error| error.during(format_args!("wgpu:{ordinal} cannot be used")))
+    }
+
+    /// [`auto`](Self::auto) for a browser too, which hands out its adapter asynchronously.
+    pub async fn auto_async() -> Result<Device> {
+        #[cfg(feature = "wgpu")]
+        crate::webgpu::open_in_browser().await?;
+        Device::auto()
+    }
+
+    /// The device that `TENSORWELD_DEVICE` names; failing that, the first NVIDIA GPU, the first
+    /// hardware adapter with the `wgpu` feature, or the CPU. A GPU that is present but unusable is an
+    /// error that says why.
     pub fn auto() -> Result<Device> {
         Device::auto_for(0)
     }
@@ -57,11 +74,17 @@ impl Device {
             }
             name => return name.parse().map_err(|error: Error| error.during(SETTING)),
         }
+        #[cfg(any(feature = "cuda", feature = "wgpu"))]
+        let with_way_out = |error: Error| {
+            Error::new(error.kind(), format!("{error}\nTo run on the CPU, set {SETTING}=cpu."))
+        };
         #[cfg(feature = "cuda")]
         if crate::cuda::gpu_is_present() {
-            return Device::cuda(own_gpu(local_rank)).map_err(|error| {
-                Error::new(error.kind(), format!("{error}\nTo run on the CPU, set {SETTING}=cpu."))
-            });
+            return Device::cuda(own_gpu(local_rank)).map_err(with_way_out);
+        }
+        #[cfg(feature = "wgpu")]
+        if crate::webgpu::hardware_is_present() {
+            return Device::wgpu(0).map_err(with_way_out);
         }
         Ok(Device::cpu())
     }
@@ -113,11 +136,12 @@ impl FromStr for Device {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Device> {
-        match (text, text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok())) {
-            ("auto", _) => Device::auto(),
-            ("cpu", _) => Ok(Device::cpu()),
-            ("cuda", _) => Device::cuda(0),
-            (_, Some(ordinal)) => Device::cuda(ordinal),
+        let numbered = text.split_once(':').and_then(|(kind, n)| Some((kind, n.parse().ok()?)));
+        match numbered.unwrap_or((text, 0)) {
+            _ if text == "auto" => Device::auto(),
+            _ if text == "cpu" => Ok(Device::cpu()),
+            ("cuda", ordinal) => Device::cuda(ordinal),
+            ("wgpu", ordinal) => Device::wgpu(ordinal),
             #[cfg(feature = "remote")]
             _ if text.starts_with("remote") => crate::remote::Client::new(text).connect(),
             #[cfg(not(feature = "remote"))]
@@ -125,7 +149,7 @@ impl FromStr for Device {
                 Err(Error::device("tensorweld was built without its `remote` feature"))
             }
             _ => Err(Error::input(format!(
-                "`{text}` is not a device; write `cpu`, `cuda`, `cuda:1` or `auto`"
+                "`{text}` is not a device; write `cpu`, `cuda`, `cuda:1`, `wgpu`, `wgpu:1` or `auto`"
             ))),
         }
     }

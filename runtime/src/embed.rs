@@ -28,6 +28,7 @@ pub struct Program {
     pub cpu: CpuCode,
     pub portable: CudaCode,
     pub sm90a: CudaCode,
+    pub wgpu: WgpuCode,
 }
 
 pub struct CpuCode {
@@ -47,6 +48,13 @@ pub struct CudaCode {
     pub images: &'static [Image],
 }
 
+pub struct WgpuCode {
+    /// A `Plan<Dispatch>`, as JSON.
+    pub plan: &'static str,
+    /// A list of `Shader`s, as JSON.
+    pub shaders: &'static str,
+}
+
 /// A tier's units, compiled for one architecture.
 pub struct Image {
     /// Such as `sm_90a` or `compute_80`.
@@ -63,6 +71,7 @@ impl Program {
         cpu: CpuCode { plan: "", kernels: &[], is_slow: false },
         portable: CudaCode::EMPTY,
         sm90a: CudaCode::EMPTY,
+        wgpu: WgpuCode { plan: "", shaders: "" },
     };
 }
 

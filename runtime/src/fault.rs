@@ -69,7 +69,12 @@ impl Faults {
         if unchecked.calls == 0 || self.schema.checks.is_empty() {
             return Ok(());
         }
-        let word = self.word.read()?.first_chunk().copied().map_or(0, u64::from_ne_bytes);
+        self.conclude(&mut unchecked, &self.word.read()?)
+    }
+
+    /// Gives the unchecked calls the outcome that the word has for them.
+    fn conclude(&self, unchecked: &mut Unchecked, word: &[u8]) -> Result<()> {
+        let word = word.first_chunk().copied().map_or(0, u64::from_ne_bytes);
         let outcome = match decode_fault(word) {
             None => Ok(()),
             Some((check, index)) => {
@@ -77,7 +82,7 @@ impl Faults {
                 Err(self.describe(check, index, unchecked.sizes.as_deref()))
             }
         };
-        std::mem::take(&mut *unchecked).outcome.get_or_init(|| outcome).clone()
+        std::mem::take(unchecked).outcome.get_or_init(|| outcome).clone()
     }
 
     fn describe(&self, check: usize, index: i64, sizes: Option<&[i64]>) -> Error {
@@ -103,6 +108,18 @@ impl Verdict {
         }
         drop(unchecked);
         self.wait()
+    }
+
+    /// [`wait_until`](Self::wait_until) for a queue that may be unable to wait.
+    pub async fn arrival(&self) -> Result<()> {
+        let Some(word) = self.faults.word.fetch()? else { return self.wait() };
+        let word = word.await?;
+        let mut unchecked = lock(&self.faults.unchecked);
+        match self.outcome.get() {
+            Some(outcome) => outcome.clone(),
+            None if word[..8] == CLEARED[..8] => Ok(()),
+            None => self.faults.conclude(&mut unchecked, &word),
+        }
     }
 
     pub fn wait(&self) -> Result<()> {

@@ -10,7 +10,7 @@ use crate::Device;
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Inventory {
-    /// The CPU, and then each GPU that the driver sees.
+    /// The CPU, each GPU that NVIDIA's driver sees, and with the `wgpu` feature each adapter.
     pub devices: Vec<DeviceInfo>,
     /// The CPU's vector extensions.
     pub cpu_features: Vec<&'static str>,
@@ -52,6 +52,8 @@ impl Device {
         crate::cuda::survey(&mut inventory);
         #[cfg(not(feature = "cuda"))]
         inventory.notes.push("tensorweld was built without its `cuda` feature".to_owned());
+        #[cfg(feature = "wgpu")]
+        crate::webgpu::survey(&mut inventory);
         inventory
     }
 }

@@ -32,6 +32,8 @@ mod source;
 mod state;
 #[cfg(feature = "tune")]
 mod tuner;
+#[cfg(feature = "wgpu")]
+mod webgpu;
 
 pub use array::{Array, Download};
 pub use builder::Builder;

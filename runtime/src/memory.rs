@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use tensorweld_ir::plan::ALIGNMENT;
 
-use crate::backend::{Address, Mark, Queue};
+use crate::backend::{Address, Fetch, Mark, Queue};
 use crate::{Error, ErrorKind, Result, lock};
 
 /// How many bytes of a tensor are moved at a time, between a device and a file.
@@ -209,6 +209,11 @@ impl Buffer {
         let mut bytes = host_bytes(self.length)?;
         self.read_at(0, &mut bytes)?;
         Ok(bytes)
+    }
+
+    pub fn fetch(&self) -> Result<Option<Fetch>> {
+        // SAFETY: the bytes are the buffer's, and other queues only ever read it.
+        unsafe { self.memory.queue.fetch(self.address, self.length) }
     }
 
     pub fn mark(&self) -> Result<Option<Box<dyn Mark>>> {

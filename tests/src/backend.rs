@@ -12,6 +12,10 @@ pub enum Backend {
     /// The best tier that the GPU has.
     Gpu,
     GpuPortable,
+    /// The first WebGPU adapter.
+    Wgpu,
+    /// The same without subgroups or f16, as in a browser.
+    WgpuPlain,
 }
 
 impl Backend {
@@ -23,17 +27,26 @@ impl Backend {
             Backend::Cpu => Device::cpu(),
             Backend::Emulated => EMULATED.clone(),
             Backend::Gpu | Backend::GpuPortable => Device::cuda(0).unwrap(),
+            Backend::Wgpu | Backend::WgpuPlain => Device::wgpu(0).unwrap(),
         }
     }
 
+    pub fn is_wgpu(self) -> bool {
+        matches!(self, Backend::Wgpu | Backend::WgpuPlain)
+    }
+
     pub fn build<M>(self, builder: Builder<M>) -> M {
-        builder.portable_tier(self == Backend::GpuPortable).build(&self.device()).unwrap()
+        builder
+            .portable_tier(matches!(self, Backend::GpuPortable | Backend::WgpuPlain))
+            .build(&self.device())
+            .unwrap()
     }
 }
 
 /// For each function of a [`Backend`], a module of the same name with a test for each device.
 ///
-/// Those that need a GPU are ignored; `cargo test -- --ignored ::gpu` runs them.
+/// Those that need a GPU are ignored; `cargo test -- --ignored ::gpu` runs them. So are those that need
+/// the `wgpu` feature and an adapter, which end in `::wgsl` and `::wgsl_plain`.
 #[macro_export]
 macro_rules! on_each_device {
     ($($test:ident),* $(,)?) => {$(
@@ -41,6 +54,18 @@ macro_rules! on_each_device {
             #[test]
             fn cpu() {
                 super::$test($crate::Backend::Cpu);
+            }
+
+            #[test]
+            #[ignore = "needs an adapter"]
+            fn wgsl() {
+                super::$test($crate::Backend::Wgpu);
+            }
+
+            #[test]
+            #[ignore = "needs an adapter"]
+            fn wgsl_plain() {
+                super::$test($crate::Backend::WgpuPlain);
             }
 
             $crate::on_each_device!(@cuda $test);

@@ -143,6 +143,20 @@ pub fn program(module: &Module, backend: Backend) -> &'static Program {
         }
         Backend::Gpu => program.sm90a = tier(Tier::Sm90a),
         Backend::Emulated | Backend::GpuPortable => program.portable = tier(Tier::Portable),
+        Backend::Wgpu | Backend::WgpuPlain => {
+            #[cfg(feature = "wgpu")]
+            {
+                let compiled = tensorweld_codegen_wgsl::compile(module);
+                let (plan, shaders) = (
+                    serde_json::to_string(&compiled.plan),
+                    serde_json::to_string(&compiled.shaders),
+                );
+                program.wgpu = embed::WgpuCode {
+                    plan: plan.unwrap().leak(),
+                    shaders: shaders.unwrap().leak(),
+                };
+            }
+        }
     }
     Box::leak(Box::new(program))
 }

@@ -36,6 +36,9 @@ impl Baseline {
                 &fs::read_to_string(path).map_err(|e| format!("{}: {e}", path.display()))?
             }
             (None, "cpu") => include_str!("../../baselines/cpu.json"),
+            (None, _) if device.to_string().starts_with("wgpu") => {
+                include_str!("../../baselines/wgpu.json")
+            }
             (None, _) => include_str!("../../baselines/cuda.json"),
         };
         Ok(serde_json::from_str(text)

@@ -33,7 +33,7 @@ struct Options {
     /// Also writes each profile as a page in this folder.
     #[arg(long, value_name = "FOLDER", requires = "profile")]
     html: Option<PathBuf>,
-    /// Uses the portable CUDA tier.
+    /// Uses the portable CUDA tier, or no optional features of WebGPU.
     #[arg(long)]
     portable: bool,
     /// Compares with this file rather than with the one in benches/baselines.

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(feature = "wgpu")]
+mod wgsl;
 
 use std::any::TypeId;
 use std::hash::{Hash, Hasher};
@@ -29,6 +31,7 @@ pub struct Code {
     pub cpu_source: String,
     pub portable: CudaCode,
     pub sm90a: CudaCode,
+    pub wgpu: WgpuCode,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -38,6 +41,14 @@ pub struct CudaCode {
     /// Each architecture built for, with an image per unit. NVRTC's results have their own cache.
     #[serde(skip)]
     pub images: Vec<(String, Vec<Vec<u8>>)>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct WgpuCode {
+    pub plan: String,
+    pub shaders: String,
+    /// What naga has against a shader.
+    pub refusal: Option<String>,
 }
 
 /// The whole path of a tuning file, and its text once that is known to be sound.
@@ -71,6 +82,11 @@ pub fn compile(
         dump(&folder, module, tuning, &code)
             .map_err(|error| format!("{DUMP}: cannot write to {}: {error}", folder.display()))?;
     }
+    if let Some(refusal) = &code.wgpu.refusal {
+        return Err(format!(
+            "Tensorweld generated invalid WGSL, which is its own fault:\n{refusal}"
+        ));
+    }
     #[cfg(feature = "cuda")]
     let code = cuda::with_images(code, build.as_ref().map(|build| &build.cache))?;
     Ok(Some(code))
@@ -82,16 +98,20 @@ pub fn generate(module: &Module, tuning: &str, only: Option<Only>) -> Code {
         if cfg!(feature = "fingerprint") { fingerprint(module) } else { String::new() };
     let alone = (!cfg!(feature = "ranks")).then(|| module.alone()).flatten();
     let module = &rewrite(alone.as_ref().unwrap_or(module));
+    let wants = |kind| only.is_none_or(|only| only == kind);
     let cpu = || {
         let bare = Code { schema: json(&module.schema), fingerprint, ..Code::default() };
-        if only == Some(Only::Cuda) {
+        #[cfg(feature = "wgpu")]
+        let bare =
+            if wants(Only::Wgpu) { Code { wgpu: wgsl::generate(module), ..bare } } else { bare };
+        if !wants(Only::Cpu) {
             return bare;
         }
         let compiled = tensorweld_codegen_cpu::compile(module);
         Code { cpu_plan: json(&compiled.plan), cpu_source: compiled.source, ..bare }
     };
     #[cfg(feature = "cuda")]
-    if only != Some(Only::Cpu) {
+    if wants(Only::Cuda) {
         return cuda::generate_beside(module, tuning, cpu);
     }
     cpu()
@@ -123,6 +143,16 @@ fn dump(folder: &Path, module: &Module, tuning: &str, code: &Code) -> io::Result
         use tensorweld_codegen_cuda::{Gpu, Tier};
         write_stages("portable", &Gpu::new(Tier::Portable, &cuda::tuning_from(tuning)))?;
         write_stages("sm90a", &Gpu::new(Tier::Sm90a, &cuda::tuning_from(tuning)))?;
+    }
+    #[cfg(feature = "wgpu")]
+    {
+        write_stages("wgpu", &tensorweld_codegen_wgsl::WebGpu)?;
+        write("wgpu.plan.json", &code.wgpu.plan)?;
+        let shaders: Vec<tensorweld_ir::plan::Shader> =
+            serde_json::from_str(&code.wgpu.shaders).unwrap_or_default();
+        (0..)
+            .zip(shaders)
+            .try_for_each(|(at, own)| write(&format!("wgpu.{at}.wgsl"), &own.source))?;
     }
     write("cpu.plan.json", &code.cpu_plan)?;
     write("cpu.rs", &code.cpu_source)?;

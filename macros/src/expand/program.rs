@@ -6,7 +6,7 @@ use tensorweld_ir::Schema;
 use tensorweld_ir::record::Digest;
 
 use super::Outline;
-use crate::backend::{Code, CudaCode, DUMP, is_unoptimised};
+use crate::backend::{Code, CudaCode, DUMP, WgpuCode, is_unoptimised};
 use crate::syntax::Variant;
 
 /// A model, or one variant of it.
@@ -30,7 +30,8 @@ pub fn program(
             pub static PROGRAM: super::__embed::Program = super::__embed::Program::EMPTY;
         );
     };
-    let Code { schema, fingerprint, cpu_plan, cpu_source, portable, sm90a } = code;
+    let Code { schema, fingerprint, cpu_plan, cpu_source, portable, sm90a, wgpu } = code;
+    let WgpuCode { plan: wgpu_plan, shaders, .. } = wgpu;
     let variant = variant.map(|variant| quote!(super::#variant));
     // The compiler's own lexer is optimised even when this crate is not.
     let kernels = cpu_source.parse::<proc_macro::TokenStream>().map_or_else(
@@ -66,6 +67,7 @@ pub fn program(
             cpu: embed::CpuCode { plan: #cpu_plan, kernels: #table, is_slow: #is_slow },
             portable: #portable,
             sm90a: #sm90a,
+            wgpu: embed::WgpuCode { plan: #wgpu_plan, shaders: #shaders },
         };
     }
 }

@@ -22,6 +22,7 @@ pub struct Options {
 pub enum Only {
     Cpu,
     Cuda,
+    Wgpu,
 }
 
 impl Options {
@@ -50,7 +51,13 @@ impl Options {
                 only = Some(match value.to_string().as_str() {
                     "cpu" => Only::Cpu,
                     "cuda" => Only::Cuda,
-                    _ => return Err(syn::Error::new(value.span(), "expected `cpu` or `cuda`")),
+                    "wgpu" => Only::Wgpu,
+                    _ => {
+                        return Err(syn::Error::new(
+                            value.span(),
+                            "expected `cpu`, `cuda` or `wgpu`",
+                        ));
+                    }
                 });
                 return Ok(());
             }
