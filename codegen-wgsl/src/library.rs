@@ -17,6 +17,10 @@ pub const COMMON: [&str; 4] = [
 pub const WORKGROUP: &str = include_str!("wgsl/workgroup.wgsl");
 pub const SUBGROUPS: &str = include_str!("wgsl/subgroups.wgsl");
 
+/// What the runtime adds to every shader, in a form that suits the adapter: the bound of a loop that need not
+/// be unrolled, and what a thread does last.
+const ENDING: &str = "fn rolled(count: i32) -> i32 { return count; } fn finished() {}";
+
 /// The declarations that `main` needs.
 pub struct Linked<'t> {
     pub text: String,
@@ -69,6 +73,7 @@ pub fn validate(shader: &Shader) -> Result<(), String> {
         Feature::F16 => (Capabilities::SHADER_FLOAT16, source),
     });
     better.chain([(Capabilities::empty(), &shader.source)]).try_for_each(|(allowed, source)| {
+        let source = &format!("{source}{ENDING}");
         let module = naga::front::wgsl::parse_str(source).map_err(|e| e.emit_to_string(source))?;
         let validated = Validator::new(ValidationFlags::all(), allowed).validate(&module);
         validated.map(drop).map_err(|error| error.emit_to_string(source))

@@ -67,7 +67,7 @@ impl Printer {
                     step.assign(totals, totals.get().binary(op.combiner(), theirs))
                 });
                 let heading =
-                    "for (var apart = TEAM_STRIDE; apart < TEAM_STRIDE * TEAM; apart *= 2)";
+                    "for (var apart = TEAM_STRIDE; apart < rolled(TEAM_STRIDE * TEAM); apart *= 2)";
                 return text.braces(heading, |text| self.block(text, &step));
             }
             simple => return text.line(format_args!("{};", self.simple(simple))),

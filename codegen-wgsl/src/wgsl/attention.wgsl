@@ -27,16 +27,16 @@ fn run_of(tensor: i32, head: i32, row: i32, number: i32) -> vec4f {
 // The products of 32 rows of one tensor with 32 of another.
 fn dots(head: i32, own: i32, own_first: i32, other: i32, other_first: i32) -> mat4x4f {
   var sums = mat4x4f();
-  for (var chunk = 0; chunk < chunks_of(own); chunk++) {
+  for (var chunk = 0; chunk < rolled(chunks_of(own)); chunk++) {
     workgroupBarrier();
-    for (var turn = 0; turn < 4; turn++) {
+    for (var turn = 0; turn < rolled(4); turn++) {
       let line = 8 * turn + thread_row();
       let place = deep_place(line, thread_col(), LEFT_PITCH);
       left_tile[place] = run_of(own, head, own_first + line, 8 * chunk + thread_col());
       right_tile[place] = run_of(other, head, other_first + line, 8 * chunk + thread_col());
     }
     workgroupBarrier();
-    for (var number = 0; number < 8; number++) {
+    for (var number = 0; number < rolled(8); number++) {
       sums = plus_product(sums, left_block(number, thread_row(), true), right_block(number, thread_col(), true));
     }
   }
@@ -45,16 +45,16 @@ fn dots(head: i32, own: i32, own_first: i32, other: i32, other_first: i32) -> ma
 
 // Adds a tile of weights times 32 rows of a tensor.
 fn add_weighted(sums: ptr<function, Rows>, weights: mat4x4f, head: i32, tensor: i32, first: i32) {
-  for (var chunk = 0; chunk < chunks_of(tensor); chunk++) {
+  for (var chunk = 0; chunk < rolled(chunks_of(tensor)); chunk++) {
     workgroupBarrier();
-    for (var turn = 0; turn < 4; turn++) {
+    for (var turn = 0; turn < rolled(4); turn++) {
       if chunk == 0 { left_tile[deep_place(4 * thread_row() + turn, thread_col(), LEFT_PITCH)] = weights[turn]; }
       let line = 8 * turn + thread_row();
       right_tile[line * RIGHT_PITCH + thread_col()] = run_of(tensor, head, first + line, 8 * chunk + thread_col());
     }
     workgroupBarrier();
     var block = (*sums)[chunk];
-    for (var number = 0; number < 8; number++) {
+    for (var number = 0; number < rolled(8); number++) {
       block = plus_product(block, left_block(number, thread_row(), true), right_block(number, thread_col(), false));
     }
     (*sums)[chunk] = block;
@@ -85,18 +85,18 @@ fn attend(group: i32) {
     var scores = dots(head, QUERIES, tile.y, KEYS, first);
     let left = first + 4 * thread_col();
     var next = peaks;
-    for (var i = 0; i < 4; i++) {
-      for (var j = 0; j < 4; j++) {
+    for (var i = 0; i < rolled(4); i++) {
+      for (var j = 0; j < rolled(4); j++) {
         scores[i][j] = score_of(head, top + i, left + j, scores[i][j]);
         next[i] = higher(next[i], scores[i][j]);
       }
     }
     next = team_peaks(next);
-    for (var i = 0; i < 4; i++) {
+    for (var i = 0; i < rolled(4); i++) {
       let kept = exp_f32(peaks[i] - next[i]);
       totals[i] *= kept;
-      for (var chunk = 0; chunk < CHUNKS; chunk++) { results[chunk][i] *= kept; }
-      for (var j = 0; j < 4; j++) {
+      for (var chunk = 0; chunk < rolled(CHUNKS); chunk++) { results[chunk][i] *= kept; }
+      for (var j = 0; j < rolled(4); j++) {
         let weight = weight_of(scores[i][j], next[i]);
         totals[i] += weight;
         scores[i][j] = weight * factor_of(head, top + i, left + j);
@@ -106,9 +106,9 @@ fn attend(group: i32) {
     add_weighted(&results, scores, head, VALUES, first);
   }
   totals = team_sums(totals);
-  for (var i = 0; i < 4; i++) {
+  for (var i = 0; i < rolled(4); i++) {
     let factor = conclude(head, top + i, peaks[i], totals[i], thread_col() == 0);
-    for (var chunk = 0; chunk < CHUNKS; chunk++) { put_result(head, top + i, 8 * chunk + thread_col(), results[chunk][i] * factor); }
+    for (var chunk = 0; chunk < rolled(CHUNKS); chunk++) { put_result(head, top + i, 8 * chunk + thread_col(), results[chunk][i] * factor); }
   }
 }
 
@@ -131,7 +131,7 @@ fn query_gradients(group: i32) {
   let top = tile.y + 4 * thread_row();
   let end = begin(head, tile.y + SIDE);
   var deltas = vec4f();
-  for (var i = 0; i < 4; i++) {
+  for (var i = 0; i < rolled(4); i++) {
     for (var number = thread_col(); 4 * number < VALUE_WIDTH; number += 8) {
       deltas[i] += dot(gradient_run(head, top + i, number), result_run(head, top + i, number));
     }
@@ -145,8 +145,8 @@ fn query_gradients(group: i32) {
     if is_skipped(head, tile.y, first) { continue; }
     var products = dots(head, QUERIES, tile.y, KEYS, first);
     var pulls = dots(head, GRADIENTS, tile.y, VALUES, first);
-    for (var i = 0; i < 4; i++) {
-      for (var j = 0; j < 4; j++) {
+    for (var i = 0; i < rolled(4); i++) {
+      for (var j = 0; j < rolled(4); j++) {
         let key = first + 4 * thread_col() + j;
         let back = pulled_back(head, top + i, key, products[i][j], pulls[i][j], deltas[i]);
         if top + i < query_count() && key < key_count() { put_d_score((head * query_count() + top + i) * key_count() + key, back.y); }
@@ -155,8 +155,8 @@ fn query_gradients(group: i32) {
     }
     add_weighted(&sums, products, head, KEYS, first);
   }
-  for (var i = 0; i < 4; i++) {
-    for (var chunk = 0; chunk < CHUNKS; chunk++) { put_dq(head, top + i, 8 * chunk + thread_col(), sums[chunk][i]); }
+  for (var i = 0; i < rolled(4); i++) {
+    for (var chunk = 0; chunk < rolled(CHUNKS); chunk++) { put_dq(head, top + i, 8 * chunk + thread_col(), sums[chunk][i]); }
   }
 }
 
@@ -173,10 +173,10 @@ fn key_gradients(group: i32) {
       if is_skipped(head, first, tile.y) { continue; }
       var products = dots(head, KEYS, tile.y, QUERIES, first);
       var pulls = dots(head, VALUES, tile.y, GRADIENTS, first);
-      for (var j = 0; j < 4; j++) {
+      for (var j = 0; j < rolled(4); j++) {
         let query = first + 4 * thread_col() + j;
         let delta = delta_at(head * query_count() + min(query, query_count() - 1));
-        for (var i = 0; i < 4; i++) {
+        for (var i = 0; i < rolled(4); i++) {
           let back = pulled_back(head, query, top + i, products[i][j], pulls[i][j], delta);
           pulls[i][j] = back.x;
           products[i][j] = back.z;
@@ -186,8 +186,8 @@ fn key_gradients(group: i32) {
       add_weighted(&key_sums, products, head, QUERIES, first);
     }
   }
-  for (var i = 0; i < 4; i++) {
-    for (var chunk = 0; chunk < CHUNKS; chunk++) {
+  for (var i = 0; i < rolled(4); i++) {
+    for (var chunk = 0; chunk < rolled(CHUNKS); chunk++) {
       put_dk(tile.x, top + i, 8 * chunk + thread_col(), key_sums[chunk][i]);
       put_dv(tile.x, top + i, 8 * chunk + thread_col(), value_sums[chunk][i]);
     }

@@ -16,7 +16,7 @@ var<workgroup> partial_results: array<vec4f, THREADS>;
 fn attend_once(group: i32) {
   let head = quotient(group, query_count());
   let query = remainder(group, query_count());
-  for (var number = thread; number < KEY_RUNS; number += THREADS) { own_query[number] = query_run(head, query, number); }
+  for (var number = thread; number < rolled(KEY_RUNS); number += THREADS) { own_query[number] = query_run(head, query, number); }
   let end = begin(head, query + 1);
   let adder = quotient(thread, VALUE_RUNS);
   var peak = LOWEST;
@@ -28,11 +28,11 @@ fn attend_once(group: i32) {
     var products = vec4f();
     if key < end {
       let at = holder(head, key);
-      for (var number = 0; number < KEY_RUNS; number++) { products = fma(own_query[number], held_key_run(at.x, at.y, number), products); }
+      for (var number = 0; number < rolled(KEY_RUNS); number++) { products = fma(own_query[number], held_key_run(at.x, at.y, number), products); }
     }
     let score = score_of(head, query, key, products.x + products.y + products.z + products.w);
     var next = higher(peak, score);
-    for (var apart = 1; apart < THREADS; apart *= 2) { next = max(next, partner_f32(next, apart)); }
+    for (var apart = 1; apart < rolled(THREADS); apart *= 2) { next = max(next, partner_f32(next, apart)); }
     let weight = weight_of(score, next);
     let kept = exp_f32(peak - next);
     total = fma(total, kept, weight);
@@ -42,7 +42,7 @@ fn attend_once(group: i32) {
     workgroupBarrier();
     if adder < ADDERS {
       // The last key stands in for those past the end, whose weights are zeros. Without a branch, loads overlap.
-      for (var turn = 0; turn < (THREADS + ADDERS - 1) / ADDERS; turn++) {
+      for (var turn = 0; turn < rolled((THREADS + ADDERS - 1) / ADDERS); turn++) {
         let own = turn * ADDERS + adder;
         let at = holder(head, min(first + own, end - 1));
         let values = held_value_run(at.x, at.y, remainder(thread, VALUE_RUNS));
@@ -51,11 +51,11 @@ fn attend_once(group: i32) {
       }
     }
   }
-  for (var apart = 1; apart < THREADS; apart *= 2) { total += partner_f32(total, apart); }
+  for (var apart = 1; apart < rolled(THREADS); apart *= 2) { total += partner_f32(total, apart); }
   partial_results[thread] = result;
   workgroupBarrier();
   if thread < VALUE_RUNS {
-    for (var other = 1; other < ADDERS; other++) { result += partial_results[other * VALUE_RUNS + thread]; }
+    for (var other = 1; other < rolled(ADDERS); other++) { result += partial_results[other * VALUE_RUNS + thread]; }
     put_result(head, query, thread, result * conclude(head, query, peak, total, thread == 0));
   }
 }

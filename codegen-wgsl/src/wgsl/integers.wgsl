@@ -84,7 +84,7 @@ fn div_i64(a: vec2u, b: vec2u) -> vec2u {
   if (rest.y | divisor.y) != 0u && any(divisor != vec2u()) {
     size = rest;
     rest = vec2u();
-    for (var bit = 0; bit < 64; bit++) {
+    for (var bit = 0; bit < 64 + arguments.zero; bit++) {
       rest = shifted_up(rest, 1u) | vec2u(size.y >> 31u, 0u);
       size = shifted_up(size, 1u);
       if !is_below(rest, divisor) {

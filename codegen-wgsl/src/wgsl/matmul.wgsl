@@ -3,7 +3,7 @@
 const DEEP_RUNS = DEPTH / 4;
 
 fn stage_left(matrix: i32, first_row: i32, first: i32) {
-  for (var turn = 0; turn < TILE_ROWS * DEEP_RUNS / THREADS; turn++) {
+  for (var turn = 0; turn < rolled(TILE_ROWS * DEEP_RUNS / THREADS); turn++) {
     let own = turn * THREADS + thread;
     if LEFT_RUNS_DEEP {
       let at = vec2i(quotient(own, DEEP_RUNS), remainder(own, DEEP_RUNS));
@@ -16,7 +16,7 @@ fn stage_left(matrix: i32, first_row: i32, first: i32) {
 }
 
 fn stage_right(matrix: i32, first_col: i32, first: i32) {
-  for (var turn = 0; turn < TILE_COLS * DEEP_RUNS / THREADS; turn++) {
+  for (var turn = 0; turn < rolled(TILE_COLS * DEEP_RUNS / THREADS); turn++) {
     let own = turn * THREADS + thread;
     if RIGHT_RUNS_DEEP {
       let at = vec2i(quotient(own, DEEP_RUNS), remainder(own, DEEP_RUNS));
@@ -52,7 +52,7 @@ fn multiply(group: i32) {
       stage_left(select(batch, matrix, BY_SUMS), first_row, first);
       stage_right(matrix, first_col, first);
       workgroupBarrier();
-      for (var number = 0; number < DEEP_RUNS; number++) {
+      for (var number = 0; number < rolled(DEEP_RUNS); number++) {
         for (var i = 0; i < BLOCKS; i++) {
           let a = left_block(number, i * THREADS_DOWN + thread_row(), LEFT_RUNS_DEEP);
           for (var j = 0; j < BLOCKS; j++) {
@@ -65,7 +65,7 @@ fn multiply(group: i32) {
   }
   // A copy, so that the sums stay in registers even if a long epilogue keeps this loop from being unrolled.
   var results = sums;
-  for (var i = 0; i < 4 * BLOCKS * BLOCKS; i++) {
+  for (var i = 0; i < rolled(4 * BLOCKS * BLOCKS); i++) {
     let block = vec2i(quotient(i >> 2u, BLOCKS), remainder(i >> 2u, BLOCKS));
     let row = first_row + 4 * (block.x * THREADS_DOWN + thread_row()) + (i & 3);
     finish(part, row, (first_col >> 2u) + block.y * THREADS_ACROSS + thread_col(), results[i >> 2u][i & 3]);

@@ -90,7 +90,7 @@ fn threshold(group: i32) {
   var spare = f32(row_length()) - wanted;
   if BY_MASS { spare = (1.0 - wanted) * weights_below(row, vec4u(0xFFFFFFFFu)).x; }
   var bound = 0u;
-  for (var shift = 30; shift >= 0; shift -= 2) {
+  for (var shift = rolled(30); shift >= 0; shift -= 2) {
     let dropped = weights_below(row, vec4u(bound) | (vec4u(0u, 1u, 2u, 3u) << vec4u(u32(shift))));
     bound |= (u32(le_f32(dropped.y, spare)) + u32(le_f32(dropped.z, spare)) + u32(le_f32(dropped.w, spare))) << u32(shift);
   }
@@ -102,7 +102,7 @@ fn threshold(group: i32) {
     least = select(least, min(least, key), key >= bound);
     largest = max(largest, key);
   }
-  for (var apart = 1; apart < THREADS; apart *= 2) {
+  for (var apart = 1; apart < rolled(THREADS); apart *= 2) {
     least = min(least, partner(least, apart));
     largest = max(largest, partner(largest, apart));
   }

@@ -11,6 +11,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, 
   subgroup_width = i32(width);
   let group = i32(id.y * grid.x + id.x);
   if group < arguments.groups { run(group); }
+  finished();
 }
 
 fn partner(x: u32, apart: i32) -> u32 {

@@ -29,14 +29,14 @@ fn partner_bool(x: bool, apart: i32) -> bool { return partner(u32(x), apart) != 
 
 fn team_sums(x: vec4f) -> vec4f {
   var total = x;
-  for (var apart = TEAM_STRIDE; apart < TEAM_STRIDE * TEAM; apart *= 2) { total += partners(total, apart); }
+  for (var apart = TEAM_STRIDE; apart < rolled(TEAM_STRIDE * TEAM); apart *= 2) { total += partners(total, apart); }
   return total;
 }
 
 // It may overlook a NaN.
 fn team_peaks(x: vec4f) -> vec4f {
   var peak = x;
-  for (var apart = TEAM_STRIDE; apart < TEAM_STRIDE * TEAM; apart *= 2) { peak = max(peak, partners(peak, apart)); }
+  for (var apart = TEAM_STRIDE; apart < rolled(TEAM_STRIDE * TEAM); apart *= 2) { peak = max(peak, partners(peak, apart)); }
   return peak;
 }
 

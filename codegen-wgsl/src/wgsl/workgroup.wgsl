@@ -8,6 +8,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, 
   thread = i32(own);
   let group = i32(id.y * grid.x + id.x);
   if group < arguments.groups { run(group); }
+  finished();
 }
 
 // What the thread whose number differs by the bit `apart` holds.

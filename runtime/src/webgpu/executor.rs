@@ -11,7 +11,7 @@ use wgpu::{
     QueryType,
 };
 
-use super::gpu::Submission;
+use super::gpu::{OVERRUN_BINDING, Submission};
 use super::pipelines::Pipelines;
 use super::queue::{Allocation, WebQueue};
 use super::{IS_IN_BROWSER, summary};
@@ -160,11 +160,12 @@ impl WebExecutor {
         if let Some(known) = self.groups.get(&key) {
             return Ok(known.clone());
         }
-        let entries = Vec::from_iter(all.iter().map(|(binding, own)| {
-            let size = NonZero::new(room(shader.arguments) as u64).filter(|_| *binding == 0);
-            let resource =
-                BindingResource::Buffer(BufferBinding { buffer: &own.buffer, offset: 0, size });
-            BindGroupEntry { binding: *binding, resource }
+        let overrun = self.queue.gpu.overrun.iter().map(|word| (OVERRUN_BINDING, word));
+        let all = all.iter().map(|(binding, own)| (*binding, &own.buffer)).chain(overrun);
+        let entries = Vec::from_iter(all.map(|(binding, buffer)| {
+            let size = NonZero::new(room(shader.arguments) as u64).filter(|_| binding == 0);
+            let resource = BindingResource::Buffer(BufferBinding { buffer, offset: 0, size });
+            BindGroupEntry { binding, resource }
         }));
         let descriptor = BindGroupDescriptor { label: None, layout, entries: &entries };
         let group = self.queue.gpu.attempt(|device| device.create_bind_group(&descriptor))?;

@@ -4,12 +4,14 @@ use std::sync::{Arc, OnceLock};
 
 use futures_channel::oneshot;
 use wgpu::{
-    Adapter, BufferDescriptor, BufferUsages, CommandEncoder, DeviceDescriptor, ErrorFilter,
-    Features, MapMode, PollType, SubmissionIndex,
+    Adapter, BufferDescriptor, BufferUsages, CommandEncoder, DeviceDescriptor, DeviceType,
+    ErrorFilter, Features, MapMode, PollType, SubmissionIndex,
 };
 
 use super::IS_IN_BROWSER;
 use crate::{Error, ErrorKind, Result};
+
+pub(super) const OVERRUN_BINDING: u32 = 999;
 
 /// A browser numbers none.
 pub(super) type Submission = Option<SubmissionIndex>;
@@ -19,6 +21,8 @@ pub(super) struct Gpu {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     pub limits: wgpu::Limits,
+    /// For a software adapter, the word that `software.wgsl` sets.
+    pub overrun: Option<wgpu::Buffer>,
     /// The first error that no call was there to take. Work may be missing after it.
     failure: Arc<OnceLock<Error>>,
 }
@@ -26,6 +30,7 @@ pub(super) struct Gpu {
 /// Bytes that are being copied to the host.
 pub(super) struct Transfer {
     gpu: Gpu,
+    /// They follow a copy of the overrun word.
     staging: wgpu::Buffer,
     submission: Submission,
     mapped: oneshot::Receiver<std::result::Result<(), wgpu::BufferAsyncError>>,
@@ -48,7 +53,17 @@ impl Gpu {
         device.set_device_lost_callback(move |_, why| {
             _ = on_loss.set(Error::device(format!("the adapter was lost: {why}")))
         });
-        Ok(Gpu { limits: device.limits(), device, queue, failure })
+        let gpu = Gpu { limits: device.limits(), device, queue, overrun: None, failure };
+        let is_software = !IS_IN_BROWSER && adapter.get_info().device_type == DeviceType::Cpu;
+        let overrun =
+            is_software.then(|| gpu.buffer(4, BufferUsages::STORAGE | BufferUsages::COPY_SRC));
+        Ok(Gpu { overrun: overrun.transpose()?, ..gpu })
+    }
+
+    /// How many storage buffers a shader can have for its tensors.
+    pub fn most_buffers(&self) -> u32 {
+        let most = self.limits.max_storage_buffers_per_shader_stage.min(OVERRUN_BINDING - 2);
+        most.saturating_sub(self.overrun.is_some().into())
     }
 
     pub fn check(&self) -> Result<()> {
@@ -94,9 +109,13 @@ impl Gpu {
 
     /// Both numbers are multiples of four.
     pub fn transfer(&self, source: &wgpu::Buffer, start: u64, length: u64) -> Result<Transfer> {
-        let staging = self.buffer(length, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?;
-        let submission = self
-            .submit(|encoder| encoder.copy_buffer_to_buffer(source, start, &staging, 0, length))?;
+        let staging = self.buffer(4 + length, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?;
+        let submission = self.submit(|encoder| {
+            self.overrun
+                .iter()
+                .for_each(|word| encoder.copy_buffer_to_buffer(word, 0, &staging, 0, 4));
+            encoder.copy_buffer_to_buffer(source, start, &staging, 4, length)
+        })?;
         let (sender, mapped) = oneshot::channel();
         staging.map_async(MapMode::Read, .., move |outcome| _ = sender.send(outcome));
         Ok(Transfer { gpu: self.clone(), staging, submission, mapped })
@@ -118,9 +137,16 @@ impl Transfer {
         let mapped = self.mapped.await;
         self.gpu.check()?;
         mapped.map_err(failed)?.map_err(failed)?;
-        let value = read(&self.staging.get_mapped_range(..).map_err(failed)?);
+        let all = self.staging.get_mapped_range(..).map_err(failed)?;
+        if all[..4] != [0; 4] {
+            _ = self.gpu.failure.set(Error::device(
+                "this version of lavapipe ends a thread's loops after 65,535 turns, and a kernel needed more",
+            ));
+        }
+        let value = self.gpu.check().map(|()| read(&all[4..]));
+        drop(all);
         self.staging.destroy();
-        Ok(value)
+        value
     }
 }
 

@@ -136,7 +136,7 @@ impl Backend for WebGpu {
     }
 
     fn load(&self, program: &'static Program, options: &Options) -> Result<Loaded> {
-        let most = self.queue.gpu.limits.max_storage_buffers_per_shader_stage.min(u32::MAX - 1);
+        let most = self.queue.gpu.most_buffers();
         let most = if options.portable_tier { most.min(SURE_BUFFERS) } else { most };
         let plan = parse::<Plan<Dispatch>>(program.wgpu.plan)?.settled(options.ranks.is_some());
         let suits = |step: &Dispatch| step.adapters.contains(&most);

@@ -10,7 +10,7 @@ use wgpu::{
     ShaderRuntimeChecks, ShaderSource, ShaderStages,
 };
 
-use super::gpu::Gpu;
+use super::gpu::{Gpu, OVERRUN_BINDING};
 use crate::{Error, Result};
 
 pub(super) struct Pipelines {
@@ -40,7 +40,7 @@ impl Pipelines {
 
     fn compile(&self, gpu: &Gpu, shader: &Shader) -> Result<Pipeline> {
         let needed = shader.writes.len() + usize::from(shader.fault == FaultUse::Raises);
-        let most = gpu.limits.max_storage_buffers_per_shader_stage;
+        let most = gpu.most_buffers();
         if needed > most as usize {
             return Err(Error::device(format!(
                 "it binds {needed} buffers, but this adapter's \
@@ -55,7 +55,13 @@ impl Pipelines {
         };
         let better =
             shader.better.as_ref().filter(|(feature, _)| !self.is_plain && is_there(feature));
-        let source = ShaderSource::Wgsl(better.map_or(&shader.source, |own| &own.1).into());
+        let ending = match gpu.overrun {
+            Some(_) => include_str!("software.wgsl"),
+            None => include_str!("hardware.wgsl"),
+        };
+        let source = ShaderSource::Wgsl(
+            [better.map_or(&shader.source, |own| &own.1), ending].concat().into(),
+        );
 
         let fault = match shader.fault {
             FaultUse::None => None,
@@ -66,16 +72,21 @@ impl Pipelines {
             shader.writes.iter().map(|&writes| BufferBindingType::Storage { read_only: !writes });
         let all =
             [(0, BufferBindingType::Uniform)].into_iter().chain(fault).chain((2..).zip(storage));
-        let entries = Vec::from_iter(all.map(|(binding, ty)| BindGroupLayoutEntry {
-            binding,
-            visibility: ShaderStages::COMPUTE,
-            ty: BindingType::Buffer {
-                ty,
-                has_dynamic_offset: binding == 0,
-                min_binding_size: None,
-            },
-            count: None,
-        }));
+        let overrun = gpu
+            .overrun
+            .iter()
+            .map(|_| (OVERRUN_BINDING, BufferBindingType::Storage { read_only: false }));
+        let entries =
+            Vec::from_iter(all.chain(overrun).map(|(binding, ty)| BindGroupLayoutEntry {
+                binding,
+                visibility: ShaderStages::COMPUTE,
+                ty: BindingType::Buffer {
+                    ty,
+                    has_dynamic_offset: binding == 0,
+                    min_binding_size: None,
+                },
+                count: None,
+            }));
         gpu.attempt(|device| {
             let descriptor = ShaderModuleDescriptor { label: None, source };
             // SAFETY: generated shaders end, and keep within buffers that are as large as the plan says.

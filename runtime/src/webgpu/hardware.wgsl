@@ -1,0 +1,3 @@
+fn rolled(count: i32) -> i32 { return count; }
+
+fn finished() {}
