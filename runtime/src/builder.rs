@@ -59,7 +59,7 @@ impl<M> Builder<M> {
     ///
     /// The first build of a model in a process runs the module as ordinary Rust, and fails with
     /// [`ErrorKind::Miscompiled`](crate::ErrorKind::Miscompiled) if that records another graph than
-    /// `#[model]` did.
+    /// `#[model]` did. WebAssembly has no thread to run it on, so nothing is checked there.
     pub fn check_source(mut self, check: bool) -> Self {
         self.recipe.checks_source = check;
         self
@@ -149,7 +149,9 @@ impl Recipe {
     }
 
     fn checked<E>(&self, build: impl FnOnce() -> Result<E>) -> Result<E> {
-        match self.program.source.filter(|_| self.checks_source) {
+        // The check needs a thread, for its own recorder and a deep stack.
+        let is_checked = self.checks_source && cfg!(not(target_family = "wasm"));
+        match self.program.source.filter(|_| is_checked) {
             Some(source) => source.check_during(self.program.schema, build),
             None => build(),
         }

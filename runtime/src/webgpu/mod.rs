@@ -63,7 +63,10 @@ pub(crate) fn hardware_is_present() -> bool {
 
 /// Opens the adapter that a browser offers, if it offers one.
 pub(crate) async fn open_in_browser() -> Result<()> {
-    if IS_IN_BROWSER && let Some(adapter) = adapters().await.first() {
+    if IS_IN_BROWSER
+        && !hardware_is_present()
+        && let Some(adapter) = adapters().await.first()
+    {
         start(0, adapter).await?;
     }
     Ok(())
