@@ -14,7 +14,7 @@ pub enum Backend {
     GpuPortable,
     /// The first WebGPU adapter.
     Wgpu,
-    /// The same without subgroups or f16, as in a browser.
+    /// The same with only what every adapter has: no subgroups or f16, and eight storage buffers.
     WgpuPlain,
 }
 
@@ -56,21 +56,23 @@ macro_rules! on_each_device {
                 super::$test($crate::Backend::Cpu);
             }
 
-            #[test]
-            #[ignore = "needs an adapter"]
-            fn wgsl() {
-                super::$test($crate::Backend::Wgpu);
-            }
-
-            #[test]
-            #[ignore = "needs an adapter"]
-            fn wgsl_plain() {
-                super::$test($crate::Backend::WgpuPlain);
-            }
-
+            $crate::on_each_device!(@wgpu $test);
             $crate::on_each_device!(@cuda $test);
         }
     )*};
+    (@wgpu $test:ident) => {
+        #[test]
+        #[ignore = "needs an adapter"]
+        fn wgsl() {
+            super::$test($crate::Backend::Wgpu);
+        }
+
+        #[test]
+        #[ignore = "needs an adapter"]
+        fn wgsl_plain() {
+            super::$test($crate::Backend::WgpuPlain);
+        }
+    };
     (@cuda $test:ident) => {
         #[test]
         #[cfg_attr(not(emulator), ignore = "needs Linux and g++")]
@@ -92,7 +94,17 @@ macro_rules! on_each_device {
     };
 }
 
-/// Like [`on_each_device`], without the CPU.
+/// Like [`on_each_device`], for WebGPU alone.
+#[macro_export]
+macro_rules! on_each_adapter {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            $crate::on_each_device!(@wgpu $test);
+        }
+    )*};
+}
+
+/// Like [`on_each_device`], for CUDA alone.
 #[macro_export]
 macro_rules! on_each_cuda_device {
     ($($test:ident),* $(,)?) => {$(

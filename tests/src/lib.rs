@@ -3,9 +3,11 @@
 
 mod backend;
 mod cases;
+mod process;
 mod recorded;
 mod rust_library;
 
 pub use backend::Backend;
 pub use cases::{Cases, Inputs, assert_close};
+pub use process::is_alone;
 pub use recorded::{Recorded, Value, cuda_code, program};

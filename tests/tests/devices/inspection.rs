@@ -170,7 +170,7 @@ fn each_launch_is_explained_and_profiled(backend: Backend) {
     let temporaries = launches.iter().map(|launch| launch.temporary_bytes).max().unwrap();
     assert!((4 * 10 * 40..=3 * 4 * 10 * 64).contains(&temporaries), "{temporaries}");
     let page = profile.html();
-    assert_eq!(page.contains("against the device's limits"), backend != Backend::Emulated);
+    assert_eq!(page.contains("against the device's limits"), knows_its_limits(backend));
 
     let trace: serde_json::Value = serde_json::from_str(&profile.chrome_trace()).unwrap();
     let (explanation, events) = (model.explain(), trace["traceEvents"].as_array().unwrap());
@@ -240,8 +240,12 @@ fn reports_speak_of_layers_and_real_work(backend: Backend) {
             table.contains("roofline  deep\n") && table.contains("roofline  decode\n"),
             "{table}"
         );
-        assert_eq!(table.contains('%'), backend != Backend::Emulated, "{table}");
+        assert_eq!(table.contains('%'), knows_its_limits(backend), "{table}");
         profile.launches().iter().map(|launch| launch.flops).sum::<i64>()
     };
     assert_eq!([flops(9), flops(511)], [10, 512].map(|filled| 5 * 2 * 64 * 64 + 4 * 64 * filled));
+}
+
+fn knows_its_limits(backend: Backend) -> bool {
+    backend != Backend::Emulated && !backend.is_wgpu()
 }

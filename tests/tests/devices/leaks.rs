@@ -5,7 +5,7 @@ use std::cell::Cell;
 
 use tensorweld::nn::{BatchNorm, Linear};
 use tensorweld::{Device, ErrorKind, eager, model, optim::AdamW, prelude::*};
-use tensorweld_tests::{Backend, on_each_device};
+use tensorweld_tests::{Backend, is_alone, on_each_device};
 
 on_each_device!(steps_and_models_leak_nothing);
 
@@ -88,6 +88,9 @@ fn growth(rounds: usize, mut work: impl FnMut()) -> isize {
 }
 
 fn steps_and_models_leak_nothing(backend: Backend) {
+    if backend.is_wgpu() {
+        return adapters_leak_nothing(backend);
+    }
     // Devices of their own keep other tests' allocations out of the count.
     let (device, steps, models) = match backend {
         Backend::Cpu => (Device::cpu_with(1, ""), 1_000_000, 1000),
@@ -106,6 +109,22 @@ fn steps_and_models_leak_nothing(backend: Backend) {
     assert_eq!(peaks[0], peaks[1], "device memory grew");
     assert!(model.learn([0.5, 1.0]).unwrap().item().unwrap() < 0.1);
     assert_eq!(growth(models, || assert!(new().learn([0.5, 1.0]).unwrap().item().is_ok())), 0);
+}
+
+/// wgpu's own lists grow now and then, so what is ruled out is a byte for each round.
+fn adapters_leak_nothing(backend: Backend) {
+    if !is_alone() {
+        return;
+    }
+    let step = |model: &mut line::Model| assert!(model.learn([0.5, 1.0]).unwrap().item().is_ok());
+    let mut model = backend.build(line::Model::builder());
+    let mut new = || step(&mut backend.build(line::Model::builder()));
+    growth(100, &mut new);
+    assert!(growth(1000, new) < 1000);
+    growth(100, || step(&mut model));
+    let peak = model.peak_bytes();
+    assert!(growth(5000, || step(&mut model)) < 5000);
+    assert_eq!(model.peak_bytes(), peak);
 }
 
 #[test]

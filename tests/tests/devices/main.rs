@@ -34,3 +34,4 @@ mod sparse;
 mod training;
 mod tuning;
 mod variants;
+mod webgpu;

@@ -212,3 +212,5 @@ fn nccl_averages_inside_the_graph() {
         }
     }
 }
+
+tensorweld_tests::on_each_adapter!(ranks_learn_as_one_larger_batch);

@@ -41,7 +41,10 @@ fn a_gpu_runs_the_kernel_and_the_cpu_its_fallback(backend: Backend) {
         let each =
             |function: fn(f32) -> f32| x.iter().map(|x| function(x + 1.0)).collect::<Vec<_>>();
         assert_eq!(y.to_vec().unwrap(), each(|x| 2.0 * x * x * x + 0.5));
-        assert_eq!(ran.item().unwrap(), if backend == Backend::Cpu { 0 } else { length });
+        assert_eq!(
+            ran.item().unwrap(),
+            if backend == Backend::Cpu || backend.is_wgpu() { 0 } else { length }
+        );
         assert_eq!(slopes.to_vec().unwrap(), each(|x| 6.0 * x * x));
         assert_eq!(scale_slope.item().unwrap(), each(|x| x * x * x).iter().sum::<f32>());
     }

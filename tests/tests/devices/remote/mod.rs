@@ -50,7 +50,8 @@ scaler!(sine, sin);
 scaler!(cosine, cos);
 
 fn server<M>(builder: Builder<M>, backend: Backend) -> Server {
-    let builder = builder.portable_tier(backend == Backend::GpuPortable);
+    let builder =
+        builder.portable_tier(matches!(backend, Backend::GpuPortable | Backend::WgpuPlain));
     Server::new(builder, &backend.device()).address("0").token(TOKEN)
 }
 
