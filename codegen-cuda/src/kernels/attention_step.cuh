@@ -130,10 +130,6 @@ struct AttentionStep {
   TW_INLINE void attend_on_tensor_cores() const {
     using Softmax = Partial<1, Kernel::HAS_SCORE>;
     const int member = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4, h = least(member, SHARERS - 1);
-    const auto multiply = [](float (&sums)[4], const unsigned (&a)[4], unsigned first, unsigned second) {
-      if constexpr (is_same<T, bf16>) ptx::mma_bf16(sums, a, first, second);
-      else ptx::mma_f16(sums, a, first, second);
-    };
     Pack<T, 8> own[WIDTH / 32];
     EACH(c, WIDTH / 32) own[c].read(kernel.q(batch, head + h).row(query) + 32 * c + 8 * quarter);
     const Index seen = Kernel::CAUSAL ? least<Index>(k.count, kernel.start(batch) + query + 1) : k.count;
@@ -163,7 +159,7 @@ struct AttentionStep {
       float products[2][4] = {}, scores[4], higher = peak;
       EACH(r, 2) EACH(c, WIDTH / 32) EACH(half, 2) {
         const unsigned left[4] = {own[c].words[2 * half], 0, own[c].words[2 * half + 1], 0};
-        multiply(products[r], left, keys[r][c].words[2 * half], keys[r][c].words[2 * half + 1]);
+        mma<T>(products[r], left, keys[r][c].words[2 * half], keys[r][c].words[2 * half + 1]);
       }
       EACH(i, 4) if (scores[i] = products[i / 2][i % 2]; sees[i]) {
         scores[i] = Kernel::HAS_SCORE ? modifiers(h).score(query, key_at(i), scores[i]) : scores[i] * (Kernel::SCALE * LOG2_E);
@@ -182,7 +178,7 @@ struct AttentionStep {
           sums[c][w][r] *= decays[r % 2];
           left[r] = __byte_perm(values[r / 2 * 2][c].words[w], values[r / 2 * 2 + 1][c].words[w], r % 2 ? 0x7632 : 0x5410);
         }
-        multiply(sums[c][w], left, weights[0], weights[1]);
+        mma<T>(sums[c][w], left, weights[0], weights[1]);
       }
     }
     EACH(step, 2) total += __shfl_xor_sync(~0u, total, 1 << step);

@@ -15,8 +15,7 @@ struct Rows {
 // sums += left x right, for a right operand of eight columns. EXACT makes an f32 product of three tf32 ones.
 template <class T, bool EXACT>
 TW_INLINE void multiply(float (&sums)[4], const unsigned (&left)[4], unsigned low, unsigned high) {
-  if constexpr (is_same<T, bf16>) ptx::mma_bf16(sums, left, low, high);
-  else if constexpr (is_same<T, f16>) ptx::mma_f16(sums, left, low, high);
+  if constexpr (is_half<T>) mma<T>(sums, left, low, high);
   else if constexpr (EXACT) {
     const auto head = [](unsigned x) { return x + 0x1000 & 0xFFFFE000; };
     const auto tail = [&](unsigned x) { return __float_as_uint(__uint_as_float(x) - __uint_as_float(head(x))); };

@@ -199,6 +199,14 @@ TW_INLINE void round_lanes(float (&values)[N]) {
   EACH(l, N) values[l] = pack[l];
 }
 
+// sums += left x right on tensor cores, for a right operand of eight columns. Floats are taken as tf32.
+template <class T>
+TW_INLINE void mma(float (&sums)[4], const unsigned (&left)[4], unsigned low, unsigned high) {
+  if constexpr (is_same<T, bf16>) ptx::mma_bf16(sums, left, low, high);
+  else if constexpr (is_same<T, f16>) ptx::mma_f16(sums, left, low, high);
+  else ptx::mma_tf32(sums, left, low, high);
+}
+
 TW_INLINE void raise_fault(u64* fault, unsigned check, i64 index) {
   constexpr i64 LIMIT = (1ll << 47) - 1;
   atomicCAS(fault, 0ull, (u64)(check + 1) << 48 | (greatest(least(index, LIMIT), -LIMIT) & ((1ull << 48) - 1)));

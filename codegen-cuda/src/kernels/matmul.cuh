@@ -101,9 +101,7 @@ TW_INLINE void multiply_step(float (&sums)[DOWN][ACROSS][4], const A& a, const B
     EACH(j, ACROSS / 2) b.fragment(right[j], col + 16 * j, k);
     EACH(i, DOWN) EACH(j, ACROSS) {
       const unsigned low = right[j / 2][j % 2], high = right[j / 2][j % 2 + 2];
-      if constexpr (is_same<T, bf16>) ptx::mma_bf16(sums[i][j], left[i], low, high);
-      else if constexpr (is_same<T, f16>) ptx::mma_f16(sums[i][j], left[i], low, high);
-      else ptx::mma_tf32(sums[i][j], left[i], low, high);
+      mma<T>(sums[i][j], left[i], low, high);
     }
   }
 }

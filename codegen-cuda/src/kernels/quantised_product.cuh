@@ -122,8 +122,7 @@ TW_INLINE void quantised_product(const Kernel& kernel, int block, Begin begin) {
           Pack<T, 8> run;
           run.read(left + least(8 * j + member, HELD - 1) * ROW_PITCH + (4 * span + quarter) * CELL_PITCH + 8 * eighth);
           EACH(half, 2) {
-            if constexpr (is_same<T, bf16>) ptx::mma_bf16(sums[j], weights[half], run.words[2 * half], run.words[2 * half + 1]);
-            else ptx::mma_f16(sums[j], weights[half], run.words[2 * half], run.words[2 * half + 1]);
+            mma<T>(sums[j], weights[half], run.words[2 * half], run.words[2 * half + 1]);
           }
         }
       }

@@ -142,8 +142,7 @@ struct FragmentTeam {
   static TW_INLINE void multiply(float (&sums)[4], const Pack<T, 8>& vector, const Pack<T, 8>& matrix) {
     EACH(half, 2) {
       const unsigned left[4] = {vector.words[2 * half], 0, vector.words[2 * half + 1], 0};
-      if constexpr (is_same<T, bf16>) ptx::mma_bf16(sums, left, matrix.words[2 * half], matrix.words[2 * half + 1]);
-      else ptx::mma_f16(sums, left, matrix.words[2 * half], matrix.words[2 * half + 1]);
+      mma<T>(sums, left, matrix.words[2 * half], matrix.words[2 * half + 1]);
     }
   }
 

@@ -44,9 +44,7 @@ TW_INLINE void multiply_chunks(float (&sums)[DOWN][ACROSS][4], const Left& left,
   EACH(j, ACROSS) {
     const unsigned first = right.word(j, 2 * step), second = right.word(j, 2 * step + 1);
     EACH(i, DOWN) {
-      if constexpr (is_same<T, bf16>) ptx::mma_bf16(sums[i][j], a[i], first, second);
-      else if constexpr (is_same<T, f16>) ptx::mma_f16(sums[i][j], a[i], first, second);
-      else ptx::mma_tf32(sums[i][j], a[i], first, second);
+      mma<T>(sums[i][j], a[i], first, second);
     }
   }
 }
