@@ -6,7 +6,7 @@ use tensorweld_ir::kernel::{
 use tensorweld_ir::loops::{Block, Term, Type};
 use tensorweld_ir::{DType, Expr, Var};
 
-use crate::draft::Draft;
+use crate::draft::{Draft, given};
 use crate::matmul::{TILES, Tile};
 use crate::memory::load;
 use crate::runs::Matrices;
@@ -77,10 +77,6 @@ pub fn backward<'k>(
 
 fn tiled(kernel: &Kernel, heads: Expr, positions: Expr) -> Draft<'_> {
     Tile::SMALL.draft(kernel, heads * positions.div_ceil(Tile::SMALL.rows))
-}
-
-fn given(name: &str) -> Term {
-    Term::given(name, Type::Index)
 }
 
 /// Declares what `scores.wgsl` needs.

@@ -19,7 +19,7 @@ pub enum Argument {
     Size(Expr),
     /// The low or the high word of one.
     Immediate(usize, u32),
-    /// Where a binding starts in the arena, in quads.
+    /// Where a binding starts in the arena, in bytes.
     Start(usize),
     /// Which of the shader's passes this is.
     Pass,
@@ -53,12 +53,9 @@ pub struct Draft<'k> {
     wide: RefCell<BTreeSet<Expr>>,
 }
 
-pub fn group() -> Term {
-    Term::given("group", Type::Index)
-}
-
-pub fn thread() -> Term {
-    Term::given("thread", Type::Index)
+/// A function's i32 parameter, or the `thread` that every function can read.
+pub fn given(name: &str) -> Term {
+    Term::given(name, Type::Index)
 }
 
 /// Whether 32 bits may not hold it, with room for a tile's overshoot.
@@ -91,7 +88,7 @@ impl<'k> Draft<'k> {
     pub fn for_each(kernel: &'k Kernel, count: Expr) -> (Draft<'k>, Block, Term) {
         const THREADS: i64 = 128;
         let mut run = Block::default();
-        let number = run.define("number", group() * THREADS + thread());
+        let number = run.define("number", given("group") * THREADS + given("thread"));
         run.return_unless(number.clone().lt(count));
         (Draft::new(kernel, THREADS, count.div_ceil(THREADS)), run, number)
     }
@@ -133,7 +130,7 @@ impl<'k> Draft<'k> {
     /// Has `run` be one of a hand-written file's functions.
     pub fn running(mut self, files: &[&'static str], function: &str) -> Draft<'k> {
         self.files.extend(files);
-        self.run(&Block::of(|run| run.call(function, [group()])))
+        self.run(&Block::of(|run| run.call(function, [given("group")])))
     }
 
     /// Names a value with a name that nothing else has.
@@ -159,7 +156,7 @@ impl<'k> Draft<'k> {
     }
 
     pub fn parameter(&self, name: &str, extent: Expr) -> Expr {
-        self.variable(Term::given(name, Type::Index), extent)
+        self.variable(given(name), extent)
     }
 
     /// It is computed modulo 2^32, which only the operands of its divisions and minimums would notice.
@@ -213,8 +210,8 @@ impl<'k> Draft<'k> {
         }
         let version = |meeting: &str, staged: &str| {
             let staged = format!("alias Staged = {staged};");
-            let linked = link([&files[..], &[meeting, &staged, &memory.functions]].concat());
-            format!("{heading}{}{}", memory.buffers, linked.text)
+            let linked = link([&files[..], &[meeting, &staged, &memory.text]].concat());
+            format!("{heading}{}", linked.text)
         };
         let better = if has("partner") || has("partners") {
             Some((Feature::Subgroups, version(SUBGROUPS, "vec4f")))

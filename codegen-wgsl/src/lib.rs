@@ -111,7 +111,7 @@ fn dispatches(kernel: &Kernel, step: &Step, pieces: &[(usize, Piece)]) -> Vec<Di
                 i64::from((call.immediates[number] >> (32 * half)) as i32).into()
             }
             Argument::Start(binding) => match call.buffers[binding] {
-                Location::Arena(bytes) => bytes / 16,
+                Location::Arena(bytes) => bytes,
                 _ => Expr::ZERO,
             },
             Argument::Pass => pass.into(),

@@ -10,9 +10,9 @@ use crate::runs::Matrices;
 
 pub const TILES: &str = include_str!("wgsl/tiles.wgsl");
 
-/// With fewer workgroups, a smaller tile or split-K is faster.
-const ENOUGH_GROUPS: i64 = 128;
-const SHORTEST_SPLIT: i64 = 128;
+/// The workgroups that give every processor one, and that give it enough to hide their waits. A product
+/// that has fewer is split, but into parts no shorter than the second number.
+const FILLS: [(i64, i64); 2] = [(128, 128), (512, 512)];
 /// The kernel after it adds the parts up one by one.
 const MOST_SPLITS: i64 = 64;
 
@@ -32,13 +32,15 @@ impl Tile {
 
     /// The largest that leaves enough workgroups, and is not mostly empty.
     fn of(product: &Product) -> Tile {
-        let suits = |tile: &Tile| {
+        let suits = |(tile, enough): &(Tile, i64)| {
             let is_full =
                 2 * product.m.at_bounds() > tile.rows && 2 * product.n.at_bounds() > tile.cols;
-            is_full
-                && tile.count(product).at_bounds().saturating_mul(product.splits) >= ENOUGH_GROUPS
+            is_full && tile.count(product).at_bounds().saturating_mul(product.splits) >= *enough
         };
-        [Tile::LARGE, Tile::MEDIUM].into_iter().find(suits).unwrap_or(Tile::SMALL)
+        [(Tile::LARGE, 256), (Tile::MEDIUM, 128)]
+            .into_iter()
+            .find(suits)
+            .map_or(Tile::SMALL, |own| own.0)
     }
 
     fn count(self, product: &Product) -> Expr {
@@ -57,7 +59,9 @@ impl Tile {
 
 pub fn splits(product: &Product) -> i64 {
     let tiles = Tile::MEDIUM.count(product).at_bounds().max(1);
-    (ENOUGH_GROUPS / tiles).min(product.k.at_bounds() / SHORTEST_SPLIT).clamp(1, MOST_SPLITS)
+    let wanted =
+        FILLS.map(|(groups, shortest)| (groups / tiles).min(product.k.at_bounds() / shortest));
+    wanted[0].max(wanted[1]).clamp(1, MOST_SPLITS)
 }
 
 pub fn draft<'k>(kernel: &'k Kernel, matmul: &Matmul) -> Draft<'k> {

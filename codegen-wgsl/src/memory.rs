@@ -25,8 +25,7 @@ pub struct Slot {
 
 #[derive(Default)]
 pub struct Declared {
-    pub buffers: String,
-    pub functions: String,
+    pub text: String,
     /// For each storage buffer, a binding that lies in it, and whether it is written.
     pub bound: Vec<usize>,
     pub writes: Vec<bool>,
@@ -84,106 +83,104 @@ pub fn declare(
     for slot in BTreeSet::from_iter(used.iter().map(|&binding| slots[binding].number)) {
         let bindings = Vec::from_iter(used.iter().copied().filter(|&b| slots[b].number == slot));
         let grain = bindings.iter().map(|&binding| grain(binding)).max().unwrap_or(Grain::ReadOnly);
-        let (place, (access, element)) = (
-            declared.bound.len(),
-            match grain {
-                Grain::ReadOnly => ("read", "vec4i"),
-                Grain::Quads => ("read_write", "vec4i"),
-                Grain::Words => ("read_write", "i32"),
-                Grain::Atomic => ("read_write", "atomic<i32>"),
-            },
-        );
-        declared.buffers += &format!(
-            "@group(0) @binding({}) var<storage, {access}> buffer{place}: array<{element}>;\n",
-            place + 2
-        );
+        let place = declared.bound.len();
+        declared.text += &buffer(place, grain);
         declared.bound.push(bindings[0]);
         declared.writes.push(grain != Grain::ReadOnly);
         for binding in bindings {
-            let start = match slots[binding].is_arena {
-                true => printer
-                    .argument(format!("start{binding}"), Argument::Start(binding))
-                    .to_string(),
-                false => "0".to_owned(),
-            };
+            let start = slots[binding].is_arena.then(|| {
+                printer.argument(format!("start{binding}"), Argument::Start(binding)).to_string()
+            });
             let dtype = kernel.bindings[binding].dtype;
-            let own =
-                Binding { number: binding, dtype, grain, buffer: format!("buffer{place}"), start };
-            declared.functions.extend(FUNCTIONS.map(|name| own.function(name)));
+            declared.text += &functions(binding, dtype, place, start.as_deref().unwrap_or("0i"));
         }
     }
     declared
 }
 
-struct Binding {
-    number: usize,
-    dtype: DType,
-    grain: Grain,
-    buffer: String,
-    /// In quads.
-    start: String,
+/// Storage buffer `p`, and the functions for its words and quads.
+fn buffer(p: usize, grain: Grain) -> String {
+    let (access, element) = match grain {
+        Grain::ReadOnly => ("read", "vec4i"),
+        Grain::Quads => ("read_write", "vec4i"),
+        Grain::Words => ("read_write", "i32"),
+        Grain::Atomic => ("read_write", "atomic<i32>"),
+    };
+    let (word, put_word) = match grain {
+        Grain::Atomic => {
+            (format!("atomicLoad(&buffer{p}[i])"), format!("atomicStore(&buffer{p}[i], x);"))
+        }
+        Grain::Words => (format!("buffer{p}[i]"), format!("buffer{p}[i] = x;")),
+        _ => (format!("buffer{p}[i >> 2u][i & 3]"), String::new()),
+    };
+    let (quad, put_quad) = match grain {
+        Grain::ReadOnly | Grain::Quads => (format!("buffer{p}[i]"), format!("buffer{p}[i] = x;")),
+        _ => (
+            format!(
+                "vec4i({})",
+                [0, 1, 2, 3].map(|w| format!("word_of{p}(4 * i + {w})")).join(", ")
+            ),
+            [0, 1, 2, 3].map(|w| format!("set_word{p}(4 * i + {w}, x[{w}]);")).join(" "),
+        ),
+    };
+    [
+        format!(
+            "@group(0) @binding({}) var<storage, {access}> buffer{p}: array<{element}>;",
+            p + 2
+        ),
+        format!("fn word_of{p}(i: i32) -> i32 {{ return {word}; }}"),
+        format!("fn quad_of{p}(i: i32) -> vec4i {{ return {quad}; }}"),
+        format!("fn set_word{p}(i: i32, x: i32) {{ {put_word} }}"),
+        format!("fn set_quad{p}(i: i32, x: vec4i) {{ {put_quad} }}\n\n"),
+    ]
+    .join("\n\n")
 }
 
-impl Binding {
-    /// The function `name` of the element, word or quad `i`.
-    fn function(&self, name: &str) -> String {
-        let Binding { number: n, dtype, buffer, start, .. } = self;
-        let (ty, per_word) = (type_name(Type::holding(*dtype)), 4 / dtype.size());
-        let (word, is_atomic) = (format!("{buffer}[4 * {start} + i]"), self.grain == Grain::Atomic);
-        let has_quads = self.grain <= Grain::Quads;
-        let (whole, part) =
-            (format!("i >> {}u", per_word / 2), format!("i & {}", per_word.max(1) - 1));
-        let four = |each: &dyn Fn(usize) -> String| [0, 1, 2, 3].map(each);
-        let gives = |ty: &str, value: String| format!(") -> {ty} {{ return {value}; }}");
-        let takes = |ty: &str, body: String| format!(", x: {ty}) {{ {body} }}");
-        let guarded = |what: &str, ty: &str| {
+/// [`FUNCTIONS`] for binding `n`, which begins `start` bytes into buffer `p`. That is a multiple of 16, but for
+/// a binding of which one element is stored.
+fn functions(n: usize, dtype: DType, p: usize, start: &str) -> String {
+    let (ty, size) = (type_name(Type::holding(dtype)), dtype.size());
+    let [element, word, quad] =
+        [size, 4, 16].map(|bytes| format!("({start} >> {}u) + i", bytes.ilog2()));
+    // Where the guard fails, the buffer's first is read. Without a branch, loads overlap.
+    let reader = |name: &str, ty: &str, function: &str, at: &str| {
+        format!(
+            "fn {name}{n}(i: i32) -> {ty} {{ return {function}({at}); }}\n\n\
+             fn {name}_if{n}(i: i32, holds: bool) -> {ty} {{ \
+             return select({ty}(), {function}(select(0, {at}, holds)), holds); }}"
+        )
+    };
+    let per_word = (4 / size).max(1);
+    let (whole, part) = (format!("e >> {}u", per_word.ilog2()), format!("e & {}", per_word - 1));
+    let (load, store) = match size {
+        8 => (
+            format!("long_of(word_of{p}(2 * e), word_of{p}(2 * e + 1))"),
+            format!("set_word{p}(2 * e, i32(x.x)); set_word{p}(2 * e + 1, i32(x.y));"),
+        ),
+        4 => (
+            format!("unpack_{dtype}(word_of{p}(e), 0)"),
+            format!("set_word{p}(e, pack_{dtype}(x, 0));"),
+        ),
+        _ => (
+            format!("unpack_{dtype}(word_of{p}({whole}), {part})"),
             format!(
-                ", holds: bool) -> {ty} {{ if holds {{ return {what}{n}(i); }} return {ty}(); }}"
-            )
-        };
-        let rest = match name {
-            "load_if" => guarded("load", ty),
-            "word_if" => guarded("word", "i32"),
-            "quad_if" => guarded("quad", "vec4i"),
-            "load" if per_word == 0 => {
-                gives(ty, format!("long_of(word{n}(2 * i), word{n}(2 * i + 1))"))
-            }
-            "load" => gives(ty, format!("unpack_{dtype}(word{n}({whole}), {part})")),
-            "store" if per_word == 0 => takes(
-                ty,
-                format!("put_word{n}(2 * i, i32(x.x)); put_word{n}(2 * i + 1, i32(x.y));"),
+                "atomicAnd(&buffer{p}[{whole}], ~({}i << u32({} * ({part})))); \
+                 atomicOr(&buffer{p}[{whole}], pack_{dtype}(x, {part}));",
+                (1 << (8 * size)) - 1,
+                8 * size
             ),
-            "store" if per_word == 1 => takes(ty, format!("put_word{n}(i, pack_{dtype}(x, 0));")),
-            "store" => {
-                let word = format!("&{buffer}[4 * {start} + ({whole})]");
-                let mask = format!(
-                    "({}i << u32({} * ({part})))",
-                    (1 << (32 / per_word)) - 1,
-                    32 / per_word
-                );
-                takes(
-                    ty,
-                    format!(
-                        "atomicAnd({word}, ~{mask}); atomicOr({word}, pack_{dtype}(x, {part}));"
-                    ),
-                )
-            }
-            "count_in" => takes("i32", format!("atomicAdd(&{word}, x);")),
-            "raise_in" => takes("i32", format!("atomicMax(&{word}, x);")),
-            "quad" if has_quads => gives("vec4i", format!("{buffer}[{start} + i]")),
-            "quad" => gives(
-                "vec4i",
-                format!("vec4i({})", four(&|w| format!("word{n}(4 * i + {w})")).join(", ")),
-            ),
-            "word" if has_quads => gives("i32", format!("{buffer}[{start} + (i >> 2u)][i & 3]")),
-            "word" => gives("i32", if is_atomic { format!("atomicLoad(&{word})") } else { word }),
-            "put_quad" if has_quads => takes("vec4i", format!("{buffer}[{start} + i] = x;")),
-            "put_quad" => {
-                takes("vec4i", four(&|w| format!("put_word{n}(4 * i + {w}, x[{w}]);")).join(" "))
-            }
-            _ if is_atomic => takes("i32", format!("atomicStore(&{word}, x);")),
-            _ => takes("i32", format!("{word} = x;")),
-        };
-        format!("fn {name}{n}(i: i32{rest}\n\n")
-    }
+        ),
+    };
+    [
+        format!("fn element_of{n}(e: i32) -> {ty} {{ return {load}; }}"),
+        reader("load", ty, &format!("element_of{n}"), &element),
+        reader("word", "i32", &format!("word_of{p}"), &word),
+        reader("quad", "vec4i", &format!("quad_of{p}"), &quad),
+        format!("fn store{n}(i: i32, x: {ty}) {{ let e = {element}; {store} }}"),
+        format!("fn put_word{n}(i: i32, x: i32) {{ set_word{p}({word}, x); }}"),
+        format!("fn put_quad{n}(i: i32, x: vec4i) {{ set_quad{p}({quad}, x); }}"),
+        format!("fn count_in{n}(i: i32, x: i32) {{ atomicAdd(&buffer{p}[{word}], x); }}"),
+        format!("fn raise_in{n}(i: i32, x: i32) {{ atomicMax(&buffer{p}[{word}], x); }}\n\n"),
+    ]
+    .join("\n\n")
 }

@@ -208,7 +208,9 @@ impl Printer {
 fn literal(value: Literal, ty: Type) -> Phrase {
     match (value, ty) {
         // The shortest decimal for the largest f32 is above it, which a browser refuses.
-        (Literal::Float(x), _) if x.is_normal() && x.abs() < f32::MAX => Phrase::number(format!("{x:?}f")),
+        (Literal::Float(x), _) if x.is_normal() && x.abs() < f32::MAX => {
+            Phrase::number(format!("{x:?}f"))
+        }
         (Literal::Float(x), _) => Phrase::atom(format!("special({:#X}u)", x.to_bits())),
         (Literal::Int(x), Type::BOOL) => Phrase::atom((x != 0).to_string()),
         (Literal::Int(x), LONG) => {

@@ -7,7 +7,7 @@ use tensorweld_ir::loops::{Block, Loop, Place, Statement, Term, Type};
 use tensorweld_ir::target::Reduction;
 use tensorweld_ir::{Expr, ReduceOp, Var};
 
-use crate::draft::{Draft, group, thread};
+use crate::draft::{Draft, given};
 use crate::points::{At, Points, dividing, lanes};
 use crate::target::{BUSY_THREADS, power_of_two};
 
@@ -43,11 +43,11 @@ pub fn teams(kernel: &Kernel, units: Expr, steps: i64, across: bool) -> (Draft<'
     draft.constant("TEAM", size);
     draft.constant("TEAM_STRIDE", if across { count } else { 1 });
     let (own, rank) = if across {
-        (thread() % count, thread() / count)
+        (given("thread") % count, given("thread") / count)
     } else {
-        (thread() / size, thread() % size)
+        (given("thread") / size, given("thread") % size)
     };
-    let number = run.define("number", group() * count + own);
+    let number = run.define("number", given("group") * count + own);
     let unit = run.define("unit", number.clone().min(units - 1));
     let team = Team { size, unit, has_unit: number.lt(units), rank: run.define("rank", rank) };
     (draft, run, team)

@@ -1,10 +1,10 @@
 //! The functions through which a hand-written skeleton reads and writes matrices, in runs of four columns.
 
 use tensorweld_ir::kernel::{Guard, Kernel, Scalar, Skeleton, Store, Value};
-use tensorweld_ir::loops::{Block, Loop, Place, Term, Type};
+use tensorweld_ir::loops::{Block, Loop, Term, Type};
 use tensorweld_ir::{DType, Expr, Var};
 
-use crate::draft::Draft;
+use crate::draft::{Draft, given};
 use crate::points::{At, Points};
 
 const RUN: Type = Type::Vector(DType::F32, 4);
@@ -57,13 +57,15 @@ impl Matrices {
         }
     }
 
-    /// A function's first point, and whether it exists.
-    fn start(&self, draft: &Draft) -> (At, Expr, Term) {
-        let Kernel { rows, cols, .. } = self.map;
-        let (batch, row) = (draft.parameter("batch", self.count), draft.parameter("row", rows));
-        let given = |name| Term::given(name, Type::Index);
-        let exists = Term::all([given("row").lt(rows), given("number").lt(cols.div_ceil(4))]);
-        (At { batch, row, col: Expr::ZERO }, draft.parameter("number", cols.div_ceil(4)), exists)
+    fn exists(&self) -> Term {
+        Term::all([given("row").lt(self.map.rows), given("number").lt(self.map.cols.div_ceil(4))])
+    }
+
+    /// The start of the row that a function is given.
+    fn start(&self, draft: &Draft) -> At {
+        let (batch, row) =
+            (draft.parameter("batch", self.count), draft.parameter("row", self.map.rows));
+        At { batch, row, col: Expr::ZERO }
     }
 
     /// Whether the rows' ends lie in quads that can be read whole.
@@ -76,43 +78,39 @@ impl Matrices {
         guard.is_empty() && first.is_multiple_of(4) && (0..).zip(points).all(follows)
     }
 
-    /// Declares `name(batch, row, number)`, which gives that run, with zeros beyond the matrix.
+    /// Declares `name(batch, row, number)`, which gives that run, with zeros beyond the matrix. It reads the
+    /// nearest one there, since loads overlap only without a branch. So the matrix must not be empty.
     pub fn reader(&self, draft: &Draft, name: &str) {
-        let ((first, number, exists), cols) = (self.start(draft), self.map.cols);
-        let (mut body, result, run) =
-            (Block::default(), Place::new("result", RUN), first.run(number, 4));
-        let (is_whole, is_padded) = (cols.is_multiple_of(4), self.is_padded(&run));
-        body.declare(&result);
-        body.when(exists, |block| {
-            let mut points = Points::new(draft, &self.map);
-            let lanes = run.iter().map(|&at| {
-                let col = draft.index(at.col);
-                let at = match is_whole || is_padded {
-                    true => at,
-                    false => At {
-                        col: draft.coordinate(block, "col", col.clone().min(cols - 1), cols),
-                        ..at
-                    },
-                };
-                let value = points.result(block, at);
-                if is_whole {
-                    value
-                } else {
-                    col.lt(cols).select(value, Term::given("0.0", Type::F32))
-                }
-            });
-            let run = Term::call("vec4f", Vec::from_iter(lanes), RUN);
-            block.assign(&result, run);
+        let (Kernel { rows, cols, .. }, mut body) = (&self.map, Block::default());
+        let mut nearest = |name: &str, index: Term, count: Expr| {
+            draft.coordinate(&mut body, name, index.min(count - 1), count)
+        };
+        let first = At { row: nearest("row", given("row"), *rows), ..self.start(draft) };
+        let mut run = first.run(nearest("number", given("number"), cols.div_ceil(4)), 4);
+        let (is_whole, places) =
+            (cols.is_multiple_of(4), Vec::from_iter(run.iter().map(|at| draft.index(at.col))));
+        if !is_whole && !self.is_padded(&run) {
+            run.iter_mut()
+                .zip(&places)
+                .for_each(|(at, col)| at.col = nearest("col", col.clone(), *cols));
+        }
+        let (mut points, zero) = (Points::new(draft, &self.map), Term::given("0.0", Type::F32));
+        let lanes = run.into_iter().zip(places).map(|(at, col)| {
+            let value = points.result(&mut body, at);
+            if is_whole { value } else { col.lt(*cols).select(value, &zero) }
         });
-        draft.function(format_args!("{name}({PARAMETERS})"), &body, Some(result.get()));
+        let run = Term::call("vec4f", Vec::from_iter(lanes), RUN);
+        let result = self.exists().select(run, Term::call("vec4f", [], RUN));
+        draft.function(format_args!("{name}({PARAMETERS})"), &body, Some(result));
     }
 
     /// Declares `name(batch, row, number, sums)`, which makes the stores of that run's points, if they exist.
     pub fn writer(&self, draft: &Draft, name: &str) {
-        let ((first, number, exists), cols) = (self.start(draft), self.map.cols);
+        let (first, cols) = (self.start(draft), self.map.cols);
+        let number = draft.parameter("number", cols.div_ceil(4));
         let (mut body, sums) = (Block::default(), Term::given("sums", RUN));
         let mut points = Points::new(draft, &self.map);
-        body.return_unless(exists);
+        body.return_unless(self.exists());
         if cols.is_multiple_of(4) {
             let run = first.run(number, 4);
             for (lane, &at) in (0..).zip(&run) {
@@ -133,7 +131,7 @@ impl Matrices {
 
     /// Declares `name(batch, row, col, product)`, which gives one element. Accumulator 0 is `product`.
     pub fn element(&self, draft: &Draft, name: &str) {
-        let (first, mut body) = (self.start(draft).0, Block::default());
+        let (first, mut body) = (self.start(draft), Block::default());
         let at = At { col: draft.parameter("col", self.map.cols), ..first };
         let mut points = Points::new(draft, &self.map);
         points.give_accumulators(at, &[Term::given("product", Type::F32)]);

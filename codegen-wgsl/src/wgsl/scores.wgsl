@@ -29,15 +29,13 @@ fn holder(head: i32, key: i32) -> vec2i {
 }
 
 fn key_run(head: i32, key: i32, number: i32) -> vec4f {
-  if key >= key_end { return vec4f(); }
-  let at = holder(head, key);
-  return held_key_run(at.x, at.y, number);
+  let at = holder(head, min(key, key_end - 1));
+  return select(vec4f(), held_key_run(at.x, at.y, number), key < key_end);
 }
 
 fn value_run(head: i32, key: i32, number: i32) -> vec4f {
-  if key >= key_end { return vec4f(); }
-  let at = holder(head, key);
-  return held_value_run(at.x, at.y, number);
+  let at = holder(head, min(key, key_end - 1));
+  return select(vec4f(), held_value_run(at.x, at.y, number), key < key_end);
 }
 
 fn sees(head: i32, query: i32, key: i32) -> bool {

@@ -25,7 +25,7 @@ const WIDTH: usize = 64;
 const DEPTH: usize = 64;
 
 fn classes(program: &Program) -> Vec<ClassRoutine<serde_json::Value>> {
-    let plans = [program.cpu.plan, program.portable.plan, program.sm90a.plan];
+    let plans = [program.cpu.plan, program.portable.plan, program.sm90a.plan, program.wgpu.plan];
     serde_json::from_str::<Plan<serde_json::Value>>(&plans.concat()).unwrap().classes
 }
 

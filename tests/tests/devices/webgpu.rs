@@ -19,6 +19,7 @@ on_each_adapter!(
     integers_and_roundings_are_exact,
     functions_are_accurate_at_any_size,
     crowded_kernels_keep_their_state,
+    single_elements_share_a_quad,
     limits_are_named,
     long_loops_are_right_or_refused,
     attention_stores_no_scores,
@@ -124,7 +125,7 @@ fn functions_are_accurate_at_any_size(backend: Backend) {
     for (number, pairs) in anywhere.into_iter().chain(powers).enumerate() {
         let is_wrong = |&[got, wanted]: &[f32; 2]| {
             let is_close = wanted.is_finite() && (got - wanted).abs() <= 2e-6 * wanted.abs();
- !(is_close || got == wanted || got.is_nan() && wanted.is_nan())
+            !(is_close || got == wanted || got.is_nan() && wanted.is_nan())
         };
         let mut pairs = pairs.into_iter().map(|pair| pair.map(Literal::as_f32));
         assert_eq!(pairs.find(is_wrong), None, "result {number}");
@@ -160,6 +161,19 @@ fn crowded_kernels_keep_their_state(backend: Backend) {
     assert_eq!(model.add(table, [1]).unwrap().to_vec().unwrap(), [783.0, 784.0, 785.0]);
     let again = [0.0, 1.0, 2.0].map(|first| first + 40.0 * (first + 3.0) + 10660.0);
     assert_eq!(model.add(table, [0]).unwrap().to_vec().unwrap(), again);
+}
+
+/// Such a kernel's binding starts at its element.
+fn single_elements_share_a_quad(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    for dtype in [DType::F32, DType::BF16, DType::U8, DType::I64] {
+        cases.add(&format!("{dtype}"), |inputs| {
+            let peaks = [300, 400, 500, 600, 700]
+                .map(|length| inputs.indices(length, length / 10).amax(0).to_dtype(dtype));
+            [Tensor::stack(peaks, 0).index_select(0, inputs.indices(20, 5))]
+        });
+    }
+    cases.check(backend);
 }
 
 fn limits_are_named(backend: Backend) {
@@ -249,7 +263,7 @@ fn adapters_are_listed_and_parsed(backend: Backend) {
     }
 }
 
-/// Too large for the interpreter, so the CPU is the reference.
+/// Too large for the interpreter. CUDA is the reference where there is a card, and otherwise the CPU.
 fn large_forms(backend: Backend) {
     for (precision, dtype) in
         [(Precision::F32, DType::F32), (Precision::Bf16, DType::BF16), (Precision::F32, DType::F16)]
@@ -282,6 +296,6 @@ fn large_forms(backend: Backend) {
                 [x.abs().cumsum(1), x.abs().sum(1), x.argsort(1, true)]
             });
         }
-        cases.compare([backend, Backend::Cpu]);
+        cases.compare([backend, if Device::cuda(0).is_ok() { Backend::Gpu } else { Backend::Cpu }]);
     }
 }
