@@ -40,6 +40,12 @@ ensure_mpi() {
     install_system libopenmpi-dev openmpi-bin libclang-dev
 }
 
+# Mesa's Vulkan driver for the CPU. This names its manifest.
+ensure_lavapipe() {
+    local manifests='/usr/share/vulkan/icd.d/lvp_icd*.json'
+    compgen -G "$manifests" || { install_system mesa-vulkan-drivers libvulkan1 && compgen -G "$manifests"; }
+}
+
 ensure_chromium() {
     command -v chromium >/dev/null || install_system chromium
 }

@@ -175,8 +175,8 @@ pub mod models {
 ///
 /// `#[model(precision = ..)]` chooses how matrix products are computed: in `f32` (the default), in
 /// `tf32`, or in `bf16` with f32 weights. `#[model(tuning = "file")]` reads the tiles that a run with the
-/// `tune` feature and `TENSORWELD_TUNE=file` measured on a GPU. `#[model(only = cpu)]` or `only = cuda`
-/// makes no code for the other kind of device.
+/// `tune` feature and `TENSORWELD_TUNE=file` measured on a GPU. `#[model(only = cpu)]`, `cuda` or `wgpu`
+/// makes no code for other kinds of device.
 pub use tensorweld_macros::model;
 
 /// What the code inside a `#[model]` module is written in.
