@@ -5,7 +5,7 @@ use super::sizes::product;
 use crate::graph::{Graph, Grouping, Node, NodeId, Op};
 use crate::kernel::Product;
 use crate::target::{Problem, Target};
-use crate::{BinaryOp, Expr};
+use crate::{BinaryOp, Expr, Quantization};
 
 /// Whether the node is a few views and elementwise operations away from states that `accepts`.
 pub(crate) fn is_from_state(graph: &Graph, id: NodeId, accepts: &dyn Fn(usize) -> bool) -> bool {
@@ -87,22 +87,31 @@ pub(crate) fn is_streamed(graph: &Graph, id: NodeId, target: &dyn Target) -> boo
     !is_quantised(graph, id, target) && (has_vector || as_matvec(graph, id, target).is_some())
 }
 
-/// Whether the right operand of a plain product is whole rows of a quantised weight, cast to its type.
-pub(crate) fn has_quantised_rows(graph: &Graph, id: NodeId) -> bool {
+/// If the right operand of a plain product is whole rows of a quantised weight, cast to its type, their format.
+fn quantised_rows(graph: &Graph, id: NodeId) -> Option<Quantization> {
     let (node, right) = (&graph.nodes[id], graph.nodes[id].inputs[1]);
     let cast = &graph.nodes[behind_views(graph, right)];
-    let codes = (cast.op == Op::Cast).then(|| &graph.nodes[behind_views(graph, cast.inputs[0])]);
-    let is_whole =
-        |own: &Node| matches!(own.op, Op::Decode(_)) && own.shape[1] == product(graph, id).k;
-    matches!(node.op, Op::Matmul { .. })
-        && codes.is_some_and(is_whole)
+    let codes = (cast.op == Op::Cast).then(|| &graph.nodes[behind_views(graph, cast.inputs[0])])?;
+    let Op::Decode(format) = codes.op else { return None };
+    let suits = matches!(node.op, Op::Matmul { .. })
+        && codes.shape[1] == product(graph, id).k
         && is_transposed(graph, right)
-        && can_unpack_operand(graph, id)
+        && can_unpack_operand(graph, id);
+    suits.then_some(format)
+}
+
+pub(crate) fn has_quantised_rows(graph: &Graph, id: NodeId) -> bool {
+    quantised_rows(graph, id).is_some()
 }
 
 /// Whether the target takes the product as a [`Problem::Quantised`].
 pub(crate) fn is_quantised(graph: &Graph, id: NodeId, target: &dyn Target) -> bool {
-    has_quantised_rows(graph, id) && target.best(&Problem::Quantised(product(graph, id))).is_some()
+    quantised_rows(graph, id).is_some_and(|format| {
+        let product = product(graph, id);
+        // A matvec widens plain bytes as fast as they arrive, and takes in the norm before it too.
+        let is_matvec = format == Quantization::Int8 && product.m == Expr::ONE;
+        !is_matvec && target.best(&Problem::Quantised(product)).is_some()
+    })
 }
 
 /// If the target has a matvec for this matmul, which operand is the matrix: a weight whose rows lie

@@ -11,6 +11,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 const PARTS: [&str; 10] = [
     "codegen-cpu",
     "codegen-cuda",
+    "codegen-wgsl",
     "gguf",
     "hub",
     "ir",
