@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-const PARTS: [&str; 10] = [
+const PARTS: [&str; 11] = [
     "codegen-cpu",
     "codegen-cuda",
     "codegen-wgsl",
