@@ -16,13 +16,16 @@ pub struct Step {
     pub adapters: Range<u32>,
     /// For a copy, the value of its kernel's one size.
     pub quads: Option<Expr>,
+    /// For the call between the copies, where they end.
+    pub arena_bytes: Expr,
 }
 
 /// Adds the kernel that copies. Each of the plan's calls becomes a list of steps.
 pub fn relieve(plan: Plan<Wave>, schema: &Schema, kernels: &mut Vec<Kernel>) -> Plan<Vec<Step>> {
     let words = Expr::size("quads", 1 << 27) * 4;
     kernels.push(Kernel::copy(words, DType::I32, Access::Write));
-    let alone = |call| vec![Step { call, adapters: 0..u32::MAX, quads: None }];
+    let alone =
+        |call| vec![Step { call, adapters: 0..u32::MAX, quads: None, arena_bytes: Expr::ZERO }];
     let mut plan = plan.map_steps(|waves| waves.into_iter().flatten().map(alone).collect());
     let Plan { derived, tables, inits, refresh, entries, joint, classes, .. } = &mut plan;
     let numbers = (0..schema.entries.len()).chain(joint.iter().copied());
@@ -89,7 +92,12 @@ fn relieve_routine(
                     exchange: Exchange::None,
                     cost: Cost::NONE,
                 };
-                Step { call, adapters: 0..needed, quads: Some(bytes(home).div_ceil(16)) }
+                Step {
+                    call,
+                    adapters: 0..needed,
+                    quads: Some(bytes(home).div_ceil(16)),
+                    arena_bytes: Expr::ZERO,
+                }
             };
             // The call may write only part of it, or after a fault nothing.
             steps.push(copy([home, room]));
@@ -100,8 +108,7 @@ fn relieve_routine(
             call.locations_mut().filter(|at| **at == home).for_each(|at| *at = room);
             end = end + bytes(home).div_ceil(ALIGNMENT) * ALIGNMENT;
         }
-        steps.push(Step { call, adapters: 0..needed, quads: None });
+        steps.push(Step { call, adapters: 0..needed, quads: None, arena_bytes: end });
         steps.extend(afterwards);
-        routine.arena_bytes = routine.arena_bytes.greatest(end);
     }
 }

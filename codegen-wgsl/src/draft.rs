@@ -80,7 +80,7 @@ impl<'k> Draft<'k> {
             wide: RefCell::default(),
         };
         draft.constant("THREADS", threads);
-        draft.needs_32_bits(groups * threads);
+        draft.needs_32_bits(groups);
         draft
     }
 
@@ -90,7 +90,14 @@ impl<'k> Draft<'k> {
         let mut run = Block::default();
         let number = run.define("number", given("group") * THREADS + given("thread"));
         run.return_unless(number.clone().lt(count));
-        (Draft::new(kernel, THREADS, count.div_ceil(THREADS)), run, number)
+        (Draft::sharing(kernel, THREADS, count, THREADS), run, number)
+    }
+
+    /// A draft whose workgroups each take so many of `count` items.
+    pub fn sharing(kernel: &'k Kernel, threads: i64, count: Expr, each: i64) -> Draft<'k> {
+        let draft = Draft::new(kernel, threads, count.div_ceil(each));
+        draft.needs_32_bits(count);
+        draft
     }
 
     pub fn declare(&self, declaration: impl Display) {

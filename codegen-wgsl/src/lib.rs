@@ -100,7 +100,7 @@ fn drafts(kernel: &Kernel) -> Vec<Draft<'_>> {
 }
 
 fn dispatches(kernel: &Kernel, step: &Step, pieces: &[(usize, Piece)]) -> Vec<Dispatch> {
-    let Step { call, adapters, quads } = step;
+    let Step { call, adapters, quads, arena_bytes } = step;
     let sized = |e: Expr| quads.map_or(e, |quads| e.substitute_sizes(&|_, _| quads));
     let mut cost = Cost::NONE;
     cost.join(&call.cost, pieces.iter().map(|(_, piece)| piece.passes).sum());
@@ -124,6 +124,7 @@ fn dispatches(kernel: &Kernel, step: &Step, pieces: &[(usize, Piece)]) -> Vec<Di
             shader,
             name: kernel.name.clone(),
             adapters: adapters.clone(),
+            arena_bytes: *arena_bytes,
             groups: sized(piece.groups),
             buffers,
             arguments: piece.arguments.iter().map(argument).collect(),

@@ -163,9 +163,12 @@ fn functions(n: usize, dtype: DType, p: usize, start: &str) -> String {
         ),
         _ => (
             format!("unpack_{dtype}(word_of{p}({whole}), {part})"),
+            // In one step, so that of two stores to one element either stays whole.
             format!(
-                "atomicAnd(&buffer{p}[{whole}], ~({}i << u32({} * ({part})))); \
-                 atomicOr(&buffer{p}[{whole}], pack_{dtype}(x, {part}));",
+                "let word = &buffer{p}[{whole}]; let mask = {}i << u32({} * ({part})); \
+                 var old = atomicLoad(word); loop {{ \
+                 let tried = atomicCompareExchangeWeak(word, old, (old & ~mask) | pack_{dtype}(x, {part})); \
+                 if tried.exchanged {{ break; }} old = tried.old_value; }}",
                 (1 << (8 * size)) - 1,
                 8 * size
             ),

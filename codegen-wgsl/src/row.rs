@@ -39,7 +39,7 @@ pub fn teams(kernel: &Kernel, units: Expr, steps: i64, across: bool) -> (Draft<'
     let size = team_size(units.at_bounds(), steps, across);
     let threads = (size * power_of_two(units.at_bounds(), MOST_THREADS)).min(MOST_THREADS);
     let (count, mut run) = (threads / size, Block::default());
-    let draft = Draft::new(kernel, threads, units.div_ceil(count));
+    let draft = Draft::sharing(kernel, threads, units, count);
     draft.constant("TEAM", size);
     draft.constant("TEAM_STRIDE", if across { count } else { 1 });
     let (own, rank) = if across {

@@ -26,8 +26,16 @@ pub fn drafts<'k>(kernel: &'k Kernel, scan: &Scan) -> Vec<Draft<'k>> {
     totals.into_iter().chain([walk(kernel, scan, false)]).collect()
 }
 
+/// A short call has fewer parts, rather than shorter ones.
+fn parts_of_call(kernel: &Kernel, scan: &Scan) -> Expr {
+    scan.parts.map_or(Expr::ONE, |Parts { most, .. }| {
+        let shortest = (kernel.cols.at_bounds() / most).clamp(1, 1024);
+        kernel.cols.div_ceil(shortest).least(most.into()).greatest(Expr::ONE)
+    })
+}
+
 fn walk<'k>(kernel: &'k Kernel, scan: &Scan, only_totals: bool) -> Draft<'k> {
-    let (&Kernel { rows, cols, .. }, count) = (kernel, scan.parts.map_or(1, |parts| parts.most));
+    let (&Kernel { rows, cols, .. }, count) = (kernel, parts_of_call(kernel, scan));
     let (draft, mut run, number) = Draft::for_each(kernel, rows * count);
     let (line, part) = (run.define("line", &number % rows), run.define("part", number / rows));
     let (at, mut points) =
@@ -59,21 +67,19 @@ fn walk<'k>(kernel: &'k Kernel, scan: &Scan, only_totals: bool) -> Draft<'k> {
             });
         }
     }
-    let start = run.define("start", &part * cols.div_ceil(count));
-    run.repeat(
-        Loop::new("col", &start, (&start + cols.div_ceil(count)).min(cols)),
-        |block, col| {
-            let (at, mut points) = (At { col: draft.variable(col, cols), ..at }, points.clone());
-            let operands = points.values(block, &scan.operands, at);
-            let results =
-                scan.step.inline(block, "stepped", &Vec::from_iter(current().chain(operands)));
-            if !only_totals {
-                points.give_accumulators(at, &results);
-                points.store(block, &[at], |store| !store.is_per_row());
-            }
-            assign(block, &results);
-        },
-    );
+    let length = run.define("steps", (Term::from(cols) + count - 1) / count);
+    let start = run.define("start", &part * &length);
+    run.repeat(Loop::new("col", &start, (&start + length).min(cols)), |block, col| {
+        let (at, mut points) = (At { col: draft.variable(col, cols), ..at }, points.clone());
+        let operands = points.values(block, &scan.operands, at);
+        let results =
+            scan.step.inline(block, "stepped", &Vec::from_iter(current().chain(operands)));
+        if !only_totals {
+            points.give_accumulators(at, &results);
+            points.store(block, &[at], |store| !store.is_per_row());
+        }
+        assign(block, &results);
+    });
     match scan.parts.filter(|_| only_totals) {
         Some(Parts { totals, .. }) => {
             for (number, carry) in current().enumerate() {

@@ -11,16 +11,18 @@ use crate::row::teams;
 
 /// Up to this many comparisons of an index with a slot take less time than a sort's dispatches.
 const MOST_COMPARISONS: i64 = 1 << 24;
-/// The most rows that a team looks through.
-const LONGEST_PIECE: i64 = 1 << 12;
+/// The rows that a team looks through, unless that would make too many partial results. A short call has them too.
+const PIECE: i64 = 1 << 12;
+const MOST_PARTIALS: i64 = 1 << 20;
 
 pub fn sorts_first(ScatterShape { batch, slots, count, cols }: ScatterShape) -> bool {
     let comparisons = Expr::product(&[batch, slots, count, cols]).at_bounds();
     comparisons > MOST_COMPARISONS && slots.at_bounds() > 32 && count.at_bounds() > 32
 }
 
-pub fn splits(shape: ScatterShape) -> i64 {
-    (shape.count.at_bounds() / LONGEST_PIECE).max(1)
+pub fn splits(ScatterShape { batch, slots, count, cols }: ScatterShape) -> i64 {
+    let results = Expr::product(&[batch, slots, cols]).at_bounds().max(1);
+    (count.at_bounds() / PIECE).min(MOST_PARTIALS / results).max(1)
 }
 
 pub fn draft<'k>(kernel: &'k Kernel, scatter: &Scatter) -> Draft<'k> {

@@ -29,7 +29,7 @@ fn merges(length: Expr) -> i64 {
 
 pub fn draft<'k>(kernel: &'k Kernel, call: &SparseCall) -> Draft<'k> {
     let SparseShape { op, rows, length, count, .. } = call.shape;
-    let each = |items: Expr| Draft::new(kernel, THREADS, (rows * items).div_ceil(THREADS));
+    let each = |items: Expr| Draft::sharing(kernel, THREADS, rows * items, THREADS);
     let (mut draft, function, passes) = match op {
         Sparse::Sort { .. } => (each(length), "sort", 1 + merges(length)),
         Sparse::Search { .. } => (each(count), "search", 1),

@@ -314,6 +314,8 @@ pub struct Dispatch {
     pub name: String,
     /// It is for the adapters on which a shader can have so many storage buffers.
     pub adapters: Range<u32>,
+    /// How large it needs the arena to be, if that is more than the routine says.
+    pub arena_bytes: Expr,
     /// A dispatch of no workgroups is skipped.
     pub groups: Expr,
     /// Where each of the shader's storage buffers starts, or what is averaged.

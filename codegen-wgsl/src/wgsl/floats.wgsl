@@ -112,7 +112,7 @@ fn rsqrt_f32(x: f32) -> f32 {
 }
 
 fn exp_f32(x: f32) -> f32 {
-  let usual = exp2(clamp(x, -88.0, 88.72) * 1.442695);
+  let usual = exp2(clamp(x * 1.442695, -127.0, 127.99999));
   let extreme = select(infinity(), 0.0, sign_bit(x) != 0u);
   let limit = select(0x42B17217u, 0x42AEAC4Fu, sign_bit(x) != 0u);
   return select(select(usual, extreme, magnitude_bits(x) > limit), x, is_nan(x));

@@ -26,7 +26,7 @@ pub(super) fn legalize(
     let node = &graph.nodes[id];
     let (Op::Attention(op) | Op::AttentionGrad(op)) = &node.op else { return Ok(None) };
     let mut attention = Attending::of(op, inputs);
-    let is_empty = node.inputs.iter().any(|&input| graph.nodes[input].count() == Expr::ZERO);
+    let is_empty = node.inputs.iter().any(|&input| graph.nodes[input].count().upper_bound() == 0);
     let gives_keys = attention.operands.forward.is_none() || uses[id + 2] + uses[id + 3] > 0;
     let shape = attention_shape(graph, id).filter(|_| !is_empty);
     let shape = shape.map(|shape| AttentionShape { gives_keys, ..shape });

@@ -19,7 +19,7 @@ pub(super) fn legalize(
 ) -> Outcome {
     let product @ Product { batch, m, n, k, tf32, .. } = product(graph, id);
     let (one, widened) = (Expr::ONE, |x: Tensor| x.to_dtype(DType::F32));
-    if k == Expr::ZERO {
+    if [batch, m, n, k].iter().any(|size| size.upper_bound() == 0) {
         return Ok(Tensor::splat(0.0, DType::F32, &[batch, m, n]));
     }
     if k == one {

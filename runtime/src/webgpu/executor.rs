@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::num::NonZero;
 use std::sync::Arc;
 
-use tensorweld_ir::plan::{ALIGNMENT, Dispatch, Exchange, FaultUse, Plan};
+use tensorweld_ir::plan::{ALIGNMENT, Dispatch, Exchange, FaultUse, Plan, Routine};
 use wgpu::{
     BindGroup, BindGroupDescriptor, BindGroupEntry, BindingResource, BufferBinding, BufferUsages,
     ComputePassDescriptor, ComputePassTimestampWrites, Features, QuerySet, QuerySetDescriptor,
@@ -22,6 +22,8 @@ use crate::{Error, Ranks, Result};
 
 /// The host waits when it is this many submissions ahead, since each holds memory until it has run.
 const MOST_QUEUED: usize = 8;
+/// A longer loop takes several submissions, which bounds the room for their arguments.
+const MOST_DISPATCHES: usize = 1 << 15;
 /// Bind groups of buffers that are gone are forgotten when there are this many, and four for each step.
 const SPARE_GROUPS: usize = 256;
 /// A kernel steps past its last index by up to a tile, so its counts must stop short of 2^31.
@@ -80,14 +82,14 @@ impl WebExecutor {
         })
     }
 
-    /// Queues the steps at their turns, of which only the last may be an average. If one is refused, none runs.
+    /// Queues the steps at their turns, of which only the last may be an average.
     fn submit(
         &mut self,
         steps: &[(&Dispatch, i64)],
         frame: &Frame,
         clock: Option<&QuerySet>,
     ) -> Result<()> {
-        let (ready, bytes) = arguments(steps, frame)?;
+        let (ready, bytes) = arguments(steps, frame);
         if bytes != self.arguments.1 {
             self.arguments.1.clear();
             reserve(&mut self.arguments.0, &self.memory, bytes.len())?.write_at(0, &bytes)?;
@@ -212,29 +214,34 @@ fn blame(step: &Dispatch, error: Error) -> Error {
     error.during(format_args!("kernel `{}`", step.name))
 }
 
+/// Refuses a call before any of it runs.
+fn check_indices(routine: &Routine<Dispatch>, frame: &Frame) -> Result<()> {
+    for (place, step) in routine.steps.iter().enumerate() {
+        if let Some(index) =
+            step.wide.iter().map(|&e| frame.eval(e)).find(|&own| own > LARGEST_INDEX)
+            && frame.eval(step.groups).min(frame.eval(routine.turns(place))) > 0
+        {
+            let message = format!("it counts to {index}, which is past WGSL's 32-bit indices");
+            return Err(blame(step, Error::input(message)));
+        }
+    }
+    Ok(())
+}
+
 /// The steps that have work, and all their arguments.
-fn arguments<'p>(
-    steps: &[(&'p Dispatch, i64)],
-    frame: &Frame,
-) -> Result<(Vec<Ready<'p>>, Vec<u8>)> {
+fn arguments<'p>(steps: &[(&'p Dispatch, i64)], frame: &Frame) -> (Vec<Ready<'p>>, Vec<u8>) {
     let (mut ready, mut bytes) = (Vec::new(), Vec::new());
     for &(step, turn) in steps {
         let (groups, frame) = (frame.sizes.eval(step.groups), Frame { turn, ..*frame });
         if groups <= 0 {
             continue;
         }
-        if let Some(index) =
-            step.wide.iter().map(|&e| frame.eval(e)).find(|&own| own > LARGEST_INDEX)
-        {
-            let message = format!("it counts to {index}, which is past WGSL's 32-bit indices");
-            return Err(blame(step, Error::input(message)));
-        }
         let offset = bytes.len();
         bytes.extend(step.arguments.iter().flat_map(|&e| (frame.eval(e) as i32).to_le_bytes()));
         bytes.resize(offset + room(step.arguments.len()), 0);
         ready.push(Ready { step, groups: groups as u32, offset });
     }
-    Ok((ready, bytes))
+    (ready, bytes)
 }
 
 /// The buffer, replaced if it is too short.
@@ -269,15 +276,17 @@ impl Executor for WebExecutor {
     unsafe fn run(&mut self, routine: RoutineId, frame: &Frame) -> Result<()> {
         let plan = self.plan.clone();
         let routine = routine.of(&plan);
+        check_indices(routine, frame)?;
         let order = routine.unrolled(|count| frame.sizes.eval(count));
         let steps = Vec::from_iter(order.map(|(place, turn)| (&routine.steps[place], turn)));
-        let mut stretches =
-            steps.split_inclusive(|own| matches!(own.0.exchange, Exchange::Average(_)));
-        stretches.try_for_each(|stretch| self.submit(stretch, frame, None))
+        let stretches = steps.split_inclusive(|own| matches!(own.0.exchange, Exchange::Average(_)));
+        let mut pieces = stretches.flat_map(|stretch| stretch.chunks(MOST_DISPATCHES));
+        pieces.try_for_each(|piece| self.submit(piece, frame, None))
     }
 
     unsafe fn run_step(&mut self, routine: RoutineId, place: usize, frame: &Frame) -> Result<()> {
         let plan = self.plan.clone();
+        check_indices(routine.of(&plan), frame)?;
         self.submit(&[(&routine.of(&plan).steps[place], frame.turn)], frame, None)
     }
 
@@ -296,6 +305,7 @@ impl Executor for WebExecutor {
             unsafe { queue.read(address, &mut bytes) }.map(|()| i64::from_le_bytes(bytes))
         };
         let routine = routine.of(&plan);
+        check_indices(routine, frame)?;
         let order = routine.unrolled(|count| frame.sizes.eval(count));
         let timed = order.map(|(place, turn)| {
             let step = &routine.steps[place];

@@ -5,9 +5,11 @@ mod gpu;
 mod pipelines;
 mod queue;
 
+use std::collections::BTreeSet;
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::{Arc, LazyLock, Mutex};
 
+use tensorweld_ir::Expr;
 use tensorweld_ir::plan::{Dispatch, Plan, SURE_BUFFERS, Shader};
 use wgpu::{Adapter, Backends, DeviceType, InstanceDescriptor, InstanceFlags};
 
@@ -143,7 +145,16 @@ impl Backend for WebGpu {
         let most = if options.portable_tier { most.min(SURE_BUFFERS) } else { most };
         let plan = parse::<Plan<Dispatch>>(program.wgpu.plan)?.settled(options.ranks.is_some());
         let suits = |step: &Dispatch| step.adapters.contains(&most);
-        let plan = plan.map_steps(|steps| steps.into_iter().filter(suits).collect());
+        let mut plan = plan.map_steps(|steps| steps.into_iter().filter(suits).collect());
+        let classes = plan.classes.iter_mut().map(|own| &mut own.routine);
+        for routine in
+            plan.inits.iter_mut().chain([&mut plan.refresh]).chain(&mut plan.entries).chain(classes)
+        {
+            let needs =
+                routine.steps.iter().map(|step| step.arena_bytes).filter(|&own| own != Expr::ZERO);
+            routine.arena_bytes =
+                BTreeSet::from_iter(needs).into_iter().fold(routine.arena_bytes, Expr::greatest);
+        }
         let outline = Arc::new(plan.clone().map_steps(|steps| steps.iter().map(summary).collect()));
         let key = (program.wgpu.shaders.as_ptr().addr(), options.portable_tier);
         let pipelines = match lock(&self.loaded).entry(key) {

@@ -20,6 +20,8 @@ const QUAD: usize = 16;
 const MOST_BYTES: u64 = (1 << 31) - ALIGNMENT as u64;
 /// The most that is staged on the host at a time, on its way in or out.
 const MOST_STAGED: usize = 64 << 20;
+/// About what an upload holds besides its bytes.
+const STAGING_COST: usize = 8 << 10;
 
 pub(super) struct WebQueue {
     pub gpu: Gpu,
@@ -156,7 +158,9 @@ impl Queue for WebQueue {
         for piece in [&first, middle, &tail].into_iter().flat_map(|part| part.chunks(MOST_STAGED)) {
             self.gpu.attempt(|_| self.gpu.queue.write_buffer(&own.buffer, at as u64, piece))?;
             at += piece.len();
-            if !IS_IN_BROWSER && self.staged.fetch_add(piece.len(), Relaxed) >= MOST_STAGED {
+            if !IS_IN_BROWSER
+                && self.staged.fetch_add(piece.len() + STAGING_COST, Relaxed) >= MOST_STAGED
+            {
                 self.synchronize()?;
             }
         }

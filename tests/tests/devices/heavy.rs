@@ -6,7 +6,7 @@ use tensorweld_tests::{Backend, Cases, on_each_device};
 
 use crate::kernels::with_gradients;
 
-on_each_device!(stencils, prefix_scans, tables, nested_loops);
+on_each_device!(stencils, prefix_scans, tables, nested_loops, bounds_of_zero);
 
 const B: Dim = Dim::up_to(3).named("B");
 const T: Dim = Dim::up_to(19).named("T");
@@ -105,6 +105,16 @@ fn nested_loops(backend: Backend) {
         };
         let y = checkpoint(x, |x| scan(Tensor::zeros(8), x, |h, row| scan(h * 0.5, row, cell)).1);
         with_gradients(y, [x, weight])
+    });
+    cases.check(backend);
+}
+
+fn bounds_of_zero(backend: Backend) {
+    const Z: Dim = Dim::up_to(0).named("Z");
+    let mut cases = Cases::new(Precision::F32);
+    cases.add("product", |inputs| {
+        let (a, b) = (inputs.floats((T, Z)), inputs.floats((3, Z)));
+        with_gradients(a.matmul(b.t()), [a, b])
     });
     cases.check(backend);
 }

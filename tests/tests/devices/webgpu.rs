@@ -13,6 +13,7 @@ use tensorweld_tests::{
 
 use crate::kernels::with_gradients;
 use crate::models::{CLASSES, assert_mentions, examples, mlp};
+use crate::size_classes::keep;
 
 on_each_device!(downloads_can_be_awaited);
 on_each_adapter!(
@@ -20,6 +21,8 @@ on_each_adapter!(
     functions_are_accurate_at_any_size,
     crowded_kernels_keep_their_state,
     single_elements_share_a_quad,
+    one_of_two_narrow_writes_stays,
+    generous_bounds_refuse_nothing,
     limits_are_named,
     long_loops_are_right_or_refused,
     attention_stores_no_scores,
@@ -176,16 +179,49 @@ fn single_elements_share_a_quad(backend: Backend) {
     cases.check(backend);
 }
 
+fn one_of_two_narrow_writes_stays(backend: Backend) {
+    let mut cases = Cases::new(Precision::F32);
+    let cache = Buffer::new(Tensor::zeros((2, 1, 4, 3)).to_dtype(DType::BF16));
+    keep(&mut cases, &cache);
+    cases.add("write", |_| {
+        let [pages, starts] =
+            [Tensor::zeros((2, 1)), Tensor::zeros(2)].map(|own| own.to_dtype(DType::I64));
+        let values = (Tensor::arange(2) + 1).reshape((2, 1, 1, 1)).expand((2, 1, 1, 3));
+        cache.set(cache.get().write_paged(pages, starts, values.to_dtype(DType::BF16)));
+        []
+    });
+    let module = cases.module();
+    let mut model = backend.build(Recorded::builder(program(&module, backend)));
+    model.call(&module.schema, 0, &[]).unwrap();
+    let held = model.get::<tensorweld::bf16>("w0").unwrap().to_vec().unwrap();
+    assert!(held[..3].iter().all(|x| [1.0, 2.0].contains(&x.to_f32())), "{held:?}");
+}
+
+fn generous_bounds_refuse_nothing(backend: Backend) {
+    const N: Dim = Dim::up_to(1 << 24).named("N");
+    let mut cases = Cases::new(Precision::F32);
+    cases.add("scatter", |inputs| {
+        [Tensor::zeros((30, 512)).index_add(0, inputs.indices(N, 30), inputs.floats((N, 512)))]
+    });
+    cases.add("scan", |inputs| [inputs.floats(N).abs().cumsum(0)]);
+    cases.check_at(backend, |_, _, _| vec![vec![0], vec![3], vec![2100]]);
+}
+
 fn limits_are_named(backend: Backend) {
     const N: Dim = Dim::up_to(1 << 17).named("N");
     let mut cases = Cases::new(Precision::F32);
+    let calls = Buffer::new(Tensor::zeros(1));
+    keep(&mut cases, &calls);
     cases.add("a large result", |inputs| [inputs.floats(N).unsqueeze(1) + Tensor::arange(N)]);
     cases.add("many points", |inputs| {
         let x = inputs.floats(N);
+        calls.set(calls.get() + 1.0);
         [(x.unsqueeze(1) * x).abs().sum_all()]
     });
     let module = cases.module();
     let mut model = backend.build(Recorded::builder(program(&module, backend)));
+    // Steps are then submitted one by one.
+    model.start_profile();
     let mut call = |entry: usize, length: usize| {
         let ones = Value {
             dtype: DType::F32,
@@ -198,6 +234,7 @@ fn limits_are_named(backend: Backend) {
     assert_mentions(error, ErrorKind::OutOfMemory, &["4294967296 bytes", "can have at most"]);
     assert_mentions(call(1, 1 << 17).unwrap_err(), ErrorKind::Input, &["32-bit"]);
     assert_eq!(call(1, 30).unwrap()[0].elements, [Literal::Float(900.0)]);
+    assert_eq!(model.get::<f32>("w0").unwrap().item().unwrap(), 1.0);
 }
 
 /// A refusal ends the device.

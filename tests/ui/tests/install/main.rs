@@ -116,8 +116,8 @@ fn from_the_packages() {
         for file in ["LICENSE-APACHE", "LICENSE-MIT", "README.md"] {
             assert!(folder.path().join(format!("{name}-{version}/{file}")).is_file(), "{name}");
         }
-        // Only what `tensorweld new` writes uses that one.
-        if name != "tensorweld-serve" {
+        // Only what `tensorweld new` writes uses the first, and only its feature the second.
+        if !["tensorweld-serve", "tensorweld-codegen-wgsl"].contains(&name.as_str()) {
             dependency += &format!("{name} = {{ path = \"../{name}-{version}\" }}\n");
         }
     }
