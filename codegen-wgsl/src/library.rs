@@ -18,8 +18,11 @@ pub const WORKGROUP: &str = include_str!("wgsl/workgroup.wgsl");
 pub const SUBGROUPS: &str = include_str!("wgsl/subgroups.wgsl");
 
 /// What the runtime adds to every shader, in a form that suits the adapter: the bound of a loop that need not
-/// be unrolled, and what a thread does last.
-const ENDING: &str = "fn rolled(count: i32) -> i32 { return count; } fn finished() {}";
+/// be unrolled, a model's multiply-add, and what a thread does last.
+const ENDING: &str = "
+fn rolled(count: i32) -> i32 { return count; }
+fn fused(a: f32, b: f32, c: f32) -> f32 { return fma(a, b, c); }
+fn finished() {}";
 
 /// The declarations that `main` needs.
 pub struct Linked<'t> {

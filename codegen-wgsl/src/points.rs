@@ -125,6 +125,9 @@ impl<'d> Points<'d> {
                     (shifted.binary(BinaryOp::And, (1 << bits) - 1) - i64::from(bias))
                         .cast(Type::F32)
                 }
+                Scalar::MulAdd(a, b, c) => {
+                    Term::call("fused", [a, b, c].map(|id| Here(self, at).value(id)), Type::F32)
+                }
                 Scalar::Index(e) if is_wide(e) => self.long_index(self.placed(e, at)),
                 _ => evaluate(value, &Here(self, at)).expect("the skeleton has given the rest"),
             };
