@@ -3,7 +3,7 @@
 use tensorweld_ir::kernel::{
     Attention, AttentionGradients, AttentionShape, Kernel, Limit, MASK_TILE, Modifier, Strided,
 };
-use tensorweld_ir::loops::{Block, Term, Type};
+use tensorweld_ir::loops::{Term, Type};
 use tensorweld_ir::{DType, Expr, Var};
 
 use crate::draft::{Draft, given};
@@ -36,10 +36,9 @@ pub fn forward<'k>(kernel: &'k Kernel, attention: &Attention) -> Draft<'k> {
         }
         false => tiled(kernel, batch * heads, queries),
     };
-    draft.constant("TEAM", if is_step { draft.threads } else { Tile::SMALL.cols / 4 });
     describe(&draft, attention);
     writer(&draft, "put_result", &attention.out, [batch, heads.into(), queries], value_width);
-    putter(&draft, "put_lse", Some(attention.lse));
+    draft.putter("put_lse", Some(attention.lse), Type::F32);
     match is_step {
         true => draft.running(&[SCORES, include_str!("wgsl/attention_step.wgsl")], "attend_once"),
         false => draft.running(&TILED, "attend"),
@@ -56,7 +55,6 @@ pub fn backward<'k>(
     let (of_queries, of_keys) = ([batch, heads.into(), queries], [batch, kv_heads.into(), keys]);
     let half = |own: [Expr; 3], function: &str| {
         let draft = tiled(kernel, own[0] * own[1], own[2]);
-        draft.constant("TEAM", Tile::SMALL.cols / 4);
         describe(&draft, attention);
         for (name, tensor) in [("result_run", &attention.out), ("gradient_run", &gradients.d_out)] {
             reader(&draft, name, tensor, of_queries, 1, shape.value_width);
@@ -67,8 +65,8 @@ pub fn backward<'k>(
         for (name, binding) in [("lse", attention.lse), ("delta", gradients.scratch)] {
             draft.formula(format_args!("{name}_at(i: i32)"), load(kernel, binding, given("i")));
         }
-        putter(&draft, "put_delta", Some(gradients.scratch));
-        putter(&draft, "put_d_score", gradients.d_scores);
+        draft.putter("put_delta", Some(gradients.scratch), Type::F32);
+        draft.putter("put_d_score", gradients.d_scores, Type::F32);
         draft.running(&TILED, function)
     };
     let second = shape.gives_keys.then(|| half(of_keys, "key_gradients"));
@@ -76,7 +74,10 @@ pub fn backward<'k>(
 }
 
 fn tiled(kernel: &Kernel, heads: Expr, positions: Expr) -> Draft<'_> {
-    Tile::SMALL.draft(kernel, heads * positions.div_ceil(Tile::SMALL.rows))
+    let draft = Tile::SMALL.draft(kernel, heads * positions.div_ceil(Tile::SMALL.rows));
+    draft.constant("TEAM", Tile::SMALL.cols / 4);
+    draft.constant("TEAM_STRIDE", 1);
+    draft
 }
 
 /// Declares what `scores.wgsl` needs.
@@ -90,7 +91,6 @@ fn describe(draft: &Draft, Attention { shape, q, k, v, limit, .. }: &Attention) 
         ("VALUE_WIDTH", shape.value_width),
         ("PAGE", shape.page.max(1)),
         ("MASK_TILE", MASK_TILE),
-        ("TEAM_STRIDE", 1),
     ] {
         draft.constant(name, value);
     }
@@ -170,14 +170,4 @@ fn writer(
     let place = |at| offset(tensor, heads, 1, at);
     Matrices::stored(draft.kernel, tensor.buffer, [batch * heads, rows, width.into()], place)
         .writer(draft, name);
-}
-
-/// Declares a function that stores an element of a dense binding, if there is one.
-fn putter(draft: &Draft, name: &str, binding: Option<usize>) {
-    let body = Block::of(|body| {
-        binding.iter().for_each(|own| {
-            body.call(format!("store{own}"), [given("i"), Term::given("x", Type::F32)])
-        })
-    });
-    draft.function(format_args!("{name}(i: i32, x: f32)"), &body, None);
 }

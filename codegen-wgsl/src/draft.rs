@@ -123,6 +123,18 @@ impl<'k> Draft<'k> {
         self.function(signature, &Block::default(), Some(result));
     }
 
+    /// Declares `name(i, x)`, which stores `x` at `i` of a dense binding, if there is one.
+    pub fn putter(&self, name: &str, binding: Option<usize>, ty: Type) {
+        let body = Block::of(|body| {
+            if let Some(binding) = binding {
+                let x =
+                    Term::given("x", ty).cast(Type::holding(self.kernel.bindings[binding].dtype));
+                body.call(format!("store{binding}"), [given("i"), x]);
+            }
+        });
+        self.function(format_args!("{name}(i: i32, x: {})", type_name(ty)), &body, None);
+    }
+
     /// A function that gives a run-time size.
     pub fn size(&self, name: &str, size: Expr) {
         self.needs_32_bits(size);

@@ -4,7 +4,7 @@ use tensorweld_ir::kernel::{Grouping, Kernel, Matmul, Product, Strided};
 use tensorweld_ir::loops::{Term, Type};
 use tensorweld_ir::{DType, Expr, Var};
 
-use crate::draft::Draft;
+use crate::draft::{Draft, given};
 use crate::memory::load;
 use crate::runs::Matrices;
 
@@ -99,7 +99,7 @@ pub fn draft<'k>(kernel: &'k Kernel, matmul: &Matmul) -> Draft<'k> {
     draft.constant("BY_ROWS", grouping == Some(Grouping::Rows));
     draft.constant("BY_SUMS", grouping == Some(Grouping::Sums));
     draft.size("right_count", rights);
-    let place = Term::given("place", Type::Index);
+    let place = given("place");
     let entry = matmul.groups.map(|own| load(kernel, own.table, place.clone()));
     let entry = entry.map_or(place, |entry| Term::call("saturated", [entry], Type::Index));
     draft.formula("table_entry(place: i32)", entry);

@@ -12,9 +12,8 @@ use tensorweld_ir::{BinaryOp, DType, Expr, Literal, Var};
 
 use crate::draft::{Draft, is_wide};
 use crate::memory::{self, QUAD, WORD};
+use crate::print::LONG;
 use crate::target::BUSY_THREADS;
-
-const LONG: Type = Type::Value(DType::I64);
 
 /// A point, in terms of a draft's variables.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

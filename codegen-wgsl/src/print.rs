@@ -8,7 +8,7 @@ use tensorweld_ir::{BinaryOp, DType, Expr, Literal, UnaryOp};
 
 use crate::draft::Argument;
 
-const LONG: Type = Type::Value(DType::I64);
+pub const LONG: Type = Type::Value(DType::I64);
 
 #[derive(Default)]
 pub struct Printer {
@@ -53,7 +53,6 @@ impl Printer {
                 let name = &counter.name;
                 (format!("for (var {name} = {start}; {name} < {end}; {name} += {step})"), body)
             }
-            Statement::While(holds, body) => (format!("while {}", self.term(holds)), body),
             Statement::If(holds, body) if holds.is_always_true() => (String::new(), body),
             Statement::If(holds, body) => (format!("if {}", self.term(holds)), body),
             Statement::Reduce { op, totals, .. } => {

@@ -1,13 +1,13 @@
 //! The skeletons of sorts, searches, thresholds and tallies.
 
+use tensorweld_ir::Expr;
 use tensorweld_ir::graph::Sparse;
 use tensorweld_ir::kernel::{Kernel, SparseCall, SparseShape};
 use tensorweld_ir::loops::{Block, Term, Type};
-use tensorweld_ir::{DType, Expr};
 
-use crate::draft::Draft;
-use crate::memory::load;
-use crate::print::suffix;
+use crate::draft::{Draft, given};
+use crate::memory::{WORD, load};
+use crate::print::{LONG, suffix};
 use crate::target::power_of_two;
 
 const THREADS: i64 = 256;
@@ -54,30 +54,20 @@ pub fn draft<'k>(kernel: &'k Kernel, call: &SparseCall) -> Draft<'k> {
     draft.constant("COUNTS", op == Sparse::Count);
     draft.constant("BY_MASS", op == Sparse::Threshold { by_mass: true });
 
-    let (result, ty) = (call.result, Type::holding(kernel.bindings[call.result].dtype));
-    let (i, x) = (
-        Term::given("i", Type::Index),
-        Term::given("x", if ty == Type::F32 { ty } else { Type::Index }),
-    );
+    let (result, i) = (call.result, given("i"));
     for (name, &binding) in ["first", "second"].into_iter().zip(&call.operands) {
         let element = load(kernel, binding, i.clone());
         let ordered = format!("ordered_{}", suffix(element.ty));
-        let key = Term::call(ordered, [element.clone()], Type::Value(DType::I64));
+        let key = Term::call(ordered, [element.clone()], LONG);
         draft.formula(format_args!("{name}_key(i: i32)"), key);
         draft.formula(format_args!("{name}_at(i: i32)"), element);
     }
-    let procedure = |name: &str, function: Option<String>, value: Term| {
-        let signature = format!("{name}(i: i32, x: {})", suffix(x.ty));
-        let body = Block::of(|body| {
-            function.into_iter().for_each(|own| body.call(own, [i.clone(), value.clone()]))
-        });
-        draft.function(signature, &body, None);
-    };
-    procedure("put_result", Some(format!("store{result}")), x.clone().cast(ty));
-    let tally =
-        if op == Sparse::Count { format!("count_in{result}") } else { format!("raise_in{result}") };
-    procedure("add_to_result", Some(tally), x.clone());
-    procedure("put_scratch", call.scratch.map(|own| format!("store{own}")), x.clone());
+    let is_float = kernel.bindings[result].dtype.is_float();
+    draft.putter("put_result", Some(result), if is_float { Type::F32 } else { Type::Index });
+    draft.putter("put_scratch", call.scratch, WORD);
+    let tally = if op == Sparse::Count { "count_in" } else { "raise_in" };
+    let body = Block::of(|body| body.call(format!("{tally}{result}"), [i.clone(), given("x")]));
+    draft.function("add_to_result(i: i32, x: i32)", &body, None);
     draft.formula(
         "scratch_at(i: i32)",
         call.scratch.map_or(i.clone(), |own| load(kernel, own, i.clone())),
